@@ -1,0 +1,97 @@
+"""The constants that drive an encoder. Every kernel reads these, so all choose the same codes.
+
+A group's scale is its largest magnitude times a ratio. Formats of more than 4 bits have one ratio.
+The 4-bit formats try `CANDIDATES` signed ratios, at the cost of one table row per weight: the weight
+falls in one of 255 bins, and `losses[bin]` holds its error under every candidate. The losses are
+integers, so their sum does not depend on the order of addition.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from optlinear.formats.codebooks import CODEBOOKS
+from optlinear.formats.format import Format
+from optlinear.formats.packing import code_values
+
+# csrc/optlinear.h has the same two numbers.
+CANDIDATES = 32
+HALF_BINS = 127
+
+# 32 losses must add up within 16 bits.
+_LARGEST_LOSS = 2047
+_LOSS_UNITS = 60_000
+# Where the largest weight of a group lands is 1 / stretch of the table's range. Ties go to the first.
+_STRETCHES = (1.0, 0.98, 1.02, 0.96, 1.04, 0.94, 1.06, 0.92, 1.08, 0.9, 1.11, 0.87, 1.15, 1.22, 1.32, 1.42)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """One format's constants on one device. Only 4-bit formats fill the last three.
+
+    Attributes:
+        values: The value of each code.
+        ratios: Candidate scales for a group whose largest magnitude is 1.
+        largest: The greatest finite value.
+        half_cap: The greatest scale that decodes finitely in fp16, for groups that fp16 can hold.
+        full_cap: The same for bf16, for all other groups.
+        losses: int16 `[2 * HALF_BINS + 1, CANDIDATES]`.
+        thresholds: The 15 midpoints of the sorted values.
+        order: int32 `[16]`, the code of each sorted value.
+    """
+
+    values: Tensor
+    ratios: Tensor
+    largest: float
+    half_cap: float
+    full_cap: float
+    losses: Tensor
+    thresholds: Tensor
+    order: Tensor
+
+
+def tables(fmt: Format, device: torch.device) -> Tables:
+    """The cached constants of a quantized format. Callers must not write to them."""
+    return _tables(fmt.name, fmt.scale_dtype, device)
+
+
+@cache
+def _tables(name: str, scale_dtype: torch.dtype, device: torch.device) -> Tables:
+    book = CODEBOOKS[name]
+    values = code_values(Format(name, 1, scale_dtype))
+    if book.kind == "table":
+        ratios = values.new_tensor(
+            [sign * stretch / book.largest for stretch in _STRETCHES for sign in (1, -1)]
+        )
+        levels, order = values.sort(stable=True)
+        thresholds = (levels[:-1] + levels[1:]) / 2
+        losses = _losses(levels, ratios)
+    else:
+        ratios = values.new_tensor([1 / book.largest])
+        losses = thresholds = order = values.new_empty(0)
+    return Tables(
+        values=values.to(device),
+        ratios=ratios.to(device),
+        largest=book.largest,
+        half_cap=_scale_cap(book.largest, torch.float16, scale_dtype),
+        full_cap=_scale_cap(book.largest, torch.bfloat16, scale_dtype),
+        losses=losses.to(device, torch.int16),
+        thresholds=thresholds.to(device),
+        order=order.to(device, torch.int32),
+    )
+
+
+def _losses(levels: Tensor, ratios: Tensor) -> Tensor:
+    weights = torch.arange(-HALF_BINS, HALF_BINS + 1, dtype=torch.float64, device="cpu")[:, None] / HALF_BINS
+    errors = (weights[:, :, None] - ratios.double()[:, None] * levels.double()).abs().amin(dim=2)
+    return (errors * errors * _LOSS_UNITS).round().clamp(max=_LARGEST_LOSS)
+
+
+def _scale_cap(largest: float, dtype: torch.dtype, scale_dtype: torch.dtype) -> float:
+    limit = torch.finfo(dtype).max
+    cap = torch.tensor(limit / largest, dtype=scale_dtype, device="cpu")
+    if cap.item() * largest > limit:
+        cap = cap.nextafter(torch.zeros_like(cap))
+    return cap.item()

@@ -1,0 +1,184 @@
+"""The four operations: their argument checks, and their registration with `torch.library`.
+
+An eager call goes straight to its backend, because the dispatcher costs more than a one-row matmul
+of a small layer. Tracing goes through the custom ops, which call the same functions.
+"""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from optlinear.errors import ConfigError, NonFiniteError
+from optlinear.formats import FLOAT_DTYPES, Format
+from optlinear.formats.packing import check_packed
+from optlinear.kernels.dispatch import backend_for
+
+# A subclass, such as a fake tensor, may have no memory behind its pointer.
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def encode(rows: Tensor, fmt: Format, out: Tensor | None = None) -> Tensor:
+    """Packs `rows` `[n, width]` into uint8 `[n, fmt.row_bytes(width)]`.
+
+    Raises:
+        NonFiniteError: A weight is NaN or infinite, or overflows a dense format. `out` is then undefined.
+    """
+    if is_compiling() or type(rows) not in _PLAIN:
+        return _deliver(torch.ops.optlinear.encode(rows.detach(), fmt.spec), out)
+    return _encode(rows, fmt, out)
+
+
+def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """The `[rows, width]` weights of `packed`, in `out` or in new memory."""
+    if is_compiling() or type(packed) not in _PLAIN:
+        return _deliver(torch.ops.optlinear.decode(packed, fmt.spec, width, dtype), out)
+    return _decode(packed, fmt, width, dtype, out)
+
+
+def matmul(x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+    """`x @ W.T` in the dtype of `x` `[m, width]`, where `W` is `packed` decoded to `dtype`.
+
+    Neither autograd nor autocast sees this product.
+    """
+    if is_compiling() or type(x) not in _PLAIN or type(packed) not in _PLAIN:
+        return torch.ops.optlinear.matmul(x.detach(), packed, fmt.spec, width, dtype)
+    return _matmul(x, packed, fmt, width, dtype)
+
+
+def matmul_backward(g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+    """`g @ W` in the dtype of `g` `[m, rows]`: the gradient of `matmul` with respect to `x`."""
+    if is_compiling() or type(g) not in _PLAIN or type(packed) not in _PLAIN:
+        return torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.spec, width, dtype)
+    return _matmul_backward(g, packed, fmt, width, dtype)
+
+
+def _encode(rows: Tensor, fmt: Format, out: Tensor | None) -> Tensor:
+    if rows.dim() != 2 or not rows.is_floating_point():
+        raise ConfigError(f"rows is {rows.dtype} {list(rows.shape)}, but must be a floating-point matrix.")
+    out = _output(out, rows, fmt.row_bytes(rows.shape[1]), torch.uint8)
+    if _has_data(rows):
+        rows = _plain(rows if rows.dtype in FLOAT_DTYPES else rows.float())
+        if not backend_for(rows.device).encode(rows, fmt, out):
+            cause = f", or a value too large for {fmt.scale_dtype}" if fmt.is_dense else ""
+            raise NonFiniteError(
+                f"The weight holds NaN or infinity{cause}, but every value must be finite. "
+                "Check the checkpoint that it came from, and the dtype that it is loaded in."
+            )
+    return out
+
+
+def _decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    _check_weight(packed, fmt, width, dtype)
+    out = _output(out, packed, width, dtype)
+    if _has_data(packed):
+        backend_for(packed.device).decode(packed, fmt, width, out)
+    return out
+
+
+def _matmul(x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+    _check_weight(packed, fmt, width, dtype)
+    _check_input(x, width, packed)
+    if _has_data(x) and packed.numel():
+        return backend_for(x.device).matmul(_plain(x), packed, fmt, width, dtype)
+    return x.new_zeros(x.shape[0], packed.shape[0])
+
+
+def _matmul_backward(g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+    _check_weight(packed, fmt, width, dtype)
+    _check_input(g, packed.shape[0], packed)
+    if _has_data(g) and packed.numel():
+        return backend_for(g.device).matmul_backward(_plain(g), packed, fmt, width, dtype)
+    return g.new_zeros(g.shape[0], width)
+
+
+def _has_data(tensor: Tensor) -> bool:
+    return not tensor.is_meta and tensor.numel() > 0
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """A tensor whose memory, read in order, is its values."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor.resolve_neg() if tensor.is_neg() else tensor.contiguous()
+
+
+def _check_weight(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> None:
+    check_packed(packed, fmt, width)
+    if not packed.is_contiguous():
+        raise ConfigError(f"The packed matrix has strides {packed.stride()}. Call .contiguous() on it first.")
+    if dtype not in FLOAT_DTYPES:
+        raise ConfigError(f"Weights cannot be decoded to {dtype}. Use one of {FLOAT_DTYPES}.")
+
+
+def _check_input(x: Tensor, columns: int, packed: Tensor) -> None:
+    if x.dim() != 2 or x.shape[1] != columns or x.dtype not in FLOAT_DTYPES:
+        raise ConfigError(
+            f"The input is {x.dtype} {list(x.shape)}, but this weight needs [m, {columns}] "
+            f"in one of {FLOAT_DTYPES}."
+        )
+    if x.device != packed.device:
+        raise ConfigError(
+            f"The input is on {x.device}, but the weight is on {packed.device}. Move one of them."
+        )
+
+
+def _output(out: Tensor | None, source: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    shape = [source.shape[0], columns]
+    if out is None:
+        return source.new_empty(shape, dtype=dtype)
+    fits = list(out.shape) == shape and out.dtype == dtype and out.device == source.device
+    if not (fits and out.is_contiguous() and (type(out) in _PLAIN or type(out) is type(source))):
+        raise ConfigError(
+            f"out is {out.dtype} {list(out.shape)} on {out.device} with strides {out.stride()}, "
+            f"but must be a plain, contiguous {dtype} {shape} on {source.device}."
+        )
+    return out
+
+
+def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    return result if out is None else _output(out, result, result.shape[1], result.dtype).copy_(result)
+
+
+_from_spec = lru_cache(maxsize=256)(Format.from_spec)
+
+
+@torch.library.custom_op("optlinear::encode", mutates_args=())
+def _encode_op(rows: Tensor, spec: str) -> Tensor:
+    return _encode(rows, _from_spec(spec), None)
+
+
+@torch.library.custom_op("optlinear::decode", mutates_args=())
+def _decode_op(packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+    return _decode(packed, _from_spec(spec), width, dtype, None)
+
+
+@torch.library.custom_op("optlinear::matmul", mutates_args=())
+def _matmul_op(x: Tensor, packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+    return _matmul(x, packed, _from_spec(spec), width, dtype)
+
+
+@torch.library.custom_op("optlinear::matmul_backward", mutates_args=())
+def _matmul_backward_op(g: Tensor, packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+    return _matmul_backward(g, packed, _from_spec(spec), width, dtype)
+
+
+@_encode_op.register_fake
+def _encode_fake(rows: Tensor, spec: str) -> Tensor:
+    return rows.new_empty(rows.shape[0], _from_spec(spec).row_bytes(rows.shape[1]), dtype=torch.uint8)
+
+
+@_decode_op.register_fake
+def _decode_fake(packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+    return packed.new_empty(packed.shape[0], width, dtype=dtype)
+
+
+@_matmul_op.register_fake
+def _matmul_fake(x: Tensor, packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape[0], packed.shape[0])
+
+
+@_matmul_backward_op.register_fake
+def _matmul_backward_fake(g: Tensor, packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+    return g.new_empty(g.shape[0], width)
