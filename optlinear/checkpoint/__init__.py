@@ -1,0 +1,1 @@
+"""Reading tensors by rows, writing them safely, PEFT's files, and merging."""

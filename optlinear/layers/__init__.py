@@ -1,0 +1,1 @@
+"""Modules that join a frozen weight and its adapters."""

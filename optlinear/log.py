@@ -1,0 +1,16 @@
+"""The library's logger. Below error level it speaks once per launch, from rank 0."""
+
+import logging
+import os
+
+import torch.distributed as dist
+
+
+def is_first_rank() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"
+
+
+logger = logging.getLogger("optlinear")
+logger.addFilter(lambda record: record.levelno >= logging.ERROR or is_first_rank())

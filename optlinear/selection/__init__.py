@@ -1,0 +1,1 @@
+"""Which modules are sensitive, and which get adapters."""

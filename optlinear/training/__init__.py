@@ -1,0 +1,1 @@
+"""Optimizers, gradient checkpointing and the loss."""

@@ -1,0 +1,1 @@
+"""The frozen weight: packed rows, where they live, and the products with them."""

@@ -1,0 +1,190 @@
+"""Agreement between ranks.
+
+It runs over the process group's key-value store, not over collectives: a rank that has failed or is
+absent can then be named, and the group stays usable afterwards.
+"""
+
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from optlinear.errors import ConfigError, DistributedError
+
+SAVE_SECONDS = 30.0
+_WAIT_SECONDS = 600.0
+_WORK_SECONDS = 24 * 3600.0
+
+_rounds: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()
+_alone: ContextVar[bool] = ContextVar("optlinear_alone", default=False)
+_task: ContextVar["Task | None"] = ContextVar("optlinear_task", default=None)
+
+
+def is_started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if is_started() else 0
+
+
+def world_size() -> int:
+    """The size of the process group, or of the launch if the group has not started."""
+    return dist.get_world_size() if is_started() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def is_simulated() -> bool:
+    """Whether this is torch's `fake` group, in which one process plays one rank of many."""
+    return is_started() and dist.get_backend() == "fake"
+
+
+def has_peers() -> bool:
+    return is_started() and dist.get_world_size() > 1 and not is_simulated() and not _alone.get()
+
+
+def start(device: torch.device) -> None:
+    """Start the default process group from the launcher's environment, if there is none."""
+    if is_started() or world_size() == 1 or _alone.get():
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+
+
+@contextmanager
+def alone(enabled: bool = True) -> Iterator[None]:
+    """Inside the block this rank waits for no other."""
+    token = _alone.set(enabled or _alone.get())
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
+def timeout(default: float = _WAIT_SECONDS) -> float:
+    text = os.environ.get("OPTLINEAR_TIMEOUT")
+    if text is None:
+        return default
+    if not text.replace(".", "", 1).isdigit() or float(text) == 0:
+        raise ConfigError(f"OPTLINEAR_TIMEOUT={text!r} is not a positive number of seconds.")
+    return float(text)
+
+
+def exchange(purpose: str, value: Any, seconds: float = _WAIT_SECONDS) -> list[Any]:
+    """Every rank's JSON `value`, by rank. `purpose` names the call in errors."""
+    if not has_peers():
+        return [value]
+    rounds = _rounds.setdefault(dist.group.WORLD, Counter())
+    values = _meet(purpose, f"{purpose}/{rounds[purpose]}", value, timeout(seconds))
+    rounds[purpose] += 1
+    return values
+
+
+def require_equal(what: str, values: list[dict[str, str]]) -> None:
+    for other, value in enumerate(values):
+        for key in sorted(value.keys() | values[0].keys()):
+            if value.get(key) != values[0].get(key):
+                raise DistributedError(
+                    f"Ranks disagree on {key} in {what}: rank 0 has {values[0].get(key)}, rank {other} "
+                    f"has {value.get(key)}. Give every rank the same arguments."
+                )
+
+
+class Task:
+    """Work that all ranks do together. `seed` is rank 0's, so random choices can agree."""
+
+    def __init__(self, purpose: str, key: str | None, seed: int) -> None:
+        self.purpose, self.key, self.seed = purpose, key, seed
+        self._meetings = 0
+
+    def poll(self) -> None:
+        """Raise if another rank has failed."""
+        if self.key is not None and _store().check([f"optlinear/{self.key}/failed"]):
+            raise DistributedError(_store().get(f"optlinear/{self.key}/failed").decode())
+
+    def meet(self, value: Any = None) -> list[Any]:
+        """Wait for all ranks and return their values, or raise the failure of one."""
+        if self.key is None:
+            return [value]
+        self._meetings += 1
+        return _meet(self.purpose, f"{self.key}/{self._meetings}", value, _WORK_SECONDS, self)
+
+    def fail(self, error: BaseException) -> None:
+        if self.key is not None:
+            message = f"{self.purpose} failed on rank {rank()}: {type(error).__name__}: {error}"
+            _store().compare_set(f"optlinear/{self.key}/failed", "", message)
+
+
+@contextmanager
+def together(
+    purpose: str, facts: dict[str, str], seed: int = 0, seconds: float = _WAIT_SECONDS
+) -> Iterator[Task]:
+    """Run a block on all ranks: they must agree on `facts`, and if it fails on one it fails on all.
+
+    A collective inside the block must directly follow `Task.meet`.
+    """
+    arrivals = exchange(purpose, [facts, seed], seconds)
+    require_equal(purpose, [facts for facts, _ in arrivals])
+    key = f"{purpose}/task{_rounds[dist.group.WORLD][purpose]}" if has_peers() else None
+    task = Task(purpose, key, arrivals[0][1])
+    token = _task.set(task)
+    try:
+        yield task
+    except BaseException as error:
+        if not isinstance(error, dist.DistError):
+            task.fail(error)
+        raise
+    finally:
+        _task.reset(token)
+    task.meet()
+
+
+def current_task() -> Task:
+    return _task.get() or Task("", None, 0)
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _meet(purpose: str, key: str, value: Any, seconds: float, task: Task | None = None) -> list[Any]:
+    store = _store()
+    keys = [f"optlinear/{key}/{other}" for other in range(dist.get_world_size())]
+    deadline, pause = time.monotonic() + seconds, 0.0005
+    try:
+        store.set(keys[rank()], json.dumps(value))
+        while not store.check(keys):
+            if task is not None:
+                task.poll()
+            if time.monotonic() > deadline:
+                store.delete_key(keys[rank()])
+                absent = [i for i, name in enumerate(keys) if i != rank() and not store.check([name])]
+                raise DistributedError(
+                    f"{purpose} must be called on all ranks, but ranks {absent} did not call it within "
+                    f"{seconds:g} seconds of rank {rank()}. Move it out of any `if rank == 0` block, or "
+                    "set OPTLINEAR_TIMEOUT if they are only slow."
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+        values = [json.loads(text) for text in store.multi_get(keys)]
+        _leave(store, key)
+    except dist.DistError as error:
+        raise DistributedError(f"{purpose} lost contact with the other ranks: {error}") from error
+    return values
+
+
+def _leave(store: Any, key: str) -> None:
+    """Rank 0 may host the store, so it must not go on, and perhaps exit, before all have read."""
+    readers = f"optlinear/{key}/read"
+    if store.add(readers, 1) == dist.get_world_size():
+        store.set(f"{readers}/all", "")
+    if rank() == 0:
+        store.wait([f"{readers}/all"])
