@@ -1,0 +1,139 @@
+// Packed rows to floats.
+
+// A small float moved into the fields of an fp16 is its own value times this factor's inverse. That
+// keeps subnormal codes exact, and away from slow fp32 subnormals.
+constexpr float half_factor(int codec) {
+  return codec >= OL_E4M3 ? float(1 << (15 - exponent_bias(codec))) : 1.0f;
+}
+
+// The values of kLanes codes, divided by half_factor. Tables are looked up by Reader instead.
+template <int Codec>
+OL_INLINE F load_values(const uint8_t *codes) {
+  if constexpr (Codec == OL_F32) return load<F>(codes);
+  if constexpr (Codec == OL_BF16) return (F)(widen(load<H>(codes)) << 16);
+  if constexpr (Codec == OL_F16) return from_half(load<H>(codes));
+  if constexpr (Codec == OL_INT8) return __builtin_convertvector(load_int8(codes), F);
+  if constexpr (Codec >= OL_E4M3) {
+    typedef int16_t SignedH __attribute__((vector_size(sizeof(H))));
+    constexpr int bits = code_bits(Codec), gap = 5 - exponent_bits(Codec);
+    constexpr uint16_t magnitude = ((1 << (bits - 1)) - 1) << (16 - bits - gap);
+    H half = (H)((SignedH)load_high<bits>(codes) >> gap) & uint16_t(0x8000 | magnitude);
+    // E4M3's one NaN is the magnitude that carries into the unused exponent bit.
+    if constexpr (Codec == OL_E4M3) half |= (half + uint16_t(0x80)) & uint16_t(0x4000);
+    return from_half(half);
+  }
+  return F{};
+}
+
+// Decodes the codes of one group at a time, rounded through `Through`.
+template <int Codec, int Through>
+struct Reader {
+  static constexpr int kTableVectors = 16 / kLanes;
+  F table[kTableVectors] = {}, scale = {};
+
+  OL_INLINE void start_group(const OlLayout &layout, const uint8_t *row, int64_t group) {
+    if constexpr (!is_dense(Codec)) scale = splat(read_scale(layout, row, group));
+    if constexpr (Codec == OL_TABLE4) {
+      OL_UNROLL for (int v = 0; v < kTableVectors; ++v) {
+        table[v] = round_through<Through>(load<F>(layout.values + v * kLanes) * scale);
+      }
+    }
+  }
+
+  OL_INLINE F operator()(const uint8_t *codes) const {
+    if constexpr (Codec == OL_TABLE4) return lookup(table, load_nibbles(codes));
+    F values = load_values<Codec>(codes);
+    if constexpr (half_factor(Codec) != 1) values *= half_factor(Codec);
+    if constexpr (!is_dense(Codec)) values *= scale;
+    return Codec == Through ? values : round_through<Through>(values);
+  }
+};
+
+// Up to kLanes weights from any column, in any groups, followed by zeros.
+F gather(const OlLayout &layout, const uint8_t *row, int64_t first, int64_t count) {
+  const int bits = code_bits(layout.codec);
+  if (is_dense(layout.codec)) {
+    uint8_t bytes[sizeof(F)] = {};
+    memcpy(bytes, row + first * bits / 8, count * bits / 8);
+    if (layout.codec == OL_F32) return load_values<OL_F32>(bytes);
+    return layout.codec == OL_BF16 ? load_values<OL_BF16>(bytes) : load_values<OL_F16>(bytes);
+  }
+  float weights[kLanes] = {};
+  int64_t group = first / layout.group, position = first % layout.group;
+  for (int64_t lane = 0; lane < count; ++lane) {
+    // A code never spans more than two bytes, and a scale always follows the last one.
+    const int64_t bit = (first + lane) * bits;
+    const int code = (load<uint16_t>(row + bit / 8) >> (bit % 8)) & ((1 << bits) - 1);
+    weights[lane] = layout.values[code] * read_scale(layout, row, group);
+    if (++position == layout.group) position = 0, ++group;
+  }
+  return load<F>(weights);
+}
+
+template <int Type>
+OL_INLINE void store_rounded(uint8_t *out, F values) {
+  if constexpr (Type == OL_F32) store(out, values);
+  if constexpr (Type == OL_BF16) store(out, narrow((U)values >> 16));
+  if constexpr (Type == OL_F16) store(out, to_half(values));
+}
+
+template <int Codec, int Through, int Out>
+void decode_span(const OlLayout &shared, const uint8_t *row, Range columns, uint8_t *out) {
+  // A copy, because the compiler must assume that stores through `out` change the original.
+  const OlLayout layout = shared;
+  constexpr int64_t size = type_bytes(Out);
+  int64_t column = columns.begin;
+  if (column % kLanes == 0 && (layout.group % kLanes == 0 || layout.group == layout.width)) {
+    const int64_t end = columns.end - columns.end % kLanes;
+    const uint8_t *codes = row + column * code_bits(Codec) / 8;
+    Reader<Codec, Through> reader;
+    for (int64_t group = is_dense(Codec) ? 0 : column / layout.group; column < end; ++group) {
+      reader.start_group(layout, row, group);
+      for (const int64_t stop = lesser(end, (group + 1) * layout.group); column < stop; column += kLanes) {
+        store_rounded<Out>(out, reader(codes));
+        codes += kLanes * code_bits(Codec) / 8;
+        out += kLanes * size;
+      }
+    }
+  }
+  for (; column < columns.end; column += kLanes) {
+    const int64_t count = lesser(kLanes, columns.end - column);
+    uint8_t rounded[sizeof(F)];
+    store_rounded<Out>(rounded, round_through<Through>(gather(shared, row, column, count)));
+    memcpy(out, rounded, count * size);
+    out += count * size;
+  }
+}
+
+typedef void (*Decoder)(const OlLayout &, const uint8_t *row, Range columns, uint8_t *out);
+
+Decoder find_decoder(int codec, int weight_type, int out_type) {
+  Decoder found = nullptr;
+  with_codec(codec, [&](auto constant) {
+    constexpr int Codec = decltype(constant)::value;
+    if (out_type == OL_BF16) found = decode_span<Codec, OL_BF16, OL_BF16>;
+    else if (out_type == OL_F16) found = decode_span<Codec, OL_F32, OL_F16>;
+    else if (weight_type == OL_BF16) found = decode_span<Codec, OL_BF16, OL_F32>;
+    else if (weight_type == OL_F16) found = decode_span<Codec, OL_F16, OL_F32>;
+    else found = decode_span<Codec, OL_F32, OL_F32>;
+  });
+  return found;
+}
+
+void decode_row(const OlLayout &layout, const uint8_t *row, Range columns, int weight_type, void *out,
+                int out_type) {
+  find_decoder(layout.codec, weight_type, out_type)(layout, row, columns, static_cast<uint8_t *>(out));
+}
+
+OlLayout dense_layout(int type, int64_t width) {
+  OlLayout layout = {};
+  layout.codec = type;
+  layout.width = layout.group = width;
+  layout.code_bytes = layout.row_bytes = width * type_bytes(type);
+  return layout;
+}
+
+void convert(const void *source, int source_type, int64_t count, void *out, int out_type) {
+  decode_row(dense_layout(source_type, count), static_cast<const uint8_t *>(source), {0, count}, out_type, out,
+             out_type);
+}

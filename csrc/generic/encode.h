@@ -1,0 +1,164 @@
+// Floats to packed rows, bit for bit as formats/reference.py does it.
+//
+// Every step is one correctly rounded operation or integer arithmetic, so the vector width cannot show.
+// Each stage runs over the whole row before the next starts, which lets the CPU overlap many groups. A
+// group's last vector may spill into the next group, which then overwrites it.
+
+constexpr int32_t kInfinityBits = 0x7F800000;
+
+// The bits of the largest magnitude. As integers, they put infinity and NaN above everything finite.
+OL_INLINE int32_t peak_bits(const float *weights, int64_t count) {
+  I peaks = {};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) peaks = greater(peaks, magnitude_bits(load<F>(weights + i)));
+  int32_t peak = largest(peaks);
+  for (; i < count; ++i) {
+    const int32_t bits = load<int32_t>(weights + i) & 0x7FFFFFFF;
+    peak = bits > peak ? bits : peak;
+  }
+  return peak;
+}
+
+OL_INLINE F divisor(float value) { return splat(value == 0 ? 1.0f : value); }
+
+// The loss of every candidate over at most 32 weights, each given as the offset of its row of losses.
+typedef uint16_t Losses __attribute__((vector_size(sizeof(F))));
+constexpr int kLossLanes = 2 * kLanes, kLossVectors = OL_CANDIDATES / kLossLanes;
+
+OL_INLINE void add_losses(const uint16_t *table, const uint16_t *offsets, int64_t count, Losses *sums) {
+  _Pragma("GCC unroll 8") for (int64_t i = 0; i < count; ++i) {
+    const uint16_t *losses = table + offsets[i];
+    OL_UNROLL for (int v = 0; v < kLossVectors; ++v) sums[v] += load<Losses>(losses + v * kLossLanes);
+  }
+}
+
+OL_INLINE int best_candidate(const uint16_t *table, const uint16_t *offsets, int64_t count) {
+  if (count <= 32) {
+    Losses sums[kLossVectors] = {};
+    add_losses(table, offsets, count, sums);
+    U even = {};
+    OL_UNROLL for (int lane = 0; lane < kLanes; ++lane) even[lane] = 2 * lane;
+    // The greatest complement of (loss, index) is the least loss, and among equals the first.
+    I best = I{} + INT32_MIN;
+    OL_UNROLL for (int v = 0; v < kLossVectors; ++v) {
+      const U pairs = (U)sums[v], index = even + uint32_t(v * kLossLanes);
+      best = greater(best, (I) ~((pairs & 0xFFFFu) << 8 | index));
+      best = greater(best, (I) ~((pairs >> 16) << 8 | (index + 1u)));
+    }
+    return ~largest(best) & 0xFF;
+  }
+  uint64_t totals[OL_CANDIDATES] = {};
+  for (int64_t i = 0; i < count; i += 32) {
+    Losses sums[kLossVectors] = {};
+    add_losses(table, offsets + i, lesser(32, count - i), sums);
+    uint16_t flat[OL_CANDIDATES];
+    memcpy(flat, sums, sizeof flat);
+    for (int c = 0; c < OL_CANDIDATES; ++c) totals[c] += flat[c];
+  }
+  uint64_t best = UINT64_MAX;
+  for (int c = 0; c < OL_CANDIDATES; ++c) best = (totals[c] << 8 | c) < best ? totals[c] << 8 | c : best;
+  return best & 0xFF;
+}
+
+// Stores the scale of a group, and returns it as it will be read back.
+OL_INLINE float write_scale(const OlLayout &layout, uint8_t *row, int64_t group, float peak, float ratio) {
+  const float cap = peak <= 65504.0f ? layout.half_cap : layout.full_cap;
+  float scale = peak * ratio;
+  scale = scale > cap ? cap : scale < -cap ? -cap : scale;
+  if (layout.scale_type == OL_F32) {
+    store(row + layout.code_bytes + 4 * group, scale);
+    return scale;
+  }
+  const uint32_t bits = round_bits_to_bf16(bit_cast<uint32_t>(scale));
+  store(row + layout.code_bytes + 2 * group, uint16_t(bits >> 16));
+  return bit_cast<float>(bits);
+}
+
+template <int Codec>
+OL_INLINE U nearest_codes(const OlLayout &layout, F scaled) {
+  if constexpr (Codec == OL_TABLE4) {
+    I rank = {};
+    OL_UNROLL for (int i = 0; i < 15; ++i) rank -= scaled > layout.thresholds[i];
+    F order[16 / kLanes];
+    memcpy(order, layout.order, sizeof order);
+    return (U)lookup(order, (U)rank);
+  } else {
+    const I limit = (I)splat(layout.largest), unclamped = magnitude_bits(scaled);
+    const U bits = (U)(unclamped < limit ? unclamped : limit), sign = (U)scaled & 0x80000000u;
+    if constexpr (Codec == OL_INT8) {
+      return round_to_integer((F)(bits | sign)) & 0xFFu;
+    } else {
+      constexpr int bias = exponent_bias(Codec), mantissa = code_bits(Codec) - 1 - exponent_bits(Codec);
+      constexpr int dropped = 23 - mantissa;
+      const U rounded = (bits + ((1u << (dropped - 1)) - 1) + ((bits >> dropped) & 1u)) >> dropped;
+      const U normal = rounded - uint32_t((127 - bias) << mantissa);
+      const U subnormal = round_to_integer((F)bits * float(1 << (bias - 1 + mantissa)));
+      return ((I)bits < ((128 - bias) << 23) ? subnormal : normal) | sign >> (32 - code_bits(Codec));
+    }
+  }
+}
+
+// Four codes fill a whole number of bytes in every format. `codes` ends with three zeros.
+template <int Bits>
+OL_INLINE void pack_codes(const uint16_t *codes, int64_t bytes, uint8_t *row) {
+  constexpr uint64_t even = 0x0000FFFF0000FFFF;
+  for (int64_t done = 0; done < bytes; done += Bits / 2, codes += 4) {
+    const uint64_t four = load<uint64_t>(codes), pairs = (four & even) | (four >> 16 & even) << Bits;
+    const uint64_t word = uint32_t(pairs) | (pairs >> 32) << (2 * Bits);
+    if (done + Bits / 2 <= bytes) memcpy(row + done, &word, Bits / 2);
+    else for (int64_t i = done; i < bytes; ++i) row[i] = uint8_t(word >> 8 * (i - done));
+  }
+}
+
+template <int Codec>
+bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, float *scales, uint16_t *codes) {
+  const int64_t width = layout.width, size = layout.group, groups = ceil_div(width, size);
+  for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
+    const int32_t peak = peak_bits(weights + first, lesser(size, width - first));
+    if (peak >= kInfinityBits) return false;
+    scales[group] = bit_cast<float>(peak);
+  }
+  if constexpr (Codec == OL_TABLE4) {
+    for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
+      const F peak = divisor(scales[group]);
+      for (int64_t i = first; i < lesser(first + size, width); i += kLanes) {
+        const U bins = round_to_integer(load<F>(weights + i) / peak * float(OL_HALF_BINS)) + uint32_t(OL_HALF_BINS);
+        store(codes + i, narrow(bins * uint32_t(OL_CANDIDATES)));
+      }
+    }
+  }
+  for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
+    const int choice = Codec == OL_TABLE4 ? best_candidate(layout.losses, codes + first, lesser(size, width - first)) : 0;
+    scales[group] = write_scale(layout, row, group, scales[group], layout.ratios[choice]);
+  }
+  for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
+    const F scale = divisor(scales[group]);
+    for (int64_t i = first; i < lesser(first + size, width); i += kLanes) {
+      store(codes + i, narrow(nearest_codes<Codec>(layout, load<F>(weights + i) / scale)));
+    }
+  }
+  store(codes + width, uint64_t{0});
+  pack_codes<code_bits(Codec)>(codes, layout.code_bytes, row);
+  return true;
+}
+
+bool encode_row(const OlLayout &layout, const uint8_t *source, int source_type, uint8_t *row, float *scratch) {
+  const int64_t width = layout.width;
+  float *weights = scratch, *scales = weights + width + kSlack;
+  uint16_t *codes = reinterpret_cast<uint16_t *>(scales + width + kSlack);
+  convert(source, source_type, width, weights, OL_F32);
+  store(weights + width, F{});
+  bool finite = false;
+  with_codec(layout.codec, [&](auto constant) {
+    constexpr int Codec = decltype(constant)::value;
+    if constexpr (is_dense(Codec)) {
+      // The least magnitude that rounds to infinity.
+      constexpr int32_t overflow = Codec == OL_F16 ? 0x477FF000 : Codec == OL_BF16 ? 0x7F7F8000 : kInfinityBits;
+      finite = peak_bits(weights, width) < overflow;
+      convert(weights, OL_F32, width, row, Codec);
+    } else {
+      finite = encode_groups<Codec>(layout, weights, row, scales, codes);
+    }
+  });
+  return finite;
+}

@@ -1,0 +1,86 @@
+// Small helpers on vectors, and on the fields of a packed row.
+
+template <class T>
+OL_INLINE T load(const void *address) {
+  T value;
+  memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class T>
+OL_INLINE void store(void *address, T value) {
+  memcpy(address, &value, sizeof value);
+}
+
+template <class To, class From>
+OL_INLINE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load<To>(&value);
+}
+
+// Subtracting zero keeps the sign of -0, which adding it would not.
+OL_INLINE F splat(float value) { return value - F{}; }
+
+OL_INLINE I greater(I a, I b) { return a > b ? a : b; }
+
+OL_INLINE I magnitude_bits(F value) { return (I)value & 0x7FFFFFFF; }
+
+// Rounds to nearest even, for magnitudes below 2^22. Unlike a cast, it is defined for every input.
+OL_INLINE U round_to_integer(F value) { return (U)(value + 12582912.0f) - 0x4B400000u; }
+
+OL_INLINE float sum_lanes(F value) {
+  OL_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    OL_UNROLL for (int lane = 0; lane < half; ++lane) value[lane] += value[lane + half];
+  }
+  return value[0];
+}
+
+template <class Bits>
+OL_INLINE Bits round_bits_to_bf16(Bits bits) {
+  return (bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u;
+}
+
+template <int Type>
+OL_INLINE F round_through(F value) {
+  if constexpr (Type == OL_BF16) return (F)round_bits_to_bf16((U)value);
+  if constexpr (Type == OL_F16) return from_half(to_half(value));
+  return value;
+}
+
+constexpr bool is_dense(int codec) { return codec <= OL_F16; }
+
+constexpr int code_bits(int codec) {
+  constexpr int bits[] = {32, 16, 16, 4, 8, 8, 8, 6, 12};
+  return bits[codec];
+}
+
+constexpr int exponent_bits(int codec) { return codec == OL_E5M2 ? 5 : codec == OL_E3M2 ? 3 : 4; }
+
+constexpr int exponent_bias(int codec) { return (1 << (exponent_bits(codec) - 1)) - 1; }
+
+OL_INLINE float read_scale(const OlLayout &layout, const uint8_t *row, int64_t group) {
+  const uint8_t *scales = row + layout.code_bytes;
+  if (layout.scale_type == OL_F32) return load<float>(scales + 4 * group);
+  return bit_cast<float>(uint32_t{load<uint16_t>(scales + 2 * group)} << 16);
+}
+
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+// Calls `body` with the codec as a compile-time constant.
+template <class Body>
+OL_INLINE void with_codec(int codec, Body body) {
+  switch (codec) {
+    case OL_F32: return body(Constant<OL_F32>{});
+    case OL_BF16: return body(Constant<OL_BF16>{});
+    case OL_F16: return body(Constant<OL_F16>{});
+    case OL_TABLE4: return body(Constant<OL_TABLE4>{});
+    case OL_INT8: return body(Constant<OL_INT8>{});
+    case OL_E4M3: return body(Constant<OL_E4M3>{});
+    case OL_E5M2: return body(Constant<OL_E5M2>{});
+    case OL_E3M2: return body(Constant<OL_E3M2>{});
+    case OL_E4M7: return body(Constant<OL_E4M7>{});
+  }
+}

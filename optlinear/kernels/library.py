@@ -1,0 +1,82 @@
+"""The ctypes mirror of csrc/optlinear.h."""
+
+import ctypes
+from ctypes import c_float, c_int, c_int32, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from optlinear.formats import Format
+from optlinear.formats.codebooks import CODEBOOKS
+from optlinear.formats.tables import tables
+
+PATH = Path(__file__).with_name("liboptlinear.so")
+ABI = 1
+
+# From slowest to fastest.
+INSTRUCTION_SETS = {"portable": 0, "neon": 1, "avx2": 2, "avx512": 3}
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+OK, NON_FINITE, NO_MEMORY = range(3)
+
+_TABLE_CODEC = 3
+_CODECS = {"int8": 4, "fp8": 5, "fp8_e5m2": 6, "fp6": 7, "fp12": 8}
+_CPU = torch.device("cpu")
+
+# The instruction set, the thread count, the layout, the packed matrix and its rows.
+_COMMON = (c_int, c_int, c_void_p, c_void_p, c_int64)
+_SIGNATURES = {
+    "ol_supports": (c_int,),
+    "ol_encode": (*_COMMON, c_void_p, c_int),
+    "ol_decode": (*_COMMON, c_int, c_int64, c_int64, c_void_p, c_int),
+    "ol_dot_limit": (c_int, c_void_p, c_int),
+    "ol_dot": (*_COMMON, c_int, c_void_p, c_int, c_int64, c_void_p),
+    "ol_gemm": (*_COMMON, c_int, c_void_p, c_int, c_int64, c_void_p, c_int),
+}
+
+
+class Layout(ctypes.Structure):
+    """`OlLayout`: everything that a kernel needs to know about one format at one width."""
+
+    _fields_ = (
+        *((name, c_int32) for name in ("codec", "scale_type")),
+        *((name, c_int64) for name in ("width", "group", "code_bytes", "row_bytes")),
+        *((name, c_void_p) for name in ("values", "ratios", "thresholds", "losses", "order")),
+        *((name, c_float) for name in ("largest", "half_cap", "full_cap")),
+    )
+
+
+@cache
+def layout(fmt: Format, width: int) -> Layout:
+    """The layout of `fmt`. It and the tables that it points to are cached, so their addresses stay valid."""
+    scale_type = TYPES[fmt.scale_dtype]
+    sizes = (fmt.code_bytes(width), fmt.row_bytes(width))
+    if fmt.is_dense:
+        return Layout(scale_type, scale_type, width, width, *sizes)
+    codec = _TABLE_CODEC if CODEBOOKS[fmt.name].kind == "table" else _CODECS[fmt.name]
+    constants = tables(fmt, _CPU)
+    arrays = (constants.values, constants.ratios, constants.thresholds, constants.losses, constants.order)
+    return Layout(
+        *(codec, scale_type, width, fmt.group_width(width), *sizes),
+        *(array.data_ptr() for array in arrays),
+        *(constants.largest, constants.half_cap, constants.full_cap),
+    )
+
+
+def load(path: Path = PATH) -> ctypes.CDLL:
+    """Opens the kernels. torch is loaded first, so they share its OpenMP runtime.
+
+    Raises:
+        OSError: The library is missing, cannot be loaded, or was built from other sources.
+    """
+    library = ctypes.CDLL(str(path))
+    if library.ol_abi() != ABI:
+        raise OSError(f"{path} has interface version {library.ol_abi()}, but this optlinear needs {ABI}")
+    for name, arguments in _SIGNATURES.items():
+        getattr(library, name).argtypes = arguments
+    return library
+
+
+def instruction_sets(library: ctypes.CDLL) -> list[str]:
+    """The instruction sets that both `library` and this CPU have, from slowest to fastest."""
+    return [name for name, isa in INSTRUCTION_SETS.items() if library.ol_supports(isa)]
