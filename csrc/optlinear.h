@@ -13,10 +13,10 @@ extern "C" {
 #endif
 
 // Raise this with any change to this file, so that a stale build is refused.
-enum { OL_ABI = 1 };
+enum { OL_ABI = 2 };
 
-// optlinear/formats/tables.py has the same two numbers.
-enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127 };
+// optlinear/formats/tables.py has the same three numbers.
+enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127, OL_FIXED_POINT = 2048 };
 
 enum { OL_PORTABLE, OL_NEON, OL_AVX2, OL_AVX512 };
 
@@ -30,9 +30,10 @@ enum { OL_OK, OL_NON_FINITE, OL_NO_MEMORY, OL_BAD_ARGUMENT };
 typedef struct {
   int32_t codec, scale_type;
   int64_t width, group, code_bytes, row_bytes;
-  const float *values, *ratios, *thresholds;
+  const float *values, *ratios;
+  const int16_t *thresholds;
   const uint16_t *losses;
-  const int32_t *order;
+  const int16_t *order;
   float largest, half_cap, full_cap;
 } OlLayout;
 

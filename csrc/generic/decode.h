@@ -7,7 +7,8 @@ constexpr float half_factor(int codec) {
 }
 
 // The values of kLanes codes, divided by half_factor. Tables are looked up by Reader instead.
-template <int Codec>
+// Neither encode nor pack writes a NaN code, so a kernel that is short of time may ignore E4M3's.
+template <int Codec, bool KeepNan = true>
 OL_INLINE F load_values(const uint8_t *codes) {
   if constexpr (Codec == OL_F32) return load<F>(codes);
   if constexpr (Codec == OL_BF16) return (F)(widen(load<H>(codes)) << 16);
@@ -19,7 +20,7 @@ OL_INLINE F load_values(const uint8_t *codes) {
     constexpr uint16_t magnitude = ((1 << (bits - 1)) - 1) << (16 - bits - gap);
     H half = (H)((SignedH)load_high<bits>(codes) >> gap) & uint16_t(0x8000 | magnitude);
     // E4M3's one NaN is the magnitude that carries into the unused exponent bit.
-    if constexpr (Codec == OL_E4M3) half |= (half + uint16_t(0x80)) & uint16_t(0x4000);
+    if constexpr (Codec == OL_E4M3 && KeepNan) half |= (half + uint16_t(0x80)) & uint16_t(0x4000);
     return from_half(half);
   }
   return F{};
@@ -46,6 +47,12 @@ struct Reader {
     if constexpr (half_factor(Codec) != 1) values *= half_factor(Codec);
     if constexpr (!is_dense(Codec)) values *= scale;
     return Codec == Through ? values : round_through<Through>(values);
+  }
+
+  // The weights divided by half_factor, for a sum that is multiplied by it once at the end.
+  OL_INLINE F reduced(const uint8_t *codes) const {
+    if constexpr (Codec >= OL_E4M3) return load_values<Codec, false>(codes) * scale;
+    return (*this)(codes);
   }
 };
 

@@ -35,7 +35,7 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
       prefetch(codes, kPrefetchBytes);
       if constexpr (bits == 32) prefetch(codes, kPrefetchBytes + 64);
       OL_UNROLL for (int v = 0; v < kDotBlock / kLanes; ++v) {
-        const F weights = reader(codes + v * kLanes * bits / 8);
+        const F weights = reader.reduced(codes + v * kLanes * bits / 8);
         OL_UNROLL for (int i = 0; i < M; ++i) {
           F &sum = sums[i][v % chains];
           sum = multiply_add(weights, load<F>(x + i * width + column + v * kLanes), sum);
@@ -46,7 +46,7 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
   }
   OL_UNROLL for (int i = 0; i < M; ++i) {
     OL_UNROLL for (int chain = 1; chain < chains; ++chain) sums[i][0] += sums[i][chain];
-    out[i * out_stride] = sum_lanes(sums[i][0]);
+    out[i * out_stride] = sum_lanes(sums[i][0]) * half_factor(Codec);
   }
   for (int i = 0; i < M && end < width; ++i) out[i * out_stride] += dot_tail(layout, row, x + i * width, end);
 }

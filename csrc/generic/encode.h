@@ -74,14 +74,29 @@ OL_INLINE float write_scale(const OlLayout &layout, uint8_t *row, int64_t group,
   return bit_cast<float>(bits);
 }
 
+// Turns fixed-point values into the codes of the nearest table entries, in place.
+OL_INLINE void look_up_codes(const OlLayout &layout, uint16_t *codes) {
+  typedef int16_t Shorts __attribute__((vector_size(sizeof(F))));
+  // Passing each threshold flips the bits in which the codes on its two sides differ.
+  Shorts thresholds[15], flips[15];
+  for (int i = 0; i < 15; ++i) {
+    thresholds[i] = Shorts{} + layout.thresholds[i];
+    flips[i] = Shorts{} + int16_t(layout.order[i] ^ layout.order[i + 1]);
+  }
+  const Shorts lowest = Shorts{} + layout.order[0];
+  for (int64_t column = 0; column < layout.width; column += 2 * kLanes) {
+    const Shorts values = load<Shorts>(codes + column);
+    Shorts code = lowest;
+    OL_UNROLL for (int i = 0; i < 15; ++i) code ^= (values > thresholds[i]) & flips[i];
+    store(codes + column, code);
+  }
+}
+
+// For a table, these are fixed-point values that await look_up_codes.
 template <int Codec>
 OL_INLINE U nearest_codes(const OlLayout &layout, F scaled) {
   if constexpr (Codec == OL_TABLE4) {
-    I rank = {};
-    OL_UNROLL for (int i = 0; i < 15; ++i) rank -= scaled > layout.thresholds[i];
-    F order[16 / kLanes];
-    memcpy(order, layout.order, sizeof order);
-    return (U)lookup(order, (U)rank);
+    return round_to_integer(scaled * float(OL_FIXED_POINT)) & 0xFFFFu;
   } else {
     const I limit = (I)splat(layout.largest), unclamped = magnitude_bits(scaled);
     const U bits = (U)(unclamped < limit ? unclamped : limit), sign = (U)scaled & 0x80000000u;
@@ -137,6 +152,8 @@ bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, fl
       store(codes + i, narrow(nearest_codes<Codec>(layout, load<F>(weights + i) / scale)));
     }
   }
+  store(codes + width, F{});
+  if constexpr (Codec == OL_TABLE4) look_up_codes(layout, codes);
   store(codes + width, uint64_t{0});
   pack_codes<code_bits(Codec)>(codes, layout.code_bytes, row);
   return true;

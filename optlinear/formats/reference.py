@@ -7,7 +7,7 @@ from torch import Tensor
 from optlinear.formats.codebooks import CODEBOOKS, Codebook
 from optlinear.formats.format import Format
 from optlinear.formats.packing import as_bytes, from_bytes, pack_bits, unpack
-from optlinear.formats.tables import HALF_BINS, Tables, tables
+from optlinear.formats.tables import FIXED_POINT, HALF_BINS, Tables, tables
 
 # Beyond this many weights in a group, a sum of losses can be too large for fp32 to hold exactly.
 _EXACT_FP32_GROUP = 8192
@@ -55,7 +55,7 @@ def _choose_scales(grouped: Tensor, constants: Tables) -> Tensor:
 
 def _nearest_codes(scaled: Tensor, book: Codebook, constants: Tables) -> Tensor:
     if book.kind == "table":
-        return constants.order[torch.bucketize(scaled, constants.thresholds)]
+        return constants.order[torch.bucketize((scaled * FIXED_POINT).round(), constants.thresholds.float())]
     scaled = scaled.clamp(-constants.largest, constants.largest)
     if book.kind == "integer":
         return scaled.round().int() & 0xFF

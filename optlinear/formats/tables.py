@@ -16,9 +16,11 @@ from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.format import Format
 from optlinear.formats.packing import code_values
 
-# csrc/optlinear.h has the same two numbers.
+# csrc/optlinear.h has the same three numbers.
 CANDIDATES = 32
 HALF_BINS = 127
+# A scaled weight is rounded to this many steps a unit before its nearest code is found in 16-bit integers.
+FIXED_POINT = 2048
 
 # 32 losses must add up within 16 bits.
 _LARGEST_LOSS = 2047
@@ -38,8 +40,8 @@ class Tables:
         half_cap: The greatest scale that decodes finitely in fp16, for groups that fp16 can hold.
         full_cap: The same for bf16, for all other groups.
         losses: int16 `[2 * HALF_BINS + 1, CANDIDATES]`.
-        thresholds: The 15 midpoints of the sorted values.
-        order: int32 `[16]`, the code of each sorted value.
+        thresholds: int16 `[15]`, the midpoints of the sorted values in fixed point.
+        order: int16 `[16]`, the code of each sorted value.
     """
 
     values: Tensor
@@ -66,7 +68,7 @@ def _tables(name: str, scale_dtype: torch.dtype, device: torch.device) -> Tables
             [sign * stretch / book.largest for stretch in _STRETCHES for sign in (1, -1)]
         )
         levels, order = values.sort(stable=True)
-        thresholds = (levels[:-1] + levels[1:]) / 2
+        thresholds = ((levels[:-1] + levels[1:]) * (FIXED_POINT / 2)).floor()
         losses = _losses(levels, ratios)
     else:
         ratios = values.new_tensor([1 / book.largest])
@@ -78,8 +80,8 @@ def _tables(name: str, scale_dtype: torch.dtype, device: torch.device) -> Tables
         half_cap=_scale_cap(book.largest, torch.float16, scale_dtype),
         full_cap=_scale_cap(book.largest, torch.bfloat16, scale_dtype),
         losses=losses.to(device, torch.int16),
-        thresholds=thresholds.to(device),
-        order=order.to(device, torch.int32),
+        thresholds=thresholds.to(device, torch.int16),
+        order=order.to(device, torch.int16),
     )
 
 

@@ -29,6 +29,8 @@ class Backend:
 
     def encode(self, rows: Tensor, fmt: Format, out: Tensor) -> bool:
         """Fills `out`, and returns whether every weight was finite."""
+        if (dense := dense_view(out, fmt, fmt.scale_dtype)) is not None:
+            return all(bound.isfinite() for bound in dense.copy_(rows).aminmax())
         step = max(1, _PIECE_WEIGHTS // rows.shape[1])
         for piece, target in zip(rows.split(step), out.split(step), strict=True):
             if not (piece.to(fmt.scale_dtype) if fmt.is_dense else piece).isfinite().all():
@@ -37,6 +39,9 @@ class Backend:
         return True
 
     def decode(self, packed: Tensor, fmt: Format, width: int, out: Tensor) -> None:
+        if (dense := dense_view(packed, fmt, fmt.scale_dtype)) is not None:
+            out.copy_(dense)
+            return
         step = max(1, _PIECE_WEIGHTS // width)
         for piece, target in zip(packed.split(step), out.split(step), strict=True):
             target.copy_(reference.decode(piece, fmt, width, out.dtype))

@@ -35,6 +35,8 @@ def backend_for(device: torch.device) -> Backend:
         return Backend()
     if device.type == "cpu":
         return _cpu_backend(forced)
+    if device.type == "cuda":
+        return _gpu_backend(torch.cuda.current_device() if device.index is None else device.index)
     return _slow_backend(f"optlinear has no kernels for {device.type} devices.")
 
 
@@ -53,6 +55,15 @@ def _cpu_backend(forced: str) -> Backend:
             "Choose one of those, or unset it."
         )
     return CpuBackend(kernels, forced or available[-1])
+
+
+@cache
+def _gpu_backend(index: int) -> Backend:
+    try:
+        from optlinear.kernels.gpu import TritonBackend
+    except ImportError as error:
+        return _slow_backend(f"optlinear's GPU kernels need Triton ({error}). Run `pip install triton`.")
+    return TritonBackend(torch.device("cuda", index))
 
 
 @cache

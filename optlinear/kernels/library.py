@@ -12,7 +12,7 @@ from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.tables import tables
 
 PATH = Path(__file__).with_name("liboptlinear.so")
-ABI = 1
+ABI = 2
 
 # From slowest to fastest.
 INSTRUCTION_SETS = {"portable": 0, "neon": 1, "avx2": 2, "avx512": 3}

@@ -1,0 +1,148 @@
+"""Triton kernels that read packed rows: decode, and the fused matmul for a few rows of input.
+
+Every offset is 64-bit. bf16 is converted by integer arithmetic, so that the interpreter and every GPU
+round alike. `RUN` is a power of two such that each aligned run of that many columns has one scale.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def round_bits_to_bf16(values: tl.tensor) -> tl.tensor:
+    """The 16 bits of the nearest bf16, as uint32."""
+    bits = values.to(tl.uint32, bitcast=True)
+    return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+
+
+@triton.jit
+def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if pointers.dtype.element_ty == tl.bfloat16:
+        bits = tl.load(pointers, mask=mask, other=0.0).to(tl.uint16, bitcast=True)
+        return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.bfloat16:
+        # A GPU's NaN has every mantissa bit set, and rounding that would carry into the sign.
+        bits = tl.where(values == values, round_bits_to_bf16(values), 0x7FC0)
+        tl.store(pointers, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask=mask)
+    else:
+        tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def load_scales(scales: tl.tensor, group: tl.tensor, mask: tl.tensor, SCALE_BYTES: tl.constexpr) -> tl.tensor:
+    """Scales follow the codes with no padding, so they are read a byte at a time."""
+    first = scales + group * SCALE_BYTES
+    bits = tl.zeros(first.shape, tl.uint32)
+    for byte in tl.static_range(SCALE_BYTES):
+        bits |= tl.load(first + byte, mask=mask, other=0).to(tl.uint32) << (8 * (byte + 4 - SCALE_BYTES))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_weights(
+    row: tl.tensor,
+    row_mask: tl.tensor,
+    start: tl.tensor,
+    values: tl.tensor,
+    width: tl.tensor,
+    code_bytes: tl.tensor,
+    BITS: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """fp32 `[ROWS, COLUMNS]` from column `start` of the rows that `row` `[ROWS, 1]` points to.
+
+    Entries beyond the matrix are unspecified.
+    """
+    column = start + tl.arange(0, COLUMNS)[None, :]
+    mask = row_mask & (column < width)
+    if BITS == 4:
+        byte = start // 2 + tl.arange(0, COLUMNS // 2)[None, :]
+        pairs = tl.load(row + byte, mask=row_mask & (byte < code_bytes), other=0).to(tl.int32)
+        codes = tl.interleave(pairs & 15, pairs >> 4)
+    elif BITS == 8:
+        codes = tl.load(row + column, mask=mask, other=0).to(tl.int32)
+    else:
+        # A code never spans more than two bytes, and a scale always follows the last one.
+        bit = column * BITS
+        low = tl.load(row + (bit >> 3), mask=mask, other=0).to(tl.int32)
+        high = tl.load(row + (bit >> 3) + 1, mask=mask, other=0).to(tl.int32)
+        codes = ((low | (high << 8)) >> (bit & 7).to(tl.int32)) & ((1 << BITS) - 1)
+    run = start + tl.arange(0, COLUMNS // RUN)[None, :] * RUN
+    scales = load_scales(row + code_bytes, run // GROUP, row_mask & (run < width), SCALE_BYTES)
+    spread = tl.broadcast_to(scales[:, :, None], (ROWS, COLUMNS // RUN, RUN))
+    return tl.load(values + codes) * tl.reshape(spread, (ROWS, COLUMNS))
+
+
+@triton.jit
+def decode_kernel(
+    packed: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    code_bytes: tl.tensor,
+    row_bytes: tl.tensor,
+    BITS: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    across = (width - 1) // COLUMNS + 1
+    index = program // across * ROWS + tl.arange(0, ROWS)[:, None]
+    start = program % across * COLUMNS
+    row, row_mask = packed + index * row_bytes, index < rows
+    weights = load_weights(
+        row, row_mask, start, values, width, code_bytes, BITS, SCALE_BYTES, GROUP, RUN, ROWS, COLUMNS
+    )
+    column = start + tl.arange(0, COLUMNS)[None, :]
+    store_floats(out + index * width + column, weights, row_mask & (column < width))
+
+
+@triton.jit
+def matmul_kernel(
+    x: tl.tensor,
+    packed: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    code_bytes: tl.tensor,
+    row_bytes: tl.tensor,
+    BITS: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    M: tl.constexpr,
+) -> None:
+    """`out = x @ W.T` for at most `M` rows of `x`. Each program owns `ROWS` rows of `W`."""
+    index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row, row_mask = packed + index[:, None] * row_bytes, index[:, None] < rows
+    token = tl.arange(0, M).to(tl.int64)[:, None]
+    sums = tl.zeros((M, ROWS, COLUMNS), tl.float32)
+    for block in range((width - 1) // COLUMNS + 1):
+        start = tl.cast(block, tl.int64) * COLUMNS
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        weights = load_weights(
+            row, row_mask, start, values, width, code_bytes, BITS, SCALE_BYTES, GROUP, RUN, ROWS, COLUMNS
+        )
+        inputs = load_floats(x + token * width + column, (token < m) & (column < width))
+        sums += inputs[:, None, :] * tl.where(column < width, weights, 0.0)[None, :, :]
+    store_floats(
+        out + token * rows + index[None, :], tl.sum(sums, axis=2), (token < m) & (index[None, :] < rows)
+    )

@@ -1,0 +1,101 @@
+"""The grid and arguments of each Triton kernel, apart from running it, so tests can compile it anywhere."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from optlinear.formats import Format
+from optlinear.formats.codebooks import CODEBOOKS
+from optlinear.formats.tables import FIXED_POINT, HALF_BINS, tables
+from optlinear.kernels import triton_decode, triton_encode
+
+# The most rows of input that the fused matmul takes.
+FUSED_ROWS = 8
+
+
+@dataclass
+class Launch:
+    """One run of `kernel`. It takes the `arguments` that it has parameters for."""
+
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+    # Only sums may use fused multiply-adds. Everything else must round as the reference does.
+    fuse: bool = False
+
+    def run(self, device: torch.device) -> None:
+        arguments = [self.arguments[name] for name in self.kernel.arg_names]
+        # Triton launches on the current device, wherever the tensors are. None changes nothing.
+        with torch.accelerator.device_index(device.index):
+            self.kernel[(self.programs,)](*arguments, enable_fp_fusion=self.fuse)
+
+
+def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[Launch]:
+    """Sets the int32 `non_finite` to 1 if a weight is not finite."""
+    count, width = rows.shape
+    book, constants = CODEBOOKS[fmt.name], tables(fmt, rows.device)
+    searched = book.kind == "table"
+    columns = min(32 if searched else 512, triton.next_power_of_2(fmt.group_width(width)))
+    groups, words = (128 if searched else 1024) // columns, 128
+    arguments = _layout(out, fmt, width) | {
+        "source": rows,
+        "non_finite": non_finite,
+        "ratios": constants.ratios,
+        "losses": constants.losses,
+        "thresholds": constants.thresholds,
+        "order": constants.order,
+        "HALF_CAP": constants.half_cap,
+        "FULL_CAP": constants.full_cap,
+        "CANDIDATES": len(constants.ratios),
+        "HALF_BINS": HALF_BINS,
+        "FIXED_POINT": FIXED_POINT,
+        "KIND": book.kind,
+        "LARGEST": constants.largest,
+        "MANTISSA": book.mantissa_bits,
+        "GROUPS": groups,
+        "COLUMNS": columns,
+        "WORDS": words,
+    }
+    return [
+        Launch(triton_encode.scales_kernel, triton.cdiv(count * fmt.groups(width), groups), arguments),
+        Launch(triton_encode.codes_kernel, count * triton.cdiv(width, 4 * words), arguments),
+    ]
+
+
+def decode(packed: Tensor, fmt: Format, width: int, out: Tensor) -> Launch:
+    rows, columns = 8, 256
+    arguments = _layout(packed, fmt, width) | _tile(fmt, width, rows, columns) | {"out": out}
+    programs = triton.cdiv(packed.shape[0], rows) * triton.cdiv(width, columns)
+    return Launch(triton_decode.decode_kernel, programs, arguments)
+
+
+def matmul(x: Tensor, packed: Tensor, fmt: Format, width: int, out: Tensor) -> Launch:
+    # Two variants are enough, and each is compiled and checked on first use.
+    m = x.shape[0]
+    rows, columns, padded = (4, 512, 1) if m == 1 else (4, 128, FUSED_ROWS)
+    arguments = _layout(packed, fmt, width) | _tile(fmt, width, rows, columns)
+    arguments |= {"x": x, "out": out, "m": m, "M": padded}
+    return Launch(triton_decode.matmul_kernel, triton.cdiv(packed.shape[0], rows), arguments, fuse=True)
+
+
+def _layout(packed: Tensor, fmt: Format, width: int) -> dict[str, Any]:
+    return {
+        "packed": packed,
+        "values": tables(fmt, packed.device).values,
+        "rows": packed.shape[0],
+        "width": width,
+        "code_bytes": fmt.code_bytes(width),
+        "row_bytes": packed.shape[1],
+        "BITS": fmt.bits,
+        "SCALE_BYTES": fmt.scale_dtype.itemsize,
+        "GROUP": fmt.group_width(width),
+    }
+
+
+def _tile(fmt: Format, width: int, rows: int, columns: int) -> dict[str, int]:
+    run = columns if fmt.group_size >= width else math.gcd(fmt.group_size, columns)
+    return {"ROWS": rows, "COLUMNS": columns, "RUN": run}
