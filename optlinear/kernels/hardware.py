@@ -5,10 +5,13 @@ from functools import cache
 import torch
 
 
-@torch.compiler.assume_constant_result
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """The dtype in which matmuls of `dtype` weights run fastest: fp32 where `dtype` would be emulated."""
     return _compute_dtype(device, dtype)
+
+
+# What torch.compiler.assume_constant_result sets. Calling that would import Dynamo, and Triton with it.
+compute_dtype._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache

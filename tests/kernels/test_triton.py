@@ -1,0 +1,79 @@
+"""The Triton kernels: interpreted, compiled, and on a GPU where there is one."""
+
+import os
+import subprocess
+import sys
+import warnings
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from optlinear import kernels
+from optlinear.formats import get_format, reference
+from optlinear.kernels.dispatch import backend_for
+from tests.kernels import cases
+from tests.kernels.toolchain import ROOT, require
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def triton_is_installed():
+    require(find_spec("triton"), "the Python package triton")
+
+
+def run_checks(name, **variables):
+    command = [sys.executable, "-m", "tests.kernels.triton_checks", name]
+    subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
+
+
+def test_interpreted_kernels_match_the_reference():
+    run_checks("interpret", TRITON_INTERPRET="1")
+
+
+def test_kernels_compile_for_sm_80_and_sm_90_with_exact_arithmetic(tmp_path):
+    run_checks("compile", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter can run on a CPU")
+def test_kernel_that_cannot_run_warns_once_and_gives_the_reference_result():
+    from optlinear.kernels.gpu import TritonBackend
+
+    backend, fmt = TritonBackend(torch.device("cpu")), get_format("nf4")
+
+    def use_every_kernel():
+        cases.check_round_trip(backend, cases.gaussian(3, 70), fmt)
+        cases.check_matmuls(backend, fmt, (1, 5, 70), torch.float32, torch.float32)
+
+    with pytest.warns(RuntimeWarning, match="failed its self-check") as caught:
+        use_every_kernel()
+    assert {str(warning.message).split()[2] for warning in caught} >= {"encode", "decode", "matmul"}
+    assert "reference" in backend.name
+    with warnings.catch_warnings(action="error"):
+        use_every_kernel()
+
+
+@pytest.mark.gpu
+@needs_cuda
+@pytest.mark.filterwarnings("error:.*self-check")
+@pytest.mark.parametrize("fmt", cases.DEFAULTS + cases.UNUSUAL, ids=cases.label)
+def test_gpu_matches_the_reference(fmt):
+    cases.check_backend(backend_for(torch.device("cuda")), fmt, "cuda")
+    assert kernels.describe("cuda") == "Triton"
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_gpu_offsets_pass_2_to_the_31():
+    if torch.cuda.mem_get_info()[0] < 8 << 30:
+        pytest.skip("needs 8 GiB of free GPU memory")
+    fmt, width = get_format("int8"), 4096
+    last = cases.gaussian(2, width, torch.bfloat16)
+    weights = torch.zeros(2**19 + 2, width, dtype=torch.bfloat16, device="cuda")
+    weights[-2:] = last
+    packed = kernels.encode(weights, fmt)
+    expected = reference.decode(reference.encode(last, fmt), fmt, width, torch.bfloat16)
+    cases.assert_same_bits(kernels.decode(packed, fmt, width, torch.bfloat16, weights)[-2:], expected)
+    y = kernels.matmul(last.cuda(), packed, fmt, width, torch.bfloat16)
+    cases.assert_product(y[:, -2:], last, expected.T, cases.rounding(torch.bfloat16, torch.bfloat16))
