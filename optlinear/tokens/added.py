@@ -1,0 +1,139 @@
+"""Adding tokens to a tokenizer, and rows for them to a model."""
+
+import copy
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from optlinear.errors import ConfigError
+from optlinear.layers.state import note_tokens
+from optlinear.log import logger
+from optlinear.tokens.resize import MAX_NEW_TOKENS, check_growth, resize_tables
+from optlinear.tokens.settings import added_ids, listed, text_tokenizer
+from optlinear.tokens.survey import Survey
+from optlinear.tokens.tables import Tables
+from optlinear.tokens.trainable import check_trainable, describe_training, train_rows
+from optlinear.tokens.untrained import surveys, untrained_in
+
+METHODS = ("mean", "interpolation")
+
+
+def add_new_tokens(
+    model: Any, tokenizer: Any, new_tokens: Iterable[Any], method: str = "mean", interpolation: float = 0.5
+) -> list[int]:
+    """Add tokens (strings or `AddedToken`s) and give each a trainable row in the embedding and head.
+
+    With `method="mean"` a row starts at the trained mean. With `"interpolation"` it starts at
+    `(1 - t) * mean + t * pieces`, where `t` is `interpolation` and `pieces` is the mean row of the pieces
+    into which the token used to be split. Spare rows are used before a table grows.
+
+    Returns the ids that got a row. Known and repeated tokens are skipped with a notice.
+    """
+    if method not in METHODS:
+        raise ConfigError(f"method={method!r} is unknown. Use 'mean' or 'interpolation'.")
+    if not isinstance(interpolation, int | float) or not 0 <= interpolation <= 1:
+        raise ConfigError(f"interpolation={interpolation!r} must be a number from 0 to 1.")
+    tables, inner = Tables(model), text_tokenizer(tokenizer)
+    addition = plan_addition(tables, inner, new_tokens)
+    changes = addition.apply(tables, inner, interpolation if method == "interpolation" else 0.0)
+    note_tokens(model, tokenizer, changes)
+    return list(addition.ids.values())
+
+
+@dataclass(frozen=True)
+class Addition:
+    """A checked plan: the tokens to add, the id of each token that needs a row, and those to skip."""
+
+    tokens: list[Any]
+    ids: dict[str, int]
+    skipped: list[str]
+    surveys: list[Survey]
+
+    def apply(self, tables: Tables, tokenizer: Any, share: float = 0.0) -> list[str]:
+        """Carry it out, with `share` as the weight of the pieces. Returns a sentence for each change."""
+        if self.skipped:
+            logger.warning("Skipped new tokens that are known or repeated: %s.", listed(self.skipped))
+        if not self.ids:
+            return []
+        ids, old_size = list(self.ids.values()), tables.size
+        rows = [self._rows(survey, tokenizer, share) for survey in self.surveys]
+        tokenizer.add_tokens(self.tokens)
+        resize_tables(tables.model, max(ids) + 1)
+        for survey, values in zip(self.surveys, rows, strict=True):
+            tables.write(survey.table, ids, values)
+        place = f"growing the vocabulary to {tables.size:,}" if tables.size > old_size else "in existing rows"
+        training = describe_training(tables, train_rows(tables, ids))
+        return [f"Added {listed(self.ids)}, {place}{training}."]
+
+    def _rows(self, survey: Survey, tokenizer: Any, share: float) -> torch.Tensor:
+        rows = survey.mean.repeat(len(self.ids), 1)
+        for row, (text, own) in zip(rows, self.ids.items(), strict=True) if share else ():
+            pieces = tokenizer.encode(text, add_special_tokens=False)
+            pieces = [i for i in pieces if i != own and i < len(survey.values)]
+            if pieces:
+                row.lerp_(survey.values[pieces].float().mean(0), share)
+        return rows
+
+
+def plan_addition(tables: Tables, tokenizer: Any, new_tokens: Iterable[Any]) -> Addition:
+    """Check everything that could stop the addition, and change nothing."""
+    tokens = _checked(new_tokens)
+    if not tokens:
+        return Addition([], {}, [], [])
+    vocabulary, found = tokenizer.get_vocab(), surveys(tables)
+    # A tokenizer that was extended for another model knows tokens that this one has no trained row for.
+    bare = set(range(tables.embedding.size, len(tokenizer)))
+    if any(str(token) in vocabulary for token in tokens):
+        bare |= added_ids(tokenizer) & set().union(*(untrained_in(s, tables, tokenizer) for s in found))
+    wanted: dict[str, Any] = {}
+    skipped = []
+    for token in tokens:
+        text = str(token)
+        if text in wanted or (text in vocabulary and vocabulary[text] not in bare):
+            skipped.append(text)
+        else:
+            wanted[text] = token
+    unknown = [token for text, token in wanted.items() if text not in vocabulary]
+    extended = _trial(tokenizer, unknown) if unknown else vocabulary
+    ids = {text: extended[text] for text in wanted}
+    if ids:
+        check_growth(tables, max(ids.values()) + 1)
+        check_trainable(tables)
+    return Addition(unknown, ids, skipped, found)
+
+
+def _checked(new_tokens: Any) -> list[Any]:
+    if isinstance(new_tokens, str | bytes | Set | Mapping) or not isinstance(new_tokens, Iterable):
+        raise ConfigError(
+            f"new_tokens is a {type(new_tokens).__name__}, but must be a list, whose order gives the ids. "
+            'Write it like `["<tool>", "</tool>"]`.'
+        )
+    tokens = list(islice(new_tokens, MAX_NEW_TOKENS + 1))
+    if len(tokens) > MAX_NEW_TOKENS:
+        raise ConfigError(f"new_tokens has more than {MAX_NEW_TOKENS:,} entries, the most that can be added.")
+    for position, token in enumerate(tokens):
+        text = getattr(token, "content", token)
+        if not isinstance(text, str) or not text:
+            raise ConfigError(
+                f"new_tokens[{position}] is {token!r}, but must be a non-empty string or `AddedToken`."
+            )
+    return tokens
+
+
+def _trial(tokenizer: Any, tokens: list[Any]) -> dict[str, int]:
+    """The vocabulary as it will be. The tokenizer picks the ids, and adding cannot be undone."""
+    trial, taken = copy.deepcopy(tokenizer), set(tokenizer.get_vocab().values())
+    trial.add_tokens(copy.deepcopy(tokens))
+    vocabulary = trial.get_vocab()
+    lost = [
+        str(token) for token in tokens if vocabulary.get(str(token)) in taken or str(token) not in vocabulary
+    ]
+    if lost:
+        raise ConfigError(
+            f"This tokenizer gives {listed(lost)} no id of its own. If it normalises text, pass the "
+            "normalised spelling or `AddedToken(text, normalized=False)`."
+        )
+    return vocabulary

@@ -1,0 +1,111 @@
+"""Growing the embedding and head in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optlinear.errors import ConfigError, StateError, UnsupportedError
+from optlinear.layers.overlays import base_weight
+from optlinear.tokens.settings import nested_configs, text_configs
+from optlinear.tokens.survey import mean_of_rows
+from optlinear.tokens.tables import Table, Tables
+from optlinear.weight.partitioned import is_dtensor, whole
+
+MAX_NEW_TOKENS = 100_000
+
+
+def resize_tables(model: Any, size: int) -> None:
+    """Grow the embedding and head until both have `size` rows. Larger tables are left as they are.
+
+    New rows are the mean of the old ones, and new bias entries the mean bias. Modules, ties and
+    `requires_grad` are kept. Tables of different sizes keep their difference, since the architecture
+    derives both from one `vocab_size`.
+    """
+    tables = Tables(model)
+    extra = check_growth(tables, size)
+    if not extra:
+        return
+    old_sizes = {table.size for table in tables}
+    per_layer = _per_layer_table(tables)
+    weights = {id(base_weight(m)) for table in [*tables, *per_layer] for m in (table.layer, *table.copies)}
+    holders = [m for m in tables.model.modules() if weights & {id(p) for p in m._parameters.values()}]
+    parameters = [p for layer in holders for p in (base_weight(layer), layer._parameters.get("bias"))]
+    for parameter in {id(p): p for p in parameters if p is not None}.values():
+        _grow(tables.model, parameter, extra)
+
+    for layer in holders:
+        _bump(layer, "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features", extra)
+    configs = text_configs(tables.model)
+    sizes = old_sizes | {vars(config).get("vocab_size") for config in configs} - {None}
+    for module in tables.model.modules():
+        if vars(module).get("vocab_size") in old_sizes:
+            _bump(module, "vocab_size", extra)
+        if (bias := module._buffers.get("final_logits_bias")) is not None:
+            module._buffers["final_logits_bias"] = _extended(bias[0], extra)[None]
+        # A submodel may hold a copy of its config, not the one nested in the root's.
+        if hasattr(vars(module).get("config"), "get_text_config"):
+            configs += nested_configs(module.config)
+    for config in {id(config): config for config in configs}.values():
+        for name in ["vocab_size"] + ["vocab_size_per_layer_input"] * len(per_layer):
+            if vars(config).get(name) in sizes:
+                _bump(config, name, extra)
+
+
+def check_growth(tables: Tables, size: int) -> int:
+    """The number of rows that `size` tokens need beyond the present ones. Raises if they cannot be added."""
+    if not isinstance(size, int) or isinstance(size, bool) or size < 0:
+        raise ConfigError(f"size={size!r} must be a whole number of tokens.")
+    extra = max(0, size - tables.size)
+    if not extra:
+        return 0
+    growth = f"from {tables.size:,} to {size:,} tokens"
+    if extra > MAX_NEW_TOKENS:
+        raise ConfigError(
+            f"The vocabulary would grow {growth}, but at most {MAX_NEW_TOKENS:,} can be added at once. "
+            "Check that the tokenizer or adapter belongs to this model."
+        )
+    for table in tables:
+        if is_dtensor(table.weight) or hasattr(table.layer, "ds_id"):
+            raise StateError(
+                f"The vocabulary must grow {growth}, but a training engine already manages its tables. "
+                "Add tokens and load adapters before `deepspeed.initialize`, `fully_shard` or `train()`."
+            )
+        if hasattr(table.outer, "get_base_layer"):
+            raise UnsupportedError(
+                f"The vocabulary must grow {growth}, but a PEFT adapter on the embedding or head is sized "
+                "for the old one. Add the tokens before calling `get_peft_model`."
+            )
+    return extra
+
+
+def _per_layer_table(tables: Tables) -> list[Table]:
+    """Gemma 4 looks each token up a second time, in a table with a slice for every layer."""
+    for name, module in tables.model.named_modules():
+        if name.endswith("embed_tokens_per_layer") and Table.of(module).size == tables.embedding.size:
+            return [Table.of(module)]
+    return []
+
+
+def _bump(holder: Any, name: str, extra: int) -> None:
+    if hasattr(holder, name):
+        setattr(holder, name, getattr(holder, name) + extra)
+
+
+def _extended(values: Tensor, extra: int) -> Tensor:
+    shape = (extra, *values.shape[1:])
+    if values.is_meta:
+        return torch.cat([values, values.new_empty(shape)])
+    mean = mean_of_rows(values.reshape(len(values), -1)).to(values.dtype)
+    return torch.cat([values, mean.reshape(shape[1:]).expand(shape)])
+
+
+def _grow(model: nn.Module, parameter: Any, extra: int) -> None:
+    # A new parameter, since autograd and ZeRO-3 both remember the shape of the old one.
+    grown = nn.Parameter(_extended(whole(parameter), extra), requires_grad=parameter.requires_grad)
+    if hasattr(parameter, "ds_id"):
+        parameter.convert_to_zero_parameters([grown])
+    else:
+        vars(grown).update(vars(parameter))
+    for module in model.modules():
+        module._parameters.update({name: grown for name, p in module._parameters.items() if p is parameter})

@@ -1,0 +1,138 @@
+"""Finding the tokens that pretraining never updated, and giving them a start."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optlinear.errors import ConfigError
+from optlinear.layers.state import note_tokens
+from optlinear.tokens.resize import check_growth, resize_tables
+from optlinear.tokens.settings import added_ids, configured_ids, listed, role_ids, text_tokenizer
+from optlinear.tokens.survey import EPS, Survey
+from optlinear.tokens.tables import Tables
+from optlinear.tokens.trainable import check_trainable, describe_training, train_rows
+from optlinear.tokens.usage import Usage, measure_usage
+
+
+def find_untrained_tokens(model: Any, tokenizer: Any, eps: float = EPS) -> list[int]:
+    """The sorted ids of the tokens that are untrained in the input embedding or in the head.
+
+    A row is untrained if its absolute maximum is at most `eps`, or if it belongs to an added or special
+    token and its mean-centred cosine with three other such rows exceeds 0.98.
+    """
+    tokenizer, tables = text_tokenizer(tokenizer), Tables(model)
+    return sorted(set().union(*(untrained_in(s, tables, tokenizer) for s in surveys(tables, eps))))
+
+
+def mean_of_trained_tokens(model: Any, eps: float = EPS) -> tuple[Tensor, Tensor | None]:
+    """The fp32 means of the trained rows of the input embedding and of the head (None without one).
+
+    Rows that are zero, or almost parallel to three others, are left out.
+    """
+    tables = Tables(model)
+    means = [survey.mean for survey in surveys(tables, eps)]
+    return means[0], None if tables.head is None else means[-1].clone()
+
+
+def fix_untrained_tokens(
+    model: Any,
+    tokenizer: Any,
+    train_dataset: Any = None,
+    ignored_tokenizer_names: Iterable[str] = (),
+    eps: float = EPS,
+    scale_by_frequency: bool = False,
+) -> list[int]:
+    """Reset the untrained tokens that the chat template or the data uses, and make their rows trainable.
+
+    Each untrained row becomes its table's trained mean. With `scale_by_frequency` that is multiplied by
+    the token's count in the data over the highest count among the repaired tokens. Nothing is done if
+    the tokenizer's `name_or_path` is in `ignored_tokenizer_names`. With a data set, call this on all ranks.
+
+    Returns the sorted ids that were reset or newly made trainable: none on a second call.
+    """
+    name, tables = text_tokenizer(tokenizer).name_or_path, Tables(model)
+    _check_eps(eps)
+    if scale_by_frequency and train_dataset is None:
+        raise ConfigError("scale_by_frequency=True needs token counts. Pass `train_dataset`.")
+    ignored = (
+        [ignored_tokenizer_names] if isinstance(ignored_tokenizer_names, str) else ignored_tokenizer_names
+    )
+    if name in ignored:
+        note_tokens(model, tokenizer, [f"Untrained tokens were left alone: tokenizer {name!r} is ignored."])
+        return []
+    usage = measure_usage(tokenizer, train_dataset)
+    ids, changes = reset_untrained(tables, text_tokenizer(tokenizer), usage, eps, scale_by_frequency)
+    note_tokens(model, tokenizer, usage.notes + changes)
+    return ids
+
+
+def reset_untrained(
+    tables: Tables, tokenizer: Any, usage: Usage, eps: float = EPS, scale_by_frequency: bool = False
+) -> tuple[list[int], list[str]]:
+    """The work of `fix_untrained_tokens`: its ids, and a sentence for each change."""
+    needed = needed_ids(tables, tokenizer, usage)
+    size = rows_needed(tables, needed)
+    found = surveys(tables, eps) if needed else []
+    added = needed & added_ids(tokenizer)
+    resets = [
+        sorted(needed & untrained_in(survey, tables, tokenizer).union(range(survey.table.size, size)))
+        for survey in found
+    ]
+    reset = sorted(set().union(*resets))
+    # A row that an earlier call or a resize initialised keeps its value, but must still be learned.
+    waiting = sorted(tables.written.union(reset, *(survey.at_mean(added) for survey in found)))
+    if not waiting:
+        return [], []
+    check_trainable(tables)
+    means = [survey.mean for survey in found]
+    resize_tables(tables.model, size)
+    highest = max((usage.data[i] for i in reset), default=0)
+    for survey, mean, ids in zip(found, means, resets, strict=True):
+        shares = [usage.data[i] / highest if scale_by_frequency and usage.data[i] else 1.0 for i in ids]
+        tables.write(survey.table, ids, torch.tensor(shares).to(mean)[:, None] * mean)
+    grew = train_rows(tables, waiting)
+
+    changes = []
+    if reset:
+        names = listed(tokenizer.convert_ids_to_tokens(reset))
+        changes.append(f"Reset untrained {names} to the trained mean{describe_training(tables, grew)}.")
+    if grew and not reset:
+        changes.append(f"Made the rows of {listed(tokenizer.convert_ids_to_tokens(waiting))} trainable.")
+    return (waiting if grew and not reset else reset), changes
+
+
+def needed_ids(tables: Tables, tokenizer: Any, usage: Usage) -> set[int]:
+    """The tokens that must be learned. Of those with a role, only an eos or one in the template is."""
+    strangers = sorted(i for i in usage.data if not 0 <= i < max(len(tokenizer), tables.embedding.size))
+    if strangers:
+        raise ConfigError(
+            f"train_dataset holds token id {strangers[-1]}, but the tokenizer has {len(tokenizer):,} tokens. "
+            "Tokenize the data with this tokenizer."
+        )
+    eos = role_ids(tokenizer, ["eos"]) | configured_ids(tables.model, "eos_token_id")
+    return usage.template | (set(usage.data) - (role_ids(tokenizer) - eos))
+
+
+def rows_needed(tables: Tables, ids: set[int]) -> int:
+    """The size that gives each token a row. A head may lack tokens that are only ever read."""
+    size = max((i + 1 for i in ids if i >= tables.embedding.size), default=0)
+    check_growth(tables, size)
+    return size
+
+
+def surveys(tables: Tables, eps: float = EPS) -> list[Survey]:
+    _check_eps(eps)
+    tables.require_values()
+    return [Survey(table, eps) for table in tables.distinct]
+
+
+def untrained_in(survey: Survey, tables: Tables, tokenizer: Any) -> set[int]:
+    return survey.untrained(added_ids(tokenizer) - tables.written, len(tokenizer))
+
+
+def _check_eps(eps: float) -> None:
+    if not isinstance(eps, int | float) or not 0 <= eps < math.inf:
+        raise ConfigError(f"eps={eps!r} must be a finite number, zero or more.")
