@@ -19,14 +19,14 @@ EPS = 1e-16
 COSINE = 0.98
 LOOKALIKES = 3
 
-_CHUNK_VALUES = 1 << 21
+_CHUNK_VALUES = 1 << 18
 _BLOCK = 1024
 _SKETCH_WIDTH, _SKETCH_BLOCK, _SKETCH_COSINE, _HASH_BITS = 64, 128, 0.95, 16
 _AT_MEAN = 0.02  # Of a typical row's distance from the mean; bf16 rounding is a tenth of this.
 
 
 def chunks(values: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """The table as fp32, a few megabytes at a time."""
+    """The table as fp32, a megabyte at a time."""
     step = max(1, _CHUNK_VALUES // max(1, values.shape[1]))
     for start in range(0, len(values), step):
         yield slice(start, start + step), values[start : start + step].float()
@@ -82,12 +82,15 @@ class Survey:
         if not len(ids):
             return set()
         sample = self.values[:: max(1, len(self.values) // _BLOCK)].float()
-        reach = _AT_MEAN * (sample - self.mean).norm(dim=1).nanmedian()
+        typical = (sample - self._centre).norm(dim=1).nanmedian()
         found: set[int] = set()
         for block in ids.split(_BLOCK):
             rows = self.values[block].float()
-            distance = torch.minimum((rows - self.mean).norm(dim=1), (rows - self._centre).norm(dim=1))
-            found.update(block[distance <= reach].tolist())
+            distance = (rows - self._centre).norm(dim=1)
+            # The trained mean takes a search of the whole table, and lies near the centre.
+            if (distance < typical / 2).any():
+                distance = distance.minimum((rows - self.mean).norm(dim=1))
+                found.update(block[distance <= _AT_MEAN * typical].tolist())
         return found
 
     @cached_property
