@@ -49,7 +49,8 @@ def peers(weight: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
     if find_spec("torchao"):
         from torchao.quantization import to_nf4
 
-        layers["torchao NF4"] = partial(F.linear, weight=to_nf4(weight))
+        quantized = to_nf4(weight)
+        layers["torchao NF4"] = lambda x: F.linear(x, quantized)
     return layers
 
 
@@ -63,11 +64,11 @@ def seconds(work: Work, device: torch.device) -> float:
 
 
 def alternate(contenders: dict[str, Work], args: argparse.Namespace) -> dict[str, list[float]]:
-    """Times each contender in turn. One that has used up its budget sits out, after two timings."""
+    """Times each contender in turn. One that has used up its budget sits out."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + args.repeats):
         for name, work in contenders.items():
-            if len(times[name]) < 2 or sum(times[name]) < args.budget:
+            if sum(times[name]) <= args.budget:
                 times[name].append(seconds(work, args.device))
     # The first timing is a warm-up, unless it was so long that warming up cannot matter.
     return {name: runs if runs[0] > args.budget else runs[1:] for name, runs in times.items()}
@@ -119,9 +120,8 @@ def compare_kernels(weight: Tensor, formats: list[Format], args: argparse.Namesp
         }
         encode, decode, generate, read = map(statistics.median, alternate(contenders, args).values())
         rates = f"{weight.numel() / encode / 1e6:,.0f} | {weight.numel() / decode / 1e6:,.0f}"
-        print(
-            f"| {fmt.spec} | {rates} | {copies.nbytes / generate / 1e9:.1f} | {memory.nbytes / read / 1e9:.1f} |"
-        )
+        bandwidths = f"{copies.nbytes / generate / 1e9:.1f} | {memory.nbytes / read / 1e9:.1f}"
+        print(f"| {fmt.spec} | {rates} | {bandwidths} |")
 
 
 def main() -> None:

@@ -27,7 +27,8 @@ OL_INLINE F multiply_add(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 OL_INLINE U widen(H values) { return (U)_mm256_cvtepu16_epi32((__m128i)values); }
 
 OL_INLINE H narrow(U values) {
-  return (H)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  return (H)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)values),
+                             _mm256_extracti128_si256((__m256i)values, 1));
 }
 
 OL_INLINE F from_half(H values) { return _mm256_cvtph_ps((__m128i)values); }
@@ -58,16 +59,19 @@ OL_INLINE int32_t largest(I values) { return largest_of_eight((__m256i)values); 
 
 OL_INLINE void transpose(F *rows) {
   F pairs[8], quads[8];
-  OL_UNROLL for (int i = 0; i < 8; i += 2) {
+  OL_UNROLL
+  for (int i = 0; i < 8; i += 2) {
     pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
     pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
   }
-  OL_UNROLL for (int i = 0; i < 8; i += 2) {
+  OL_UNROLL
+  for (int i = 0; i < 8; i += 2) {
     const int source = i / 4 * 4 + i / 2 % 2;
     quads[i] = _mm256_shuffle_ps(pairs[source], pairs[source + 2], 0x44);
     quads[i + 1] = _mm256_shuffle_ps(pairs[source], pairs[source + 2], 0xEE);
   }
-  OL_UNROLL for (int i = 0; i < 4; ++i) {
+  OL_UNROLL
+  for (int i = 0; i < 4; ++i) {
     rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
     rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
   }

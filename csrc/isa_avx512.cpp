@@ -7,6 +7,11 @@
 
 // Tests on older CPUs define OL_EMULATE_AVX512, and supply the intrinsics in software.
 #if !defined(OL_EMULATE_AVX512)
+#if !defined(__clang__)
+// GCC 12 warns about the deliberately undefined vectors in its own intrinsics.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c"))), \
@@ -69,13 +74,16 @@ OL_INLINE int32_t largest(I values) {
 // Interleaving the first half of the rows with the second, four times over, transposes them.
 OL_INLINE void transpose(F *rows) {
   const I front = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, back = front + 8;
-  OL_UNROLL for (int round = 0; round < 4; ++round) {
+  OL_UNROLL
+  for (int round = 0; round < 4; ++round) {
     F mixed[16];
-    OL_UNROLL for (int i = 0; i < 8; ++i) {
+    OL_UNROLL
+    for (int i = 0; i < 8; ++i) {
       mixed[2 * i] = _mm512_permutex2var_ps(rows[i], (__m512i)front, rows[i + 8]);
       mixed[2 * i + 1] = _mm512_permutex2var_ps(rows[i], (__m512i)back, rows[i + 8]);
     }
-    OL_UNROLL for (int i = 0; i < 16; ++i) rows[i] = mixed[i];
+    OL_UNROLL
+    for (int i = 0; i < 16; ++i) rows[i] = mixed[i];
   }
 }
 

@@ -25,7 +25,9 @@ OL_INLINE uint8x8_t load_bytes(const uint8_t *bytes) {
   return vcreate_u8(head | uint64_t{tail} << (8 * head_bytes));
 }
 
-OL_INLINE F multiply_add(F a, F b, F c) { return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+OL_INLINE F multiply_add(F a, F b, F c) {
+  return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
 
 OL_INLINE U widen(H values) { return (U)vmovl_u16((uint16x4_t)values); }
 
@@ -55,7 +57,8 @@ OL_INLINE U load_nibbles(const uint8_t *codes) {
 }
 
 OL_INLINE F lookup(const F *table, U index) {
-  const uint8x16x4_t bytes = {{(uint8x16_t)table[0], (uint8x16_t)table[1], (uint8x16_t)table[2], (uint8x16_t)table[3]}};
+  const uint8x16x4_t bytes = {
+      {(uint8x16_t)table[0], (uint8x16_t)table[1], (uint8x16_t)table[2], (uint8x16_t)table[3]}};
   return (F)vqtbl4q_u8(bytes, (uint8x16_t)((index & 15u) * 0x04040404u + 0x03020100u));
 }
 
@@ -63,7 +66,8 @@ OL_INLINE int32_t largest(I values) { return vmaxvq_s32((int32x4_t)values); }
 
 // Interleaving the first half of the rows with the second, twice, transposes them.
 OL_INLINE void transpose(F *rows) {
-  OL_UNROLL for (int round = 0; round < 2; ++round) {
+  OL_UNROLL
+  for (int round = 0; round < 2; ++round) {
     const float32x4x2_t front = vzipq_f32((float32x4_t)rows[0], (float32x4_t)rows[2]);
     const float32x4x2_t back = vzipq_f32((float32x4_t)rows[1], (float32x4_t)rows[3]);
     rows[0] = (F)front.val[0];

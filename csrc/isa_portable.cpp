@@ -23,7 +23,9 @@ OL_INLINE F from_half(H values) {
   const U bits = widen(values), magnitude = bits & 0x7FFFu;
   const U subnormal = (U)(__builtin_convertvector((I)magnitude, F) * 0x1p-24f);
   const U normal = (magnitude << 13) + kRebias;
-  const U unsigned_bits = (I)magnitude < 0x400 ? subnormal : (I)magnitude < 0x7C00 ? normal : normal + kRebias;
+  const U unsigned_bits = (I)magnitude < 0x400    ? subnormal
+                          : (I)magnitude < 0x7C00 ? normal
+                                                  : normal + kRebias;
   return (F)(unsigned_bits | (bits & 0x8000u) << 16);
 }
 
@@ -44,9 +46,11 @@ OL_INLINE I load_int8(const uint8_t *codes) {
 template <int Bits>
 OL_INLINE H load_high(const uint8_t *codes) {
   uint64_t word = 0;
-  OL_UNROLL for (int i = 0; i < Bits / 2; ++i) word |= uint64_t{codes[i]} << (8 * i);
+  OL_UNROLL
+  for (int i = 0; i < Bits / 2; ++i) word |= uint64_t{codes[i]} << (8 * i);
   H result = {};
-  OL_UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = uint16_t(word >> (lane * Bits) << (16 - Bits));
+  OL_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = uint16_t(word >> (lane * Bits) << (16 - Bits));
   return result;
 }
 
@@ -57,7 +61,8 @@ OL_INLINE U load_nibbles(const uint8_t *codes) {
 
 OL_INLINE F lookup(const F *table, U index) {
   float entries[kLanes];
-  OL_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+  OL_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
     memcpy(entries + lane, reinterpret_cast<const uint8_t *>(table) + 4 * (index[lane] & 15), 4);
   }
   return F{entries[0], entries[1], entries[2], entries[3]};
@@ -65,13 +70,15 @@ OL_INLINE F lookup(const F *table, U index) {
 
 OL_INLINE int32_t largest(I values) {
   int32_t best = values[0];
-  OL_UNROLL for (int lane = 1; lane < kLanes; ++lane) best = values[lane] > best ? values[lane] : best;
+  OL_UNROLL
+  for (int lane = 1; lane < kLanes; ++lane) best = values[lane] > best ? values[lane] : best;
   return best;
 }
 
 OL_INLINE void transpose(F *rows) {
   const F a = rows[0], b = rows[1], c = rows[2], d = rows[3];
-  OL_UNROLL for (int lane = 0; lane < kLanes; ++lane) rows[lane] = F{a[lane], b[lane], c[lane], d[lane]};
+  OL_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = F{a[lane], b[lane], c[lane], d[lane]};
 }
 
 #include "generic/all.h"

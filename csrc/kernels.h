@@ -15,7 +15,9 @@
 #endif
 
 #define OL_INLINE inline __attribute__((always_inline))
-#define OL_UNROLL _Pragma("GCC unroll 32")
+#define OL_PRAGMA(text) _Pragma(#text)
+#define OL_UNROLL_BY(count) OL_PRAGMA(GCC unroll count)
+#define OL_UNROLL OL_UNROLL_BY(32)
 
 namespace optlinear {
 
@@ -23,8 +25,8 @@ namespace optlinear {
 constexpr int kTileDepth = 256, kTileColumns = 256;
 // Tiles start at multiples of this many columns.
 constexpr int kTileUnit = 64;
-// The tile, and room for 16 rows on their way in.
-constexpr int64_t kGemmScratchBytes = 4 * (kTileDepth * kTileColumns + 16 * kTileDepth);
+// The tile with a row of padding, and room for 16 rows on their way in.
+constexpr int64_t kGemmScratchBytes = 4 * ((kTileDepth + 1) * kTileColumns + 16 * kTileDepth);
 // Vector loops may run this many elements past the end of a scratch array.
 constexpr int kSlack = 32;
 
@@ -59,7 +61,8 @@ struct Dot {
 struct Kernels {
   // Returns whether the row was finite. `scratch` holds 3 * (width + kSlack) floats.
   bool (*encode_row)(const OlLayout &, const uint8_t *source, int source_type, uint8_t *row, float *scratch);
-  void (*decode_row)(const OlLayout &, const uint8_t *row, Range columns, int weight_type, void *out, int out_type);
+  void (*decode_row)(const OlLayout &, const uint8_t *row, Range columns, int weight_type, void *out,
+                     int out_type);
   void (*convert)(const void *source, int source_type, int64_t count, void *out, int out_type);
   int (*dot_limit)(const OlLayout &, int weight_type);
   // Fills at most 4 * m * width bytes.

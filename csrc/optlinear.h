@@ -21,7 +21,7 @@ enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127, OL_FIXED_POINT = 2048 };
 enum { OL_PORTABLE, OL_NEON, OL_AVX2, OL_AVX512 };
 
 // How an element is stored. The first three are also the types of inputs, outputs and scales.
-enum { OL_F32, OL_BF16, OL_F16, OL_TABLE4, OL_INT8, OL_E4M3, OL_E5M2, OL_E3M2, OL_E4M7 };
+enum { OL_F32, OL_BF16, OL_F16, OL_TABLE4, OL_INT8, OL_E4M3, OL_E5M2, OL_E3M2, OL_E4M7, OL_CODECS };
 
 enum { OL_OK, OL_NON_FINITE, OL_NO_MEMORY, OL_BAD_ARGUMENT };
 

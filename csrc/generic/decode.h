@@ -35,7 +35,8 @@ struct Reader {
   OL_INLINE void start_group(const OlLayout &layout, const uint8_t *row, int64_t group) {
     if constexpr (!is_dense(Codec)) scale = splat(read_scale(layout, row, group));
     if constexpr (Codec == OL_TABLE4) {
-      OL_UNROLL for (int v = 0; v < kTableVectors; ++v) {
+      OL_UNROLL
+      for (int v = 0; v < kTableVectors; ++v) {
         table[v] = round_through<Through>(load<F>(layout.values + v * kLanes) * scale);
       }
     }
@@ -141,6 +142,6 @@ OlLayout dense_layout(int type, int64_t width) {
 }
 
 void convert(const void *source, int source_type, int64_t count, void *out, int out_type) {
-  decode_row(dense_layout(source_type, count), static_cast<const uint8_t *>(source), {0, count}, out_type, out,
-             out_type);
+  decode_row(dense_layout(source_type, count), static_cast<const uint8_t *>(source), {0, count}, out_type,
+             out, out_type);
 }

@@ -34,9 +34,11 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
     for (const int64_t stop = lesser(end, column + layout.group); column < stop; column += kDotBlock) {
       prefetch(codes, kPrefetchBytes);
       if constexpr (bits == 32) prefetch(codes, kPrefetchBytes + 64);
-      OL_UNROLL for (int v = 0; v < kDotBlock / kLanes; ++v) {
+      OL_UNROLL
+      for (int v = 0; v < kDotBlock / kLanes; ++v) {
         const F weights = reader.reduced(codes + v * kLanes * bits / 8);
-        OL_UNROLL for (int i = 0; i < M; ++i) {
+        OL_UNROLL
+        for (int i = 0; i < M; ++i) {
           F &sum = sums[i][v % chains];
           sum = multiply_add(weights, load<F>(x + i * width + column + v * kLanes), sum);
         }
@@ -44,8 +46,10 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
       codes += kDotBlock * bits / 8;
     }
   }
-  OL_UNROLL for (int i = 0; i < M; ++i) {
-    OL_UNROLL for (int chain = 1; chain < chains; ++chain) sums[i][0] += sums[i][chain];
+  OL_UNROLL
+  for (int i = 0; i < M; ++i) {
+    OL_UNROLL
+    for (int chain = 1; chain < chains; ++chain) sums[i][0] += sums[i][chain];
     out[i * out_stride] = sum_lanes(sums[i][0]) * half_factor(Codec);
   }
   for (int i = 0; i < M && end < width; ++i) out[i * out_stride] += dot_tail(layout, row, x + i * width, end);
@@ -64,8 +68,11 @@ void dot(const Dot &job, Range rows) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       for (int64_t i = 0; i < job.m;) {
         const int64_t left = job.m - i, taken = left >= 4 ? 4 : left >= 2 ? 2 : 1;
-        const auto kernel = taken == 4 ? dot_row<Codec, 4> : taken == 2 ? dot_row<Codec, 2> : dot_row<Codec, 1>;
-        kernel(layout, job.packed + r * layout.row_bytes, job.x + i * layout.width, job.out + i * job.rows + r, job.rows);
+        const auto kernel = taken == 4   ? dot_row<Codec, 4>
+                            : taken == 2 ? dot_row<Codec, 2>
+                                         : dot_row<Codec, 1>;
+        kernel(layout, job.packed + r * layout.row_bytes, job.x + i * layout.width,
+               job.out + i * job.rows + r, job.rows);
         i += taken;
       }
     }

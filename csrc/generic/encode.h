@@ -26,9 +26,11 @@ typedef uint16_t Losses __attribute__((vector_size(sizeof(F))));
 constexpr int kLossLanes = 2 * kLanes, kLossVectors = OL_CANDIDATES / kLossLanes;
 
 OL_INLINE void add_losses(const uint16_t *table, const uint16_t *offsets, int64_t count, Losses *sums) {
-  _Pragma("GCC unroll 8") for (int64_t i = 0; i < count; ++i) {
+  OL_UNROLL_BY(8)
+  for (int64_t i = 0; i < count; ++i) {
     const uint16_t *losses = table + offsets[i];
-    OL_UNROLL for (int v = 0; v < kLossVectors; ++v) sums[v] += load<Losses>(losses + v * kLossLanes);
+    OL_UNROLL
+    for (int v = 0; v < kLossVectors; ++v) sums[v] += load<Losses>(losses + v * kLossLanes);
   }
 }
 
@@ -37,10 +39,12 @@ OL_INLINE int best_candidate(const uint16_t *table, const uint16_t *offsets, int
     Losses sums[kLossVectors] = {};
     add_losses(table, offsets, count, sums);
     U even = {};
-    OL_UNROLL for (int lane = 0; lane < kLanes; ++lane) even[lane] = 2 * lane;
+    OL_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) even[lane] = 2 * lane;
     // The greatest complement of (loss, index) is the least loss, and among equals the first.
     I best = I{} + INT32_MIN;
-    OL_UNROLL for (int v = 0; v < kLossVectors; ++v) {
+    OL_UNROLL
+    for (int v = 0; v < kLossVectors; ++v) {
       const U pairs = (U)sums[v], index = even + uint32_t(v * kLossLanes);
       best = greater(best, (I) ~((pairs & 0xFFFFu) << 8 | index));
       best = greater(best, (I) ~((pairs >> 16) << 8 | (index + 1u)));
@@ -87,7 +91,8 @@ OL_INLINE void look_up_codes(const OlLayout &layout, uint16_t *codes) {
   for (int64_t column = 0; column < layout.width; column += 2 * kLanes) {
     const Shorts values = load<Shorts>(codes + column);
     Shorts code = lowest;
-    OL_UNROLL for (int i = 0; i < 15; ++i) code ^= (values > thresholds[i]) & flips[i];
+    OL_UNROLL
+    for (int i = 0; i < 15; ++i) code ^= (values > thresholds[i]) & flips[i];
     store(codes + column, code);
   }
 }
@@ -121,12 +126,14 @@ OL_INLINE void pack_codes(const uint16_t *codes, int64_t bytes, uint8_t *row) {
     const uint64_t four = load<uint64_t>(codes), pairs = (four & even) | (four >> 16 & even) << Bits;
     const uint64_t word = uint32_t(pairs) | (pairs >> 32) << (2 * Bits);
     if (done + Bits / 2 <= bytes) memcpy(row + done, &word, Bits / 2);
-    else for (int64_t i = done; i < bytes; ++i) row[i] = uint8_t(word >> 8 * (i - done));
+    else
+      for (int64_t i = done; i < bytes; ++i) row[i] = uint8_t(word >> 8 * (i - done));
   }
 }
 
 template <int Codec>
-bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, float *scales, uint16_t *codes) {
+bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, float *scales,
+                   uint16_t *codes) {
   const int64_t width = layout.width, size = layout.group, groups = ceil_div(width, size);
   for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
     const int32_t peak = peak_bits(weights + first, lesser(size, width - first));
@@ -137,13 +144,15 @@ bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, fl
     for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
       const F peak = divisor(scales[group]);
       for (int64_t i = first; i < lesser(first + size, width); i += kLanes) {
-        const U bins = round_to_integer(load<F>(weights + i) / peak * float(OL_HALF_BINS)) + uint32_t(OL_HALF_BINS);
+        const U bins =
+            round_to_integer(load<F>(weights + i) / peak * float(OL_HALF_BINS)) + uint32_t(OL_HALF_BINS);
         store(codes + i, narrow(bins * uint32_t(OL_CANDIDATES)));
       }
     }
   }
   for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
-    const int choice = Codec == OL_TABLE4 ? best_candidate(layout.losses, codes + first, lesser(size, width - first)) : 0;
+    const int choice =
+        Codec == OL_TABLE4 ? best_candidate(layout.losses, codes + first, lesser(size, width - first)) : 0;
     scales[group] = write_scale(layout, row, group, scales[group], layout.ratios[choice]);
   }
   for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
@@ -159,7 +168,8 @@ bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, fl
   return true;
 }
 
-bool encode_row(const OlLayout &layout, const uint8_t *source, int source_type, uint8_t *row, float *scratch) {
+bool encode_row(const OlLayout &layout, const uint8_t *source, int source_type, uint8_t *row,
+                float *scratch) {
   const int64_t width = layout.width;
   float *weights = scratch, *scales = weights + width + kSlack;
   uint16_t *codes = reinterpret_cast<uint16_t *>(scales + width + kSlack);
@@ -170,7 +180,9 @@ bool encode_row(const OlLayout &layout, const uint8_t *source, int source_type, 
     constexpr int Codec = decltype(constant)::value;
     if constexpr (is_dense(Codec)) {
       // The least magnitude that rounds to infinity.
-      constexpr int32_t overflow = Codec == OL_F16 ? 0x477FF000 : Codec == OL_BF16 ? 0x7F7F8000 : kInfinityBits;
+      constexpr int32_t overflow = Codec == OL_F16    ? 0x477FF000
+                                   : Codec == OL_BF16 ? 0x7F7F8000
+                                                      : kInfinityBits;
       finite = peak_bits(weights, width) < overflow;
       convert(weights, OL_F32, width, row, Codec);
     } else {

@@ -5,34 +5,44 @@
 // summed in the same order however the work is split, so the thread count does not change results.
 
 constexpr int kStrip = kStripVectors * kLanes, kBlockRows = 6;
-constexpr int kStripFloats = kTileDepth * kStrip;
+// The extra row keeps strips from starting in the same cache set.
+constexpr int kStripFloats = (kTileDepth + 1) * kStrip;
 static_assert(kTileUnit % kStrip == 0);
 
 // out [Rows, kStrip] (+)= x [Rows, depth] @ strip, with every sum in a register.
 template <int Rows>
 void multiply_block(const float *x, const float *strip, int64_t depth, float *out, int64_t stride, bool add) {
   F sums[Rows][kStripVectors] = {};
-  OL_UNROLL for (int i = 0; i < Rows; ++i) {
-    OL_UNROLL for (int line = 0; line < 4 * kStrip; line += 64) prefetch(out + i * stride, line);
+  OL_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    OL_UNROLL
+    for (int line = 0; line < 4 * kStrip; line += 64) prefetch(out + i * stride, line);
   }
-  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
+  OL_UNROLL_BY(4)
+  for (int64_t k = 0; k < depth; ++k) {
     F weights[kStripVectors];
-    OL_UNROLL for (int v = 0; v < kStripVectors; ++v) weights[v] = load<F>(strip + k * kStrip + v * kLanes);
-    OL_UNROLL for (int i = 0; i < Rows; ++i) {
+    OL_UNROLL
+    for (int v = 0; v < kStripVectors; ++v) weights[v] = load<F>(strip + k * kStrip + v * kLanes);
+    OL_UNROLL
+    for (int i = 0; i < Rows; ++i) {
       const F input = splat(x[i * kTileDepth + k]);
-      OL_UNROLL for (int v = 0; v < kStripVectors; ++v) sums[i][v] = multiply_add(input, weights[v], sums[i][v]);
+      OL_UNROLL
+      for (int v = 0; v < kStripVectors; ++v) sums[i][v] = multiply_add(input, weights[v], sums[i][v]);
     }
   }
-  OL_UNROLL for (int i = 0; i < Rows; ++i) {
-    OL_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+  OL_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    OL_UNROLL
+    for (int v = 0; v < kStripVectors; ++v) {
       float *target = out + i * stride + v * kLanes;
       store(target, add ? sums[i][v] + load<F>(target) : sums[i][v]);
     }
   }
 }
 
-constexpr decltype(&multiply_block<1>) kBlockKernels[kBlockRows] = {
-    multiply_block<1>, multiply_block<2>, multiply_block<3>, multiply_block<4>, multiply_block<5>, multiply_block<6>};
+constexpr decltype(&multiply_block<1>) kBlockKernels[kBlockRows] = {multiply_block<1>, multiply_block<2>,
+                                                                    multiply_block<3>, multiply_block<4>,
+                                                                    multiply_block<5>, multiply_block<6>};
 
 // Decodes part of a weight row, and asks for the same part of a later row, too far off for hardware to guess.
 OL_INLINE void stage_row(const Gemm &job, Decoder decoder, int64_t index, Range columns, float *staged) {
@@ -53,7 +63,8 @@ void fill_tile(const Gemm &job, Decoder decoder, Range depths, Range columns, fl
   for (int64_t k = depths.begin; k < depths.end; ++k, tile += kStrip) {
     stage_row(job, decoder, k, columns, staged);
     for (int64_t strip = 0; strip < strips; ++strip) {
-      OL_UNROLL for (int v = 0; v < kStrip; v += kLanes) {
+      OL_UNROLL
+      for (int v = 0; v < kStrip; v += kLanes) {
         store(tile + strip * kStripFloats + v, load<F>(staged + strip * kStrip + v));
       }
     }
@@ -61,19 +72,23 @@ void fill_tile(const Gemm &job, Decoder decoder, Range depths, Range columns, fl
 }
 
 // The tile is W[columns, depths].T.
-void fill_tile_transposed(const Gemm &job, Decoder decoder, Range depths, Range columns, float *staged, float *tile) {
+void fill_tile_transposed(const Gemm &job, Decoder decoder, Range depths, Range columns, float *staged,
+                          float *tile) {
   const int64_t count = columns.end - columns.begin;
   for (int64_t j = 0; j < ceil_div(count, kStrip) * kStrip; j += kLanes) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (j + lane < count) stage_row(job, decoder, columns.begin + j + lane, depths, staged + lane * kTileDepth);
+      if (j + lane < count)
+        stage_row(job, decoder, columns.begin + j + lane, depths, staged + lane * kTileDepth);
       else memset(staged + lane * kTileDepth, 0, 4 * kTileDepth);
     }
     float *target = tile + j / kStrip * kStripFloats + j % kStrip;
     for (int64_t k = 0; k < depths.end - depths.begin; k += kLanes) {
       F block[kLanes];
-      OL_UNROLL for (int lane = 0; lane < kLanes; ++lane) block[lane] = load<F>(staged + lane * kTileDepth + k);
+      OL_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) block[lane] = load<F>(staged + lane * kTileDepth + k);
       transpose(block);
-      OL_UNROLL for (int lane = 0; lane < kLanes; ++lane) store(target + (k + lane) * kStrip, block[lane]);
+      OL_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) store(target + (k + lane) * kStrip, block[lane]);
     }
   }
 }
@@ -89,7 +104,7 @@ void multiply_edge(int64_t rows, int64_t count, const float *x, const float *str
 }
 
 void gemm(const Gemm &job, Range x_rows, Range columns, float *scratch) {
-  float *tile = scratch, *staged = scratch + kTileDepth * kTileColumns;
+  float *tile = scratch, *staged = scratch + (kTileDepth + 1) * kTileColumns;
   const OlLayout x_layout = dense_layout(job.x_type, job.depth);
   const Decoder decoder = find_decoder(job.layout->codec, job.weight_type, OL_F32);
   const Decoder x_decoder = find_decoder(job.x_type, OL_F32, OL_F32);
@@ -102,7 +117,8 @@ void gemm(const Gemm &job, Range x_rows, Range columns, float *scratch) {
       const int64_t rows = lesser(kBlockRows, x_rows.end - i);
       const uint8_t *x = job.x + i * x_layout.row_bytes;
       for (int64_t r = 0; r < rows; ++r) {
-        x_decoder(x_layout, x + r * x_layout.row_bytes, depths, reinterpret_cast<uint8_t *>(staged + r * kTileDepth));
+        x_decoder(x_layout, x + r * x_layout.row_bytes, depths,
+                  reinterpret_cast<uint8_t *>(staged + r * kTileDepth));
       }
       const float *strip = tile;
       for (int64_t j = columns.begin, turn = 0; j < columns.end; j += kStrip, strip += kStripFloats, ++turn) {

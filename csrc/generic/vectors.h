@@ -29,8 +29,10 @@ OL_INLINE I magnitude_bits(F value) { return (I)value & 0x7FFFFFFF; }
 OL_INLINE U round_to_integer(F value) { return (U)(value + 12582912.0f) - 0x4B400000u; }
 
 OL_INLINE float sum_lanes(F value) {
-  OL_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    OL_UNROLL for (int lane = 0; lane < half; ++lane) value[lane] += value[lane + half];
+  OL_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    OL_UNROLL
+    for (int lane = 0; lane < half; ++lane) value[lane] += value[lane + half];
   }
   return value[0];
 }

@@ -11,7 +11,8 @@ OL_INLINE __m128i load_high_eight(const uint8_t *codes) {
     memcpy(&head, codes, 4);
     memcpy(&tail, codes + 4, 2);
     const __m128i bytes = _mm_insert_epi16(_mm_cvtsi32_si128(head), tail, 2);
-    const __m128i pairs = _mm_shuffle_epi8(bytes, _mm_setr_epi8(0, 1, 0, 1, 1, 2, 1, 2, 3, 4, 3, 4, 4, 5, 4, 5));
+    const __m128i pairs =
+        _mm_shuffle_epi8(bytes, _mm_setr_epi8(0, 1, 0, 1, 1, 2, 1, 2, 3, 4, 3, 4, 4, 5, 4, 5));
     return _mm_mullo_epi16(pairs, _mm_setr_epi16(1024, 16, 64, 1, 1024, 16, 64, 1));
   } else {
     int64_t head;
@@ -19,7 +20,8 @@ OL_INLINE __m128i load_high_eight(const uint8_t *codes) {
     memcpy(&head, codes, 8);
     memcpy(&tail, codes + 8, 4);
     const __m128i bytes = _mm_insert_epi32(_mm_cvtsi64_si128(head), tail, 2);
-    const __m128i pairs = _mm_shuffle_epi8(bytes, _mm_setr_epi8(0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7, 8, 9, 10, 10, 11));
+    const __m128i pairs =
+        _mm_shuffle_epi8(bytes, _mm_setr_epi8(0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7, 8, 9, 10, 10, 11));
     return _mm_mullo_epi16(pairs, _mm_setr_epi16(16, 1, 16, 1, 16, 1, 16, 1));
   }
 }

@@ -32,7 +32,8 @@ void prepare_x86_dot(const Dot &job) {
         const float peak = bit_cast<float>(peak_bits(x, 32));
         uint16_t integers[32];
         for (int j = 0; j < 32; j += kLanes) {
-          store(integers + j, narrow(round_to_integer(load<F>(x + j) / divisor(peak) * kIntegerRange) & 0xFFFFu));
+          store(integers + j,
+                narrow(round_to_integer(load<F>(x + j) / divisor(peak) * kIntegerRange) & 0xFFFFu));
         }
         for (int part = 0; part < 2; ++part) {
           const __m256i quarters = _mm256_shuffle_epi8(load<__m256i>(integers + 16 * part), evens_then_odds);
@@ -57,40 +58,47 @@ void integer_dot_row(const Dot &job, const BytePlanes &planes, int64_t r, int64_
   const int64_t blocks = layout.width / 64;
   const uint8_t *row = job.packed + r * layout.row_bytes, *scales = row + layout.code_bytes;
   const InputBlock *inputs = reinterpret_cast<const InputBlock *>(job.prepared) + first * blocks;
-  const __m256i low = load<__m256i>(planes.low), high = load<__m256i>(planes.high), nibble = _mm256_set1_epi8(15);
+  const __m256i low = load<__m256i>(planes.low), high = load<__m256i>(planes.high),
+                nibble = _mm256_set1_epi8(15);
   const __m256i widen_pair = _mm256_setr_m128i(_mm_set1_epi32(0x0100FFFF), _mm_set1_epi32(0x0302FFFF));
   __m256 sums[M] = {};
   for (int64_t b = 0, group = 0, left = layout.group; b < blocks; ++b) {
     prefetch(row, 32 * b + kPrefetchBytes);
     __m256 scale;
     if constexpr (PairedScales) {
-      scale = _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_set1_epi32(load<int32_t>(scales + 4 * b)), widen_pair));
+      scale = _mm256_castsi256_ps(
+          _mm256_shuffle_epi8(_mm256_set1_epi32(load<int32_t>(scales + 4 * b)), widen_pair));
     } else {
       scale = _mm256_set1_ps(read_scale(layout, row, group));
       if ((left -= 64) == 0) left = layout.group, ++group;
     }
     const __m256i codes = load<__m256i>(row + 32 * b);
     __m256i weights[4];
-    OL_UNROLL for (int odd = 0; odd < 2; ++odd) {
+    OL_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
       const __m256i index = _mm256_and_si256(odd ? _mm256_srli_epi16(codes, 4) : codes, nibble);
       const __m256i lows = _mm256_shuffle_epi8(low, index), highs = _mm256_shuffle_epi8(high, index);
       weights[2 * odd] = _mm256_unpacklo_epi8(lows, highs);
       weights[2 * odd + 1] = _mm256_unpackhi_epi8(lows, highs);
     }
-    OL_UNROLL for (int i = 0; i < M; ++i) {
+    OL_UNROLL
+    for (int i = 0; i < M; ++i) {
       const InputBlock &input = inputs[i * blocks + b];
       __m256i total = _mm256_setzero_si256();
-      OL_UNROLL for (int v = 0; v < 4; ++v) {
+      OL_UNROLL
+      for (int v = 0; v < 4; ++v) {
         total = _mm256_add_epi32(total, _mm256_madd_epi16(weights[v], load<__m256i>(input.values[v])));
       }
-      sums[i] = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(total), load<__m256>(input.steps)), scale, sums[i]);
+      sums[i] = _mm256_fmadd_ps(_mm256_mul_ps(_mm256_cvtepi32_ps(total), load<__m256>(input.steps)), scale,
+                                sums[i]);
     }
   }
   for (int64_t byte = 0; byte < layout.row_bytes - layout.code_bytes + 63; byte += 64) {
     prefetch(scales, byte + kPrefetchBytes);
   }
   float *out = job.out + first * job.rows + r;
-  OL_UNROLL for (int i = 0; i < M; ++i) {
+  OL_UNROLL
+  for (int i = 0; i < M; ++i) {
     __m128 sum = _mm_add_ps(_mm256_castps256_ps128(sums[i]), _mm256_extractf128_ps(sums[i], 1));
     sum = _mm_add_ps(sum, _mm_movehl_ps(sum, sum));
     out[i * job.rows] = _mm_cvtss_f32(_mm_add_ss(sum, _mm_movehdup_ps(sum)));

@@ -37,7 +37,7 @@ def pack(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
     needed = [codes.shape[0], fmt.groups(codes.shape[1])]
     if list(scales.shape) != needed:
         raise ConfigError(
-            f"scales is {list(scales.shape)}, but {fmt.spec} codes of shape {list(codes.shape)} need {needed}."
+            f"scales is {list(scales.shape)}, but {fmt.spec} codes {list(codes.shape)} need {needed}."
         )
     scales = scales.detach().to(fmt.scale_dtype)
     if codes.numel() and not codes.is_meta:

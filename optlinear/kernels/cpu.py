@@ -9,6 +9,7 @@ The choice follows from the CPU's features and the shapes, never from a timing, 
 
 import ctypes
 import threading
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,13 @@ _FEW_ROWS = 32
 _buffers = threading.local()
 
 
+class _Plan(NamedTuple):
+    address: int
+    # The most rows of input that go to `ol_dot`.
+    dot_rows: int
+    layout: library.Layout
+
+
 class CpuBackend(Backend):
     """The kernels of csrc/ for one instruction set.
 
@@ -41,7 +49,7 @@ class CpuBackend(Backend):
         self.name = f"C++ {instruction_set}"
         self._kernels = kernels
         self._isa = library.INSTRUCTION_SETS[instruction_set]
-        self._plans: dict[tuple[str, int, torch.dtype], tuple[int, int]] = {}
+        self._plans: dict[tuple[str, int, torch.dtype], _Plan] = {}
         # MKL holds its best code back from AMD's processors, which alone have SSE4a.
         slow_blas = torch.cpu.get_capabilities().get("sse4a") and instruction_set != "portable"
         self.gemm_rows = float("inf") if slow_blas and kernels.ol_threaded() else _FEW_ROWS
@@ -58,7 +66,7 @@ class CpuBackend(Backend):
 
     def matmul(self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
         m, rows = x.shape[0], packed.shape[0]
-        layout, dot_rows = self._plan(fmt, width, dtype)
+        layout, dot_rows, _ = self._plan(fmt, width, dtype)
         if m > dot_rows:
             return self._multiply(x, packed, fmt, width, dtype, transposed=True)
         out = x.new_empty((m, rows))
@@ -127,16 +135,18 @@ class CpuBackend(Backend):
 
     def _weight(self, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> tuple[int, ...]:
         """The arguments that every kernel starts with."""
-        layout, _ = self._plan(fmt, width, dtype)
+        layout = self._plan(fmt, width, dtype).address
         return self._isa, torch.get_num_threads(), layout, packed.data_ptr(), packed.shape[0]
 
-    def _plan(self, fmt: Format, width: int, dtype: torch.dtype) -> tuple[int, int]:
-        """The address of the layout, and the most rows of input that go to `ol_dot`."""
+    def _plan(self, fmt: Format, width: int, dtype: torch.dtype) -> _Plan:
         key = (fmt.spec, width, dtype)
         plan = self._plans.get(key)
         if plan is None:
-            layout = ctypes.addressof(library.layout(fmt, width))
-            plan = self._plans[key] = layout, self._kernels.ol_dot_limit(self._isa, layout, TYPES[dtype])
+            layout = library.layout(fmt, width)
+            address = ctypes.addressof(layout)
+            plan = _Plan(address, self._kernels.ol_dot_limit(self._isa, address, TYPES[dtype]), layout)
+            # Never replaced: another thread may be in a kernel with the first plan's address.
+            plan = self._plans.setdefault(key, plan)
         return plan
 
 
@@ -160,4 +170,6 @@ def _failure(status: int) -> Exception:
         return MemoryError(
             "The C++ kernels could not allocate their scratch memory. Free some, and try again."
         )
-    return StateError(f"The C++ kernels refused their arguments (status {status}). Reinstall optlinear.")
+    return StateError(
+        "The C++ kernels were given a tensor with no memory. Check that its storage was not freed."
+    )

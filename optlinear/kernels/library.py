@@ -2,7 +2,6 @@
 
 import ctypes
 from ctypes import c_float, c_int, c_int32, c_int64, c_void_p
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -46,9 +45,8 @@ class Layout(ctypes.Structure):
     )
 
 
-@cache
 def layout(fmt: Format, width: int) -> Layout:
-    """The layout of `fmt`. It and the tables that it points to are cached, so their addresses stay valid."""
+    """The layout of `fmt`, which keeps alive the tables that it points to."""
     scale_type = TYPES[fmt.scale_dtype]
     sizes = (fmt.code_bytes(width), fmt.row_bytes(width))
     if fmt.is_dense:
@@ -56,11 +54,13 @@ def layout(fmt: Format, width: int) -> Layout:
     codec = _TABLE_CODEC if CODEBOOKS[fmt.name].kind == "table" else _CODECS[fmt.name]
     constants = tables(fmt, _CPU)
     arrays = (constants.values, constants.ratios, constants.thresholds, constants.losses, constants.order)
-    return Layout(
+    result = Layout(
         *(codec, scale_type, width, fmt.group_width(width), *sizes),
         *(array.data_ptr() for array in arrays),
         *(constants.largest, constants.half_cap, constants.full_cap),
     )
+    result.arrays = arrays
+    return result
 
 
 def load(path: Path = PATH) -> ctypes.CDLL:

@@ -25,14 +25,14 @@ def encode(rows: Tensor, fmt: Format, out: Tensor | None = None) -> Tensor:
     Raises:
         NonFiniteError: A weight is NaN or infinite, or overflows a dense format. `out` is then undefined.
     """
-    if is_compiling() or type(rows) not in _PLAIN:
+    if _is_traced() or type(rows) not in _PLAIN:
         return _deliver(torch.ops.optlinear.encode(rows.detach(), fmt.spec), out)
     return _encode(rows, fmt, out)
 
 
 def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """The `[rows, width]` weights of `packed`, in `out` or in new memory."""
-    if is_compiling() or type(packed) not in _PLAIN:
+    if _is_traced() or type(packed) not in _PLAIN:
         return _deliver(torch.ops.optlinear.decode(packed, fmt.spec, width, dtype), out)
     return _decode(packed, fmt, width, dtype, out)
 
@@ -42,16 +42,21 @@ def matmul(x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtyp
 
     Neither autograd nor autocast sees this product.
     """
-    if is_compiling() or type(x) not in _PLAIN or type(packed) not in _PLAIN:
+    if _is_traced() or type(x) not in _PLAIN or type(packed) not in _PLAIN:
         return torch.ops.optlinear.matmul(x.detach(), packed, fmt.spec, width, dtype)
     return _matmul(x, packed, fmt, width, dtype)
 
 
 def matmul_backward(g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
     """`g @ W` in the dtype of `g` `[m, rows]`: the gradient of `matmul` with respect to `x`."""
-    if is_compiling() or type(g) not in _PLAIN or type(packed) not in _PLAIN:
+    if _is_traced() or type(g) not in _PLAIN or type(packed) not in _PLAIN:
         return torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.spec, width, dtype)
     return _matmul_backward(g, packed, fmt, width, dtype)
+
+
+def _is_traced() -> bool:
+    """Whether something is recording operations. It could not see a write through a raw pointer."""
+    return is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 def _encode(rows: Tensor, fmt: Format, out: Tensor | None) -> Tensor:

@@ -42,12 +42,14 @@ int main() {
     layout->order = order;
     void *out = malloc(size);
     int64_t status = OL_BAD_ARGUMENT;
-    if (function == 0) status = ol_encode(isa, kThreads, layout, static_cast<uint8_t *>(out), n[0], given, n[1]);
+    if (function == 0)
+      status = ol_encode(isa, kThreads, layout, static_cast<uint8_t *>(out), n[0], given, n[1]);
     if (function == 1) status = ol_decode(isa, kThreads, layout, packed, n[0], n[1], n[2], n[3], out, n[4]);
     if (function == 2) status = ol_dot_limit(isa, layout, n[1]);
     if (function == 3) status = ol_dot(isa, kThreads, layout, packed, n[0], n[1], given, n[2], n[3], out);
     if (function == 4) {
-      status = ol_gemm(isa, kThreads, layout, packed, n[0], n[1], given, n[2], n[3], static_cast<float *>(out), n[4]);
+      status = ol_gemm(isa, kThreads, layout, packed, n[0], n[1], given, n[2], n[3],
+                       static_cast<float *>(out), n[4]);
     }
     fwrite(&status, 8, 1, stdout);
     if (size) fwrite(out, size, 1, stdout);

@@ -32,7 +32,7 @@ inline __m128i truncate_to_16_bits(__m256i values) {
 }  // namespace emulated
 
 #undef _mm512_cvtepu16_epi32
-#define _mm512_cvtepu16_epi32(v)                                                  \
+#define _mm512_cvtepu16_epi32(v)                                                \
   emulated::join<__m512i>(_mm256_cvtepu16_epi32(emulated::part<__m128i>(v, 0)), \
                           _mm256_cvtepu16_epi32(emulated::part<__m128i>(v, 1)))
 
@@ -41,15 +41,16 @@ inline __m128i truncate_to_16_bits(__m256i values) {
   emulated::join<__m512i>(_mm256_cvtepi8_epi32(v), _mm256_cvtepi8_epi32(_mm_srli_si128(v, 8)))
 
 #undef _mm512_cvtepi32_epi16
-#define _mm512_cvtepi32_epi16(v)                                                          \
+#define _mm512_cvtepi32_epi16(v)                                                        \
   emulated::join<__m256i>(emulated::truncate_to_16_bits(emulated::part<__m256i>(v, 0)), \
                           emulated::truncate_to_16_bits(emulated::part<__m256i>(v, 1)))
 
 #undef _mm512_cvtph_ps
-#define _mm512_cvtph_ps(v) \
-  emulated::join<__m512>(_mm256_cvtph_ps(emulated::part<__m128i>(v, 0)), _mm256_cvtph_ps(emulated::part<__m128i>(v, 1)))
+#define _mm512_cvtph_ps(v)                                               \
+  emulated::join<__m512>(_mm256_cvtph_ps(emulated::part<__m128i>(v, 0)), \
+                         _mm256_cvtph_ps(emulated::part<__m128i>(v, 1)))
 
 #undef _mm512_cvtps_ph
-#define _mm512_cvtps_ph(v, mode)                                                 \
+#define _mm512_cvtps_ph(v, mode)                                               \
   emulated::join<__m256i>(_mm256_cvtps_ph(emulated::part<__m256>(v, 0), mode), \
                           _mm256_cvtps_ph(emulated::part<__m256>(v, 1), mode))

@@ -9,9 +9,10 @@ import sys
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from optlinear import kernels
-from optlinear.errors import ConfigError, NonFiniteError
+from optlinear.errors import ConfigError, NonFiniteError, StateError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format, get_format, reference
 from optlinear.kernels import library
 from optlinear.kernels.dispatch import backend_for
@@ -94,6 +95,20 @@ def test_tensors_without_memory_give_shapes(mode):
         assert kernels.decode(packed, NF4, 64, BF16).shape == (5, 64)
         assert kernels.matmul(torch.empty(2, 64), packed, NF4, 64, BF16).shape == (2, 5)
         assert kernels.matmul_backward(torch.empty(2, 5), packed, NF4, 64, BF16).shape == (2, 64)
+
+
+def test_graph_recorded_from_real_tensors_repeats_the_work():
+    first, second = (kernels.encode(gaussian(4, 64, seed=seed), NF4) for seed in (0, 1))
+    graph = make_fx(lambda packed: kernels.decode(packed, NF4, 64, F32))(first)
+    assert torch.equal(graph(second), reference.decode(second, NF4, 64, F32))
+
+
+def test_freed_storage_is_an_error_and_not_a_crash(force):
+    force("")
+    packed = kernels.encode(gaussian(4, 64), NF4)
+    packed.untyped_storage().resize_(0)
+    with pytest.raises(StateError, match="no memory"):
+        kernels.matmul(gaussian(1, 64), packed, NF4, 64, F32)
 
 
 def test_default_device_and_dtype_do_not_reach_the_kernels():
