@@ -1,0 +1,164 @@
+"""Fine-tune a quantized model with LoRA, save the adapter, load it afresh and generate.
+
+python examples/finetune.py
+python examples/finetune.py --data problems.csv --columns problem solution --steps 200
+torchrun --nproc-per-node 2 examples/finetune.py --sharding auto --deepspeed examples/zero2.json
+"""
+
+import argparse
+import gc
+import os
+import sys
+from typing import Any
+
+import datasets
+import torch
+from data_files import DEFAULT_DATA, DataError, as_chat, read_examples
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import SFTConfig, SFTTrainer
+
+from optlinear import Init, LoRAConfig, QuantizationConfig, load_adapter, report, save_adapter
+from optlinear.errors import OptlinearError
+from optlinear.kernels import compute_dtype
+
+MOST_HELD_OUT = 64
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} must be 1 or more")
+    return int(text)
+
+
+def sharding(text: str) -> int | str:
+    return text if text == "auto" else positive(text)
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub id or folder")
+    add("--data", default=DEFAULT_DATA, help="JSONL, JSON, CSV, or text with one example per line")
+    add("--columns", nargs="+", default=(), help="a chat or text column, or a prompt and a completion column")
+    add("--encoding", help="of the data, if it is not Unicode")
+    add("--format", default="nf4", help="nf4, fp4, fp6, fp8, int8, fp12, or none for a dense base")
+    add("--steps", type=positive, default=40)
+    add("--output", default="output", help="folder for the adapter")
+    add("--rank", type=positive, default=16, help="of LoRA")
+    add("--learning-rate", type=float, default=5e-4)
+    add("--max-length", type=positive, default=512, help="tokens per example")
+    add("--batch-size", type=positive, default=8, help="examples per step and process")
+    add("--gradient-checkpointing", action="store_true")
+    add("--sharding", type=sharding, default=1, help="processes that share one base, or auto for all")
+    add("--deepspeed", help="DeepSpeed config file")
+    return parser.parse_args(argv)
+
+
+def say(*text: object) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(*text, flush=True)
+
+
+def split_examples(examples: datasets.Dataset, tokenizer: Any) -> datasets.DatasetDict:
+    """The examples in the form that this tokenizer needs, with a tenth held out."""
+    if len(examples) < 2:
+        raise DataError("The data holds one example, but one to train on and one to hold out are needed.")
+    if "messages" in examples.column_names and not tokenizer.chat_template:
+        raise DataError(
+            f"The data holds chats, but {tokenizer.name_or_path} has no chat template. Pass an instruction-"
+            "tuned `--model`, or see examples/chat_template.py for teaching one to a base model."
+        )
+    if "prompt" in examples.column_names:
+        examples = examples.map(
+            as_chat if tokenizer.chat_template else lambda row: {"prompt": row["prompt"] + "\n"}
+        )
+    return examples.train_test_split(min(MOST_HELD_OUT, max(1, len(examples) // 10)), seed=0)
+
+
+def opening_of(example: dict[str, Any], tokenizer: Any) -> Any:
+    """The tokenized start of an example, for the model to continue."""
+    if "text" in example:
+        return tokenizer(" ".join(example["text"].split()[:8]), return_tensors="pt")
+    prompt = example.get("prompt") or example["messages"][:-1] or example["messages"]
+    if isinstance(prompt, str):
+        return tokenizer(prompt, return_tensors="pt")
+    return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+
+
+def load_model(args: argparse.Namespace, settings: SFTConfig, lora: LoRAConfig | None, **tokens: Any) -> Any:
+    quantization = None if args.format.lower() == "none" else QuantizationConfig(format=args.format)
+    with Init(lora, quantization, base_weight_sharding=args.sharding, device=settings.device, **tokens):
+        dtype = torch.bfloat16 if settings.bf16 else torch.float32
+        return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+
+
+def training_settings(args: argparse.Namespace) -> SFTConfig:
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    return SFTConfig(
+        output_dir=args.output,
+        max_steps=args.steps,
+        learning_rate=args.learning_rate,
+        max_length=args.max_length,
+        per_device_train_batch_size=args.batch_size,
+        per_device_eval_batch_size=args.batch_size,
+        gradient_checkpointing=args.gradient_checkpointing,
+        deepspeed=args.deepspeed,
+        use_cpu=device.type == "cpu",
+        bf16=compute_dtype(device, torch.bfloat16) == torch.bfloat16,
+        # ZeRO 1 and 2 can evaluate only from inside `train`.
+        eval_on_start=True,
+        eval_strategy="steps",
+        eval_steps=args.steps,
+        save_strategy="no",
+        report_to="none",
+    )
+
+
+def train(args: argparse.Namespace, settings: SFTConfig, tokenizer: Any, data: datasets.DatasetDict) -> None:
+    torch.manual_seed(settings.seed)
+    lora = LoRAConfig(lora_r=args.rank, lora_alpha=2 * args.rank, base_weight_sharding=args.sharding)
+    model = load_model(args, settings, lora, tokenizer=tokenizer, train_dataset=data["train"])
+    say(report(model))
+    trainer = SFTTrainer(
+        model, settings, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tokenizer
+    )
+    trainer.train()
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    say(f"Held-out loss: {losses[0]:.4f} before, {losses[-1]:.4f} after {args.steps} steps")
+    save_adapter(model, args.output)
+    say(f"Saved the adapter to {args.output}")
+    trainer.accelerator.free_memory()
+
+
+def generate(args: argparse.Namespace, settings: SFTConfig, tokenizer: Any, example: dict[str, Any]) -> None:
+    model = load_model(args, settings, None)
+    load_adapter(model, args.output)
+    inputs = opening_of(example, tokenizer).to(settings.device)
+    length = inputs["input_ids"].shape[1]
+    output = model.eval().generate(
+        **inputs, max_new_tokens=64, do_sample=False, pad_token_id=tokenizer.pad_token_id
+    )
+    say("Prompt:", tokenizer.decode(output[0, :length], skip_special_tokens=True).strip())
+    say("Reloaded model:", tokenizer.decode(output[0, length:], skip_special_tokens=True).strip())
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    datasets.disable_progress_bars()
+    examples = read_examples(args.data, args.columns, args.encoding)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    data, settings = split_examples(examples, tokenizer), training_settings(args)
+    train(args, settings, tokenizer, data)
+    gc.collect()  # The trained model sits in reference cycles, and a second one may not fit beside it.
+    generate(args, settings, tokenizer, data["test"][0])
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (DataError, OptlinearError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,159 @@
+"""The fine-tuning examples on a tiny random model, and the reader of their data."""
+
+import importlib
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.tokens.tiny import make_chat_pair
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+PAIRS = [
+    {"prompt": "Où est le café?", "completion": 'He said "here", then\nleft. // #1'},
+    {"prompt": "6 x 7", "completion": "42"},
+]
+JSONL = (
+    '{"question": "Où est le café?", "answer": "He said \\"here\\", then\\nleft. // #1"}\n'
+    '{"question": "6 x 7", "answer": 42}\n'
+)
+CSV = 'question,answer\nOù est le café?,"He said ""here"", then\nleft. // #1"\n6 x 7,42\n'
+SEMICOLONS = CSV.replace(",a", ";a").replace(',"', ';"').replace(",4", ";4")
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
+
+
+@pytest.fixture
+def read(example, tmp_path):
+    def read(name, content, **options):
+        path = tmp_path / f"mes données {name}"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return example("data_files").read_examples(path, **options).to_list()
+
+    return read
+
+
+def save_base(folder, template):
+    model, tokenizer = make_chat_pair(tied=True, max_position_embeddings=512)
+    if template:
+        tokenizer.eos_token = tokenizer.pad_token = "<|end|>"
+    else:
+        tokenizer.chat_template = None
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+SAVED_AS = {
+    "plain.jsonl": JSONL,
+    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "powershell.JSONL": JSONL.encode("utf-16"),
+    "joined.jsonl": JSONL.replace("\n{", "\n\ufeff{"),
+    "edited.json": "[ // checked\n" + JSONL.replace("}\n", ",},\n") + "]",
+    "wrapped.json": '{"version": 1, "data": [' + JSONL.replace("}\n{", "},{") + "]}",
+    "pasted.jsonl": f"```json\n{JSONL}```\n",
+    "plain.csv": CSV,
+    "excel.csv": "\ufeffsep=;\r\n" + SEMICOLONS.replace("\n", "\r\n") + ";\r\n",
+    "titled.csv": "My data, March\n\n" + CSV.replace("question,answer", " Question, ANSWER ,"),
+    "unicode.tsv": SEMICOLONS.replace(";", "\t").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_files_as_people_save_them_give_the_same_examples(read, name):
+    assert read(name, SAVED_AS[name]) == PAIRS
+
+
+def test_chats_text_and_named_columns_are_read(read):
+    typed = json.dumps({"messages": CHAT}).replace('"user"', '"User "')
+    assert read("a.jsonl", typed) == read("b.json", json.dumps([CHAT])) == [{"messages": CHAT}]
+    assert read("c.txt", "one, two\r\n\r\n# three\r\n") == [{"text": "one, two"}, {"text": "# three"}]
+    assert read("d.csv", "a;b;c\n1;2;3", columns=["C", "a"]) == [{"prompt": "3", "completion": "1"}]
+    assert read("e.csv", CSV.encode("cp1252"), encoding="cp1252") == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", CSV.encode("cp1252"), "line 2 is not utf-8.*--encoding"),
+        ("a.csv", "question,answer\nWell, why?,Because", "line 2 has 3 cells"),
+        ("a.csv", 'question,answer\nWhy?,"Because\nHow?,So', "never closed"),
+        ("a.csv", "question,answer,answer\na,b,c", "occurs 2 times"),
+        ("a.csv", "problem;solution\na;b", r"\['problem', 'solution'\].*--columns"),
+        ("a.jsonl", JSONL + '{"question": "cut', "line 3"),
+        ("a.jsonl", JSONL + '{"question": "Why?"}', "example 3 needs text under 'answer'"),
+        ("a.jsonl", json.dumps([{"role": "human", "content": "Hi"}]), "role 'human'"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.txt", "\n", "empty"),
+        ("a.xlsx", "", "must end in"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_ambiguous_files_are_refused_with_the_cause(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize("data", ["default", "chats", "text"])
+def test_finetune_lowers_the_loss_and_saves_an_adapter_for_peft(example, data, tmp_path, capsys):
+    base, output = save_base(tmp_path / "base", template=data == "chats"), str(tmp_path / "adapter")
+    (tmp_path / "chats.json").write_text(json.dumps([{"messages": CHAT}] * 10))
+    (tmp_path / "text.txt").write_text("the same line\n" * 10)
+    options = {
+        "default": [],
+        "chats": ["--data", str(tmp_path / "chats.json"), "--format", "FP8", "--gradient-checkpointing"],
+        "text": [
+            "--data",
+            str(tmp_path / "text.txt"),
+            "--format",
+            "none",
+            "--rank",
+            "2",
+            "--max-length",
+            "8",
+        ],
+    }
+    common = [
+        "--model",
+        base,
+        "--output",
+        output,
+        "--steps",
+        "6",
+        "--learning-rate",
+        "0.01",
+        "--batch-size",
+        "4",
+    ]
+    example("finetune").main(common + options[data])
+
+    printed = capsys.readouterr().out
+    before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", printed).groups())
+    assert after < before - 0.02 and "Reloaded model:" in printed
+    plain, ids = AutoModelForCausalLM.from_pretrained(base), torch.tensor([[1, 2, 3]])
+    untrained = plain(ids).logits
+    assert not torch.allclose(PeftModel.from_pretrained(plain, output)(ids).logits, untrained, atol=1e-3)
+
+
+def test_finetune_refuses_chats_without_a_template(example, tmp_path):
+    (tmp_path / "chats.json").write_text(json.dumps([{"messages": CHAT}] * 2))
+    with pytest.raises(ValueError, match="no chat template"):
+        example("finetune").main(
+            ["--model", save_base(tmp_path, False), "--data", str(tmp_path / "chats.json")]
+        )
+
+
+def test_chat_template_reports_stop_rates_without_and_with_the_fixes(example, tmp_path, capsys):
+    base = save_base(tmp_path, template=True)
+    example("chat_template").main(["--model", base, "--template-from", base, "--steps", "2"])
+    rates = r"\n  greedy: \d+ of 20 replies stop.*\n  sampled: \d+ of 20 replies stop.*\n"
+    assert re.search(f"Without the fixes:{rates}With the fixes:{rates}", capsys.readouterr().out)
