@@ -1,0 +1,104 @@
+"""Sharded, quantized linear layers with LoRA and PVeRA adapters. Importing this patches nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from optlinear.checkpoint.merge import merge_adapters, unmerge_adapters
+from optlinear.checkpoint.packed_base import save_base
+from optlinear.checkpoint.saving import save_adapter
+from optlinear.config import LoRAConfig, PVeRAConfig, QuantizationConfig
+from optlinear.context import Init, init_lora
+from optlinear.errors import (
+    CheckpointError,
+    ConfigError,
+    DistributedError,
+    NonFiniteError,
+    OptlinearError,
+    StateError,
+    UnsupportedError,
+)
+from optlinear.layers.linear import OptimizedLinear
+from optlinear.manage import (
+    adapters_disabled,
+    add_adapter,
+    delete_adapter,
+    load_adapter,
+    reference_model,
+    set_adapter,
+)
+from optlinear.plan import Plan, plan
+from optlinear.report import Report, report
+from optlinear.selection.regions import get_lora_layer_modules, get_peft_regex
+from optlinear.selection.sensitive import SKIP_QUANTIZATION_MODULES
+from optlinear.tokens import (
+    add_new_tokens,
+    find_untrained_tokens,
+    fix_untrained_tokens,
+    mean_of_trained_tokens,
+    patch_tokenizer,
+)
+from optlinear.training.checkpointing import requires_grad_for_gradient_checkpointing
+from optlinear.training.kl import pvera_kl
+from optlinear.training.optimizers import configure_optimizers, freeze_and_subset, is_frozen
+from optlinear.training.uncertainty import Prediction, predict_with_uncertainty, sampling
+
+if TYPE_CHECKING:
+    from optlinear.hf.export import merge_and_overwrite_lora
+    from optlinear.hf.plain import merge_and_dequantize_lora
+
+# These need transformers, which takes seconds to import.
+_LAZY = {"merge_and_overwrite_lora": "optlinear.hf.export", "merge_and_dequantize_lora": "optlinear.hf.plain"}
+
+__all__ = [
+    "SKIP_QUANTIZATION_MODULES",
+    "CheckpointError",
+    "ConfigError",
+    "DistributedError",
+    "Init",
+    "LoRAConfig",
+    "NonFiniteError",
+    "OptimizedLinear",
+    "OptlinearError",
+    "PVeRAConfig",
+    "Plan",
+    "Prediction",
+    "QuantizationConfig",
+    "Report",
+    "StateError",
+    "UnsupportedError",
+    "adapters_disabled",
+    "add_adapter",
+    "add_new_tokens",
+    "configure_optimizers",
+    "delete_adapter",
+    "find_untrained_tokens",
+    "fix_untrained_tokens",
+    "freeze_and_subset",
+    "get_lora_layer_modules",
+    "get_peft_regex",
+    "init_lora",
+    "is_frozen",
+    "load_adapter",
+    "mean_of_trained_tokens",
+    "merge_adapters",
+    "merge_and_dequantize_lora",
+    "merge_and_overwrite_lora",
+    "patch_tokenizer",
+    "plan",
+    "predict_with_uncertainty",
+    "pvera_kl",
+    "reference_model",
+    "report",
+    "requires_grad_for_gradient_checkpointing",
+    "sampling",
+    "save_adapter",
+    "save_base",
+    "set_adapter",
+    "unmerge_adapters",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'optlinear' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

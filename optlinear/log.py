@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 
 import torch.distributed as dist
 
@@ -14,3 +15,9 @@ def is_first_rank() -> bool:
 
 logger = logging.getLogger("optlinear")
 logger.addFilter(lambda record: record.levelno >= logging.ERROR or is_first_rank())
+
+
+def warn(message: str) -> None:
+    """For what the caller should act on. Like the log, it comes once per launch."""
+    if is_first_rank():
+        warnings.warn(message, stacklevel=3)

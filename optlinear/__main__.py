@@ -1,0 +1,5 @@
+import sys
+
+from optlinear.cli import main
+
+sys.exit(main())

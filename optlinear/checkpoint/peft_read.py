@@ -1,0 +1,287 @@
+"""PEFT's adapter files, checked against a model and turned into adapters. The model is not changed."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optlinear.adapters.base import LinearAdapter
+from optlinear.adapters.lora import LoRA
+from optlinear.adapters.pvera import Projection, PVeRA
+from optlinear.adapters.rows import TokenRows
+from optlinear.checkpoint import peft_keys as names
+from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, read_json
+from optlinear.checkpoint.sources import Source
+from optlinear.config import LoRAConfig, PVeRAConfig, check_int, check_names, check_regex
+from optlinear.errors import CheckpointError, ConfigError, NonFiniteError
+from optlinear.foreign import from_peft_fields
+from optlinear.layers.frozen import FrozenHost
+from optlinear.layers.host import plain_modules
+from optlinear.layers.overlays import Copy, base_weight, own_tensors, token_tables
+from optlinear.layers.sites import Site, find_sites
+from optlinear.selection.names import ancestors, ends_with
+from optlinear.weight.partitioned import full_shape
+
+MAX_VOCABULARY_GROWTH = 1 << 17
+
+_MATCHING = ("exclude_modules", "layers_to_transform", "layers_pattern")
+# These only chose the first values, and left the base as it was.
+_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass
+class BuiltAdapter:
+    """Adapters by site name, overlays by module path, and the rows that the token tables must grow to."""
+
+    targets: list[Site]
+    linear: dict[str, LinearAdapter] = field(default_factory=dict)
+    overlays: dict[str, nn.Module] = field(default_factory=dict)
+    vocab_size: int | None = None
+
+
+def find_folder(path: PathLike) -> Path:
+    """A local folder, or the download of a hub id."""
+    if os.path.isdir(path):
+        return Path(path)
+    if isinstance(path, str) and path.count("/") == 1 and not os.path.exists(path.partition("/")[0] or "/"):
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(path, allow_patterns=["adapter_*", "*.json", "*.jinja", "*.txt"]))
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{path} is neither a folder nor an adapter on the hub: {error}") from None
+    raise CheckpointError(f"{path} is not a folder. Give the folder that holds {names.CONFIG_FILE}.")
+
+
+class StoredAdapter:
+    def __init__(self, path: PathLike) -> None:
+        self.folder = folder = find_folder(path)
+        weights = next((f for f in (names.WEIGHTS_FILE, names.PICKLED_FILE) if (folder / f).exists()), None)
+        if weights is None or not (folder / names.CONFIG_FILE).exists():
+            raise CheckpointError(f"{folder} must hold {names.CONFIG_FILE} and {names.WEIGHTS_FILE}.")
+        self.weights = folder / weights
+        self.fields = read_json(folder / names.CONFIG_FILE)
+        self.notes: dict[str, Any] = {}
+        if (folder / names.NOTES_FILE).exists():
+            self.notes = read_json(folder / names.NOTES_FILE)
+            check_version(self.notes, names.FORMAT_VERSION, folder / names.NOTES_FILE)
+        handled = [*_MATCHING, "trainable_token_indices"]
+        for start in ("init_lora_weights", "init_weights"):
+            handled += [start, "eva_config"] if self.fields.get(start, True) in _HARMLESS_STARTS else []
+        try:
+            self.config = from_peft_fields(self.fields, handled)
+            if isinstance(self.config, PVeRAConfig):
+                self.config = dataclasses.replace(self.config, kl_weight=self.notes.get("kl_weight", 0.0))
+            for name in ("target_modules", "target_parameters", "exclude_modules"):
+                value = self.fields.get(name) or ()
+                (check_regex if isinstance(value, str) else list_of_strings)(name, value)
+        except ConfigError as error:
+            raise CheckpointError(f"{folder / names.CONFIG_FILE}: {error}") from None
+
+    def build(self, model: nn.Module, formats: dict[str, str]) -> BuiltAdapter:
+        """`formats` has the spec of each weight, by key, that the adapter will find quantized."""
+        with WeightFiles([self.weights]) as files:
+            reader = _Reader(self, model, files.sources)
+            built = BuiltAdapter(reader.targets())
+            if isinstance(self.config, LoRAConfig):
+                reader.read_lora(built, self.config, formats)
+            else:
+                reader.read_pvera(built, self.config)
+            reader.read_overlays(built)
+        if files.sources:
+            raise CheckpointError(
+                f"{self.weights} holds {len(files.sources)} tensor(s) with no place in this model, such as "
+                f"{', '.join(sorted(files.sources)[:3])}. It is for another model, or uses a PEFT feature "
+                "that is not implemented."
+            )
+        return built
+
+    def trained_formats(self) -> dict[str, str]:
+        """The spec of each weight, by key, that was quantized in training."""
+        try:
+            return {key: spec for spec, keys in self.notes.get("formats", {}).items() for key in keys}
+        except (AttributeError, TypeError):
+            raise CheckpointError(f"formats in {self.folder / names.NOTES_FILE} is damaged.") from None
+
+
+def list_of_strings(name: str, value: Any) -> None:
+    if value != [""]:
+        check_names(name, value)
+
+
+class _Reader:
+    def __init__(self, stored: StoredAdapter, model: Any, sources: dict[str, Source]) -> None:
+        self.stored, self.fields, self.model, self.sources = stored, stored.fields, model, sources
+        self.modules = plain_modules(model)
+
+    def take(self, key: str, shape: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        if key not in self.sources:
+            raise CheckpointError(f"{key} is missing from {self.stored.weights}.")
+        source = self.sources.pop(key)
+        if tuple(source.shape) != tuple(shape):
+            raise CheckpointError(
+                f"{key} has shape {tuple(source.shape)}, but this model and {names.CONFIG_FILE} need "
+                f"{tuple(shape)}."
+            )
+        tensor = source.read(dtype)
+        if not tensor.isfinite().all():
+            raise NonFiniteError(f"{key} in {self.stored.weights} holds NaN or infinite values.")
+        return tensor
+
+    def targets(self) -> list[Site]:
+        from peft.tuners.tuners_utils import check_target_module_exists
+
+        sites, wanted = find_sites(self.model), self.fields.get("target_modules")
+        parameters = self.fields.get("target_parameters") or ()
+        if (wanted is None and not parameters) or wanted == "all-linear":
+            stems = {key.rpartition(".lora_")[0] or key.rpartition(".pvera_")[0] for key in self.sources}
+            matched = {site.name for site in sites if names.key(site.path) in stems}
+        else:
+            rules = {name: self.fields.get(name) for name in (*_MATCHING, "modules_to_save")}
+            config = SimpleNamespace(target_modules=wanted or (), target_parameters=parameters, **rules)
+            try:
+                matched = {path for path in self.modules if check_target_module_exists(config, path)}
+            except Exception as error:
+                raise CheckpointError(
+                    f"The targets in {names.CONFIG_FILE} are malformed: {error!r}"
+                ) from None
+        matched |= {s.name for s in sites if s.is_experts and any(ends_with(s.name, p) for p in parameters)}
+        if others := sorted(matched - {site.name for site in sites}):
+            kind = type(self.modules[others[0]]).__name__
+            raise CheckpointError(
+                f"The adapter targets {others[0]}, a {kind}; only linear layers can be adapted."
+            )
+        if not matched:
+            raise CheckpointError(
+                f"The adapter's targets {wanted or parameters} match no layer of this model."
+            )
+        return [site for site in sites if site.name in matched]
+
+    def read_lora(self, built: BuiltAdapter, config: LoRAConfig, formats: dict[str, str]) -> None:
+        prefixes, trained = names.site_prefixes(built.targets), self.stored.trained_formats()
+        for site in built.targets:
+            experts, out_features, in_features = site.shape
+            rank = config.rank_for(site.name) * experts
+            a = self.take(f"{prefixes[site.name]}.lora_A.weight", (rank, in_features))
+            b = self.take(f"{prefixes[site.name]}.lora_B.weight", (out_features, rank))
+            lora = LoRA(config, site.name, a, b, experts)
+            if self.stored.notes.get("loftq") and formats.get(site.key, "") == trained.get(site.key):
+                lora = _with_start(lora)
+            built.linear[site.name] = lora
+
+    def read_pvera(self, built: BuiltAdapter, config: PVeRAConfig) -> None:
+        max_out, max_in = (max(site.shape[axis] for site in built.targets) for axis in (1, 2))
+        prefixes = names.site_prefixes(built.targets)
+        vectors = {
+            site.name: (
+                self.take(f"{prefixes[site.name]}.pvera_lambda_d", (2 * config.r,)),
+                self.take(f"{prefixes[site.name]}.pvera_lambda_b", (site.shape[1],)),
+            )
+            for site in built.targets
+        }
+        if config.save_projection:
+            # A second adapter in PEFT inherits the first one's pair, which can be larger than it needs.
+            held = [self.sources[key].shape if key in self.sources else () for key in names.PROJECTION_KEYS]
+            max_in, max_out = max(max_in, 0, *held[0][1:2]), max(max_out, 0, *held[1][:1])
+            a = self.take(names.PROJECTION_KEYS[0], (2 * config.r, max_in))
+            projection = Projection(
+                a, self.take(names.PROJECTION_KEYS[1], (max_out, config.r)), config.generator_seed
+            )
+        else:
+            projection = Projection.draw(config, max_out, max_in, built.targets[0].dtype)
+        for site in built.targets:
+            built.linear[site.name] = adapter = PVeRA(config, projection, *site.shape[1:])
+            adapter.pvera_lambda_d.data, adapter.pvera_lambda_b.data = vectors[site.name]
+
+    def read_overlays(self, built: BuiltAdapter) -> None:
+        tables = token_tables(self.model) if hasattr(self.model, "get_input_embeddings") else []
+        paths = {module: path for path, module in self.modules.items()}
+        tied = {paths[module]: [paths[m] for m in group] for group in tables for module in group}
+        indices = self._token_indices(tied)
+        built.vocab_size = self._vocab_size(tied, indices)
+        saved = self.stored.config.modules_to_save
+        for path, module in self.modules.items():
+            group = next((p for p in (*ancestors(path), path) if any(ends_with(p, s) for s in saved)), None)
+            if group is not None and isinstance(module, FrozenHost):
+                raise CheckpointError(
+                    f"The adapter's modules_to_save covers {path}, which is frozen and packed. Name it in "
+                    "Init's skip_modules."
+                )
+            if group is not None or (path in tied and names.key(path, "weight") in self.sources):
+                rows = built.vocab_size if path in tied else None
+                parameters, buffers = (
+                    {n: self.take(names.key(path, n), _grown(t, rows), t.dtype) for n, t in own.items()}
+                    for own in own_tensors(module)
+                )
+                if parameters or buffers:
+                    built.overlays[path] = Copy(parameters, buffers, group)
+        for path, ids in indices.items():
+            width = full_shape(base_weight(self.modules[path]))[1]
+            built.overlays[path] = TokenRows(
+                ids, self.take(names.key(path, names.TOKEN_ROWS), (len(ids), width))
+            )
+        for path, overlay in list(built.overlays.items()):
+            if isinstance(overlay, TokenRows) or overlay.group is None:
+                built.overlays = dict.fromkeys(tied[path], overlay) | built.overlays
+
+    def _token_indices(self, tied: dict[str, list[str]]) -> dict[str, list[int]]:
+        given = self.fields.get("trainable_token_indices") or self.stored.notes.get("trainable_token_indices")
+        if not given:
+            return {}
+        if not isinstance(given, dict):
+            embedding = self.model.get_input_embeddings() if tied else None
+            given = {next((path for path in tied if self.modules[path] is embedding), "embedding"): given}
+        indices = {}
+        for suffix, ids in given.items():
+            paths = [path for path in tied if ends_with(path, suffix)]
+            valid = isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)
+            if not paths or not valid or not ids or len(set(ids)) < len(ids):
+                raise CheckpointError(
+                    f"trainable_token_indices for {suffix!r} must be distinct token ids, for this model's "
+                    "embedding or head."
+                )
+            stored = [path for path in paths if names.key(path, names.TOKEN_ROWS) in self.sources]
+            if stored or not any(names.key(p, names.TOKEN_ROWS) in self.sources for p in tied[paths[0]]):
+                indices |= dict.fromkeys(stored or paths[:1], ids)
+        return indices
+
+    def _vocab_size(self, tied: dict[str, list[str]], indices: dict[str, list[int]]) -> int | None:
+        if not tied:
+            return None
+        present = min(full_shape(base_weight(self.modules[path]))[0] for path in tied)
+        tables = [self.sources.get(names.key(path, "weight")) for path in tied]
+        needs = [max(ids) + 1 for ids in indices.values()] + [t.shape[0] for t in tables if t and t.ndim]
+        try:
+            needs.append(check_int("vocab_size", self.stored.notes.get("vocab_size", 1), 1))
+        except ConfigError as error:
+            raise CheckpointError(f"{names.NOTES_FILE}: {error}") from None
+        if max(needs) > present + MAX_VOCABULARY_GROWTH:
+            raise CheckpointError(
+                f"The adapter needs {max(needs)} tokens and the model has {present}: past the limit of "
+                f"{MAX_VOCABULARY_GROWTH} new tokens."
+            )
+        return max(needs) if max(needs) > present else None
+
+
+def _grown(tensor: Tensor, rows: int | None) -> tuple[int, ...]:
+    shape = tuple(full_shape(tensor))
+    return shape if rows is None or not shape else (max(rows, shape[0]), *shape[1:])
+
+
+def _with_start(stored: LoRA) -> LoRA:
+    """Undo the export of a LoftQ start, for the same quantized base that it was made for."""
+    rank = stored.r // 2
+    alpha = stored.scale * (math.sqrt(rank) if stored.config.use_rslora else rank)
+    config = dataclasses.replace(
+        stored.config, lora_r=rank, lora_alpha=alpha, rank_pattern=(), alpha_pattern=()
+    )
+    a, b = stored.lora_A.detach(), stored.lora_B.detach()
+    lora = LoRA(config, "", a[:rank].clone(), b[:, :rank].clone())
+    lora.start = (a[rank:].clone(), -b[:, rank:])
+    return lora

@@ -1,0 +1,230 @@
+"""Tensors that are still on disk, and rearrangements of them, from which any box can be read alone.
+
+Stacking, joining, chunking and transposing a `Source` with torch's own functions gives another `Source`,
+so transformers' checkpoint conversions run on them without reading a byte.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optlinear.formats import Format
+from optlinear.weight.frozen import RowReader, row_chunks
+from optlinear.weight.spill import read_exactly
+
+Starts = tuple[int, ...]
+
+
+class NotLazyError(Exception):
+    """An operation needs the values of a `Source`."""
+
+
+def _put(values: Sequence[int], dim: int, value: int) -> Starts:
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
+class Source:
+    """A tensor of `shape` and `dtype` that is read on demand."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def read_into(self, out: Tensor, starts: Starts) -> None:
+        """Fill `out` with the box of its shape that begins at `starts`."""
+        raise NotImplementedError
+
+    def packed(self) -> "tuple[Format, Source] | None":
+        """If the values are quantized already: their format, and their rows as `[..., row_bytes]`."""
+        return None
+
+    def is_quantized(self) -> bool:
+        return False
+
+    def read(self, dtype: torch.dtype | None = None, device: Any = "cpu") -> Tensor:
+        out = torch.empty(self.shape, dtype=dtype or self.dtype, device=device)
+        if not self.shape:
+            self.read_into(out, ())
+            return out
+        for start, stop in row_chunks(range(self.shape[0]), math.prod(self.shape[1:])):
+            self.read_into(out[start:stop], _put([0] * self.ndim, 0, start))
+        return out
+
+    def row_reader(self, staging: "Staging") -> RowReader:
+        """Reads this matrix, or this stack of matrices, as one long run of rows."""
+        *stack, height, width = self.shape
+
+        def read(start: int, stop: int) -> Tensor:
+            out = staging.take((stop - start, width), self.dtype)
+            if not stack:
+                self.read_into(out, (start, 0))
+                return out
+            for matrix in range(start // height, (stop - 1) // height + 1):
+                first, last = max(start, matrix * height), min(stop, (matrix + 1) * height)
+                self.read_into(out[None, first - start : last - start], (matrix, first - matrix * height, 0))
+            return out
+
+        return read
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def contiguous(self) -> "Source":
+        return self
+
+    def transpose(self, dim0: int, dim1: int) -> "Source":
+        dims = dim0 % self.ndim, dim1 % self.ndim
+        if isinstance(self, _Transposed) and set(dims) == set(self.dims):
+            return self.source
+        return _Transposed(self, dims)
+
+    def split(self, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple["Source", ...]:
+        sizes = [
+            p.shape[dim] for p in torch.empty(self.shape, device="meta").split(split_size_or_sections, dim)
+        ]  # type: ignore[arg-type]
+        starts = itertools.accumulate(sizes, initial=0)
+        return tuple(_Narrowed(self, dim % self.ndim, *box) for box in zip(starts, sizes, strict=False))
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple["Source", ...]:
+        return self.split(-(-self.shape[dim] // chunks), dim)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _LAZY:
+            raise NotLazyError(func.__name__)
+        return _LAZY[func](*args, **(kwargs or {}))
+
+
+class Staging:
+    """One reused buffer. Allocating for each chunk leaves the C allocator holding many times more."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._bytes):
+            self._bytes = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return self._bytes[:size].view(dtype).view(*shape)
+
+
+class InMemory(Source):
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape, self.dtype = tensor.detach(), tensor.shape, tensor.dtype
+
+    def read_into(self, out: Tensor, starts: Starts) -> None:
+        out.copy_(self.tensor[tuple(slice(s, s + n) for s, n in zip(starts, out.shape, strict=True))])
+
+
+class InFile(Source):
+    """A contiguous tensor at `offset` of the file that `open_file` returns."""
+
+    def __init__(self, open_file: Callable[[], Any], offset: int, shape: Sequence[int], dtype: torch.dtype):
+        self.open_file, self.offset, self.shape, self.dtype = open_file, offset, torch.Size(shape), dtype
+
+    def read_into(self, out: Tensor, starts: Starts) -> None:
+        direct = out.dtype == self.dtype and out.device.type == "cpu" and out.is_contiguous()
+        target = out if direct else torch.empty(out.shape, dtype=self.dtype, device="cpu")
+        # The box is one run of the file from its last partial dimension inwards.
+        outer = max((d for d in range(self.ndim) if out.shape[d] != self.shape[d]), default=0)
+        strides = [math.prod(self.shape[d + 1 :]) * self.dtype.itemsize for d in range(self.ndim)]
+        origin = self.offset + sum(start * stride for start, stride in zip(starts, strides, strict=True))
+        file = self.open_file()
+        for index in itertools.product(*map(range, out.shape[:outer])):
+            read_exactly(
+                file, origin + sum(i * s for i, s in zip(index, strides, strict=False)), target[index]
+            )
+        if not direct:
+            out.copy_(target)
+
+
+class _Rearranged(Source):
+    """A rearrangement along `dims` of `parts`. One that leaves rows whole applies to packed rows too."""
+
+    parts: Sequence[Source]
+    dims: tuple[int, ...]
+
+    def rebuild(self, parts: Sequence[Source]) -> Source:
+        raise NotImplementedError
+
+    def is_quantized(self) -> bool:
+        return any(part.is_quantized() for part in self.parts)
+
+    def packed(self) -> tuple[Format, Source] | None:
+        found = [packed for part in self.parts if (packed := part.packed()) is not None]
+        if len(found) < len(self.parts) or len({fmt for fmt, _ in found}) > 1 or self.ndim - 1 in self.dims:
+            return None
+        return found[0][0], self.rebuild([rows for _, rows in found])
+
+
+class _Transposed(_Rearranged):
+    def __init__(self, source: Source, dims: tuple[int, int]) -> None:
+        self.source, self.parts, self.dims, self.dtype = source, [source], dims, source.dtype
+        self.shape = torch.Size(self._swap(source.shape))
+
+    def _swap(self, values: Sequence[int]) -> Starts:
+        first, second = self.dims
+        return _put(_put(values, first, values[second]), second, values[first])
+
+    def read_into(self, out: Tensor, starts: Starts) -> None:
+        self.source.read_into(out.transpose(*self.dims), self._swap(starts))
+
+    def rebuild(self, parts: Sequence[Source]) -> Source:
+        return parts[0].transpose(*self.dims)
+
+
+class _Narrowed(_Rearranged):
+    def __init__(self, source: Source, dim: int, start: int, length: int) -> None:
+        self.parts, self.dims, self.start, self.dtype = [source], (dim,), start, source.dtype
+        self.shape = torch.Size(_put(source.shape, dim, length))
+
+    def read_into(self, out: Tensor, starts: Starts) -> None:
+        self.parts[0].read_into(out, _put(starts, self.dims[0], starts[self.dims[0]] + self.start))
+
+    def rebuild(self, parts: Sequence[Source]) -> Source:
+        return _Narrowed(parts[0], self.dims[0], self.start, self.shape[self.dims[0]])
+
+
+class Joined(_Rearranged):
+    """`torch.cat`, or with `stack` `torch.stack`."""
+
+    def __init__(self, parts: Sequence[Source], dim: int = 0, stack: bool = False) -> None:
+        # On meta tensors torch works out the shape, and refuses parts that do not fit.
+        metas = [torch.empty(part.shape, dtype=part.dtype, device="meta") for part in parts]
+        joined = (torch.stack if stack else torch.cat)(metas, dim)
+        self.parts, self.stack, self.shape, self.dtype = list(parts), stack, joined.shape, joined.dtype
+        self.dims = (dim % joined.dim(),)
+        self.edges = list(itertools.accumulate((1 if stack else p.shape[dim] for p in parts), initial=0))
+
+    def read_into(self, out: Tensor, starts: Starts) -> None:
+        dim = self.dims[0]
+        for part, (low, high) in zip(self.parts, itertools.pairwise(self.edges), strict=True):
+            first, last = max(low, starts[dim]), min(high, starts[dim] + out.shape[dim])
+            if first < last and self.stack:
+                part.read_into(out.select(dim, first - starts[dim]), starts[:dim] + starts[dim + 1 :])
+            elif first < last:
+                part.read_into(
+                    out.narrow(dim, first - starts[dim], last - first), _put(starts, dim, first - low)
+                )
+
+    def rebuild(self, parts: Sequence[Source]) -> Source:
+        return Joined(parts, self.dims[0], self.stack)
+
+
+_LAZY: dict[Any, Callable[..., Any]] = {
+    torch.cat: Joined,
+    torch.stack: lambda parts, dim=0: Joined(parts, dim, stack=True),
+    torch.chunk: Source.chunk,
+    torch.split: Source.split,
+    torch.transpose: Source.transpose,
+}

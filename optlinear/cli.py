@@ -1,0 +1,142 @@
+"""The `optlinear` command."""
+
+import argparse
+import json
+import platform
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+import torch
+
+from optlinear import kernels
+from optlinear.config import AdapterConfig, LoRAConfig, PVeRAConfig, QuantizationConfig
+from optlinear.errors import OptlinearError
+from optlinear.foreign import make_settings
+from optlinear.plan import USABLE, Planner
+from optlinear.sizes import format_size, format_table
+
+_PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes triton"
+
+
+def _sharding(text: str) -> int | str:
+    return "auto" if text.lower() == "auto" else int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="optlinear", description="Plan and export optlinear fine-tunes.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    plan = commands.add_parser("plan", help="print the memory and traffic that each rank needs")
+    plan.set_defaults(run=_plan)
+    plan.add_argument("model", help="a hub id, a folder or a config file; no weights are read")
+    plan.add_argument(
+        "--format", default="none", help="nf4, fp4, fp6, fp8, fp8_e5m2, int8, fp12 or none (default)"
+    )
+    plan.add_argument("--group-size", type=int)
+    plan.add_argument("--world-size", type=int, default=1)
+    plan.add_argument("--sharding", type=_sharding, default="auto", help="ranks to a copy of the base (all)")
+    plan.add_argument("--adapter", type=str.lower, choices=("lora", "pvera"), default="lora")
+    plan.add_argument("--rank", type=int, help="the adapter's rank (LoRA 16, PVeRA 256)")
+    plan.add_argument("--targets", nargs="+", help="layers to adapt (every projection)")
+    plan.add_argument("--offload-ratio", type=float, default=0.0)
+    plan.add_argument("--dtype", type=str.lower, choices=("bfloat16", "float16", "float32"))
+    plan.add_argument("--batch-size", type=int, default=1, help="sequences on each rank (1)")
+    plan.add_argument("--seq-len", type=int, default=2048)
+    plan.add_argument("--zero-stage", type=int, default=0, choices=range(4))
+    plan.add_argument("--gradient-checkpointing", action=argparse.BooleanOptionalAction, default=True)
+    plan.add_argument("--memory", help="also list the settings that fit a device of this size, such as 80GB")
+    plan.add_argument("--json", action="store_true")
+
+    merge = commands.add_parser("merge", help="write a base plus an adapter as a standard checkpoint")
+    merge.set_defaults(run=_merge)
+    merge.add_argument("base", help="a hub id or a folder")
+    merge.add_argument("adapter")
+    merge.add_argument("output")
+    merge.add_argument(
+        "--weights", type=str.lower, choices=("dequantized", "original"), default="dequantized"
+    )
+    merge.add_argument("--overwrite", action="store_true", help="replace the model in the output folder")
+    merge.add_argument("--max-shard-size", default="2GB")
+    for command in (plan, merge):
+        command.add_argument("--trust-remote-code", action="store_true")
+
+    commands.add_parser("env", help="print versions, devices and the kernels chosen").set_defaults(run=_env)
+    return parser
+
+
+def _plan(args: argparse.Namespace) -> None:
+    shared = {
+        "target_mods": args.targets,
+        "offload": args.offload_ratio != 0,
+        "offload_ratio": args.offload_ratio,
+    }
+    adapter: AdapterConfig
+    if args.adapter == "lora":
+        adapter = LoRAConfig(16 if args.rank is None else args.rank, **shared)
+    else:
+        adapter = PVeRAConfig(256 if args.rank is None else args.rank, **shared)
+    unquantized = args.format.lower() == "none" and args.group_size is None
+    quant = None if unquantized else QuantizationConfig(format=args.format, group_size=args.group_size)
+    settings = make_settings(adapter, quant, sharding=args.sharding)
+    options = ("batch_size", "seq_len", "gradient_checkpointing", "zero_stage", "trust_remote_code")
+    dtype = args.dtype and getattr(torch, args.dtype)
+    planner = Planner(
+        args.model, settings, args.world_size, dtype=dtype, **{o: getattr(args, o) for o in options}
+    )
+    result = planner.price(settings)
+    fits = None if args.memory is None else planner.fitting(args.memory)
+    if args.json:
+        extra = {} if fits is None else {"fits": [option.to_dict() for option in fits]}
+        print(json.dumps(result.to_dict() | extra, indent=2))
+        return
+    print(result)
+    if fits is not None:
+        print(f"\n{'Settings that fit' if fits else 'No setting fits'} in {USABLE:.0%} of {args.memory}")
+        rows = [
+            (p.format, p.shards, p.offload_ratio, format_size(p.total_bytes), format_size(p.host_bytes))
+            for p in fits
+        ]
+        print(format_table([("Format", "Sharding", "Offload", "Device", "Host"), *rows]) if fits else _ADVICE)
+
+
+_ADVICE = "Try more ranks, --zero-stage 3, or a shorter --seq-len."
+
+
+def _merge(args: argparse.Namespace) -> None:
+    from optlinear.hf.export import merge_and_overwrite_lora
+
+    options = {o: getattr(args, o) for o in ("weights", "overwrite", "max_shard_size", "trust_remote_code")}
+    print(f"Wrote {merge_and_overwrite_lora(args.base, args.adapter, args.output, **options)}")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _env(args: argparse.Namespace) -> None:
+    rows = [("python", f"{platform.python_version()} on {platform.platform()}")]
+    rows += [(package, _version(package)) for package in _PACKAGES.split()]
+    devices = {torch.device("cpu"): f"{platform.machine()}, {torch.get_num_threads()} threads"}
+    devices |= {
+        torch.device("cuda", i): torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())
+    }
+    for device, name in devices.items():
+        compute = str(kernels.compute_dtype(device, torch.bfloat16)).removeprefix("torch.")
+        rows.append(
+            (str(device), f"{name}; kernels: {kernels.describe(device)}; bfloat16 multiplies in {compute}")
+        )
+    print(format_table(rows))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (OptlinearError, OSError) as error:
+        print(f"optlinear: {error}", file=sys.stderr)
+        return 1
+    return 0

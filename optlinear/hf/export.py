@@ -1,0 +1,248 @@
+"""Merging an adapter into a checkpoint, from file to file, one tensor at a time."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+
+from optlinear import kernels
+from optlinear.adapters.rows import TokenRows
+from optlinear.checkpoint.atomic import replacing
+from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_json
+from optlinear.checkpoint.merge import add_deltas, all_factors
+from optlinear.checkpoint.packed_base import write_shards
+from optlinear.checkpoint.peft_keys import CONFIG_FILE
+from optlinear.checkpoint.peft_read import StoredAdapter
+from optlinear.checkpoint.sources import Source, Staging
+from optlinear.errors import CheckpointError, ConfigError
+from optlinear.formats import FLOAT_DTYPES, Format
+from optlinear.hf.arguments import check_config_file
+from optlinear.hf.building import skeleton
+from optlinear.hf.loading import (
+    check_finite,
+    find_missing,
+    missing_error,
+    planned_dtype,
+    route_checkpoint,
+    take_quantization,
+)
+from optlinear.hf.routing import Routes, needed_shape, read_dense, site_rows
+from optlinear.hf.seams import resolve_files
+from optlinear.layers.frozen import as_stored
+from optlinear.layers.overlays import Copy, own_tensors
+from optlinear.layers.sites import Site, find_sites
+from optlinear.sizes import parse_size
+from optlinear.tokens import resize_tables
+from optlinear.weight.frozen import row_chunks
+
+_WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-[-\w]+)?\.(safetensors|bin)(\.index\.json)?")
+_COMPANIONS = (
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
+    *("chat_template.*", "*processor_config.json", "generation_config.json", "LICENSE*"),
+)
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+
+class _Merger:
+    def __init__(self, model: Any, routes: Routes, stored: StoredAdapter, dequantized: bool) -> None:
+        self.model, self.routes, self.staging = model, routes, Staging()
+        self.sites = {site.key: site for site in find_sites(model)}
+        self.found = routes.sources()
+        specs = stored.trained_formats() if dequantized else {}
+        if unknown := sorted(specs.keys() - self.sites.keys()):
+            raise CheckpointError(
+                f"The adapter was trained on a base with {unknown[0]}, which this one lacks."
+            )
+        self.formats = {key: Format.from_spec(spec) for key, spec in specs.items()}
+        self.built = stored.build(model, specs)
+        self.tied = dict(model.all_tied_weights_keys)
+        for site in self.built.targets:
+            if site.key in (*self.tied, *self.tied.values()):
+                raise CheckpointError(f"The adapter targets {site.name}, whose weight is tied to another.")
+        self.expected = model.state_dict(keep_vars=True)
+        self.copied = {
+            f"{path}.{name}": tensor.detach()
+            for path, overlay in self.built.overlays.items()
+            if isinstance(overlay, Copy)
+            for own in own_tensors(overlay)
+            for name, tensor in own.items()
+        }
+        self._check()
+        if self.built.vocab_size is not None:
+            resize_tables(model, self.built.vocab_size)
+        self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        self._settle_ties()
+
+    def _check(self) -> None:
+        for key, source in self.found.items():
+            needed = needed_shape(self.sites.get(key), source, self.expected[key])
+            if tuple(source.shape) != needed and key not in self.copied:
+                raise self.routes.misfit(key, source.shape, needed)
+        if missing := find_missing(self.model, {*self.found, *self.copied})[1]:
+            raise missing_error(missing)
+
+    def _settle_ties(self) -> None:
+        """A tie holds unless the adapter treats its two ends differently; then both are written."""
+
+        def overlay(key: str) -> Any:
+            return self.built.overlays.get(key.rpartition(".")[0])
+
+        if any(overlay(a) is not overlay(b) for a, b in self.tied.items() if a.endswith(".weight")):
+            for config in (self.model.config, self.model.config.get_text_config()):
+                config.tie_word_embeddings = False
+            for pair in self.tied.items():
+                source = next((self.found[key] for key in pair if key in self.found), None)
+                for key in () if source is None else set(pair) - self.found.keys():
+                    self.found[key] = source
+                    self.routes.groups.append({key: source})
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Under the names that the model's own `save_pretrained` would give them."""
+        new = [[key] for key in self.copied if key not in self.found and self.tied.get(key) not in self.found]
+        for keys in [*self.routes.groups, *new]:
+            merged = {key: self._merged(key) for key in keys}
+            for key, tensor in merged.items():
+                if isinstance(self.expected[key], torch.nn.Parameter):
+                    check_finite(f"The merged {key}", tensor)
+            for key, tensor in revert_weight_conversion(self.model, merged).items():
+                yield (
+                    key,
+                    tensor if tensor._base is None else tensor.clone(memory_format=torch.contiguous_format),
+                )
+
+    def _merged(self, key: str) -> Tensor:
+        site = self.sites.get(key)
+        dtype = planned_dtype(self.model._get_dtype_plan(self.model.config.dtype), key, self.expected[key])
+        if key in self.copied:
+            return self.copied[key].to(dtype, copy=True)
+        if site is not None and (key in self.formats or site.name in self.built.linear):
+            return self._merged_site(site, self.found[key], dtype)
+        tensor = read_dense(site, self.found[key], dtype, "cpu")
+        if tensor.shape != self.shapes[key]:
+            mean = sum(part.float().sum(0) for part in tensor.split(4096)) / len(tensor)
+            tensor = torch.cat(
+                [tensor, mean.to(dtype).expand(self.shapes[key][0] - len(tensor), *mean.shape)]
+            )
+        path, _, name = key.rpartition(".")
+        if isinstance(rows := self.built.overlays.get(path), TokenRows) and name == "weight":
+            tensor[list(rows.ids)] = rows.token_rows.to(dtype)
+        return tensor
+
+    def _merged_site(self, site: Site, source: Source, dtype: torch.dtype) -> Tensor:
+        adapter = self.built.linear.get(site.name)
+        updates = [] if adapter is None else [all_factors(adapter)]
+        fmt = None if source.is_quantized() else self.formats.get(site.key)
+        read = site_rows(site, source).row_reader(self.staging)
+        matrix = torch.empty(site.matrix, dtype=dtype, device="cpu")
+        width = matrix.shape[1]
+        for start, stop in row_chunks(range(len(matrix)), width):
+            rows = read(start, stop).to(dtype)
+            if fmt is not None:
+                rows = kernels.decode(kernels.encode(rows, fmt), fmt, width, dtype)
+            matrix[start:stop] = add_deltas(rows, start, updates)
+        return as_stored(matrix, site.stored_shape, site.transposed).detach()
+
+
+def _check_output(base: str, adapter: Path, output: Path, overwrite: bool) -> None:
+    for role, folder in (("base", Path(base)), ("adapter", adapter)):
+        if output.resolve() == folder.resolve():
+            raise ConfigError(f"The output {output} is the {role}'s own folder. Choose another.")
+    if (output / CONFIG_FILE).exists():
+        raise ConfigError(f"{output} holds an adapter, which transformers would apply again. Choose another.")
+    occupied = output.is_dir() and any(not f.name.startswith(".") and f.exists() for f in output.iterdir())
+    if occupied and not overwrite:
+        raise ConfigError(
+            f"{output} exists and is not empty. Pass overwrite=True (--overwrite) to replace it."
+        )
+
+
+def _copy_companions(base: str, adapter: Path, output: Path, patterns: tuple[str, ...]) -> None:
+    """The tokenizer and its kin. The adapter's are the ones that training used."""
+    if not os.path.isdir(base):
+        from huggingface_hub import snapshot_download
+
+        base = snapshot_download(base, allow_patterns=list(patterns))
+    for folder in (Path(base), adapter):
+        for file in {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}:
+            shutil.copyfile(file, output / file.name)
+
+
+def _configure(config: Any, notes: dict[str, Any]) -> None:
+    if notes.get("id2label"):
+        config.id2label = {int(i): label for i, label in notes["id2label"].items()}
+        config.label2id = {label: i for i, label in config.id2label.items()}
+    if notes.get("pad_token_id") is not None:
+        config.pad_token_id = config.get_text_config().pad_token_id = notes["pad_token_id"]
+
+
+@torch.no_grad()
+def merge_and_overwrite_lora(
+    base: PathLike,
+    adapter: PathLike,
+    output: PathLike,
+    *,
+    weights: Literal["dequantized", "original"] = "dequantized",
+    overwrite: bool = False,
+    max_shard_size: int | str = "2GB",
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write `base` (a folder or hub id) plus a LoRA or PVeRA `adapter` as a standard checkpoint.
+
+    Memory is bounded by one output file. The output appears whole or not at all.
+
+    Args:
+        weights: "dequantized" merges into the values that training saw, which gives the trained model's
+            logits. "original" merges into the base as it is stored.
+        overwrite: Replace the model in a folder that is not empty.
+    """
+    if weights not in ("dequantized", "original"):
+        raise ConfigError(f"weights={weights!r}, but it must be 'dequantized' or 'original'.")
+    base, output, limit = os.fspath(base), Path(output), parse_size(max_shard_size)
+    stored = StoredAdapter(adapter)
+    _check_output(base, stored.folder, output, overwrite)
+    check_config_file(base)
+    config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+    quantization = take_quantization(config)
+    paths, metadata = resolve_files(base, config)
+    _configure(config, stored.notes)
+    dtype = _DTYPES.get(str(stored.notes.get("dtype"))) if weights == "dequantized" else None
+    model = skeleton(config, dtype, stored.notes.get("model_class"), trust_remote_code)
+    with WeightFiles(paths) as files:
+        routes = route_checkpoint(
+            model, files.sources, get_model_conversion_mapping(model), quantization, metadata
+        )
+        if weights == "original" and any(source.is_quantized() for source in routes.sources().values()):
+            raise ConfigError(f"weights='original' needs an unquantized base, and {base} is quantized.")
+        merger = _Merger(model, routes, stored, weights == "dequantized")
+        with replacing(output, "config.json", lambda file: bool(_WEIGHT_FILE.fullmatch(file.name))) as new:
+            _write_weights(new, merger.tensors(), limit)
+            _copy_companions(base, stored.folder, new, _COMPANIONS + ("*.py",) * trust_remote_code)
+            model.config.architectures = [type(model).__name__]
+            model.config.save_pretrained(new)
+            if stored.notes.get("pad_token_id") is not None and (new / "generation_config.json").exists():
+                generation = read_json(new / "generation_config.json")
+                write_json(
+                    new / "generation_config.json",
+                    generation | {"pad_token_id": stored.notes["pad_token_id"]},
+                )
+    return output
+
+
+def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]], limit: int) -> None:
+    weight_map = write_shards(folder, "model", tensors, limit)
+    files = sorted(set(weight_map.values()))
+    if len(files) == 1:
+        (folder / files[0]).rename(folder / "model.safetensors")
+        return
+    names = {file: file.replace(".safetensors", f"-of-{len(files):05d}.safetensors") for file in files}
+    size = sum((folder / file).rename(folder / name).stat().st_size for file, name in names.items())
+    index = {"metadata": {"total_size": size}, "weight_map": {key: names[f] for key, f in weight_map.items()}}
+    write_json(folder / "model.safetensors.index.json", index)

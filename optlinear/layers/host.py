@@ -1,0 +1,100 @@
+"""What every module that carries adapters has in common, and how a model's own modules gain it."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+
+
+class AdapterHost(nn.Module):
+    """A module with named adapters.
+
+    Attributes:
+        selected: Its adapters that `set_adapter` switched on.
+        merged: For each merged adapter, what undoes the merge.
+        active: The adapters that `forward` applies.
+    """
+
+    adapters: nn.ModuleDict
+    selected: tuple[str, ...] = ()
+    active: tuple[str, ...] = ()
+    disabled = False
+    merged: dict[str, Any]
+    original_class: Any = None
+
+    def start_hosting(self) -> None:
+        self.adapters = nn.ModuleDict()
+        self.merged = {}
+
+    def stop_hosting(self, original_class: type) -> None:
+        del self.adapters
+        for name in ("selected", "active", "disabled", "merged"):
+            vars(self).pop(name, None)
+        self.__class__ = original_class  # type: ignore[assignment]
+
+    def select(self, names: Sequence[str]) -> None:
+        self.selected = tuple(name for name in names if name in self.adapters)
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.active = () if self.disabled else tuple(n for n in self.selected if n not in self.merged)
+
+    def active_adapters(self) -> list[Any]:
+        adapters = self._modules["adapters"]._modules  # type: ignore[union-attr]
+        return [adapters[name] for name in self.active]
+
+    def excuse_absent_adapters(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Let a strict load of a plain model's weights pass: adapters that it lacks keep their values."""
+        prefix += "adapters."
+        if not any(key.startswith(prefix) for key in state_dict):
+            state_dict.update(self.adapters.state_dict(prefix=prefix))
+
+
+def plain_modules(model: nn.Module) -> dict[str, Any]:
+    """Modules by the names that the plain model has: without adapters, and without torch's wrappers."""
+    found: dict[str, Any] = {}
+    adapters: set[int] = set()
+    for name, module in model.named_modules():
+        if isinstance(module, AdapterHost):
+            adapters.update(map(id, module.adapters.modules()))
+        if id(module) not in adapters:
+            found[".".join(part for part in name.split(".") if part not in _WRAPPERS)] = module
+    return found
+
+
+def hosts(model: nn.Module) -> Iterator[tuple[str, AdapterHost]]:
+    return (
+        (name, module) for name, module in plain_modules(model).items() if isinstance(module, AdapterHost)
+    )
+
+
+def named_adapters(model: nn.Module, kind: Any = nn.Module) -> Iterator[tuple[str, AdapterHost, str, Any]]:
+    """`(module path, host, adapter name, adapter)` for each adapter of class `kind`."""
+    for path, host in hosts(model):
+        yield from ((path, host, n, a) for n, a in host.adapters.items() if isinstance(a, kind))
+
+
+def adapter_names(model: nn.Module) -> list[str]:
+    return list(dict.fromkeys(name for _, _, name, _ in named_adapters(model)))
+
+
+def selected_names(model: nn.Module) -> list[str]:
+    return list(dict.fromkeys(name for _, host in hosts(model) for name in host.selected))
+
+
+@cache
+def extended_class(mixin: type, original: type, *beneath: type) -> type:
+    """`original` with `mixin` over it, and `beneath` between it and torch's own class."""
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (mixin, original, *beneath), self.__getstate__()
+
+    bases = (mixin, *(() if any(issubclass(b, original) for b in beneath) else (original,)), *beneath)
+    return type(original.__name__, bases, {"__reduce_ex__": reduce, "original_class": original})
+
+
+def _blank(*classes: type) -> Any:
+    return object.__new__(extended_class(*classes))

@@ -1,0 +1,193 @@
+"""`OptimizedLinear`: a frozen weight plus adapters."""
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optlinear.config import Settings
+from optlinear.errors import ConfigError, StateError
+from optlinear.foreign import make_settings
+from optlinear.layers.fresh import fresh_adapters
+from optlinear.layers.frozen import FrozenHost, draw_seed, format_for, from_first_rank, loftq_start
+from optlinear.layers.host import extended_class
+from optlinear.layers.pending import ReplayedParameters
+from optlinear.weight import ranks
+from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.matmul import check_input, linear
+from optlinear.weight.placement import Placement, default_device, shard_count
+from optlinear.weight.view import WeightView, refuse_write
+
+
+class OptimizedLinear(FrozenHost, nn.Linear):
+    """`y = x @ W.T + bias + adapters(x)`, where `W` is frozen, and may be quantized, sharded and offloaded.
+
+    With neither config it is an ordinary trainable linear layer, as in `deepspeed.linear`.
+
+    Args:
+        lora_config: A `LoRAConfig` or `PVeRAConfig`. With `delay_lora_init` the layer waits for `init_lora`.
+        device: By default this rank's accelerator, else the CPU.
+        linear_cls: A subclass of `nn.Linear` whose initialisation and `forward` the layer keeps.
+
+    Attributes:
+        waiting: The settings that `init_lora` will apply, or None once the layer is ready.
+    """
+
+    waiting: Settings | None = None
+    has_own_forward = False
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        bias: bool = False,
+        lora_config: Any = None,
+        quantization_config: Any = None,
+        device: Any = None,
+        dtype: torch.dtype = torch.bfloat16,
+        linear_cls: type[nn.Linear] = nn.Linear,
+    ) -> None:
+        if not (isinstance(linear_cls, type) and issubclass(linear_cls, nn.Linear)):
+            raise ConfigError(f"linear_cls={linear_cls!r}, but it must be nn.Linear or a subclass of it.")
+        settings = make_settings(lora_config, quantization_config, device=device)
+        if linear_cls is not nn.Linear:
+            self._extend(linear_cls)
+        linear_cls.__init__(
+            self, input_dim, output_dim, bias=bias, device=settings.device or default_device(), dtype=dtype
+        )
+        self.start_hosting()
+        if settings.freezes:
+            self.waiting = settings
+            if settings.adapter is None or not settings.adapter.delay_lora_init:
+                self.init_lora()
+
+    def _extend(self, original: type) -> None:
+        self.__class__ = extended_class(OptimizedLinear, original)  # type: ignore[assignment]
+        self.has_own_forward = original.forward is not nn.Linear.forward  # type: ignore[attr-defined]
+
+    @classmethod
+    def adopt(cls, module: Any) -> "OptimizedLinear":
+        """Turn a linear layer or a `Conv1D` into this class in place, so that references and hooks survive."""
+        if isinstance(module, OptimizedLinear):
+            return module
+        original = type(module)
+        if original is not nn.Linear and isinstance(module, nn.Linear):
+            cls._extend(module, original)  # type: ignore[arg-type]
+        else:
+            if original is not nn.Linear:
+                module.in_features, module.out_features = module.weight.shape
+            module.__class__ = cls
+            module.original_class = original
+        module.start_hosting()
+        return module
+
+    def wait(self, settings: Settings, rng_state: Tensor) -> None:
+        """Wait for `init_lora`. `rng_state` is the CPU generator's state before the weight was drawn."""
+        self.waiting = settings
+        if self.weight.device.type == "cpu":
+            self._parameters = ReplayedParameters(self._parameters, rng_state)
+
+    def hold(self, base: FrozenWeight, stored_shape: Any, transposed: bool) -> None:
+        self._parameters = {"bias": dict.get(self._parameters, "bias")}
+        self.waiting = None
+        super().hold(base, stored_shape, transposed)
+
+    def release(self, weight: nn.Parameter) -> None:
+        """Become the plain module again, with `weight` in that module's layout."""
+        original = self.original_class or nn.Linear
+        self._parameters = {"weight": weight, "bias": dict.get(self._parameters, "bias")}
+        for name in ("base", "waiting", "stored_shape", "transposed", "has_own_forward", "original_class"):
+            vars(self).pop(name, None)
+        self.stop_hosting(original)
+
+    def init_lora(self) -> None:
+        """Freeze and pack this one layer, and give it its adapter. A second call changes nothing."""
+        settings = self.waiting
+        if settings is None:
+            return
+        dense = self.weight
+        device = settings.device or dense.device
+        shard_count(settings.sharding, ranks.world_size())
+        if settings.sharding != 1:
+            ranks.start(device)
+        facts = settings.facts() | {"shape": repr(tuple(dense.shape))}
+        with ranks.together("OptimizedLinear", facts, draw_seed()) as task, torch.no_grad():
+            placement = Placement.create(settings, device)
+            shape, fmt = (self.out_features, self.in_features), format_for(settings, dense.dtype)
+            base = FrozenWeight("OptimizedLinear.weight", shape, fmt, dense.dtype, device, placement)
+            rows = from_first_rank(dense, device)
+            base.fill(lambda start, stop: rows[start:stop])
+            start = loftq_start(base, lambda start, stop: rows[start:stop], settings, "")
+            if self.bias is not None:
+                self.bias = nn.Parameter(from_first_rank(self.bias, device).to(device), requires_grad=False)
+        self.hold(base, shape, False)
+        if settings.adapter is not None:
+            seed = None if device.type == "meta" else task.seed
+            made = fresh_adapters(settings.adapter, {"": (1, *shape)}, base.dtype, seed, {"": start})
+            self.adapters["default"] = made[""].to(device).train(self.training)
+            self.select(["default"])
+
+    def forward(self, input: Tensor) -> Tensor:
+        base = self.base
+        if base is None:
+            return self._unpacked_forward(input)
+        adapters = self.active_adapters()
+        if self.has_own_forward:
+            y = self.original_class.forward(self, input)
+        elif adapters:
+            check_input(input, base)
+            y = adapters.pop(0)(input, base, self.bias)
+        else:
+            y = linear(input, base, self.bias, not self.training)
+        for adapter in adapters:
+            y = y + adapter(input)
+        return y
+
+    def _unpacked_forward(self, x: Tensor) -> Tensor:
+        if self.waiting is not None:
+            raise StateError(
+                f"This {self.in_features} -> {self.out_features} layer is not ready: it was built inside "
+                "Init, or with delay_lora_init=True. Call optlinear.init_lora(model) before running it."
+            )
+        return (self.original_class or nn.Linear).forward(self, x)
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        if self.base is not None:
+            return WeightView.of(self.base, None if self.has_own_forward else self._warn_of_bypass)
+        if "weight" not in self._parameters:
+            raise AttributeError("weight")
+        return self._parameters["weight"]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and self.base is not None:
+            refuse_write(self.base.name)
+        super().__setattr__(name, value)
+
+    def _warn_of_bypass(self) -> None:
+        """For the reads that `selection` could not see in the model's source."""
+        frame: Any = sys._getframe() if self.active else None
+        while frame is not None and frame.f_code.co_name != "forward":
+            frame = frame.f_back
+        if frame is not None and isinstance(frame.f_locals.get("self"), nn.Module):
+            warnings.warn(
+                f"{type(frame.f_locals['self']).__name__}.forward reads {self.base and self.base.name} "
+                "directly, which leaves that layer's adapter out. Call the layer, or do not target it.",
+                stacklevel=2,
+            )
+
+    def full_weight(self) -> Tensor:
+        """The dense base, `[out, in]`, without adapters. With a sharded base every rank must call this."""
+        return self.weight.detach().clone() if self.base is None else self.base.dense()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.base is not None and prefix + "weight" in state_dict:
+            self.load_dense(prefix + "weight", state_dict.pop(prefix + "weight"), errors=args[-1])
+            self.excuse_absent_adapters(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        held = "" if self.base is None else f", format={self.base.format.name}"
+        return super().extra_repr() + held

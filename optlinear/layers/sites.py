@@ -1,0 +1,104 @@
+"""The places in a model where a matrix can be frozen and adapted, whether or not it has been yet."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from optlinear.layers.experts import FusedExperts, adopt_experts, expert_layout
+from optlinear.layers.frozen import FrozenHost
+from optlinear.layers.host import plain_modules
+from optlinear.layers.linear import OptimizedLinear
+from optlinear.layers.pending import peek_parameters
+from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.partitioned import full_shape
+
+
+@dataclass(frozen=True)
+class Site:
+    """A linear layer, or one fused parameter of an experts module.
+
+    Attributes:
+        path: The module's dotted name.
+        stored_shape: As in a plain state dict: `[out, in]`, `[experts, out, in]`, or `transposed`.
+    """
+
+    path: str
+    module: Any
+    parameter: str
+    stored_shape: tuple[int, ...]
+    transposed: bool
+    dtype: torch.dtype
+
+    @property
+    def is_experts(self) -> bool:
+        return len(self.stored_shape) == 3
+
+    @property
+    def key(self) -> str:
+        return f"{self.path}.{self.parameter}" if self.path else self.parameter
+
+    @property
+    def name(self) -> str:
+        """What targets are matched against."""
+        return self.key if self.is_experts else self.path
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """`(experts, out, in)`, with one expert for a linear layer."""
+        *stack, first, second = self.stored_shape
+        return (stack or [1])[0], *((second, first) if self.transposed else (first, second))
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        experts, out_features, in_features = self.shape
+        return experts * out_features, in_features
+
+    @property
+    def host(self) -> Any:
+        """The module that holds the frozen weight, or None if this site is dense."""
+        if isinstance(self.module, FusedExperts):
+            return self.module.projections._modules.get(self.parameter)
+        return self.module if isinstance(self.module, FrozenHost) and self.module.base is not None else None
+
+    def install(self, base: FrozenWeight) -> None:
+        """Replace the dense parameter with `base`."""
+        if self.is_experts:
+            host: FrozenHost = adopt_experts(self.module, self.parameter)
+        else:
+            host = OptimizedLinear.adopt(self.module)
+        host.hold(base, self.stored_shape, self.transposed)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def _frozen_site(path: str, module: nn.Module, parameter: str, host: Any) -> Site:
+    return Site(path, module, parameter, host.stored_shape, host.transposed, host.base.dtype)
+
+
+def find_sites(model: nn.Module) -> list[Site]:
+    sites = []
+    for path, module in plain_modules(model).items():
+        if isinstance(module, FusedExperts):
+            sites += [_frozen_site(path, module, name, host) for name, host in module.projections.items()]
+        elif isinstance(module, OptimizedLinear) and module.base is not None:
+            sites.append(_frozen_site(path, module, "weight", module))
+        else:
+            own = peek_parameters(module)
+            if (isinstance(module, nn.Linear) or _is_conv1d(module)) and "weight" in own:
+                names, transposed = ("weight",), _is_conv1d(module)
+            elif layout := expert_layout(module):
+                _, names, transposed = layout  # type: ignore[assignment]
+            else:
+                continue
+            sites += [
+                Site(path, module, n, tuple(full_shape(own[n])), transposed, own[n].dtype) for n in names
+            ]
+    return sites
+
+
+def frozen_weights(model: nn.Module) -> list[FrozenWeight]:
+    return [m.base for m in model.modules() if isinstance(m, FrozenHost) and m.base is not None]

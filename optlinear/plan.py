@@ -1,0 +1,275 @@
+"""What a run will need on each rank, from a config alone."""
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from optlinear.config import PVeRAConfig, QuantizationConfig, Settings, Sharding, check_int
+from optlinear.errors import ConfigError
+from optlinear.foreign import make_settings
+from optlinear.formats import Format, dense_format
+from optlinear.layers.frozen import format_for
+from optlinear.layers.host import plain_modules
+from optlinear.layers.sites import Site
+from optlinear.selection.decision import Decision, copied_modules, decide
+from optlinear.selection.structure import block_of, find_blocks
+from optlinear.sizes import format_size, format_table, parse_size
+from optlinear.training.loss import chunk_rows
+from optlinear.weight.frozen import CHUNK_ELEMENTS
+from optlinear.weight.placement import rows_per_shard, shard_count
+
+# The share of a device's memory that is not lost to the runtime and to fragmentation.
+USABLE = 0.9
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Bytes on the fullest rank. Prints as a table.
+
+    Attributes:
+        base_bytes: The packed frozen weights, of which `offloaded_bytes` are off the device.
+        activation_bytes: An estimate; the other sizes are exact.
+        gather_traffic_bytes, gradient_traffic_bytes: Received in one forward and backward pass.
+    """
+
+    model: str
+    format: str
+    world_size: int
+    shards: int
+    zero_stage: int
+    offload_ratio: float
+    tokens: int
+    gradient_checkpointing: bool
+    total_parameters: int
+    trainable_parameters: int
+    base_bytes: int
+    offloaded_bytes: int
+    dense_bytes: int
+    adapter_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    gather_buffer_bytes: int
+    activation_bytes: int
+    host_bytes: int
+    gather_traffic_bytes: int
+    gradient_traffic_bytes: int
+
+    @property
+    def resident_bytes(self) -> int:
+        """On the device after loading."""
+        return self.base_bytes - self.offloaded_bytes + self.dense_bytes + self.adapter_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        """On the device while training."""
+        training = (
+            self.gradient_bytes + self.optimizer_bytes + self.gather_buffer_bytes + self.activation_bytes
+        )
+        return self.resident_bytes + training
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {
+            "resident_bytes": self.resident_bytes,
+            "total_bytes": self.total_bytes,
+        }
+
+    def __repr__(self) -> str:
+        checkpointing = "with" if self.gradient_checkpointing else "without"
+        rows = {
+            "Packed base": self.base_bytes - self.offloaded_bytes,
+            "Dense rest": self.dense_bytes,
+            "Adapters": self.adapter_bytes,
+            "Gradients and optimizer (AdamW)": self.gradient_bytes + self.optimizer_bytes,
+            "Gather buffers": self.gather_buffer_bytes,
+            f"Activations (estimate, {self.tokens} tokens, {checkpointing} checkpointing)": self.activation_bytes,
+            "Total on the device": self.total_bytes,
+            "Host memory": self.host_bytes,
+            "Traffic per step: base": self.gather_traffic_bytes,
+            "Traffic per step: gradients": self.gradient_traffic_bytes,
+        }
+        title = (
+            f"{self.model}: {self.total_parameters:,} parameters, {self.trainable_parameters:,} trainable\n"
+            f"{self.format} base in {self.shards} shard(s) on {self.world_size} rank(s), ZeRO stage {self.zero_stage}"
+        )
+        return f"{title}\n\n" + format_table(
+            [("Per rank", "Size"), *((k, format_size(v)) for k, v in rows.items())]
+        )
+
+
+class Planner:
+    """Builds the model on meta once, and prices any settings against it."""
+
+    def __init__(
+        self,
+        model_or_config: Any,
+        settings: Settings,
+        world_size: int = 1,
+        *,
+        dtype: torch.dtype | None = None,
+        batch_size: int = 1,
+        seq_len: int = 2048,
+        gradient_checkpointing: bool = True,
+        zero_stage: int = 0,
+        trust_remote_code: bool = False,
+    ) -> None:
+        from optlinear.hf.building import skeleton
+        from optlinear.hf.configs import read_config
+        from optlinear.hf.loading import take_quantization, task_heads
+
+        self.settings, self.checkpointing = settings, gradient_checkpointing
+        self.world_size = check_int("world_size", world_size, 1)
+        self.zero_stage = check_int("zero_stage", zero_stage, 0, 3)
+        self.tokens = check_int("batch_size", batch_size, 1) * check_int("seq_len", seq_len, 1)
+        config = read_config(model_or_config, trust_remote_code)
+        self.stored = take_quantization(config)
+        live = isinstance(model_or_config, nn.Module)
+        self.dtype = dtype or (model_or_config.dtype if live else config.dtype) or torch.bfloat16
+        self.model = skeleton(
+            config, self.dtype, type(model_or_config).__name__ if live else None, trust_remote_code
+        )
+        self.decision: Decision = decide(self.model, settings, task_heads(self.model))
+
+    def _format(self, site: Site, settings: Settings) -> Format:
+        method, width = (self.stored or {}).get("quant_method"), site.matrix[1]
+        if self.stored is None:
+            return format_for(settings, site.dtype)
+        if method == "optlinear":
+            raise ConfigError("A packed base's sizes are those of its files. Plan from the original config.")
+        if method == "fp8":
+            return Format("fp8", (self.stored.get("weight_block_size") or (0, width))[1], torch.float32)
+        return (
+            format_for(settings, site.dtype)
+            if site.is_experts
+            else Format("nf4", math.gcd(width, 64), torch.float32)
+        )
+
+    def _adapter_bytes(self) -> tuple[int, int, int]:
+        """Trainable parameters, their bytes, and the bytes of PVeRA's shared pair."""
+        config, targets = self.settings.adapter, self.decision.targets
+        if config is None:
+            return 0, 0, 0
+        shared = 0
+        if isinstance(config, PVeRAConfig):
+            count = sum(2 * config.r + site.shape[1] for site in targets)
+            shared = 4 * config.r * (2 * max(s.shape[2] for s in targets) + max(s.shape[1] for s in targets))
+        else:
+            count = sum(config.rank_for(s.name) * s.shape[0] * (s.shape[1] + s.shape[2]) for s in targets)
+        modules = plain_modules(self.model)
+        paths = copied_modules(self.model, config, self.decision.task_heads)
+        copies = [p for path in paths for p in modules[path].parameters(recurse=False)]
+        return count + sum(p.numel() for p in copies), 4 * count + sum(p.nbytes for p in copies), shared
+
+    def _activation_bytes(self) -> int:
+        """A block keeps about each projection's input and output, and its norms' inputs in fp32."""
+        text, blocks = self.model.config.get_text_config(), find_blocks(self.model)
+        chosen = getattr(text, "num_experts_per_tok", None) or 1
+        hidden = self.model.get_input_embeddings().weight.shape[1]
+        widths: dict[str | None, float] = defaultdict(lambda: 8.0 * hidden)
+        for site in self.decision.frozen:
+            width = (site.shape[1] + site.shape[2]) * (chosen if site.is_experts else 1)
+            widths[block_of(site.path, blocks)] += width * self.dtype.itemsize
+        if self.checkpointing:
+            # Every block's input, and one block's activations with their gradients.
+            per_token = len(widths) * hidden * self.dtype.itemsize + 2 * max(widths.values(), default=0)
+        else:
+            per_token = sum(widths.values())
+        vocabulary = getattr(text, "vocab_size", 1)
+        return round(self.tokens * per_token) + 16 * min(self.tokens, chunk_rows(vocabulary)) * vocabulary
+
+    def price(self, settings: Settings) -> Plan:
+        world, stage, frozen = self.world_size, self.zero_stage, self.decision.frozen
+        shards = shard_count(settings.sharding, world)
+        ratio = settings.adapter.offload_ratio if settings.adapter is not None else 0.0
+        formats = [self._format(site, settings) for site in frozen]
+        own = [
+            (rows_per_shard(s.matrix[0], shards), f.row_bytes(s.matrix[1]))
+            for s, f in zip(frozen, formats, strict=True)
+        ]
+        base = sum(rows * size for rows, size in own)
+        offloaded = sum(round(rows * ratio) * size for rows, size in own)
+        largest = max((rows * size * shards for rows, size in own), default=0)
+        parameters = list(self.model.parameters())
+        dense = sum(p.nbytes for p in parameters) - sum(
+            math.prod(s.matrix) * s.dtype.itemsize for s in frozen
+        )
+        trainable, adapter, shared = self._adapter_bytes()
+        in_files = settings.adapter is not None and settings.adapter.offload_dir is not None
+
+        def split(count: int, from_stage: int) -> int:
+            return -(-count // world) if stage >= from_stage else count
+
+        return Plan(
+            model=self.model.config.name_or_path or type(self.model).__name__,
+            format=(formats[0] if formats else dense_format(self.dtype)).name,
+            world_size=world,
+            shards=shards,
+            zero_stage=stage,
+            offload_ratio=ratio,
+            tokens=self.tokens,
+            gradient_checkpointing=self.checkpointing,
+            total_parameters=sum(p.numel() for p in parameters) + trainable,
+            trainable_parameters=trainable,
+            base_bytes=base,
+            offloaded_bytes=offloaded,
+            dense_bytes=split(dense, 3),
+            adapter_bytes=split(adapter, 3) + shared,
+            gradient_bytes=split(adapter, 2),
+            # Two moments, and under ZeRO an fp32 master copy.
+            optimizer_bytes=split((12 if stage else 8) * trainable, 1),
+            gather_buffer_bytes=2 * largest if shards > 1 or ratio else 0,
+            activation_bytes=self._activation_bytes(),
+            host_bytes=(0 if in_files else offloaded) + 4 * CHUNK_ELEMENTS,
+            gather_traffic_bytes=(3 if self.checkpointing else 2) * (shards - 1) * base,
+            gradient_traffic_bytes=2 * adapter * (world - 1) // world,
+        )
+
+    def fitting(self, memory: int | str) -> list[Plan]:
+        """For each format, the least sharding, and then the least offload, that fits in `memory`."""
+        limit, found = USABLE * parse_size(memory), []
+        divisors = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0]
+        adapter = self.settings.adapter
+        ratios = (0.0, 0.25, 0.5, 0.75, 1.0) if adapter is not None else (0.0,)
+        for name in (None,) if self.stored else (None, "fp12", "int8", "fp8", "fp6", "nf4"):
+            for ratio, shards in itertools.product(ratios, divisors):
+                placed = adapter and dataclasses.replace(
+                    adapter, offload=ratio > 0, offload_ratio=ratio, offload_dir=None
+                )
+                quant = None if name is None else QuantizationConfig(format=name)
+                option = self.price(
+                    dataclasses.replace(self.settings, adapter=placed, quant=quant, sharding=shards)
+                )
+                if option.total_bytes <= limit:
+                    found.append(option)
+                    break
+        return found
+
+
+def plan(
+    model_or_config: Any,
+    lora_config: Any = None,
+    quant_config: Any = None,
+    world_size: int = 1,
+    *,
+    base_weight_sharding: Sharding | None = None,
+    skip_modules: Iterable[str] = (),
+    **options: Any,
+) -> Plan:
+    """Per-rank memory and traffic for a model, config, config file, folder or hub id. Reads no weights.
+
+    The base is sharded as `lora_config` or `base_weight_sharding` says, and with neither over all ranks.
+
+    Args:
+        options: `dtype`, `batch_size` (1), `seq_len` (2048), `gradient_checkpointing` (True), `zero_stage`
+            (0) and `trust_remote_code`.
+    """
+    if lora_config is None and base_weight_sharding is None:
+        base_weight_sharding = "auto"
+    settings = make_settings(lora_config, quant_config, skip_modules, base_weight_sharding)
+    return Planner(model_or_config, settings, world_size, **options).price(settings)

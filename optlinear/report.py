@@ -1,0 +1,137 @@
+"""What `Init` did to a model."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import nn
+
+from optlinear import kernels
+from optlinear.layers.host import adapter_names, hosts, selected_names
+from optlinear.layers.sites import find_sites, frozen_weights
+from optlinear.layers.state import ModelState, find_state, unwrap
+from optlinear.sizes import format_size, format_table
+from optlinear.weight.partitioned import full_shape
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`format` is None for a dense module. `note` says why it is dense, or why it has no adapter."""
+
+    name: str
+    format: str | None
+    adapters: tuple[str, ...]
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table. Byte counts are this rank's; parameter counts are the whole model's.
+
+    Attributes:
+        base_bytes: The packed frozen weights, of which `offloaded_bytes` are off the device.
+        token_changes: None if no tokenizer was given.
+    """
+
+    layers: tuple[Layer, ...]
+    base_bytes: int
+    offloaded_bytes: int
+    dense_bytes: int
+    adapter_bytes: int
+    trainable_parameters: int
+    total_parameters: int
+    shards: int
+    kernel: str
+    adapters: tuple[str, ...]
+    active_adapters: tuple[str, ...]
+    token_changes: tuple[str, ...] | None
+
+    @property
+    def quantized(self) -> list[str]:
+        return [layer.name for layer in self.layers if layer.format not in (None, "dense")]
+
+    @property
+    def adapted(self) -> list[str]:
+        return [layer.name for layer in self.layers if layer.adapters]
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        return {layer.name: layer.note for layer in self.layers if layer.format is None}
+
+    @property
+    def trainable_share(self) -> float:
+        return self.trainable_parameters / max(1, self.total_parameters)
+
+    def __repr__(self) -> str:
+        held = {None: "skipped", "dense": "frozen, unquantized"}
+        groups = Counter(
+            (re.sub(r"\b\d+\b", "*", layer.name), held.get(layer.format, f"quantized, {layer.format}"))
+            + (", ".join(layer.adapters) or "-", layer.note)
+            for layer in self.layers
+        )
+        rows = [(name, count, *rest) for (name, *rest), count in groups.items()]
+        placed = f", 1/{self.shards} of the whole" * (self.shards > 1)
+        placed += f", {format_size(self.offloaded_bytes)} offloaded" * (self.offloaded_bytes > 0)
+        if self.token_changes is None:
+            tokens: tuple[str, ...] = ("not checked: no tokenizer was given",)
+        else:
+            tokens = self.token_changes or ("checked, nothing to change",)
+        summary = [
+            ("Packed base", format_size(self.base_bytes) + placed),
+            ("Dense rest", format_size(self.dense_bytes)),
+            (
+                "Adapters",
+                f"{format_size(self.adapter_bytes)}, active: {', '.join(self.active_adapters) or 'none'}",
+            ),
+            (
+                "Trainable",
+                f"{self.trainable_parameters:,} of {self.total_parameters:,} ({self.trainable_share:.2%})",
+            ),
+            ("Kernel", self.kernel),
+            *(("" if line else "Tokens", change) for line, change in enumerate(tokens)),
+        ]
+        return (
+            format_table([("Layer", "Count", "Base", "Adapters", "Why"), *rows])
+            + "\n\n"
+            + format_table(summary)
+        )
+
+
+def _held_bytes(tensor: nn.Parameter) -> int:
+    local = getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor))
+    return local.numel() * local.element_size()
+
+
+def report(model: nn.Module) -> Report:
+    """What was quantized, adapted and skipped, and why; bytes held; the kernel; and token repairs."""
+    model = unwrap(model)
+    state = find_state(model) or ModelState()
+    layers = tuple(
+        Layer(site.name, None, (), state.dense.get(site.name, "not frozen"))
+        if site.host is None
+        else Layer(
+            site.name,
+            site.host.base.format.name,
+            tuple(site.host.adapters),
+            state.unadapted.get(site.name, ""),
+        )
+        for site in find_sites(model)
+    )
+    weights, parameters = frozen_weights(model), list(model.parameters())
+    owned = {id(p) for _, host in hosts(model) for p in host.adapters.parameters()}
+    device = next((item.device for item in (*weights, *parameters)), None)
+    return Report(
+        layers=layers,
+        base_bytes=sum(weight.nbytes for weight in weights),
+        offloaded_bytes=sum(weight.offloaded.nbytes for weight in weights),
+        dense_bytes=sum(_held_bytes(p) for p in parameters if id(p) not in owned),
+        adapter_bytes=sum(_held_bytes(p) for p in parameters if id(p) in owned),
+        trainable_parameters=sum(full_shape(p).numel() for p in parameters if p.requires_grad),
+        total_parameters=sum(full_shape(p).numel() for p in parameters)
+        + sum(w.rows * w.width for w in weights),
+        shards=max((weight.placement.shards for weight in weights), default=1),
+        kernel="none" if device is None or device.type == "meta" else kernels.describe(device),
+        adapters=tuple(adapter_names(model)),
+        active_adapters=tuple(selected_names(model)),
+        token_changes=None if state.token_changes is None else tuple(state.token_changes),
+    )

@@ -1,0 +1,158 @@
+"""Choosing layers by where they are: vision or language, attention or MLP."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from optlinear.config import AdapterConfig, check_names
+from optlinear.errors import ConfigError
+from optlinear.layers.sites import Site, find_sites
+from optlinear.layers.state import state_of, unwrap
+from optlinear.log import logger
+from optlinear.selection.direct_reads import DirectReads
+from optlinear.selection.names import has_segments
+from optlinear.selection.sensitive import sensitive_sites
+from optlinear.selection.structure import block_of, find_blocks
+
+VISION_TAGS = ("vision", "image", "visual", "patch")
+LANGUAGE_TAGS = ("language", "text")
+ATTENTION_TAGS = ("self_attn", "attention", "attn")
+MLP_TAGS = ("mlp", "feed_forward", "ffn", "dense")
+
+
+def _tagged(name: str, tags: Iterable[str]) -> bool:
+    return any(tag.lower() in name.lower() for tag in tags)
+
+
+@dataclass(frozen=True)
+class Regions:
+    vision: bool
+    language: bool
+    attention: bool
+    mlp: bool
+    vision_tags: Sequence[str] = VISION_TAGS
+    language_tags: Sequence[str] = LANGUAGE_TAGS
+    attention_tags: Sequence[str] = ATTENTION_TAGS
+    mlp_tags: Sequence[str] = MLP_TAGS
+
+    @classmethod
+    def of(cls, config: AdapterConfig) -> "Regions":
+        return cls(
+            config.finetune_vision_layers,
+            config.finetune_language_layers,
+            config.finetune_attention_modules,
+            config.finetune_mlp_modules,
+        )
+
+    def filter(self, candidates: Sequence[Site], everything: Sequence[Site]) -> list[Site]:
+        """Where no layer carries the language (or MLP) tag, all that is not vision (attention) counts."""
+
+        def side(name: str, first: Sequence[str], second: Sequence[str], want: tuple[bool, bool]) -> bool:
+            if all(want) or _tagged(name, first):
+                return want[0]
+            return want[1] and (_tagged(name, second) or not tagged_somewhere[id(second)])
+
+        tagged_somewhere = {
+            id(second): any(_tagged(s.name, second) and not _tagged(s.name, first) for s in everything)
+            for first, second in (
+                (self.vision_tags, self.language_tags),
+                (self.attention_tags, self.mlp_tags),
+            )
+        }
+        kept = [
+            site
+            for site in candidates
+            if side(site.name, self.vision_tags, self.language_tags, (self.vision, self.language))
+            and side(site.name, self.attention_tags, self.mlp_tags, (self.attention, self.mlp))
+        ]
+        if not kept:
+            raise ConfigError(
+                f"No layer is selected with finetune_vision_layers={self.vision}, finetune_language_layers="
+                f"{self.language}, finetune_attention_modules={self.attention} and finetune_mlp_modules="
+                f"{self.mlp}. Candidates were: {', '.join(site.name for site in candidates[:4]) or 'none'}."
+            )
+        return kept
+
+
+def get_peft_regex(
+    model: nn.Module,
+    finetune_vision_layers: bool = True,
+    finetune_language_layers: bool = True,
+    finetune_attention_modules: bool = True,
+    finetune_mlp_modules: bool = True,
+    target_modules: Iterable[str] | None = None,
+    vision_tags: Iterable[str] = VISION_TAGS,
+    language_tags: Iterable[str] = LANGUAGE_TAGS,
+    attention_tags: Iterable[str] = ATTENTION_TAGS,
+    mlp_tags: Iterable[str] = MLP_TAGS,
+) -> str:
+    """A regex for our `target_mods` and PEFT's `target_modules` alike. Tags are parts of module names.
+
+    Sensitive modules are left out, as are heads and projectors: names that occur once, outside the blocks.
+
+    Raises:
+        ConfigError: Nothing is selected.
+    """
+    model = unwrap(model)
+    sites = [site for site in find_sites(model) if not site.is_experts]
+    state = state_of(model)
+    dense = sensitive_sites(model, sites) | ({} if state is None else state.dense)
+    reads, blocks = DirectReads(model), find_blocks(model)
+    uses = Counter(site.path.rpartition(".")[2] for site in sites)
+    candidates = [
+        site
+        for site in sites
+        if site.name not in dense
+        and reads.reader(site) is None
+        and (uses[site.path.rpartition(".")[2]] > 1 or block_of(site.path, blocks))
+    ]
+    if target_modules is not None:
+        wanted = check_names("target_modules", target_modules)
+        for entry in wanted:
+            if not any(has_segments(site.name, entry) for site in candidates):
+                raise ConfigError(
+                    f"target_modules {entry!r} matches no layer. The model has: {sorted(uses)}."
+                )
+        candidates = [site for site in candidates if any(has_segments(site.name, e) for e in wanted)]
+    switches = (
+        finetune_vision_layers,
+        finetune_language_layers,
+        finetune_attention_modules,
+        finetune_mlp_modules,
+    )
+    tags = [check_names("tags", tags) for tags in (vision_tags, language_tags, attention_tags, mlp_tags)]
+    chosen = Regions(*switches, *tags).filter(candidates, sites)
+    return _regex_for({site.name for site in chosen}, [name for name, _ in model.named_modules()])
+
+
+def _regex_for(chosen: set[str], everything: Sequence[str]) -> str:
+    """Layer numbers become `\\d+` wherever that selects nothing more."""
+
+    def general(name: str) -> str:
+        return r"\.".join(r"\d+" if part.isdigit() else re.escape(part) for part in name.split("."))
+
+    too_wide = {general(name) for name in everything if name not in chosen}
+    return "|".join(sorted({re.escape(n) if general(n) in too_wide else general(n) for n in chosen}))
+
+
+def get_lora_layer_modules() -> tuple[tuple[type, str, str], ...]:
+    """`(class, module name, class name)` for each of PEFT's LoRA linear classes that can be imported."""
+    import peft.tuners.lora as package
+
+    found = []
+    for entry in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        try:
+            module = importlib.import_module(entry.name)
+        except ImportError as error:
+            logger.debug("%s needs a library that is not installed: %s", entry.name, error)
+            continue
+        for name, value in inspect.getmembers(module, inspect.isclass):
+            if "Linear" in name and value.__module__ == entry.name and issubclass(value, package.LoraLayer):
+                found.append((value, entry.name, name))
+    return tuple(found)

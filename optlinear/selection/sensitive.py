@@ -1,0 +1,144 @@
+"""The modules that stay dense and get no adapter, each with its reason."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from optlinear.layers.host import plain_modules
+from optlinear.layers.linear import OptimizedLinear
+from optlinear.layers.pending import peek_parameters
+from optlinear.layers.sites import Site
+from optlinear.selection.direct_reads import DirectReads
+from optlinear.selection.names import ancestors, first_match
+from optlinear.selection.structure import block_of, find_blocks, is_transformers_model
+
+SKIP_QUANTIZATION_MODULES = [
+    "lm_head",
+    "multi_modal_projector",
+    "merger",
+    "modality_projection",
+    "router",
+    "mlp.gate",
+    "block_sparse_moe.gate",
+    "mamba",
+]
+
+_ROUTER_CLASS = re.compile(r"Router|Gating$|(Moe|MoE|TopK|Topk)Gate")
+_ROUTER_NAME = re.compile(r"(.*_)?(gate|gating|wg)")
+_PROJECTOR_NAME = re.compile(r"merger|projector|connector|(^|[._])heads?($|\.)")
+
+
+class _Judge:
+    def __init__(self, model: nn.Module, skip_modules: Iterable[str], trained: Iterable[str]) -> None:
+        self.modules = plain_modules(model)
+        self.skip_modules, self.trained = tuple(skip_modules), tuple(trained)
+        self.blocks = find_blocks(model)
+        self.reads = DirectReads(model)
+        self.users = Counter(id(p) for m in self.modules.values() for p in peek_parameters(m).values())
+        models: dict[str, Any] = {p: m for p, m in self.modules.items() if is_transformers_model(m)}
+        self.models = models
+        self.heads = {id(head) for m in models.values() if (head := _output_embedding(m)) is not None}
+        self.tied = {
+            f"{path}.{key}" if path else key
+            for path, m in models.items()
+            for pair in getattr(m, "all_tied_weights_keys", {}).items()
+            for key in pair
+        }
+        self.fp32 = {
+            name
+            for m in models.values()
+            for names in (m._keep_in_fp32_modules, m._keep_in_fp32_modules_strict)
+            for name in names or ()
+        }
+
+    def reason(self, site: Site) -> str | None:
+        # Fused parameters of one module are held alike, so they are judged by the module's path.
+        for patterns, why in (
+            (self.skip_modules, "in skip_modules"),
+            (self.trained, "trained whole, in modules_to_save"),
+            (SKIP_QUANTIZATION_MODULES, "in SKIP_QUANTIZATION_MODULES"),
+            (self.fp32, "in the model's _keep_in_fp32_modules"),
+        ):
+            if (pattern := first_match(site.path, patterns)) is not None:
+                return f"{pattern} is {why}"
+        if id(site.module) in self.heads:
+            return "output embedding"
+        weight = peek_parameters(site.module).get(site.parameter)
+        if site.key in self.tied or (weight is not None and self.users[id(weight)] > 1):
+            return "tied weight"
+        if 0 in site.stored_shape:
+            return "empty"
+        return None if site.is_experts else self._by_structure(site) or self._by_class(site)
+
+    def _by_structure(self, site: Site) -> str | None:
+        above = [self.modules[path] for path in ancestors(site.path)]
+        if any(_is_mamba_mixer(module) for module in above):
+            return "part of a Mamba mixer"
+        leaf = site.path.rpartition(".")[2]
+        beside_experts = bool(above) and any("expert" in name for name in above[-1]._modules)
+        if (
+            "router" in site.path
+            or (beside_experts and _ROUTER_NAME.fullmatch(leaf))
+            or any(_ROUTER_CLASS.search(type(module).__name__) for module in (*above[1:], site.module))
+        ):
+            return "router"
+        if any(path in self.models for path in ancestors(site.path)):
+            if block_of(site.path, self.blocks) is None or _PROJECTOR_NAME.search(site.path):
+                return "head or projector, outside the repeated blocks"
+        return None
+
+    def _by_class(self, site: Site) -> str | None:
+        if site.host is not None:
+            return None
+        if site.transposed:
+            # A packed Conv1D shows its weight as [out, in], which such a reader would not expect.
+            return self.reads.reader(site)
+        if set(peek_parameters(site.module)) - {"weight", "bias"} or not _computes_plain_linear(site.module):
+            return f"{type(site.module).__name__} is more than a linear map"
+        return None
+
+
+def _output_embedding(model: Any) -> nn.Module | None:
+    try:
+        return model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _is_mamba_mixer(module: nn.Module) -> bool:
+    return {"A_log", "D"} <= module._parameters.keys() or bool(
+        re.search("Mamba.*Mixer", type(module).__name__)
+    )
+
+
+@torch.no_grad()
+def _computes_plain_linear(module: Any) -> bool:
+    """Run a small twin of a subclass. Only on a plain `x @ W.T + b` can an adapter be added and merged."""
+    if isinstance(module, OptimizedLinear) or type(module).forward is nn.Linear.forward:
+        return True
+    values = torch.arange(64, dtype=torch.float32, device="cpu").sin() * 40
+    weight, x, bias = values[:24].view(4, 6), values[24:60].view(2, 3, 6), values[60:]
+    bias = None if module.bias is None else bias
+    twin = copy.copy(module)
+    twin._parameters = {"weight": weight, "bias": bias}
+    twin.training, twin.out_features, twin.in_features = False, 4, 6
+    try:
+        return not module._modules and torch.allclose(
+            twin.forward(x), nn.functional.linear(x, weight, bias), rtol=1e-4, atol=1e-2
+        )
+    except Exception:
+        # Whatever it needs beyond a weight and a bias, a plain linear map does not.
+        return False
+
+
+def sensitive_sites(
+    model: nn.Module, sites: Sequence[Site], skip_modules: Iterable[str] = (), trained: Iterable[str] = ()
+) -> dict[str, str]:
+    """The reason for each site, by name, that must stay dense."""
+    judge = _Judge(model, skip_modules, trained)
+    return {site.name: reason for site in sites if (reason := judge.reason(site)) is not None}

@@ -1,0 +1,67 @@
+"""Making gradients reach adapters through checkpointed blocks whose inputs are frozen."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optlinear.layers.state import unwrap
+from optlinear.selection.structure import is_transformers_model
+
+_INPUT_LAYERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def _tracked(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Reentrant checkpointing records nothing unless a positional input needs a gradient."""
+    floats = [i for i, value in enumerate(values) if isinstance(value, Tensor) and value.is_floating_point()]
+    if not floats or any(values[i].requires_grad for i in floats):
+        return values
+    # Through an addition, because the model may go on to write to it, which a leaf forbids.
+    start = values[floats[0]] + values[floats[0]].new_zeros((), requires_grad=True)
+    return (*values[: floats[0]], start, *values[floats[0] + 1 :])
+
+
+def _is_recording(module: nn.Module) -> bool:
+    return module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+def _before_block(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if getattr(module, "gradient_checkpointing", True) and _is_recording(module):
+        return _tracked(args) if any(p.requires_grad for p in module.parameters()) else None
+    return None
+
+
+def _after_input_layer(module: nn.Module, args: Any, output: Any) -> Any:
+    return _tracked((output,))[0] if _is_recording(module) else None
+
+
+def remove_checkpointing_hooks(model: nn.Module) -> None:
+    for module in model.modules():
+        remove_hooks(module, _before_block, _after_input_layer)
+
+
+def has_hook(module: nn.Module, hook: Any) -> bool:
+    return hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+
+
+def remove_hooks(module: nn.Module, *hooks: Any) -> None:
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            del table[key]
+
+
+def requires_grad_for_gradient_checkpointing(model: nn.Module) -> None:
+    """Make gradients reach every adapter behind frozen inputs, in both reentrant modes. Idempotent.
+
+    A transformers block is hooked itself, and only acts while its checkpointing is on. In other models
+    the blocks are unknown, so the inputs are hooked: the model's own, embeddings and convolutions.
+    """
+    model = unwrap(model)
+    switchable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]
+    known = bool(switchable) or any(map(is_transformers_model, model.modules()))
+    for module in switchable if known else [model]:
+        if not has_hook(module, _before_block):
+            module.register_forward_pre_hook(_before_block)
+    for module in () if known else model.modules():
+        if isinstance(module, _INPUT_LAYERS) and not has_hook(module, _after_input_layer):
+            module.register_forward_hook(_after_input_layer)

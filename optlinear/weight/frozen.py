@@ -1,0 +1,206 @@
+"""A frozen matrix: this rank's packed rows, and the products with the whole.
+
+It is a plain object, not a parameter or a buffer: engines broadcast, partition, cast and checkpoint
+those, and each of these silently destroys bytes that differ by rank.
+"""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from optlinear import kernels
+from optlinear.errors import NonFiniteError, UnsupportedError
+from optlinear.formats import FLOAT_DTYPES, Format
+from optlinear.weight.placement import Placement, rows_per_shard
+from optlinear.weight.spill import SpilledRows
+
+CHUNK_ELEMENTS = 1 << 21
+
+# Returns rows [start, stop) of a matrix. The result may be overwritten by the next call.
+RowReader = Callable[[int, int], Tensor]
+
+
+def row_chunks(rows: range, width: int) -> Iterator[tuple[int, int]]:
+    step = max(1, CHUNK_ELEMENTS // max(1, width))
+    for start in range(rows.start, rows.stop, step):
+        yield start, min(start + step, rows.stop)
+
+
+def check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise UnsupportedError(
+            f"{name} would be {dtype}, but a frozen weight is bfloat16, float16 or float32."
+        )
+
+
+class FrozenWeight:
+    """A `[rows, width]` matrix in `format`. Fused experts are stacked along the rows.
+
+    Attributes:
+        dtype: What the values decode to. Casting the model changes this, never the bytes.
+        own: The rows that this rank holds; the first are `resident`, the rest `offloaded`.
+        tag: Identifies the weight to the other ranks.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        format: Format,
+        dtype: torch.dtype,
+        device: torch.device,
+        placement: Placement,
+    ) -> None:
+        check_dtype(name, dtype)
+        self.name, self.format, self.dtype, self.placement = name, format, dtype, placement
+        self.rows, self.width = shape
+        self.row_bytes = format.row_bytes(self.width)
+        self.own = placement.own_rows(self.rows)
+        self.version = 0
+        self.is_whole = placement.shards == 1 and placement.offload_ratio == 0
+        self.gather_bytes = rows_per_shard(self.rows, placement.shards) * placement.shards * self.row_bytes
+        identity = f"{name}/{shape}/{format.spec}/{placement.serial}".encode()
+        self.tag = int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())
+        away = round(len(self.own) * placement.offload_ratio)
+        self.resident = torch.empty(len(self.own) - away, self.row_bytes, dtype=torch.uint8, device=device)
+        self.offloaded: Tensor | SpilledRows
+        if placement.spill is not None:
+            self.offloaded = SpilledRows(placement.spill, away, self.row_bytes)
+        else:
+            host, pin = "meta" if device.type == "meta" else "cpu", device.type == "cuda" and away > 0
+            self.offloaded = torch.empty(away, self.row_bytes, dtype=torch.uint8, device=host, pin_memory=pin)
+        placement.gatherer.register(self)
+
+    @property
+    def device(self) -> torch.device:
+        return self.resident.device
+
+    @property
+    def nbytes(self) -> int:
+        """The packed bytes that this rank holds, offloaded or not."""
+        return len(self.own) * self.row_bytes
+
+    def handle(self) -> "weakref.ref[FrozenWeight]":
+        return weakref.ref(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.placement.gatherer.register(self)
+        self._pin()
+
+    def follow(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Take the device and dtype that `Module._apply` gives a parameter."""
+        probe = convert(torch.empty(0, dtype=self.dtype, device=self.device))
+        check_dtype(self.name, probe.dtype)
+        self.dtype = probe.dtype
+        if probe.device != self.device:
+            self.resident = self.resident.to(probe.device)
+            self.version += 1
+            self._pin()
+
+    def _pin(self) -> None:
+        if self.device.type == "cuda" and isinstance(self.offloaded, Tensor) and len(self.offloaded):
+            self.offloaded = self.offloaded.pin_memory()
+
+    # Writing
+
+    def encode(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        try:
+            return kernels.encode(rows.to(self.device, self.dtype).contiguous(), self.format, out)
+        except NonFiniteError:
+            raise NonFiniteError(f"{self.name} holds NaN or infinite values as {self.dtype}.") from None
+
+    def fill(self, read: RowReader) -> None:
+        """Encode this rank's rows, a few megabytes at a time."""
+        for start, stop in row_chunks(self.own, self.width):
+            first, last = start - self.own.start, stop - self.own.start
+            if last <= len(self.resident):
+                self.encode(read(start, stop), self.resident[first:last])
+            else:
+                self.write_own(first, self.encode(read(start, stop)))
+        self.version += 1
+
+    def fill_packed(self, read: RowReader) -> None:
+        for start, stop in row_chunks(self.own, self.width):
+            self.write_own(start - self.own.start, read(start, stop))
+
+    def write_own(self, start: int, packed: Tensor) -> None:
+        near, far_start = self._split(start, len(packed))
+        self.resident[start : start + near] = packed[:near]
+        if isinstance(self.offloaded, SpilledRows):
+            self.offloaded.write(far_start, packed[near:])
+        elif near < len(packed):
+            self.offloaded[far_start : far_start + len(packed) - near] = packed[near:]
+        self.version += 1
+
+    # Reading
+
+    def _split(self, start: int, count: int) -> tuple[int, int]:
+        """Of `count` own rows from `start`: how many are resident, and where the rest begin."""
+        held = len(self.resident)
+        return max(0, min(count, held - start)), max(0, start - held)
+
+    def read_own(self, start: int, out: Tensor, non_blocking: bool = False) -> Tensor:
+        near, far_start = self._split(start, len(out))
+        out[:near] = self.resident[start : start + near]
+        if isinstance(self.offloaded, SpilledRows):
+            self.offloaded.read(far_start, out[near:])
+        elif near < len(out):
+            out[near:].copy_(self.offloaded[far_start : far_start + len(out) - near], non_blocking)
+        return out
+
+    def own_packed(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """Own rows `[start, stop)`, counted from this rank's first. Do not write to the result."""
+        stop = len(self.own) if stop is None else stop
+        if stop <= len(self.resident):
+            return self.resident[start:stop]
+        return self.read_own(start, self.resident.new_empty(stop - start, self.row_bytes))
+
+    def expect(self) -> None:
+        if isinstance(self.offloaded, SpilledRows):
+            self.offloaded.expect()
+
+    def packed(self, for_gradient: bool = False) -> Tensor:
+        """All rows, valid until the next weight is fetched. Every rank must call this."""
+        return self.resident if self.is_whole else _fetch(self, for_gradient)
+
+    def decode(self, packed: Tensor) -> Tensor:
+        return kernels.decode(packed, self.format, self.width, self.dtype)
+
+    def dense(self) -> Tensor:
+        """A new dense copy of the whole matrix. Every rank must call this."""
+        return self.decode(self.resident if self.is_whole else _fetch(self, False, predict=False))
+
+    # Products, with no autograd
+
+    def matmul(self, x: Tensor, packed: Tensor) -> Tensor:
+        return kernels.matmul(x, packed, self.format, self.width, self.dtype)
+
+    def matmul_backward(self, grad: Tensor, packed: Tensor) -> Tensor:
+        return kernels.matmul_backward(grad, packed, self.format, self.width, self.dtype)
+
+    def product(self, x: Tensor, wide: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
+        """`x @ W.T + bias` in the dtype of `wide`, which is `x` in the fastest dtype.
+
+        With `exact`, an unquantized weight gives the plain model's result bit for bit.
+        """
+        packed = self.packed()
+        if self.format.is_dense and x.dtype == self.dtype == self.format.scale_dtype:
+            if exact or wide.dtype == x.dtype:
+                bias = None if bias is None else bias.to(x.dtype)
+                return F.linear(x, packed.view(x.dtype), bias).to(wide.dtype)
+        y = self.matmul(wide, packed)
+        return y if bias is None else y.add_(bias)
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        return self.matmul_backward(grad, self.packed(for_gradient=True))
+
+
+@torch.compiler.disable
+def _fetch(weight: FrozenWeight, for_gradient: bool, predict: bool = True) -> Tensor:
+    return weight.placement.gatherer.fetch(weight, for_gradient, predict)

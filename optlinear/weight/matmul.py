@@ -1,0 +1,112 @@
+"""Differentiable products with a frozen weight. Backward gathers and decodes again; nothing is saved."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optlinear import kernels
+from optlinear.weight.frozen import FrozenWeight
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in the dtype in which this device multiplies fastest."""
+    return x.to(kernels.compute_dtype(x.device, x.dtype))
+
+
+def run(function: Any, x: Tensor, *args: Any) -> Any:
+    """Apply an autograd function to `x` as a matrix, under autocast's dtype but outside autocast.
+
+    `function.compute(x, *args)` is its forward with nothing saved, which is cheaper to call.
+    """
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        x = x.to(torch.get_autocast_dtype(device))
+        with torch.autocast(device, enabled=False):
+            return run(function, x, *args)
+    x = x.reshape(-1, x.shape[-1])
+    return function.apply(x, *args) if torch.is_grad_enabled() else function.compute(x, *args)
+
+
+def outside_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For `backward` methods, which a caller may run inside an autocast block."""
+
+    def wrapper(ctx: Any, *grads: Any) -> Any:
+        device = next(grad for grad in grads if grad is not None).device.type
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return backward(ctx, *grads)
+        with torch.autocast(device, enabled=False):
+            return backward(ctx, *grads)
+
+    return wrapper
+
+
+def bias_gradient(grad: Tensor, needed: bool) -> Tensor | None:
+    return grad.sum(0) if needed else None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def compute(x: Tensor, weight: FrozenWeight, bias: Tensor | None, exact: bool) -> Tensor:
+        return weight.product(x, widen(x), bias, exact).to(x.dtype)
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: FrozenWeight, bias: Tensor | None, exact: bool) -> Tensor:
+        ctx.weight = weight
+        return _Linear.compute(x, weight, bias, exact)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    @outside_autocast
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wide = widen(grad)
+        grad_x = ctx.weight.input_gradient(wide).to(grad.dtype) if ctx.needs_input_grad[0] else None
+        return grad_x, None, bias_gradient(wide, ctx.needs_input_grad[2]), None
+
+
+def check_input(x: Tensor, weight: FrozenWeight) -> None:
+    if x.dim() == 0 or x.shape[-1] != weight.width or not x.is_floating_point():
+        raise RuntimeError(
+            f"{weight.name} takes floating-point inputs of width {weight.width}, but got {x.dtype} of "
+            f"shape {tuple(x.shape)}."
+        )
+
+
+def linear(x: Tensor, weight: FrozenWeight, bias: Tensor | None = None, exact: bool = True) -> Tensor:
+    """`x @ weight.T + bias`."""
+    check_input(x, weight)
+    return run(_Linear, x, weight, bias, exact).view(*x.shape[:-1], weight.rows)
+
+
+def _by_expert(product: Any, x: Tensor, packed: Tensor, counts: Sequence[int], width: int) -> Tensor:
+    pairs = zip(x.split(list(counts)), packed.chunk(len(counts)), strict=True)
+    parts = [product(widen(rows), matrix).to(x.dtype) for rows, matrix in pairs if len(rows)]
+    return torch.cat(parts) if parts else x.new_empty(0, width)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    # All experts are fetched whatever the routing, so ranks that route differently stay in step.
+
+    @staticmethod
+    def compute(x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:
+        return _by_expert(weight.matmul, x, weight.packed(), counts, weight.rows // len(counts))
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:
+        ctx.weight, ctx.counts = weight, counts
+        return _GroupedLinear.compute(x, weight, counts)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    @outside_autocast
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight = ctx.weight
+        packed = weight.packed(for_gradient=True)
+        return _by_expert(weight.matmul_backward, grad, packed, ctx.counts, weight.width), None, None
+
+
+def grouped_linear(x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:
+    """Rows of `x` are sorted by expert, `counts[e]` of them for expert `e`. Idle experts are not decoded."""
+    check_input(x, weight)
+    return run(_GroupedLinear, x, weight, counts)

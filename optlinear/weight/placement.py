@@ -1,0 +1,97 @@
+"""Where a model's frozen rows live: on which ranks, and on the device, in host memory or in a file."""
+
+import itertools
+import os
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from optlinear.config import Settings, Sharding
+from optlinear.errors import ConfigError, StateError
+from optlinear.weight import ranks
+from optlinear.weight.gather import Gatherer
+from optlinear.weight.spill import SpillFile
+
+_groups: WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = WeakKeyDictionary()
+_serials = itertools.count(1)
+
+
+def default_device() -> torch.device:
+    """This rank's accelerator, else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def shard_count(sharding: Sharding, world_size: int) -> int:
+    if sharding == "auto":
+        return world_size
+    if world_size % sharding:
+        divisors = ", ".join(str(n) for n in range(1, world_size + 1) if world_size % n == 0)
+        raise ConfigError(
+            f"base_weight_sharding={sharding}, but this launch has {world_size} "
+            f"process{'es' if world_size > 1 else ''}. Use a divisor of the world size ({divisors}), or "
+            f"launch with `torchrun --nproc-per-node {sharding}`."
+        )
+    return sharding
+
+
+def rows_per_shard(rows: int, shards: int) -> int:
+    return -(-rows // shards)
+
+
+@dataclass(eq=False)
+class Placement:
+    """One model's share of ranks and memory, with the buffers that its layers gather into."""
+
+    shards: int = 1
+    index: int = 0
+    offload_ratio: float = 0.0
+    spill: SpillFile | None = None
+    gatherer: Gatherer = field(default_factory=Gatherer)
+    serial: int = 0
+
+    @classmethod
+    def create(cls, settings: Settings, device: torch.device) -> "Placement":
+        """All ranks must call this together when the base is sharded."""
+        shards = shard_count(settings.sharding, ranks.world_size())
+        placement = cls(shards, ranks.rank() % shards)
+        if shards > 1:
+            placement.gatherer = Gatherer(*_process_groups(shards))
+            # Tells two models with the same layer names apart. Sharded loads count alike on all ranks.
+            placement.serial = next(_serials)
+        if settings.adapter is not None and settings.adapter.offload:
+            placement.offload_ratio = settings.adapter.offload_ratio
+            if settings.adapter.offload_dir is not None and device.type != "meta":
+                placement.spill = SpillFile(settings.adapter.offload_dir)
+        return placement
+
+    def own_rows(self, rows: int) -> range:
+        step = rows_per_shard(rows, self.shards)
+        return range(min(self.index * step, rows), min((self.index + 1) * step, rows))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Placement":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.shards > 1:
+            raise StateError(
+                f"This rank holds 1/{self.shards} of the base, so a pickle of it would be no model. Use "
+                "save_adapter and save_base on all ranks."
+            )
+        return Placement, (1, 0, self.offload_ratio)
+
+
+def _process_groups(shards: int) -> tuple[Any, Any]:
+    """This rank's group for packed bytes, and a CPU group that checks which layer comes next."""
+    known = _groups.setdefault(dist.group.WORLD, {})
+    if shards not in known:
+        limit = timedelta(seconds=ranks.timeout())
+        data, _ = dist.new_subgroups(shards, timeout=limit)
+        control = None if ranks.is_simulated() else dist.new_subgroups(shards, limit, "gloo")[0]
+        known[shards] = data, control
+    return known[shards]

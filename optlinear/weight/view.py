@@ -1,0 +1,140 @@
+"""What `layer.weight` returns: a read-only tensor with the logical shape, and no storage of its own."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from optlinear.errors import StateError
+from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.matmul import linear
+
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+_TRANSPOSES = (Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t)  # type: ignore[attr-defined]
+_ALIASES = (Tensor.data.__get__, Tensor.detach, Tensor.contiguous)  # type: ignore[attr-defined]
+_NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
+
+
+def refuse_write(name: str) -> NoReturn:
+    raise StateError(
+        f"{name} is frozen and packed, so it cannot be written to or trained. To replace it use "
+        "load_state_dict. To merge an adapter use optlinear.merge_adapters, merge_and_dequantize_lora or "
+        "merge_and_overwrite_lora."
+    )
+
+
+class WeightView(Tensor):
+    """`F.linear(x, w)` and `x @ w.T` use the packed bytes. Any other read decodes a temporary copy.
+
+    Views and slices are `WeightView`s too, so that a write through one raises and is not lost.
+    """
+
+    base: FrozenWeight
+    produce: Callable[[], Tensor]
+    on_read: Callable[[], None] | None
+    # False for the matrix itself, True for its transpose, None for any other view.
+    flipped: bool | None
+    _is_param = True
+    _is_hf_initialized = True
+
+    @staticmethod
+    def __new__(
+        cls: type["WeightView"],
+        base: FrozenWeight,
+        like: Tensor,
+        produce: Callable[[], Tensor],
+        flipped: bool | None = None,
+        on_read: Callable[[], None] | None = None,
+    ) -> "WeightView":
+        view = Tensor._make_wrapper_subclass(
+            cls, like.shape, strides=like.stride(), dtype=like.dtype, device=base.device
+        )
+        view.base, view.produce, view.flipped, view.on_read = base, produce, flipped, on_read
+        return view
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def of(cls, base: FrozenWeight, on_read: Callable[[], None] | None = None) -> "WeightView":
+        like = torch.empty(base.rows, base.width, dtype=base.dtype, device="meta")
+        return cls(base, like, base.dense, False, on_read)
+
+    def read(self) -> Tensor:
+        if self.on_read is not None:
+            self.on_read()
+        return self.produce()
+
+    def _meta(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
+
+    def _derive(self, view: Callable[[Tensor], Tensor], flipped: bool | None = None) -> "WeightView":
+        return WeightView(self.base, view(self._meta()), lambda: view(self.produce()), flipped, self.on_read)
+
+    def _times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.on_read is not None:
+            self.on_read()
+        return linear(x, self.base, bias)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"WeightView({self.base.name}, {tuple(self.shape)}, {self.dtype}, {self.base.format.name})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.read()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear:
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            if isinstance(given["weight"], cls) and given["weight"].flipped is False:
+                return given["weight"]._times(given["input"], given.get("bias"))
+        if func in _MATMULS and not kwargs and isinstance(args[1], cls) and args[1].flipped:
+            return args[1]._times(args[0])
+        first = args[0] if args else None
+        if isinstance(first, cls):
+            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                refuse_write(first.base.name)
+            if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+                if [*args[1:], *kwargs.values(), True][0]:
+                    refuse_write(first.base.name)
+            if func in _ALIASES and (func is not Tensor.contiguous or first.flipped is False):
+                return first
+            swaps = func in (Tensor.transpose, torch.transpose) and len(args) == 3 and (args[1] - args[2]) % 2
+            if first.flipped is not None and (func in _TRANSPOSES or swaps):
+                return first._derive(Tensor.t, not first.flipped)
+            if func in _NEED_STORAGE:
+                return func(first.read(), *args[1:], **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        for position, parameter in enumerate(func._schema.arguments):
+            if parameter.alias_info is not None and parameter.alias_info.is_write:
+                value = args[position] if position < len(args) else kwargs.get(parameter.name)
+                for written in tree_leaves(value):
+                    if isinstance(written, cls):
+                        refuse_write(written.base.name)
+        if func.is_view and isinstance(args[0], cls):
+            # Views that need a copy, such as a cast, are composites and arrive here in inference mode.
+            parts = func.decompose(*args, **kwargs)
+            if parts is not NotImplemented:
+                return parts
+            return _lazy_view(args[0], lambda tensor: func(tensor, *args[1:], **kwargs))
+        args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _lazy_view(source: WeightView, view: Callable[[Tensor], Any]) -> Any:
+    shaped = view(source._meta())
+    if isinstance(shaped, Tensor):
+        return source._derive(view)
+    return [source._derive(lambda tensor, i=i: view(tensor)[i]) for i in range(len(shaped))]  # type: ignore[misc]
