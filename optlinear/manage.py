@@ -135,6 +135,7 @@ def load_adapter(model: nn.Module, path: PathLike, name: str = "default") -> Non
             postinit.attach(site, name, built.linear[site.name])
         for module_path, adapter in built.overlays.items():
             overlay(modules[module_path], name, adapter)
+    stored.apply_pad(model)
     postinit.activate(model, selected)
     postinit.refresh(model)
 

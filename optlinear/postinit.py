@@ -96,10 +96,17 @@ def refresh(model: nn.Module) -> None:
     """Bring the model's hooks and methods in line with its adapters."""
     if next(named_adapters(model, PVeRA), None) is not None:
         install_kl_hooks(model)
-    if is_transformers_model(model) and frozen_weights(model):
+    _install_methods(model)
+
+
+def _install_methods(module: nn.Module) -> None:
+    if not is_transformers_model(module):
+        for child in module.children():
+            _install_methods(child)
+    elif frozen_weights(module):
         from optlinear.hf.methods import install_methods
 
-        install_methods(model)
+        install_methods(module)
 
 
 def warn_if_mostly_dense(model: nn.Module) -> None:

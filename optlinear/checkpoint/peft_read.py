@@ -26,9 +26,9 @@ from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors, token_tables
 from optlinear.layers.sites import Site, find_sites
 from optlinear.selection.names import ancestors, ends_with
+from optlinear.tokens import MAX_NEW_TOKENS
+from optlinear.tokens.settings import generation_configs, text_configs
 from optlinear.weight.partitioned import full_shape
-
-MAX_VOCABULARY_GROWTH = 1 << 17
 
 _MATCHING = ("exclude_modules", "layers_to_transform", "layers_pattern")
 # These only chose the first values, and left the base as it was.
@@ -75,6 +75,8 @@ class StoredAdapter:
         for start in ("init_lora_weights", "init_weights"):
             handled += [start, "eva_config"] if self.fields.get(start, True) in _HARMLESS_STARTS else []
         try:
+            for name in ("vocab_size", "pad_token_id"):
+                check_int(name, self.notes.get(name) or 0, 0)
             self.config = from_peft_fields(self.fields, handled)
             if isinstance(self.config, PVeRAConfig):
                 self.config = dataclasses.replace(self.config, kl_weight=self.notes.get("kl_weight", 0.0))
@@ -101,6 +103,12 @@ class StoredAdapter:
                 "that is not implemented."
             )
         return built
+
+    def apply_pad(self, model: Any) -> None:
+        """Give the model the pad id that training used: a classifier finds its last token by it."""
+        if (pad := self.notes.get("pad_token_id")) is not None:
+            for config in (*text_configs(model), *generation_configs(model)):
+                config.pad_token_id = pad
 
     def trained_formats(self) -> dict[str, str]:
         """The spec of each weight, by key, that was quantized in training."""
@@ -204,7 +212,8 @@ class _Reader:
         paths = {module: path for path, module in self.modules.items()}
         tied = {paths[module]: [paths[m] for m in group] for group in tables for module in group}
         indices = self._token_indices(tied)
-        built.vocab_size = self._vocab_size(tied, indices)
+        present, growth = self._growth(tied, indices)
+        built.vocab_size = present + growth if growth else None
         saved = self.stored.config.modules_to_save
         for path, module in self.modules.items():
             group = next((p for p in (*ancestors(path), path) if any(ends_with(p, s) for s in saved)), None)
@@ -214,7 +223,7 @@ class _Reader:
                     "Init's skip_modules."
                 )
             if group is not None or (path in tied and names.key(path, "weight") in self.sources):
-                rows = built.vocab_size if path in tied else None
+                rows = growth if path in tied else 0
                 parameters, buffers = (
                     {n: self.take(names.key(path, n), _grown(t, rows), t.dtype) for n, t in own.items()}
                     for own in own_tensors(module)
@@ -251,27 +260,22 @@ class _Reader:
                 indices |= dict.fromkeys(stored or paths[:1], ids)
         return indices
 
-    def _vocab_size(self, tied: dict[str, list[str]], indices: dict[str, list[int]]) -> int | None:
-        if not tied:
-            return None
-        present = min(full_shape(base_weight(self.modules[path]))[0] for path in tied)
-        tables = [self.sources.get(names.key(path, "weight")) for path in tied]
-        needs = [max(ids) + 1 for ids in indices.values()] + [t.shape[0] for t in tables if t and t.ndim]
-        try:
-            needs.append(check_int("vocab_size", self.stored.notes.get("vocab_size", 1), 1))
-        except ConfigError as error:
-            raise CheckpointError(f"{names.NOTES_FILE}: {error}") from None
-        if max(needs) > present + MAX_VOCABULARY_GROWTH:
-            raise CheckpointError(
-                f"The adapter needs {max(needs)} tokens and the model has {present}: past the limit of "
-                f"{MAX_VOCABULARY_GROWTH} new tokens."
-            )
-        return max(needs) if max(needs) > present else None
+    def _growth(self, tied: dict[str, list[str]], indices: dict[str, list[int]]) -> tuple[int, int]:
+        """The rows of the smallest token table, and how many every table must gain."""
+        rows = {path: full_shape(base_weight(self.modules[path]))[0] for path in tied}
+        present = min(rows.values(), default=0)
+        stored = {path: self.sources.get(names.key(path, "weight")) for path in tied}
+        needs = [max(ids) + 1 - rows[path] for path, ids in indices.items()]
+        needs += [table.shape[0] - rows[path] for path, table in stored.items() if table and table.ndim]
+        growth = max(0, (self.stored.notes.get("vocab_size") or 0) - present, *needs) if tied else 0
+        if growth > MAX_NEW_TOKENS:
+            raise CheckpointError(f"The adapter adds {growth} tokens, past the limit of {MAX_NEW_TOKENS}.")
+        return present, growth
 
 
-def _grown(tensor: Tensor, rows: int | None) -> tuple[int, ...]:
+def _grown(tensor: Tensor, growth: int) -> tuple[int, ...]:
     shape = tuple(full_shape(tensor))
-    return shape if rows is None or not shape else (max(rows, shape[0]), *shape[1:])
+    return (shape[0] + growth, *shape[1:]) if shape else shape
 
 
 def _with_start(stored: LoRA) -> LoRA:

@@ -20,7 +20,7 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.files import write_json
 from optlinear.errors import StateError
 from optlinear.layers.host import named_adapters, plain_modules
-from optlinear.layers.overlays import Copy, base_weight, own_tensors
+from optlinear.layers.overlays import Copy, base_weight, own_tensors, token_tables
 from optlinear.layers.sites import Site, find_sites
 from optlinear.layers.state import find_state
 from optlinear.log import warn
@@ -123,7 +123,7 @@ def _notes(model: Any, sites: Sequence[Site]) -> dict[str, Any]:
     }
     state = find_state(model)
     if state is not None and state.token_changes:
-        notes["vocab_size"] = full_shape(base_weight(model.get_input_embeddings()))[0]
+        notes["vocab_size"] = min(full_shape(base_weight(tied[0]))[0] for tied in token_tables(model))
         notes["pad_token_id"] = getattr(model.config.get_text_config(), "pad_token_id", None)
     if state is not None and state.task_heads:
         notes["id2label"] = model.config.id2label

@@ -40,7 +40,7 @@ from optlinear.layers.frozen import as_stored
 from optlinear.layers.overlays import Copy, own_tensors
 from optlinear.layers.sites import Site, find_sites
 from optlinear.sizes import parse_size
-from optlinear.tokens import resize_tables
+from optlinear.tokens.resize import resize_tables, with_mean_rows
 from optlinear.weight.frozen import row_chunks
 
 _WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-[-\w]+)?\.(safetensors|bin)(\.index\.json)?")
@@ -127,10 +127,10 @@ class _Merger:
             return self._merged_site(site, self.found[key], dtype)
         tensor = read_dense(site, self.found[key], dtype, "cpu")
         if tensor.shape != self.shapes[key]:
-            mean = sum(part.float().sum(0) for part in tensor.split(4096)) / len(tensor)
-            tensor = torch.cat(
-                [tensor, mean.to(dtype).expand(self.shapes[key][0] - len(tensor), *mean.shape)]
-            )
+            # Token tables grow in their first dimension, and BART's bias of one row in its last.
+            axis = 0 if len(tensor) != self.shapes[key][0] else -1
+            extra = self.shapes[key][axis] - tensor.shape[axis]
+            tensor = with_mean_rows(tensor.movedim(axis, 0), extra).movedim(0, axis).contiguous()
         path, _, name = key.rpartition(".")
         if isinstance(rows := self.built.overlays.get(path), TokenRows) and name == "weight":
             tensor[list(rows.ids)] = rows.token_rows.to(dtype)
@@ -175,12 +175,12 @@ def _copy_companions(base: str, adapter: Path, output: Path, patterns: tuple[str
             shutil.copyfile(file, output / file.name)
 
 
-def _configure(config: Any, notes: dict[str, Any]) -> None:
-    if notes.get("id2label"):
-        config.id2label = {int(i): label for i, label in notes["id2label"].items()}
+def _set_labels(config: Any, labels: Any) -> None:
+    try:
+        config.id2label = {int(i): label for i, label in labels.items()}
         config.label2id = {label: i for i, label in config.id2label.items()}
-    if notes.get("pad_token_id") is not None:
-        config.pad_token_id = config.get_text_config().pad_token_id = notes["pad_token_id"]
+    except (AttributeError, TypeError, ValueError):
+        raise CheckpointError(f"The adapter's id2label is damaged: {labels!r:.80}") from None
 
 
 @torch.no_grad()
@@ -212,9 +212,11 @@ def merge_and_overwrite_lora(
     config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
     quantization = take_quantization(config)
     paths, metadata = resolve_files(base, config)
-    _configure(config, stored.notes)
+    if stored.notes.get("id2label"):
+        _set_labels(config, stored.notes["id2label"])
     dtype = _DTYPES.get(str(stored.notes.get("dtype"))) if weights == "dequantized" else None
     model = skeleton(config, dtype, stored.notes.get("model_class"), trust_remote_code)
+    stored.apply_pad(model)
     with WeightFiles(paths) as files:
         routes = route_checkpoint(
             model, files.sources, get_model_conversion_mapping(model), quantization, metadata

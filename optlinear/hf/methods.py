@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from optlinear.checkpoint.saving import save_pretrained, trained_state
@@ -76,6 +77,14 @@ def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
     return embedding
 
 
+def _refuse_saving_a_part(*args: Any, **kwargs: Any) -> None:
+    raise StateError(
+        "This part's save_pretrained would leave out its packed weights. Save the whole model's adapter, or "
+        "take the part from merge_and_dequantize_lora(model)."
+    )
+
+
+_OWN_IGNORED = "_own_keys_to_ignore_on_save"
 _METHODS = {
     "save_pretrained": save_pretrained,
     "generate": _generate,
@@ -88,6 +97,10 @@ def install_methods(model: Any) -> None:
     for name, function in _METHODS.items():
         if hasattr(type(model), name):
             setattr(model, name, partial(function, model))
+    for part in model.modules():
+        if part is not model and isinstance(part, PreTrainedModel) and frozen_weights(part):
+            part.save_pretrained = _refuse_saving_a_part
+    vars(model).setdefault(_OWN_IGNORED, model._keys_to_ignore_on_save)
     # With exactly these missing from a checkpoint, Trainer resumes without a warning.
     model._keys_to_ignore_on_save = set(model.state_dict()) - set(trained_state(model))
     head = model.get_output_embeddings() if model.can_generate() else None
@@ -103,6 +116,9 @@ def install_methods(model: Any) -> None:
 
 def remove_methods(model: nn.Module) -> None:
     remove_hooks(model, _expect_loss, _expect_nothing)
+    if _OWN_IGNORED in vars(model):
+        model._keys_to_ignore_on_save = vars(model).pop(_OWN_IGNORED)
+    ours = (causal_lm_loss, head_forward, _refuse_saving_a_part, *_METHODS.values())
     for name, value in list(vars(model).items()):
-        if value is causal_lm_loss or getattr(value, "func", None) in (head_forward, *_METHODS.values()):
+        if any(getattr(value, "func", value) is function for function in ours):
             delattr(model, name)

@@ -15,7 +15,7 @@ from optlinear.adapters.base import LinearAdapter
 from optlinear.adapters.rows import TokenRows, patch_embeddings, patch_logits
 from optlinear.layers.host import AdapterHost, extended_class, named_adapters, selected_names
 from optlinear.layers.state import find_state, unwrap
-from optlinear.weight.partitioned import is_dtensor, whole
+from optlinear.weight.partitioned import full_shape, is_dtensor, whole
 
 # These read `.weight` to shard, tie or save it, and mean the registered parameter.
 _BOOKKEEPERS = (
@@ -146,7 +146,7 @@ def token_tables(model: Any) -> list[list[nn.Module]]:
     tables = [
         m for m in model.modules() if isinstance(m, nn.Embedding | nn.Linear) and "weight" in m._parameters
     ]
-    return [[m for m in tables if id(m._parameters["weight"]) == weight] for weight in weights]
+    return [tied for key in weights if (tied := [m for m in tables if id(m._parameters["weight"]) == key])]
 
 
 def attach_token_rows(model: nn.Module, name: str, ids: Iterable[int]) -> None:
@@ -156,7 +156,8 @@ def attach_token_rows(model: nn.Module, name: str, ids: Iterable[int]) -> None:
         modules = [m for m in tied if not isinstance(held[m], Copy)]
         old = next((a for a in held.values() if isinstance(a, TokenRows)), None)
         known = () if old is None else old.ids
-        new = sorted(set(ids) - set(known))
+        # The head can be shorter than the embedding.
+        new = sorted(i for i in set(ids) - set(known) if i < full_shape(base_weight(tied[0]))[0])
         if modules and new:
             values = whole(base_weight(modules[0]))[new].float()
             rows = TokenRows(

@@ -42,7 +42,7 @@ def resize_tables(model: Any, size: int) -> None:
         if vars(module).get("vocab_size") in old_sizes:
             _bump(module, "vocab_size", extra)
         if (bias := module._buffers.get("final_logits_bias")) is not None:
-            module._buffers["final_logits_bias"] = _extended(bias[0], extra)[None]
+            module._buffers["final_logits_bias"] = with_mean_rows(bias[0], extra)[None]
         # A submodel may hold a copy of its config, not the one nested in the root's.
         if hasattr(vars(module).get("config"), "get_text_config"):
             configs += nested_configs(module.config)
@@ -92,7 +92,7 @@ def _bump(holder: Any, name: str, extra: int) -> None:
         setattr(holder, name, getattr(holder, name) + extra)
 
 
-def _extended(values: Tensor, extra: int) -> Tensor:
+def with_mean_rows(values: Tensor, extra: int) -> Tensor:
     shape = (extra, *values.shape[1:])
     if values.is_meta:
         return torch.cat([values, values.new_empty(shape)])
@@ -102,7 +102,7 @@ def _extended(values: Tensor, extra: int) -> Tensor:
 
 def _grow(model: nn.Module, parameter: Any, extra: int) -> None:
     # A new parameter, since autograd and ZeRO-3 both remember the shape of the old one.
-    grown = nn.Parameter(_extended(whole(parameter), extra), requires_grad=parameter.requires_grad)
+    grown = nn.Parameter(with_mean_rows(whole(parameter), extra), requires_grad=parameter.requires_grad)
     if hasattr(parameter, "ds_id"):
         parameter.convert_to_zero_parameters([grown])
     else:
