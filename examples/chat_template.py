@@ -1,7 +1,7 @@
 """Teach a base model its Instruct sibling's chat template, without and with the token fixes.
 
 The base never trained `<|im_start|>` and `<|im_end|>`: their rows are nearly the same as those of eleven
-other unused tokens, so LoRA alone cannot single out the one that ends a reply. `Init(tokenizer=...)` resets
+other unused tokens, so LoRA alone cannot make the end of a reply likely. `Init(tokenizer=...)` resets
 the two rows and trains them.
 
     python examples/chat_template.py
@@ -37,7 +37,7 @@ def train(args: argparse.Namespace, chats: datasets.Dataset, fixes: bool) -> tup
             max_steps=args.steps,
             learning_rate=1e-3,
             per_device_train_batch_size=4,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             use_cpu=device.type == "cpu",
             bf16=dtype == torch.bfloat16,
             disable_tqdm=True,

@@ -103,7 +103,7 @@ def training_settings(args: argparse.Namespace) -> SFTConfig:
         max_length=args.max_length,
         per_device_train_batch_size=args.batch_size,
         per_device_eval_batch_size=args.batch_size,
-        gradient_checkpointing=args.gradient_checkpointing,
+        activation_checkpointing=args.gradient_checkpointing,
         deepspeed=args.deepspeed,
         use_cpu=device.type == "cpu",
         bf16=compute_dtype(device, torch.bfloat16) == torch.bfloat16,

@@ -2,7 +2,10 @@
 
 import importlib
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,6 +54,10 @@ def save_base(folder, template):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def held_out_losses(printed):
+    return [float(loss) for loss in re.search(r"loss: (\S+) before, (\S+) after", printed).groups()]
 
 
 SAVED_AS = {
@@ -137,11 +144,32 @@ def test_finetune_lowers_the_loss_and_saves_an_adapter_for_peft(example, data, t
     example("finetune").main(common + options[data])
 
     printed = capsys.readouterr().out
-    before, after = map(float, re.search(r"loss: (\S+) before, (\S+) after", printed).groups())
+    before, after = held_out_losses(printed)
     assert after < before - 0.02 and "Reloaded model:" in printed
     plain, ids = AutoModelForCausalLM.from_pretrained(base), torch.tensor([[1, 2, 3]])
     untrained = plain(ids).logits
     assert not torch.allclose(PeftModel.from_pretrained(plain, output)(ids).logits, untrained, atol=1e-3)
+
+
+def test_finetune_on_two_zero2_ranks_gives_the_one_process_losses(example, tmp_path, capsys):
+    common = ["--model", save_base(tmp_path / "base", False), "--steps", "3", "--learning-rate", "0.01"]
+    example("finetune").main([*common, "--batch-size", "8", "--output", str(tmp_path / "one")])
+    # DeepSpeed would otherwise spend minutes compiling its shared-memory collectives.
+    script = "import deepspeed, finetune; deepspeed.ops.__compatible_ops__.clear(); finetune.main()"
+    launch = "--nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "--no-python", sys.executable]
+    options = ["--batch-size", "4", "--sharding", "auto", "--deepspeed", EXAMPLES / "zero2.json"]
+    environment = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(
+        [*command, "-c", script, *common, *options, "--output", tmp_path / "two"],
+        env={**os.environ, **environment, "PYTHONPATH": f"{EXAMPLES}{os.pathsep}{EXAMPLES.parent}"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert "1/2 of the whole" in result.stdout and result.stdout.count("Reloaded model:") == 1
+    assert held_out_losses(result.stdout) == pytest.approx(held_out_losses(capsys.readouterr().out), abs=2e-3)
 
 
 def test_finetune_refuses_chats_without_a_template(example, tmp_path):
