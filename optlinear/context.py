@@ -224,9 +224,7 @@ class Init:
         with self._packing("Building a model", settings, together=not settings.local) as packing:
             config = copy.deepcopy(config)
             vars(config).pop("quantization_config", None)
-            with building.on_meta():
-                model = build(config, **kwargs)
-            building.initialize(model, packing)
+            model = building.build_in_blocks(lambda: build(config, **kwargs), packing)
             self._finish(model, packing)
         self._complete(model, settings)
         return model

@@ -175,9 +175,12 @@ class _Reader:
         prefixes, trained = names.site_prefixes(built.targets), self.stored.trained_formats()
         for site in built.targets:
             experts, out_features, in_features = site.shape
+            if flipped := names.is_flipped(site):
+                out_features, in_features = in_features, out_features
             rank = config.rank_for(site.name) * experts
             a = self.take(f"{prefixes[site.name]}.lora_A.weight", (rank, in_features))
             b = self.take(f"{prefixes[site.name]}.lora_B.weight", (out_features, rank))
+            a, b = names.flip(a, b, experts) if flipped else (a, b)
             lora = LoRA(config, site.name, a, b, experts)
             if self.stored.notes.get("loftq") and formats.get(site.key, "") == trained.get(site.key):
                 lora = _with_start(lora)

@@ -77,6 +77,10 @@ def export_adapter(model: Any, name: str, value: Value) -> AdapterFiles:
     by_prefix = {prefixes[site]: adapter for site, adapter in adapters.items()}
     if isinstance(adapters[targets[0].name], LoRA):
         _add_lora(files, adapters, prefixes, value)
+        for site in filter(names.is_flipped, targets):
+            keys = [f"{prefixes[site.name]}.lora_{half}.weight" for half in "AB"]
+            flipped = names.flip(files.tensors[keys[0]], files.tensors[keys[1]], site.shape[0])
+            files.tensors |= zip(keys, flipped, strict=True)
     else:
         _add_pvera(files, by_prefix, value)
     _add_overlays(files, model, name, value)

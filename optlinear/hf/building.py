@@ -2,15 +2,18 @@
 
 import copy
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel, initialization
 from transformers.modeling_utils import set_quantized_state
+from transformers.pytorch_utils import Conv1D
 
 from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.hf.loading import seeded_rng, set_tensor, task_heads
@@ -19,6 +22,9 @@ from optlinear.selection.decision import decide
 from optlinear.selection.names import ancestors
 from optlinear.selection.packing import Packing
 from optlinear.selection.structure import find_blocks
+
+
+_SMALL = 1 << 14
 
 
 def on_meta() -> ExitStack:
@@ -70,14 +76,26 @@ def _slots(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, dict[str
     ]
 
 
+class _LargeOnMeta(TorchFunctionMode):
+    """Large tensors are made without storage, and small ones as usual."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn):
+            shaped = func(*args, **kwargs | {"device": "meta"})
+            if shaped.dim() > 1 and shaped.numel() > _SMALL:
+                return shaped
+        return func(*args, **kwargs)
+
+
 class _Initializer:
     """Runs the model's own `_init_weights` with one part real and the rest on meta.
 
     A part is a whole block, because parents initialise their children again, and it is seeded by its name.
     """
 
-    def __init__(self, model: Any, packing: Packing) -> None:
-        self.model, self.packing = model, packing
+    def __init__(self, model: Any, packing: Packing, build: Callable[[], Any]) -> None:
+        self.model, self.packing, self.build = model, packing, build
         self.modules: dict[str, Any] = dict(model.named_modules())
         self.frozen = {site.key: site for site in packing.decision.frozen}
         self.dense: dict[str, Tensor] = {}
@@ -110,13 +128,26 @@ class _Initializer:
             return table[name].is_floating_point() and table[name].numel() and table[name].max().isnan()
 
         module = self.modules[key.rpartition(".")[0]]
-        if is_unset() and hasattr(module, "reset_parameters"):
+        if not is_unset() or key in self.model.all_tied_weights_keys:
+            return
+        # What `_init_weights` leaves alone keeps the value that its constructor gave it.
+        if hasattr(module, "reset_parameters"):
             module.reset_parameters()
-        if is_unset() and key not in self.model.all_tied_weights_keys:
+        elif isinstance(module, Conv1D):
+            table[name].copy_(getattr(Conv1D(module.nf, module.nx), name))
+        elif not (value := self._constructed[key]).is_meta:
+            table[name].copy_(value)
+        if is_unset():
             raise UnsupportedError(
-                f"{type(self.model).__name__}._init_weights does not set {key}, so it cannot be built a block "
-                "at a time. Build it outside Init, save it, and load that inside Init."
+                f"{type(self.model).__name__}._init_weights does not set {key}, so it cannot be built a "
+                "block at a time. Build it outside Init, save it, and load that inside Init."
             )
+
+    @cached_property
+    def _constructed(self) -> dict[str, Tensor]:
+        with initialization.no_init_weights(), set_quantized_state(), torch.device("cpu"), _LargeOnMeta():
+            twin = self.build()
+        return dict(twin.named_parameters(remove_duplicate=False)) | dict(twin.named_buffers(remove_duplicate=False))
 
 
 def _children_first(paths: list[str]) -> list[str]:
@@ -130,15 +161,17 @@ def _children_first(paths: list[str]) -> list[str]:
     return done + open_[::-1]
 
 
-def initialize(model: Any, packing: Packing) -> None:
-    """Give a model on meta its random weights: the same for one seed, however it is sharded."""
+def build_in_blocks(build: Callable[[], Any], packing: Packing) -> Any:
+    """The model that `build` makes, with random weights: the same for one seed, however it is sharded."""
+    with on_meta():
+        model = build()
     if packing.settings.freezes:
         packing.decision = decide(model, packing.settings, task_heads(model))
     if packing.device.type == "meta":
         for site in packing.decision.frozen:
             packing.encode_dense(site, getattr(site.module, site.parameter))
-        return
-    initializer = _Initializer(model, packing)
+        return model
+    initializer = _Initializer(model, packing, build)
     members: dict[str, list[str]] = {path: [] for path in (*find_blocks(model), "")}
     for path in initializer.modules:
         members[next((p for p in (*ancestors(path)[1:], path) if p in members), "")].append(path)
@@ -147,3 +180,4 @@ def initialize(model: Any, packing: Packing) -> None:
     for key, tensor in initializer.dense.items():
         set_tensor(model, key, tensor)
     model.tie_weights()
+    return model

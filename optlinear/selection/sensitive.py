@@ -28,7 +28,7 @@ SKIP_QUANTIZATION_MODULES = [
     "mamba",
 ]
 
-_ROUTER_CLASS = re.compile(r"Router|Gating$|(Moe|MoE|TopK|Topk)Gate")
+_ROUTER_CLASS = re.compile(r"Router|Gating$|(Moe|MoE|TopK|Topk)Gate$")
 _ROUTER_NAME = re.compile(r"(.*_)?(gate|gating|wg)")
 _PROJECTOR_NAME = re.compile(r"merger|projector|connector|(^|[._])heads?($|\.)")
 
@@ -79,6 +79,9 @@ class _Judge:
         above = [self.modules[path] for path in ancestors(site.path)]
         if any(_is_mamba_mixer(module) for module in above):
             return "part of a Mamba mixer"
+        rescales = any(hasattr(module, "_rescale_layers") and module.config.rescale_every > 0 for module in above)
+        if rescales and site.path.endswith(("attention.output", "feed_forward.value")):
+            return "RWKV rescales it in place"
         leaf = site.path.rpartition(".")[2]
         beside_experts = bool(above) and any("expert" in name for name in above[-1]._modules)
         if (

@@ -105,9 +105,12 @@ class Task:
         self.purpose, self.key, self.seed = purpose, key, seed
         self._meetings = 0
 
+    def has_failed(self) -> bool:
+        return self.key is not None and _store().check([f"optlinear/{self.key}/failed"])
+
     def poll(self) -> None:
         """Raise if another rank has failed."""
-        if self.key is not None and _store().check([f"optlinear/{self.key}/failed"]):
+        if self.has_failed():
             raise DistributedError(_store().get(f"optlinear/{self.key}/failed").decode())
 
     def meet(self, value: Any = None) -> list[Any]:
@@ -161,8 +164,12 @@ def _meet(purpose: str, key: str, value: Any, seconds: float, task: Task | None 
     deadline, pause = time.monotonic() + seconds, 0.0005
     try:
         store.set(keys[rank()], json.dumps(value))
-        while not store.check(keys):
-            if task is not None:
+        while True:
+            # Read first: a rank may fail just after this meeting, which the others must still complete.
+            failed = task is not None and task.has_failed()
+            if store.check(keys):
+                break
+            if failed and task is not None:
                 task.poll()
             if time.monotonic() > deadline:
                 store.delete_key(keys[rank()])

@@ -1,0 +1,99 @@
+"""Load, step, generate and memory on the 1B shape, against bitsandbytes NF4 + PEFT and unquantized PEFT.
+
+python -m benchmarks.compare [--device cuda] [--rounds 3] [--chart docs/performance.png]
+"""
+
+import argparse
+import statistics
+from collections import defaultdict
+
+import torch
+
+from benchmarks import contenders
+from benchmarks.common import Growth, in_own_process, llama, machine, print_table, seconds, spread
+
+NEW_TOKENS = 32
+GENERATE = "generate, tokens/s"
+
+
+def load_and_generate(contender, path, device):
+    contenders.warm_up(device)
+    growth, held = Growth(device), []
+    result = {"Load, s": [seconds(lambda: held.append(contenders.load(contender, path, device)))]}
+    result["Peak growth while loading, MB"] = [growth.peak_mb()]
+    model, prompt = held[0].eval(), torch.randint(100, 1000, (1, 8), device=device)
+
+    def generate(count):
+        return seconds(lambda: model.generate(input_ids=prompt, min_new_tokens=count, max_new_tokens=count))
+
+    generate(2)
+    return result | {GENERATE: [NEW_TOKENS / generate(NEW_TOKENS)]}
+
+
+def train(contender, path, device):
+    contenders.warm_up(device)
+    growth = Growth(device)
+    model = contenders.load(contender, path, device, contenders.training_dtype(device))
+    short, long = (contenders.stepper(model, tokens, device) for tokens in (128, 512))
+    short()
+    result = {"Step, 128 tokens, s": [seconds(short), seconds(short)]}
+    del short
+    result["Step, 512 tokens, s"] = [seconds(long), seconds(long)]
+    return result | {"Peak growth, loading and training at 512 tokens, MB": [growth.peak_mb()]}
+
+
+def ceilings(device):
+    x, weight = (torch.randn(n, 2048, device=device).to(contenders.training_dtype(device)) for n in (512, 8192))
+    memory = torch.ones(1 << 27, device=device)
+    rate = 2 * 512 * 2048 * 8192 / min(seconds(lambda: x @ weight.T) for _ in range(10))
+    bandwidth = memory.nbytes / min(seconds(memory.sum) for _ in range(10))
+    # Forward and input gradients: four operations for each of the 1.04e9 weights and each token.
+    steps = ", ".join(f"{4 * 1.04e9 * tokens / rate:.3g} s at {tokens} tokens" for tokens in (128, 512))
+    print(f"torch's dense matmul: {rate / 1e9:.0f} GFLOP/s, at which a step takes {steps}")
+    print(f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s, or {bandwidth / 0.7e9:.0f} tokens/s over 0.7 GB of weights")
+
+
+def advantage(measure, by_contender):
+    ours, peer = (statistics.median(by_contender[name]) for name in ("ours", "peer"))
+    return ours / peer if measure == GENERATE else peer / ours
+
+
+def draw(results, path, title):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes = figure.subplots()
+    labels = [measure.rpartition(",")[0] for measure in results]
+    axes.bar_label(axes.barh(labels, [advantage(*item) for item in results.items()]), fmt="%.1fx", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("Times faster, or leaner, than bitsandbytes NF4 + PEFT")
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", help="a PNG file to draw the ratios in")
+    args = parser.parse_args()
+    path, results = str(llama()), defaultdict(lambda: defaultdict(list))
+    print(machine(args.device))
+    print(f"PEFT trains in {contenders.training_dtype(args.device)}; all else is bf16")
+    ceilings(args.device)
+    for _ in range(args.rounds):
+        for job in ("load_and_generate", "train"):
+            for contender in contenders.NAMES:
+                found = in_own_process("benchmarks.compare", job, contender=contender, path=path, device=args.device)
+                for measure, values in found.items():
+                    results[measure][contender] += values
+    rows = [(m, *map(spread, by.values()), f"{advantage(m, by):.2f}x") for m, by in results.items()]
+    print_table(["Median (range)", *contenders.NAMES.values(), "Against bitsandbytes"], rows)
+    if args.chart:
+        draw(results, args.chart, f"1B shape, LoRA r=16: {machine(args.device)}")
+
+
+if __name__ == "__main__":
+    main()

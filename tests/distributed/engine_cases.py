@@ -1,0 +1,313 @@
+"""Each engine against one process on the same global batch."""
+
+import dataclasses
+import itertools
+import os
+from functools import partial
+
+import peft
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from transformers import Trainer
+
+import optlinear
+from optlinear import LoRAConfig, PVeRAConfig
+from optlinear.layers.sites import frozen_weights
+from optlinear.weight.partitioned import whole
+from tests.distributed.harness import run_cases
+from tests.support import NF4, close, decoded_twin, load, logits, losses, perturb, tokens, training_arguments
+
+LORA = LoRAConfig(4, 8)
+# With Adam's usual epsilon a gradient near zero turns rounding noise into a full step.
+ADAM = {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.0}
+BATCHES = [tokens(4, 9, seed) for seed in range(4)]
+
+
+def build(folder, config, quant, checkpointing, shards, base="llama"):
+    torch.manual_seed(0)
+    config = dataclasses.replace(config, base_weight_sharding=shards)
+    model = perturb(load(folder / base, config, quant)).train()
+    if checkpointing is not None:
+        model.activation_checkpointing_enable({"use_reentrant": checkpointing})
+    return model
+
+
+def shard_bytes(model):
+    return [weight.own_packed().clone() for weight in frozen_weights(model)]
+
+
+def adapter_state(model):
+    return {name: whole(p).clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def optimizer_for(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], **ADAM)
+
+
+def deepspeed_module():
+    import deepspeed
+
+    # Its shared-memory collectives would be compiled on first use, which takes minutes.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+class Plain:
+    def __init__(self, model):
+        self.model = self.runner = model
+        self.optimizer = optimizer_for(model)
+
+    def step(self, ids):
+        loss = self.runner(input_ids=ids, labels=ids).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def save(self, path):
+        from torch.distributed import checkpoint
+
+        checkpoint.save(self._state(), checkpoint_id=path)
+
+    def load(self, path):
+        from torch.distributed import checkpoint
+        from torch.distributed.checkpoint.state_dict import set_state_dict
+
+        checkpoint.load(state := self._state(), checkpoint_id=path)
+        states = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(self.runner, self.optimizer, **states, options=self._options())
+
+    def _options(self):
+        from torch.distributed.checkpoint.state_dict import StateDictOptions
+
+        return StateDictOptions(ignore_frozen_params=True, strict=False)
+
+    def _state(self):
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+
+        model, optimizer = get_state_dict(self.runner, self.optimizer, options=self._options())
+        assert all(".adapters." in key for key in model)
+        return {"model": model, "optimizer": optimizer}
+
+
+class DDP(Plain):
+    def __init__(self, model):
+        super().__init__(model)
+        self.runner = torch.nn.parallel.DistributedDataParallel(model)
+
+
+class FSDP2(Plain):
+    def __init__(self, model):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        assert all(hasattr(p, "device_mesh") for p in model.parameters())
+        super().__init__(model)
+
+
+def zero_config(stage, **more):
+    zero = {"stage": stage, "reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
+    zero |= {"stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
+    return {"train_micro_batch_size_per_gpu": 2, "zero_optimization": zero | more, "gradient_clipping": 0.0}
+
+
+class ZeRO:
+    def __init__(self, stage, model):
+        self.model = model
+        self.runner = deepspeed_module().initialize(model=model, optimizer=optimizer_for(model), config=zero_config(stage))[0]
+        assert (self.runner.zero_optimization_stage(), self.runner.world_size) == (stage, 2)
+
+    def step(self, ids):
+        loss = self.runner(input_ids=ids, labels=ids).loss
+        self.runner.backward(loss)
+        self.runner.step()
+        return loss.detach()
+
+    def save(self, path):
+        self.runner.save_checkpoint(path, exclude_frozen_parameters=True)
+        check_no_base(path, frozen_too=True)
+
+    def load(self, path):
+        self.runner.load_checkpoint(path, load_module_strict=False)
+
+
+def check_no_base(path, frozen_too=False):
+    files = list(path.rglob("*model_states.pt"))
+    assert files
+    for file in files:
+        keys = torch.load(file, weights_only=False)["module"]
+        assert not any(key.endswith("proj.weight") for key in keys)
+        assert not frozen_too or all(".adapters." in key for key in keys)
+
+
+ENGINES = {"ddp": DDP, "fsdp2": FSDP2, **{f"zero{stage}": partial(ZeRO, stage) for stage in (1, 2, 3)}}
+
+
+def mean_over_ranks(loss):
+    dist.all_reduce(loss := loss.clone())
+    return loss / dist.get_world_size()
+
+
+def check_saved_adapter(folder, path, expected, quant, base):
+    """It opens in stock PEFT, and here at another world size."""
+    close(logits(peft.PeftModel.from_pretrained(decoded_twin(expected, folder / base), path)), logits(expected), 1e-4)
+    alone = load(folder / base, None, quant, init={"local": True})
+    optlinear.load_adapter(alone, path)
+    close(logits(alone), logits(expected), 1e-4)
+
+
+def check_generate(model, expected):
+    rank = dist.get_rank()
+    options = {"max_new_tokens": 2 + 4 * rank, "eos_token_id": None}
+    prompt = tokens(1, 4, rank)
+    assert torch.equal(model.eval().generate(prompt, **options), expected.eval().generate(prompt, **options))
+
+
+def engine_case(engine, config, quant, checkpointing, base, folder, output):
+    make = partial(build, folder, config, quant, checkpointing, base=base)
+    model = make(2)
+    assert dist.get_world_size() == 2
+    before, one = shard_bytes(model), Plain(make(1))
+    running = ENGINES[engine](model)
+    for ids in BATCHES[:3]:
+        close(mean_over_ranks(running.step(ids.chunk(2)[dist.get_rank()])), one.step(ids))
+    close(adapter_state(model), adapter_state(one.model))
+    running.save(output / "state")
+    optlinear.save_adapter(running.runner, output / "adapter")
+    dist.barrier()
+    check_saved_adapter(folder, output / "adapter", one.model, quant, base)
+
+    resumed = ENGINES[engine](perturb(make(2), seed=9))
+    resumed.load(output / "state")
+    last = BATCHES[3].chunk(2)[dist.get_rank()]
+    assert running.step(last) == resumed.step(last)
+    close(adapter_state(resumed.model), adapter_state(model), 0)
+    for trained in (model, resumed.model):
+        close(shard_bytes(trained), before, 0)
+
+    optlinear.load_adapter(resumed.runner, output / "adapter")
+    check_generate(resumed.model, one.model)
+    close(logits(optlinear.merge_and_dequantize_lora(resumed.model)), logits(one.model), 1e-4)
+    resumed.model.train(), one.model.train()
+    close(mean_over_ranks(resumed.step(last)), one.step(BATCHES[3]))
+
+
+class InOrder(Trainer):
+    def _get_train_sampler(self, *args, **kwargs):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def make_trainer(make_model, output, stage, **changes):
+    deepspeed_module()
+    fields = {"adam_epsilon": ADAM["eps"], "max_grad_norm": 0.0, "optim": "adamw_torch", "ddp_backend": "gloo"}
+    fields |= {"save_strategy": "steps", "save_steps": 2, "deepspeed": zero_config(stage) if stage else None}
+    arguments = training_arguments(output, **fields | changes)
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.cat(BATCHES).tolist()]
+    return InOrder(make_model(), arguments, train_dataset=data)
+
+
+def trainer_case(stage, quant, checkpointing, folder, output):
+    make = partial(build, folder, LORA, quant, checkpointing)
+    trainer = make_trainer(partial(make, 2), output, stage)
+    before, one = shard_bytes(trainer.model), Plain(make(1))
+    trainer.train()
+    assert trainer.accelerator.num_processes == 2
+    if stage:
+        assert trainer.model_wrapped.zero_optimization_stage() == stage
+        check_no_base(output / "checkpoint-2")
+    else:
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    close(torch.tensor(losses(trainer)), torch.stack([one.step(ids) for ids in BATCHES[:3]]))
+    close(adapter_state(trainer.model), adapter_state(one.model))
+    trainer.save_model(output / "final")
+    dist.barrier()
+    assert all(".adapters." in key for key in load_file(output / "final/model.safetensors"))
+    expected = adapter_state(trainer.model)
+
+    resumed = make_trainer(lambda: perturb(make(2), seed=9), output / "again", stage)
+    resumed.train(resume_from_checkpoint=str(output / "checkpoint-2"))
+    close(adapter_state(resumed.model), expected, 0)
+    close(shard_bytes(resumed.model), before, 0)
+    forget_trainer()
+    check_generate(resumed.model, one.model)
+    check_saved_adapter(folder, output / "final", one.model, quant, "llama")
+
+
+def forget_trainer():
+    """transformers and accelerate keep the last engine's settings in globals."""
+    from accelerate.state import AcceleratorState
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+
+
+def ungathered_case(folder, output):
+    import pytest
+
+    config = zero_config(3, stage3_gather_16bit_weights_on_model_save=False)
+    trainer = make_trainer(partial(build, folder, LORA, NF4, None, 2), output, 3, deepspeed=config)
+    trainer.train()
+    assert not (output / "checkpoint-2/adapter_model.safetensors").exists()
+    if dist.get_rank() == 0:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(optlinear.DistributedError, match=r"all ranks.*\[1\]"):
+            patch.setenv("OPTLINEAR_TIMEOUT", "0.5")
+            trainer.model.save_pretrained(output / "alone")
+    dist.barrier()
+    trainer.model.save_pretrained(output / "together")
+    assert all(tensor.numel() for tensor in load_file(output / "together/adapter_model.safetensors").values())
+    forget_trainer()
+
+
+def pvera_case(engine, folder, output):
+    model = build(folder, PVeRAConfig(r=4, kl_weight=0.1), NF4, False, 2)
+    running = ENGINES[engine](model)
+    before = adapter_state(model)
+    running.step(BATCHES[0][:2])
+    assert all(not torch.equal(value, before[name]) for name, value in adapter_state(model).items())
+    model.save_pretrained(output)
+    dist.barrier()
+    alone = load(folder / "llama", None, NF4)
+    optlinear.load_adapter(alone, output)
+    close(logits(model), logits(alone), 1e-4)
+
+
+def dpo_case(stage, folder, output):
+    import datasets
+    import trl
+
+    from tests.support import word_tokenizer
+
+    deepspeed_module()
+    arguments = training_arguments(output, trl.DPOConfig, deepspeed=zero_config(stage), max_grad_norm=0.0, ddp_backend="gloo")
+    model = load(folder / "llama", LoRAConfig(4, 8, 2), NF4)
+    pairs = datasets.Dataset.from_list([{"prompt": f"w{i} w5", "chosen": " w7", "rejected": " w9"} for i in range(20, 36)])
+    reference = optlinear.reference_model(model)
+    trainer = trl.DPOTrainer(model, reference, args=arguments, train_dataset=pairs, processing_class=word_tokenizer())
+    trainer.train()
+    close(torch.tensor(losses(trainer)[0]), torch.tensor(2.0).log(), 1e-3)
+    assert losses(trainer)[-1] < losses(trainer)[0]
+    forget_trainer()
+
+
+WHOLE = dataclasses.replace(LORA, modules_to_save=["embed_tokens", "lm_head"], offload=True, offload_ratio=0.5)
+EXPERTS = dataclasses.replace(LORA, target_mods=["experts", "q_proj"])
+CASES = {}
+for quant, checkpointing in itertools.product((None, NF4), (None, False)):
+    label = f"{'nf4' if quant else 'dense'} {'plain' if checkpointing is None else 'checkpointed'}"
+    CASES |= {f"{e} {label}": partial(engine_case, e, LORA, quant, checkpointing, "llama") for e in ENGINES}
+    CASES |= {f"trainer stage{s} {label}": partial(trainer_case, s, quant, checkpointing) for s in range(4)}
+for engine in ("ddp", "fsdp2", "zero2", "zero3"):
+    CASES[f"{engine} trained tables offloaded reentrant"] = partial(engine_case, engine, WHOLE, NF4, True, "llama")
+    CASES[f"{engine} experts"] = partial(engine_case, engine, EXPERTS, NF4, False, "mixtral")
+    CASES[f"{engine} pvera"] = partial(pvera_case, engine)
+CASES["trainer stage3 ungathered"] = ungathered_case
+CASES |= {f"dpo stage{stage}": partial(dpo_case, stage) for stage in (2, 3)}
+
+if __name__ == "__main__":
+    run_cases(CASES)

@@ -1,0 +1,77 @@
+"""One launch runs many cases. Each rank records each case's outcome, and pytest reports them one by one."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+from tests.support import child_environment, llama_config, mixtral_config, save_random
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def command(launcher, ranks):
+    port, count = free_port(), str(ranks)
+    if launcher == "torchrun":
+        options = ["--nproc-per-node", count, "--master-addr", "127.0.0.1", "--master-port", port]
+        return [sys.executable, "-m", "torch.distributed.run", *options]
+    if launcher == "deepspeed":
+        options = ["--num_accelerators", count, "--master_addr", "127.0.0.1", "--master_port", port]
+        return [sys.executable, "-m", "deepspeed.launcher.runner", "--hostfile", "none", *options]
+    # accelerate's own CPU mode needs MPI; its multi-device mode starts the same torch processes anywhere.
+    options = ["--multi_gpu", "--num_processes", count, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    return [sys.executable, "-m", "accelerate.commands.launch", *options]
+
+
+def launch(script, folder, ranks=2, launcher="torchrun", select=""):
+    """The failures by case name, with an empty text for each case that passed on all ranks."""
+    if not (folder / "llama").exists():
+        save_random(llama_config(attention_bias=True), folder / "llama")
+        save_random(mixtral_config(), folder / "mixtral")
+    environment = child_environment(
+        GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OPTLINEAR_TIMEOUT="60"
+    )
+    environment |= {"CASES_FOLDER": str(folder), "CASES_SELECT": select}
+    for old in folder.glob("rank*.json"):
+        old.unlink()
+    done = subprocess.run(
+        [*command(launcher, ranks), str(script)], env=environment, capture_output=True, text=True, timeout=900
+    )
+    results = [json.loads(file.read_text()) for file in folder.glob("rank*.json")]
+    assert len(results) == ranks, done.stdout[-2000:] + done.stderr[-6000:]
+    never = f"did not run: {done.stderr[-3000:]}"
+    return {name: "".join(result.get(name, never) for result in results) for name in set().union(*results)}
+
+
+def run_cases(cases):
+    """Called in each rank. After a failure the ranks may be out of step, so the launch ends there."""
+    import torch.distributed as dist
+
+    folder, results = Path(os.environ["CASES_FOLDER"]), {}
+    record = folder / f"rank{os.environ['RANK']}.json"
+    for name, case in cases.items():
+        if os.environ["CASES_SELECT"] in name:
+            results[name] = "the process ended inside this case"
+            record.write_text(json.dumps(results))
+            try:
+                case(folder, folder / name.replace(" ", "_"))
+                dist.barrier()
+                results[name] = ""
+            except BaseException:
+                results[name] = traceback.format_exc()
+                raise
+            finally:
+                record.write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+def check(results, name):
+    outcome = results.get(name, "an earlier case ended the launch")
+    assert not outcome, outcome

@@ -1,0 +1,235 @@
+"""Sharding without an engine, on any number of ranks. The answer is always an unsharded model's."""
+
+import pickle
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+import optlinear
+from optlinear import DistributedError, Init, LoRAConfig, PVeRAConfig, QuantizationConfig, report
+from optlinear.layers.sites import frozen_weights
+from tests.distributed.harness import run_cases
+from tests.support import (
+    LORA,
+    NF4,
+    close,
+    gpt2_config,
+    gradients,
+    layers,
+    load,
+    logits,
+    mixtral_config,
+    perturb,
+    plain,
+    tokens,
+    trainable,
+)
+
+SHARDED = LoRAConfig(4, 8, "auto")
+
+
+def pair(path, quant=NF4, shards="auto", **fields):
+    made = []
+    for sharding in (shards, 1):
+        torch.manual_seed(0)
+        made.append(perturb(load(path, LoRAConfig(4, 8, sharding, **fields), quant)))
+    return made
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def decoded(model):
+    return [weight.dense() for weight in frozen_weights(model)]
+
+
+def init_starts_the_process_group(folder, output):
+    assert not dist.is_initialized()
+    model = load(folder / "llama", None, init={"base_weight_sharding": "auto"})
+    assert report(model).shards == dist.get_world_size() > 1
+    assert torch.equal(logits(model), logits(plain(folder / "llama")))
+
+
+def every_divisor_decodes_the_same_bits(folder, output):
+    world = dist.get_world_size()
+    for shards in (n for n in range(2, world + 1) if world % n == 0):
+        for quant in (None, NF4, QuantizationConfig(q_bits=6, group_size=7)):
+            model, expected = pair(folder / "llama", quant, shards)
+            held = from_all_ranks(report(model).base_bytes)
+            assert sum(held) == report(expected).base_bytes * world // shards
+            assert max(held) < 1.1 * report(expected).base_bytes / shards
+            planned = optlinear.plan(folder / "llama", LoRAConfig(4, 8, shards), quant, world)
+            assert planned.base_bytes == held[0]
+            close(decoded(model), decoded(expected), 0)
+            ids = tokens(2, 5 + dist.get_rank(), dist.get_rank())
+            close(gradients(model, ids), gradients(expected, ids), 0)
+
+
+def gathers_are_packed_prefetched_and_reuse_two_buffers(folder, output):
+    for reentrant in (None, False, True):
+        model, expected = pair(folder / "llama")
+        if reentrant is not None:
+            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+        gatherer = frozen_weights(model)[0].placement.gatherer
+        assert not gatherer._buffers
+        gradients(model)
+        buffers, moved = {b.data_ptr() for b in gatherer._buffers}, gatherer.bytes_gathered
+        gatherer.prefetched = 0
+        close(gradients(model), gradients(expected), 0)
+        assert gatherer.bytes_gathered == 2 * moved <= 2 * 3.3 * report(expected).base_bytes
+        assert gatherer.prefetched >= 2 * 14 - 5
+        assert gatherer._ahead is None
+        assert {b.data_ptr() for b in gatherer._buffers} == buffers
+
+
+def ranks_seeded_apart_get_rank_zeros_model(folder, output):
+    def build(kind, sharding, seed, local=False):
+        torch.manual_seed(seed)
+        with Init(LoRAConfig(4, 8, sharding), NF4, local=local):
+            if kind == "by hand":
+                return optlinear.init_lora(nn.Sequential(nn.Linear(9, 7), nn.Linear(7, 2)))
+            return AutoModelForCausalLM.from_config(kind)
+
+    for kind in ("by hand", gpt2_config(), mixtral_config()):
+        expected = build(kind, 1, 0, local=True)
+        for sharding in (1, "auto"):
+            model = build(kind, sharding, dist.get_rank())
+            close(decoded(model), decoded(expected), 0)
+            close(model.state_dict(), expected.state_dict(), 0)
+    torch.manual_seed(dist.get_rank())
+    model = load(folder / "llama", SHARDED)
+    optlinear.add_adapter(model, LORA, "second")
+    close(model.state_dict(), from_all_ranks(model.state_dict())[0], 0)
+    layer = optlinear.OptimizedLinear(9, 2, True, SHARDED, NF4)
+    x = torch.ones(9, dtype=torch.bfloat16)
+    assert torch.equal(layer(x), from_all_ranks(layer(x).detach())[0])
+
+
+def ranks_route_to_different_experts(folder, output):
+    model, expected = pair(folder / "mixtral", target_mods=["experts"])
+    assert sum("experts" in name for name in report(model).quantized) == 4
+    ids = tokens(1, 2, dist.get_rank())
+    close(gradients(model, ids), gradients(expected, ids), 0)
+
+
+def a_saved_base_opens_at_any_world_size(folder, output):
+    model, expected = pair(folder / "mixtral", offload=True, offload_ratio=0.5, offload_dir=output / "spill")
+    optlinear.save_base(model, output / "sharded")
+    if dist.get_rank() == 0:
+        optlinear.save_base(expected, output / "whole")
+        optlinear.save_adapter(model, output / "adapter")
+    dist.barrier()
+    for reopened in (load(output / "sharded"), load(output / "whole", SHARDED), load(output / "sharded", SHARDED)):
+        close(decoded(reopened), decoded(expected), 0)
+        optlinear.load_adapter(reopened, output / "adapter")
+        assert torch.equal(logits(reopened), logits(expected))
+
+
+def a_bitsandbytes_checkpoint_shards(folder, output):
+    from tests.prequantized import save_bitsandbytes
+
+    weights = save_bitsandbytes(folder / "llama", output, "nf4", True)
+    dist.barrier()
+    for name, layer in layers(load(output, SHARDED)).items():
+        assert torch.equal(layer.full_weight(), weights[name])
+
+
+def merging_and_stock_peft_work_on_shards(folder, output):
+    import peft
+
+    model, expected = pair(folder / "llama", None)
+    optlinear.merge_adapters(model, safe_merge=True)
+    close(logits(model), logits(expected), 1e-4)
+    optlinear.unmerge_adapters(model)
+    close(decoded(model), decoded(expected), 0)
+    close(logits(optlinear.merge_and_dequantize_lora(model)), logits(expected), 1e-4)
+    results = []
+    for sharding in ("auto", 1):
+        base = load(folder / "llama", None, NF4, init={"base_weight_sharding": sharding})
+        torch.manual_seed(0)
+        results.append(gradients(perturb(peft.get_peft_model(base, peft.LoraConfig(use_dora=True)))))
+    close(*results)
+    with pytest.raises(optlinear.StateError, match="save_base"):
+        pickle.dumps(model)
+
+
+def loftq_finds_the_same_start(folder, output):
+    model, expected = (load(folder / "llama", LoRAConfig(4, 8, n, init="loftq"), NF4) for n in ("auto", 1))
+    close(logits(model), logits(expected), 1e-3)
+    close(trainable(model), from_all_ranks(trainable(model))[0], 0)
+
+
+def pvera_noise_differs_between_ranks_and_layers(folder, output):
+    model = load(folder / "llama", PVeRAConfig(r=4, base_weight_sharding="auto"), NF4).train()
+    torch.manual_seed(0)
+    own = [layer.adapters["default"]._noise(torch.ones(1, layer.in_features)) for layer in layers(model).values()]
+    drawn = torch.cat([noise for rank in from_all_ranks(own) for noise in rank])
+    assert drawn.unique().numel() == drawn.numel()
+
+
+def a_load_that_fails_on_one_rank_raises_on_all(folder, output):
+    if dist.get_rank() == 1:
+        output.mkdir()
+        shutil.copy(folder / "llama/config.json", output)
+        with pytest.raises(OSError, match=r"model\.safetensors"):
+            load(output, SHARDED)
+    else:
+        with pytest.raises(DistributedError, match=r"rank 1: OSError.*model\.safetensors"):
+            load(folder / "llama", SHARDED)
+    assert torch.equal(logits(load(folder / "llama", SHARDED)), logits(plain(folder / "llama")))
+
+
+def ranks_that_disagree_get_an_error(folder, output):
+    odd = dist.get_rank() == 1
+    with pytest.raises(DistributedError, match="lora_r"):
+        load(folder / "llama", LoRAConfig(4 + odd, 8, "auto"))
+    with pytest.raises(DistributedError, match="layers and formats"):
+        load(folder / ("mixtral" if odd else "llama"), SHARDED)
+    model, expected = pair(folder / "llama")
+    gradients(model)
+    attention = model.model.layers[0].self_attn
+    for other in (attention.o_proj, attention.k_proj):
+        with pytest.raises(DistributedError, match=r"rank 0 wants \S+q_proj.*rank 1 wants \S+[ok]_proj"):
+            (other if odd else attention.q_proj)(torch.ones(40))
+    close(gradients(model), gradients(expected), 0)
+
+
+def a_save_that_needs_all_ranks_says_so(folder, output):
+    model = load(folder / "llama", SHARDED)
+    if dist.get_rank() == 0:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(DistributedError, match="save_base must be called on all"):
+            patch.setenv("OPTLINEAR_TIMEOUT", "0.5")
+            optlinear.save_base(model, output)
+    dist.barrier()
+    optlinear.save_base(model, output)
+    assert torch.equal(logits(load(output)), logits(model))
+
+
+CASES = {
+    case.__name__: case
+    for case in (
+        init_starts_the_process_group,
+        every_divisor_decodes_the_same_bits,
+        gathers_are_packed_prefetched_and_reuse_two_buffers,
+        ranks_seeded_apart_get_rank_zeros_model,
+        ranks_route_to_different_experts,
+        a_saved_base_opens_at_any_world_size,
+        a_bitsandbytes_checkpoint_shards,
+        merging_and_stock_peft_work_on_shards,
+        loftq_finds_the_same_start,
+        pvera_noise_differs_between_ranks_and_layers,
+        a_load_that_fails_on_one_rank_raises_on_all,
+        ranks_that_disagree_get_an_error,
+        a_save_that_needs_all_ranks_says_so,
+    )
+}
+
+if __name__ == "__main__":
+    run_cases(CASES)

@@ -1,0 +1,31 @@
+import pytest
+
+from tests.distributed import engine_cases, sharding_cases
+from tests.distributed.harness import check, launch
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    return launch(engine_cases.__file__, tmp_path_factory.mktemp("engines"))
+
+
+@pytest.fixture(scope="module", params=[3, 4])
+def shards(request, tmp_path_factory):
+    return launch(sharding_cases.__file__, tmp_path_factory.mktemp("shards"), request.param)
+
+
+@pytest.mark.parametrize("case", engine_cases.CASES)
+def test_engine(engines, case):
+    check(engines, case)
+
+
+@pytest.mark.parametrize("case", sharding_cases.CASES)
+def test_sharding(shards, case):
+    check(shards, case)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "case"), [("deepspeed", "zero3 nf4 checkpointed"), ("accelerate", "trainer stage2 nf4 plain")]
+)
+def test_other_launchers(launcher, case, tmp_path):
+    check(launch(engine_cases.__file__, tmp_path, launcher=launcher, select=case), case)
