@@ -19,7 +19,9 @@ SHAPE_1B = {
     **{"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True},
 }
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-CACHE = Path(os.environ.get("OPTLINEAR_BENCHMARK_CACHE", Path(tempfile.gettempdir()) / "optlinear-benchmarks"))
+CACHE = Path(
+    os.environ.get("OPTLINEAR_BENCHMARK_CACHE", Path(tempfile.gettempdir()) / "optlinear-benchmarks")
+)
 _FILE_BYTES = 5 * 10**9
 
 
@@ -43,7 +45,9 @@ def checkpoint(name, config, sparse=False):
     for file, shapes in zip(names, files, strict=True):
         _write_safetensors(folder / file, shapes, sparse)
     weight_map = {key: file for file, shapes in zip(names, files, strict=True) for key in shapes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": weight_map})
+    )
     model.config.save_pretrained(folder)
     return folder
 
@@ -51,7 +55,11 @@ def checkpoint(name, config, sparse=False):
 def _write_safetensors(path, shapes, sparse):
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for key, shape in shapes.items():
-        header[key] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+        header[key] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [end, end := end + 2 * math.prod(shape)],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as file:
@@ -71,7 +79,9 @@ def llama(name="1b", sparse=False, **changes):
 
 
 def _proc_number(file, field):
-    return next(int(line.split()[1]) for line in Path(file).read_text().splitlines() if line.startswith(field))
+    return next(
+        int(line.split()[1]) for line in Path(file).read_text().splitlines() if line.startswith(field)
+    )
 
 
 def bytes_read():
@@ -87,10 +97,18 @@ class Growth:
             torch.cuda.reset_peak_memory_stats()
         else:
             Path("/proc/self/clear_refs").write_text("5")
-        self.start = torch.cuda.memory_allocated() if self.on_gpu else 1024 * _proc_number("/proc/self/status", "VmRSS")
+        self.start = (
+            torch.cuda.memory_allocated()
+            if self.on_gpu
+            else 1024 * _proc_number("/proc/self/status", "VmRSS")
+        )
 
     def peak_mb(self):
-        peak = torch.cuda.max_memory_allocated() if self.on_gpu else 1024 * _proc_number("/proc/self/status", "VmHWM")
+        peak = (
+            torch.cuda.max_memory_allocated()
+            if self.on_gpu
+            else 1024 * _proc_number("/proc/self/status", "VmHWM")
+        )
         return (peak - self.start) / 1e6
 
 
@@ -106,7 +124,9 @@ def in_own_process(module, job, launcher=(), **arguments):
     """Run `module.job(**arguments)` in a fresh interpreter, and return its JSON result."""
     code = f"import json, {module} as m; print('\\nRESULT', json.dumps(m.{job}(**{arguments!r})), flush=True)"
     environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    done = subprocess.run([*launcher, sys.executable, "-c", code], capture_output=True, text=True, env=environment)
+    done = subprocess.run(
+        [*launcher, sys.executable, "-c", code], capture_output=True, text=True, env=environment
+    )
     if done.returncode:
         raise RuntimeError(f"{job}({arguments}) ended with {done.returncode}:\n{done.stderr[-3000:]}")
     return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("RESULT"))[7:])
@@ -132,4 +152,6 @@ def machine(device="cpu"):
 def print_table(header, rows):
     print("", "| " + " | ".join(header) + " |", "|" + "---|" * len(header), sep="\n")
     for row in rows:
-        print("| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
+        print(
+            "| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row) + " |"
+        )

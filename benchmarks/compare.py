@@ -43,14 +43,18 @@ def train(contender, path, device):
 
 
 def ceilings(device):
-    x, weight = (torch.randn(n, 2048, device=device).to(contenders.training_dtype(device)) for n in (512, 8192))
+    x, weight = (
+        torch.randn(n, 2048, device=device).to(contenders.training_dtype(device)) for n in (512, 8192)
+    )
     memory = torch.ones(1 << 27, device=device)
     rate = 2 * 512 * 2048 * 8192 / min(seconds(lambda: x @ weight.T) for _ in range(10))
     bandwidth = memory.nbytes / min(seconds(memory.sum) for _ in range(10))
     # Forward and input gradients: four operations for each of the 1.04e9 weights and each token.
     steps = ", ".join(f"{4 * 1.04e9 * tokens / rate:.3g} s at {tokens} tokens" for tokens in (128, 512))
     print(f"torch's dense matmul: {rate / 1e9:.0f} GFLOP/s, at which a step takes {steps}")
-    print(f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s, or {bandwidth / 0.7e9:.0f} tokens/s over 0.7 GB of weights")
+    print(
+        f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s, or {bandwidth / 0.7e9:.0f} tokens/s over 0.7 GB of weights"
+    )
 
 
 def advantage(measure, by_contender):
@@ -86,7 +90,9 @@ def main():
     for _ in range(args.rounds):
         for job in ("load_and_generate", "train"):
             for contender in contenders.NAMES:
-                found = in_own_process("benchmarks.compare", job, contender=contender, path=path, device=args.device)
+                found = in_own_process(
+                    "benchmarks.compare", job, contender=contender, path=path, device=args.device
+                )
                 for measure, values in found.items():
                     results[measure][contender] += values
     rows = [(m, *map(spread, by.values()), f"{advantage(m, by):.2f}x") for m, by in results.items()]

@@ -30,7 +30,9 @@ def with_peft(path, device="cpu", adapter=None, quantized=True, dtype=torch.bflo
     quant = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     options = {"quantization_config": quant} if quantized else {}
     model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, device_map=device, **options)
-    return peft.get_peft_model(model, adapter or peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS))
+    return peft.get_peft_model(
+        model, adapter or peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS)
+    )
 
 
 def training_dtype(device):
@@ -39,7 +41,11 @@ def training_dtype(device):
 
 
 def load(contender, path, device, dtype=torch.bfloat16):
-    return ours(path, device) if contender == "ours" else with_peft(path, device, None, contender == "peer", dtype)
+    return (
+        ours(path, device)
+        if contender == "ours"
+        else with_peft(path, device, None, contender == "peer", dtype)
+    )
 
 
 def stepper(model, tokens, device="cpu"):

@@ -29,8 +29,17 @@ _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
-DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth num_blocks".split()
-_NEEDED = ("head_dim", "num_key_value_heads", "index_n_heads", "index_kv_heads", "index_head_dim", "index_topk")
+DEPTHS = (
+    "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth num_blocks".split()
+)
+_NEEDED = (
+    "head_dim",
+    "num_key_value_heads",
+    "index_n_heads",
+    "index_kv_heads",
+    "index_head_dim",
+    "index_topk",
+)
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_num_heads": 8, "mamba_head_dim": 8, "mamba_d_ssm": 64}
 # Ways out of the constraints that tie sizes together, tried in turn: (depth, sizes, derive lists again).
 _ATTEMPTS = (
@@ -54,7 +63,9 @@ def _shrunk(config, depth, sizes, derive):
             fields[name] = _shrunk(value, depth, sizes, derive)
         elif name in DEPTHS and depth and isinstance(value, int):
             fields[name] = depth
-        elif name in sizes and (type(value) is int or (value is None and ("expert" in name or name in _NEEDED))):
+        elif name in sizes and (
+            type(value) is int or (value is None and ("expert" in name or name in _NEEDED))
+        ):
             fields[name] = sizes[name]
         elif isinstance(value, list | tuple) and len(value) in deep and depth:
             # One entry for each layer: keep every kind of layer that fits.
@@ -62,7 +73,11 @@ def _shrunk(config, depth, sizes, derive):
             fields[name] = [sizes.get(name, kinds[i % len(kinds)]) for i in range(depth)]
             if derive and len(kinds) == 1 and name not in sizes:
                 del fields[name]
-        elif name.endswith(("token_id", "token_index", "pad_index")) and type(value) is int and value >= VOCABULARY:
+        elif (
+            name.endswith(("token_id", "token_index", "pad_index"))
+            and type(value) is int
+            and value >= VOCABULARY
+        ):
             fields[name] = 1
         elif name == "is_decoder":
             fields[name] = True

@@ -123,7 +123,9 @@ def examine(model_type):
         except Exception as error:
             return "WRONG", f"{type(error).__name__}: {error}"[:300]
     notes = {
-        "fused experts": any(name.endswith(("experts.down_proj", "_linear.weight")) for name in report.quantized),
+        "fused experts": any(
+            name.endswith(("experts.down_proj", "_linear.weight")) for name in report.quantized
+        ),
         "warns of dense share": any("stay dense" in str(warning.message) for warning in caught),
         _PEFT_FAULT: any(str(warning.message) == _PEFT_FAULT for warning in caught),
         "some layers unadapted": any(layer.format and layer.note for layer in report.layers),

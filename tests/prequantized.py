@@ -19,9 +19,14 @@ def save_bitsandbytes(source, folder, kind, double, storage=torch.uint8, dtype=t
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     config = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=double, bnb_4bit_quant_storage=storage
+        load_in_4bit=True,
+        bnb_4bit_quant_type=kind,
+        bnb_4bit_use_double_quant=double,
+        bnb_4bit_quant_storage=storage,
     )
-    model = AutoModelForCausalLM.from_pretrained(source, quantization_config=config, device_map="cpu", dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=config, device_map="cpu", dtype=dtype
+    )
     model.save_pretrained(folder)
     return {
         name: bitsandbytes.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
@@ -42,5 +47,10 @@ def save_block_fp8(source, folder, block=(8, 16)):
             spread = spread[..., : weight.shape[-2], : weight.shape[-1]]
             tensors[key], tensors[f"{key}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scale
             dense[key] = tensors[key].float() * spread
-    _write(source, folder, tensors, {"quant_method": "fp8", "weight_block_size": block, "activation_scheme": "dynamic"})
+    _write(
+        source,
+        folder,
+        tensors,
+        {"quant_method": "fp8", "weight_block_size": block, "activation_scheme": "dynamic"},
+    )
     return dense

@@ -34,7 +34,13 @@ def mixtral_config(**changes):
 
 def gpt2_config():
     return transformers.GPT2Config(
-        n_embd=24, n_layer=2, n_head=2, vocab_size=VOCAB, bos_token_id=1, eos_token_id=2, initializer_range=0.1
+        n_embd=24,
+        n_layer=2,
+        n_head=2,
+        vocab_size=VOCAB,
+        bos_token_id=1,
+        eos_token_id=2,
+        initializer_range=0.1,
     )
 
 

@@ -11,7 +11,7 @@ class Base(Protocol):
 
     def product(self, x: Tensor, wide: Tensor, bias: Tensor | None, exact: bool) -> Tensor: ...
 
-    def input_gradient(self, grad: Tensor) -> Tensor: ...
+    def input_gradient(self, wide: Tensor, dtype: torch.dtype) -> Tensor: ...
 
 
 class LinearAdapter(nn.Module):
@@ -30,20 +30,32 @@ def dropout_mask(x: Tensor, probability: float, training: bool) -> Tensor | None
 
 
 def add_product(
-    base: Base | None, x: Tensor, wide: Tensor, bias: Tensor | None, exact: bool, a: Tensor, b: Tensor
+    base: Base | None,
+    x: Tensor,
+    wide: Tensor,
+    bias: Tensor | None,
+    exact: bool,
+    a: Tensor,
+    b: Tensor,
+    scale: float = 1.0,
 ) -> Tensor:
-    """`base(x) + a @ b`, accumulated in place and rounded once."""
-    y = a @ b if base is None else base.product(x, wide, bias, exact).addmm_(a, b)
+    """`base(x) + scale * a @ b`, accumulated in place and rounded once."""
+    y = (a * scale) @ b if base is None else base.product(x, wide, bias, exact).addmm_(a, b, alpha=scale)
     return y.to(x.dtype)
 
 
 def input_gradient(
-    base: Base | None, grad: Tensor | None, grad_hidden: Tensor, down: Tensor, mask: Tensor | None
+    base: Base | None,
+    grad: Tensor | None,
+    grad_hidden: Tensor,
+    down: Tensor,
+    mask: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """The gradient of `x` through the base and through `hidden = (x * mask) @ down.T`."""
+    """The gradient of `x`, in `dtype`, through the base and through `hidden = (x * mask) @ down.T`."""
     if base is not None and grad is not None and mask is None:
-        return base.input_gradient(grad).addmm_(grad_hidden, down)
+        return base.input_gradient(grad, dtype).addmm_(grad_hidden, down).to(dtype)
     own = grad_hidden @ down
     if mask is not None:
         own.mul_(mask)
-    return own if base is None or grad is None else own.add_(base.input_gradient(grad))
+    return (own if base is None or grad is None else own.add_(base.input_gradient(grad, dtype))).to(dtype)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optlinear.adapters.base import Base, LinearAdapter, add_product, dropout_mask, input_gradient
 from optlinear.config import LoRAConfig
+from optlinear.weight import scratch
 from optlinear.weight.matmul import bias_gradient, outside_autocast, run, widen
 from optlinear.weight.partitioned import whole
 
@@ -27,9 +29,11 @@ class _Fused(torch.autograd.Function):
         mask: Tensor | None,
         exact: bool,
     ) -> tuple[Tensor, Tensor]:
-        wide = widen(x)
-        hidden = ((wide if mask is None else wide * mask) @ a.to(wide.dtype).T).mul_(scale)
-        return add_product(base, x, wide, bias, exact, hidden, b.to(wide.dtype).T), hidden
+        wide = widen(x, scratch.INPUT)
+        if a.dtype != wide.dtype:
+            a, b = a.to(wide.dtype), b.to(wide.dtype)
+        hidden = F.linear(wide if mask is None else wide * mask, a)
+        return add_product(base, x, wide, bias, exact, hidden, b.t(), scale), hidden
 
     @staticmethod
     def compute(*args: Any) -> Tensor:
@@ -58,15 +62,15 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, hidden, mask, a, b = ctx.saved_tensors
         need_x, need_a, need_b, need_bias = ctx.needs_input_grad[:4]
-        wide = widen(grad)
+        wide = widen(grad, scratch.INPUT)
         grad_hidden = (wide @ b.to(wide.dtype)).mul_(ctx.scale)
         grad_x = grad_a = grad_b = None
         if need_a:
-            grad_a = (grad_hidden.T @ widen(x if mask is None else x * mask)).to(a.dtype)
+            grad_a = (grad_hidden.T @ widen(x if mask is None else x * mask, scratch.SPARE)).to(a.dtype)
         if need_b:
-            grad_b = (wide.T @ hidden).to(b.dtype)
+            grad_b = (wide.T @ hidden).to(b.dtype).mul_(ctx.scale)
         if need_x:
-            grad_x = input_gradient(ctx.base, wide, grad_hidden, a.to(wide.dtype), mask).to(grad.dtype)
+            grad_x = input_gradient(ctx.base, wide, grad_hidden, a.to(wide.dtype), mask, grad.dtype)
         return grad_x, grad_a, grad_b, bias_gradient(wide, need_bias), None, None, None, None
 
 

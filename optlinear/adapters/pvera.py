@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from optlinear.adapters.base import Base, LinearAdapter, add_product, dropout_mask, input_gradient
 from optlinear.config import PVeRAConfig
 from optlinear.errors import StateError
-from optlinear.weight import ranks
+from optlinear.weight import ranks, scratch
 from optlinear.weight.gather import in_backward
 from optlinear.weight.matmul import bias_gradient, outside_autocast, run, widen
 from optlinear.weight.partitioned import whole
@@ -91,7 +91,7 @@ class _Fused(torch.autograd.Function):
         mask: Tensor | None,
         eps: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        wide = widen(x)
+        wide = widen(x, scratch.INPUT)
         a, b = owner.pair(wide)
         hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - owner.dropout)
         mu, logvar = _posterior(hidden, lambda_d)
@@ -142,7 +142,7 @@ class _Fused(torch.autograd.Function):
         grad_mu, grad_logvar = torch.zeros_like(mu), torch.zeros_like(mu)
         wide = grad_b = grad_bias = grad_x = None
         if grad is not None:
-            wide = widen(grad)
+            wide = widen(grad, scratch.INPUT)
             grad_bias = bias_gradient(wide, need_bias)
             if need_b:
                 z = _sample(mu, logvar, eps).to(wide.dtype)
@@ -159,7 +159,7 @@ class _Fused(torch.autograd.Function):
         if need_x:
             kept = 1.0 if mask is None else 1 - owner.dropout
             grad_hidden = (grad_both * (lambda_d / kept)).to(hidden.dtype)
-            grad_x = input_gradient(ctx.base, wide, grad_hidden, a, mask).to(ctx.dtype)
+            grad_x = input_gradient(ctx.base, wide, grad_hidden, a, mask, ctx.dtype)
         return grad_x, grad_d, grad_b, grad_bias, None, None, None, None
 
 

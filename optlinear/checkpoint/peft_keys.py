@@ -37,4 +37,6 @@ def is_flipped(site: Site) -> bool:
 def flip(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """The A and B of each expert's transposed update. Flipping twice gives them back."""
     by_expert_a, by_expert_b = a.view(experts, -1, a.shape[1]), b.view(len(b), -1, experts)
-    return by_expert_b.permute(2, 1, 0).flatten(0, 1).contiguous(), by_expert_a.permute(2, 1, 0).flatten(1).contiguous()
+    return by_expert_b.permute(2, 1, 0).flatten(0, 1).contiguous(), by_expert_a.permute(2, 1, 0).flatten(
+        1
+    ).contiguous()

@@ -147,7 +147,9 @@ class _Initializer:
     def _constructed(self) -> dict[str, Tensor]:
         with initialization.no_init_weights(), set_quantized_state(), torch.device("cpu"), _LargeOnMeta():
             twin = self.build()
-        return dict(twin.named_parameters(remove_duplicate=False)) | dict(twin.named_buffers(remove_duplicate=False))
+        return dict(twin.named_parameters(remove_duplicate=False)) | dict(
+            twin.named_buffers(remove_duplicate=False)
+        )
 
 
 def _children_first(paths: list[str]) -> list[str]:

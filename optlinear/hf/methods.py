@@ -15,6 +15,7 @@ from optlinear.errors import StateError
 from optlinear.hf.scope import suspended
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.sites import frozen_weights
+from optlinear.training.attention import attention_forward, needs_wide_attention
 from optlinear.training.checkpointing import has_hook, remove_hooks
 from optlinear.training.logits import LazyLogits
 from optlinear.training.loss import chunked_cross_entropy, head_forward
@@ -97,9 +98,12 @@ def install_methods(model: Any) -> None:
     for name, function in _METHODS.items():
         if hasattr(type(model), name):
             setattr(model, name, partial(function, model))
+    widen_attention = needs_wide_attention(model.device)
     for part in model.modules():
         if part is not model and isinstance(part, PreTrainedModel) and frozen_weights(part):
             part.save_pretrained = _refuse_saving_a_part
+        if widen_attention and "is_causal" in vars(part):
+            vars(part).setdefault("forward", partial(attention_forward, part))
     vars(model).setdefault(_OWN_IGNORED, model._keys_to_ignore_on_save)
     # With exactly these missing from a checkpoint, Trainer resumes without a warning.
     model._keys_to_ignore_on_save = set(model.state_dict()) - set(trained_state(model))
@@ -118,7 +122,7 @@ def remove_methods(model: nn.Module) -> None:
     remove_hooks(model, _expect_loss, _expect_nothing)
     if _OWN_IGNORED in vars(model):
         model._keys_to_ignore_on_save = vars(model).pop(_OWN_IGNORED)
-    ours = (causal_lm_loss, head_forward, _refuse_saving_a_part, *_METHODS.values())
+    ours = (causal_lm_loss, head_forward, attention_forward, _refuse_saving_a_part, *_METHODS.values())
     for name, value in list(vars(model).items()):
         if any(getattr(value, "func", value) is function for function in ours):
             delattr(model, name)

@@ -21,7 +21,7 @@ class Backend:
     """Kernels for one kind of device.
 
     Arguments arrive checked: contiguous, detached, not empty, and on one device. Every matmul is
-    written with `out=`, which autocast leaves alone.
+    written with `out=`, which autocast leaves alone. A matmul may return its result in `into`.
     """
 
     name = "torch reference"
@@ -46,7 +46,15 @@ class Backend:
         for piece, target in zip(packed.split(step), out.split(step), strict=True):
             target.copy_(reference.decode(piece, fmt, width, out.dtype))
 
-    def matmul(self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+    def matmul(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        into: Tensor | None = None,
+    ) -> Tensor:
         work = x.to(compute_dtype(x.device, x.dtype))
         out = work.new_empty(x.shape[0], packed.shape[0])
         step = self._panel_rows(packed, fmt, width, dtype, work.dtype)
@@ -55,7 +63,13 @@ class Backend:
         return out.to(x.dtype)
 
     def matmul_backward(
-        self, g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype
+        self,
+        g: Tensor,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        into: Tensor | None = None,
     ) -> Tensor:
         work = g.to(compute_dtype(g.device, g.dtype))
         step = self._panel_rows(packed, fmt, width, dtype, work.dtype)

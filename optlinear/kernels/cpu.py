@@ -64,11 +64,19 @@ class CpuBackend(Backend):
     def decode(self, packed: Tensor, fmt: Format, width: int, out: Tensor) -> None:
         self._decode_columns(packed, fmt, width, out.dtype, 0, out)
 
-    def matmul(self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+    def matmul(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        into: Tensor | None = None,
+    ) -> Tensor:
         m, rows = x.shape[0], packed.shape[0]
         layout, dot_rows, _ = self._plan(fmt, width, dtype)
         if m > dot_rows:
-            return self._multiply(x, packed, fmt, width, dtype, transposed=True)
+            return self._multiply(x, packed, fmt, width, dtype, into, transposed=True)
         out = x.new_empty((m, rows))
         weight = (self._isa, torch.get_num_threads(), layout, packed.data_ptr(), rows, TYPES[dtype])
         if status := self._kernels.ol_dot(*weight, x.data_ptr(), TYPES[x.dtype], m, out.data_ptr()):
@@ -76,12 +84,25 @@ class CpuBackend(Backend):
         return out
 
     def matmul_backward(
-        self, g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype
+        self,
+        g: Tensor,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        into: Tensor | None = None,
     ) -> Tensor:
-        return self._multiply(g, packed, fmt, width, dtype, transposed=False)
+        return self._multiply(g, packed, fmt, width, dtype, into, transposed=False)
 
     def _multiply(
-        self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, transposed: bool
+        self,
+        x: Tensor,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        into: Tensor | None,
+        transposed: bool,
     ) -> Tensor:
         """`x @ W.T` if `transposed`, else `x @ W`."""
         m, n = x.shape[0], packed.shape[0] if transposed else width
@@ -89,7 +110,11 @@ class CpuBackend(Backend):
         work = compute_dtype(_CPU, x.dtype) if dtype in (x.dtype, torch.float32) else torch.float32
         if work != torch.float32 or m > self.gemm_rows:
             return self._multiply_panels(x.to(work), packed, fmt, width, dtype, transposed).to(x.dtype)
-        out = x.new_empty((m, n), dtype=torch.float32)
+        out = (
+            into
+            if into is not None and x.dtype == torch.float32
+            else x.new_empty((m, n), dtype=torch.float32)
+        )
         weight = (*self._weight(packed, fmt, width, dtype), TYPES[dtype])
         if status := self._kernels.ol_gemm(
             *weight, x.data_ptr(), TYPES[x.dtype], m, out.data_ptr(), transposed

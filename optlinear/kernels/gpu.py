@@ -36,7 +36,15 @@ class TritonBackend(Backend):
         else:
             super().decode(packed, fmt, width, out)
 
-    def matmul(self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+    def matmul(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        into: Tensor | None = None,
+    ) -> Tensor:
         if x.shape[0] <= triton_launch.FUSED_ROWS and self._trusts(
             "matmul", fmt, x.dtype, self._check_matmul
         ):

@@ -37,21 +37,25 @@ def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Ten
     return _decode(packed, fmt, width, dtype, out)
 
 
-def matmul(x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+def matmul(
+    x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
     """`x @ W.T` in the dtype of `x` `[m, width]`, where `W` is `packed` decoded to `dtype`.
 
     Neither autograd nor autocast sees this product.
     """
     if _is_traced() or type(x) not in _PLAIN or type(packed) not in _PLAIN:
-        return torch.ops.optlinear.matmul(x.detach(), packed, fmt.spec, width, dtype)
-    return _matmul(x, packed, fmt, width, dtype)
+        return _deliver(torch.ops.optlinear.matmul(x.detach(), packed, fmt.spec, width, dtype), out)
+    return _matmul(x, packed, fmt, width, dtype, out)
 
 
-def matmul_backward(g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+def matmul_backward(
+    g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
     """`g @ W` in the dtype of `g` `[m, rows]`: the gradient of `matmul` with respect to `x`."""
     if _is_traced() or type(g) not in _PLAIN or type(packed) not in _PLAIN:
-        return torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.spec, width, dtype)
-    return _matmul_backward(g, packed, fmt, width, dtype)
+        return _deliver(torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.spec, width, dtype), out)
+    return _matmul_backward(g, packed, fmt, width, dtype, out)
 
 
 def _is_traced() -> bool:
@@ -82,20 +86,26 @@ def _decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Te
     return out
 
 
-def _matmul(x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+def _matmul(
+    x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
     _check_weight(packed, fmt, width, dtype)
     _check_input(x, width, packed)
-    if _has_data(x) and packed.numel():
-        return backend_for(x.device).matmul(_plain(x), packed, fmt, width, dtype)
-    return x.new_zeros(x.shape[0], packed.shape[0])
+    if not (_has_data(x) and packed.numel()):
+        return _output(out, x, packed.shape[0], x.dtype).zero_()
+    out = None if out is None else _output(out, x, packed.shape[0], x.dtype)
+    return _deliver(backend_for(x.device).matmul(_plain(x), packed, fmt, width, dtype, out), out)
 
 
-def _matmul_backward(g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
+def _matmul_backward(
+    g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
     _check_weight(packed, fmt, width, dtype)
     _check_input(g, packed.shape[0], packed)
-    if _has_data(g) and packed.numel():
-        return backend_for(g.device).matmul_backward(_plain(g), packed, fmt, width, dtype)
-    return g.new_zeros(g.shape[0], width)
+    if not (_has_data(g) and packed.numel()):
+        return _output(out, g, width, g.dtype).zero_()
+    out = None if out is None else _output(out, g, width, g.dtype)
+    return _deliver(backend_for(g.device).matmul_backward(_plain(g), packed, fmt, width, dtype, out), out)
 
 
 def _has_data(tensor: Tensor) -> bool:
@@ -143,7 +153,9 @@ def _output(out: Tensor | None, source: Tensor, columns: int, dtype: torch.dtype
 
 
 def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
-    return result if out is None else _output(out, result, result.shape[1], result.dtype).copy_(result)
+    if out is None or out is result:
+        return result
+    return _output(out, result, result.shape[1], result.dtype).copy_(result)
 
 
 _from_spec = lru_cache(maxsize=256)(Format.from_spec)

@@ -79,7 +79,9 @@ class _Judge:
         above = [self.modules[path] for path in ancestors(site.path)]
         if any(_is_mamba_mixer(module) for module in above):
             return "part of a Mamba mixer"
-        rescales = any(hasattr(module, "_rescale_layers") and module.config.rescale_every > 0 for module in above)
+        rescales = any(
+            hasattr(module, "_rescale_layers") and module.config.rescale_every > 0 for module in above
+        )
         if rescales and site.path.endswith(("attention.output", "feed_forward.value")):
             return "RWKV rescales it in place"
         leaf = site.path.rpartition(".")[2]

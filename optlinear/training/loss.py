@@ -73,7 +73,8 @@ class _SummedCrossEntropy(torch.autograd.Function):
             (grad,) = torch.autograd.grad(loss, logits)
             total += loss
             del logits, loss
-            grad_hidden[chunk], own = head.gradients(grad, part, rows)
+            through, own = head.gradients(grad, part, rows)
+            grad_hidden[chunk] = through.to(grad_hidden.dtype)
             if grad_rows is not None and own is not None:
                 grad_rows += own
         ctx.save_for_backward(grad_hidden, grad_rows)

@@ -16,6 +16,7 @@ from torch import Tensor
 from optlinear import kernels
 from optlinear.errors import NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format
+from optlinear.weight import scratch
 from optlinear.weight.placement import Placement, rows_per_shard
 from optlinear.weight.spill import SpilledRows
 
@@ -178,27 +179,30 @@ class FrozenWeight:
 
     # Products, with no autograd
 
-    def matmul(self, x: Tensor, packed: Tensor) -> Tensor:
-        return kernels.matmul(x, packed, self.format, self.width, self.dtype)
+    def matmul(self, x: Tensor, packed: Tensor, out: Tensor | None = None) -> Tensor:
+        return kernels.matmul(x, packed, self.format, self.width, self.dtype, out)
 
-    def matmul_backward(self, grad: Tensor, packed: Tensor) -> Tensor:
-        return kernels.matmul_backward(grad, packed, self.format, self.width, self.dtype)
+    def matmul_backward(self, grad: Tensor, packed: Tensor, out: Tensor | None = None) -> Tensor:
+        return kernels.matmul_backward(grad, packed, self.format, self.width, self.dtype, out)
 
     def product(self, x: Tensor, wide: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
         """`x @ W.T + bias` in the dtype of `wide`, which is `x` in the fastest dtype.
 
-        With `exact`, an unquantized weight gives the plain model's result bit for bit.
+        With `exact`, an unquantized weight gives the plain model's result bit for bit. If `wide` is not `x`
+        the result may lie in scratch memory, which the cast back to the dtype of `x` leaves.
         """
         packed = self.packed()
         if self.format.is_dense and x.dtype == self.dtype == self.format.scale_dtype:
             if exact or wide.dtype == x.dtype:
                 bias = None if bias is None else bias.to(x.dtype)
                 return F.linear(x, packed.view(x.dtype), bias).to(wide.dtype)
-        y = self.matmul(wide, packed)
+        y = self.matmul(wide, packed, None if wide is x else scratch.borrow(scratch.OUTPUT, wide, self.rows))
         return y if bias is None else y.add_(bias)
 
-    def input_gradient(self, grad: Tensor) -> Tensor:
-        return self.matmul_backward(grad, self.packed(for_gradient=True))
+    def input_gradient(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
+        """`wide @ W`, which the caller must cast to `dtype`."""
+        out = None if wide.dtype == dtype else scratch.borrow(scratch.OUTPUT, wide, self.width)
+        return self.matmul_backward(wide, self.packed(for_gradient=True), out)
 
 
 @torch.compiler.disable

@@ -7,12 +7,21 @@ import torch
 from torch import Tensor
 
 from optlinear import kernels
+from optlinear.weight import scratch
 from optlinear.weight.frozen import FrozenWeight
 
+_FEW_ROWS = 2
 
-def widen(x: Tensor) -> Tensor:
-    """`x` in the dtype in which this device multiplies fastest."""
-    return x.to(kernels.compute_dtype(x.device, x.dtype))
+
+def widen(x: Tensor, slot: int | None = None) -> Tensor:
+    """`x` in the dtype in which this device multiplies fastest; with a `slot`, perhaps in scratch memory."""
+    # For a row or two a CPU's time goes to casting the adapter's weights, which fp32 avoids.
+    few = x.is_cpu and x.numel() <= _FEW_ROWS * x.shape[-1]
+    dtype = torch.float32 if few else kernels.compute_dtype(x.device, x.dtype)
+    if dtype == x.dtype:
+        return x
+    reused = None if slot is None or few else scratch.borrow(slot, x, x.shape[1])
+    return x.to(dtype) if reused is None else reused.copy_(x)
 
 
 def run(function: Any, x: Tensor, *args: Any) -> Any:
@@ -49,7 +58,7 @@ def bias_gradient(grad: Tensor, needed: bool) -> Tensor | None:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def compute(x: Tensor, weight: FrozenWeight, bias: Tensor | None, exact: bool) -> Tensor:
-        return weight.product(x, widen(x), bias, exact).to(x.dtype)
+        return weight.product(x, widen(x, scratch.INPUT), bias, exact).to(x.dtype)
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: FrozenWeight, bias: Tensor | None, exact: bool) -> Tensor:
@@ -60,8 +69,10 @@ class _Linear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     @outside_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wide = widen(grad)
-        grad_x = ctx.weight.input_gradient(wide).to(grad.dtype) if ctx.needs_input_grad[0] else None
+        wide = widen(grad, scratch.INPUT)
+        grad_x = (
+            ctx.weight.input_gradient(wide, grad.dtype).to(grad.dtype) if ctx.needs_input_grad[0] else None
+        )
         return grad_x, None, bias_gradient(wide, ctx.needs_input_grad[2]), None
 
 

@@ -92,6 +92,8 @@ def _process_groups(shards: int) -> tuple[Any, Any]:
     if shards not in known:
         limit = timedelta(seconds=ranks.timeout())
         data, _ = dist.new_subgroups(shards, timeout=limit)
-        control = None if ranks.is_simulated() else dist.new_subgroups(shards, timeout=limit, backend="gloo")[0]
+        control = (
+            None if ranks.is_simulated() else dist.new_subgroups(shards, timeout=limit, backend="gloo")[0]
+        )
         known[shards] = data, control
     return known[shards]

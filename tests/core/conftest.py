@@ -1,5 +1,6 @@
 import pytest
 
+from optlinear.kernels import hardware
 from tests.support import gpt2_config, llama_config, mixtral_config, save_random
 
 
@@ -27,3 +28,12 @@ def mixtral(tmp_path_factory):
 def base(request):
     """The checkpoint that an indirect parameter names."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=[False, True], ids=["fp32 route", "16-bit route"])
+def either_route(request, monkeypatch):
+    """CPUs with and without 16-bit instructions multiply differently. Any CPU can run both ways."""
+    monkeypatch.setattr(hardware, "_cpu_multiplies", lambda dtype: request.param)
+    hardware._compute_dtype.cache_clear()
+    yield
+    hardware._compute_dtype.cache_clear()

@@ -30,11 +30,17 @@ OURS = [
 ]
 THEIRS = [
     peft.LoraConfig(r=4, target_modules="all-linear", use_rslora=True),
-    peft.LoraConfig(r=4, target_modules=PROJECTIONS, rank_pattern={"up_proj": 2}, alpha_pattern={"q_proj": 1}),
-    peft.LoraConfig(r=4, target_modules=["q_proj"], layers_to_transform=[1], modules_to_save=["norm", "lm_head"]),
+    peft.LoraConfig(
+        r=4, target_modules=PROJECTIONS, rank_pattern={"up_proj": 2}, alpha_pattern={"q_proj": 1}
+    ),
+    peft.LoraConfig(
+        r=4, target_modules=["q_proj"], layers_to_transform=[1], modules_to_save=["norm", "lm_head"]
+    ),
     peft.LoraConfig(r=4, target_modules=["q_proj"], trainable_token_indices=list(range(40, 10, -1))),
     peft.PveraConfig(r=8, target_modules=PROJECTIONS),
-    peft.PveraConfig(r=8, target_modules=["v_proj", "down_proj"], save_projection=False, projection_prng_key=3),
+    peft.PveraConfig(
+        r=8, target_modules=["v_proj", "down_proj"], save_projection=False, projection_prng_key=3
+    ),
 ]
 
 

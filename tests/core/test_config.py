@@ -113,7 +113,14 @@ def test_a_compute_dtype_other_than_the_models_is_refused(llama):
 
 @pytest.mark.parametrize(
     ("text", "count"),
-    [("80GB", 80e9), (" 80 GiB ", 80 * 2**30), ("1.5tb", 1.5e12), ("512M", 512e6), ("7", 7), ("2\xa0kB", 2e3)],
+    [
+        ("80GB", 80e9),
+        (" 80 GiB ", 80 * 2**30),
+        ("1.5tb", 1.5e12),
+        ("512M", 512e6),
+        ("7", 7),
+        ("2\xa0kB", 2e3),
+    ],
 )
 def test_sizes_parse_as_people_write_them(text, count):
     assert parse_size(text) == count

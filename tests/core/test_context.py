@@ -40,7 +40,10 @@ class Net(nn.Module):
 
 def patchable():
     owners = (nn, nn.Linear, PreTrainedModel, AutoModelForCausalLM, modeling_utils)
-    return [{name: value for name, value in vars(owner).items() if name[:2] != "__" or name == "__init__"} for owner in owners]
+    return [
+        {name: value for name, value in vars(owner).items() if name[:2] != "__" or name == "__init__"}
+        for owner in owners
+    ]
 
 
 def test_leaving_by_any_path_restores_everything(llama):
@@ -107,7 +110,10 @@ def test_a_hand_built_model_waits_then_equals_plain_torch():
     assert list(layers(net)) == ["fc1", "fc2"]
     assert type(net.router) is nn.Linear
     assert net.out.weight is net.embed.weight
-    assert {name.rpartition(".")[2] for name, p in net.named_parameters() if p.requires_grad} == {"lora_A", "lora_B"}
+    assert {name.rpartition(".")[2] for name, p in net.named_parameters() if p.requires_grad} == {
+        "lora_A",
+        "lora_B",
+    }
     trained = perturb(net)(ids)
     init_lora(net)
     assert torch.equal(net(ids), trained)

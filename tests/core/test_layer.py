@@ -25,8 +25,10 @@ def saved_sizes(run):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
-def test_outputs_and_gradients_equal_the_dense_formula(name, dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)]
+)
+def test_outputs_and_gradients_equal_the_dense_formula(name, dtype, tolerance, either_route):
     layer = make(name, dtype=dtype)
     layer.bias.requires_grad_()
     lora, x = layer.adapters["default"], torch.randn(2, 5, 37).to(dtype).requires_grad_()
@@ -36,6 +38,21 @@ def test_outputs_and_gradients_equal_the_dense_formula(name, dtype, tolerance):
     assert lora.lora_A.dtype == torch.float32
     close(actual, expected, tolerance)
     close(torch.autograd.grad(actual, inputs, grad), torch.autograd.grad(expected, inputs, grad), tolerance)
+
+
+@pytest.mark.parametrize("adapter", [None, LoRAConfig(4, lora_dropout=0.1), PVeRAConfig(r=4)])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_stacked_bf16_layers_do_not_disturb_each_others_memory(adapter, rows, either_route):
+    torch.manual_seed(0)
+    model = perturb(nn.Sequential(*(OptimizedLinear(128, 128, True, adapter, NF4, "cpu") for _ in range(3))))
+    x, results = torch.randn(rows, 128).bfloat16(), []
+    for dtype in (torch.bfloat16, torch.float32):
+        torch.manual_seed(1)
+        inputs = [x.to(dtype).requires_grad_(), *(p for p in model.parameters() if p.requires_grad)]
+        y = model(inputs[0])
+        results.append([y, *torch.autograd.grad(y.float().square().sum(), inputs)])
+    for narrow, wide in zip(*results, strict=True):
+        assert (narrow - wide).norm() < 0.03 * wide.norm()
 
 
 def test_dropout_and_rslora_follow_the_formula():
@@ -48,11 +65,15 @@ def test_dropout_and_rslora_follow_the_formula():
     expected = F.linear(x, layer.full_weight(), layer.bias) + 4 * dropped @ lora.lora_A.T @ lora.lora_B.T
     inputs = (x, lora.lora_A, lora.lora_B)
     close(actual, expected)
-    close(torch.autograd.grad(actual.square().sum(), inputs), torch.autograd.grad(expected.square().sum(), inputs), 1e-3)
+    close(
+        torch.autograd.grad(actual.square().sum(), inputs),
+        torch.autograd.grad(expected.square().sum(), inputs),
+        1e-3,
+    )
     assert torch.equal(layer.eval()(x), layer(x))
 
 
-def test_autocast_gives_its_dtype_and_fp32_gradients():
+def test_autocast_gives_its_dtype_and_fp32_gradients(either_route):
     layer, x = make(), torch.randn(4, 37)
     with torch.autocast("cpu", torch.bfloat16):
         y = layer(x)
@@ -137,7 +158,9 @@ def test_copies_are_equal_and_independent(base, adapter, clone, tmp_path):
     twin.load_state_dict({f"{name}.weight": torch.zeros(layer.stored_shape)}, strict=False)
     twin.save_pretrained(tmp_path)
     assert torch.equal(logits(model), expected)
-    first = twin.generate(tokens(1), max_new_tokens=1, output_logits=True, return_dict_in_generate=True).logits[0]
+    first = twin.generate(
+        tokens(1), max_new_tokens=1, output_logits=True, return_dict_in_generate=True
+    ).logits[0]
     close(first, logits(twin, tokens(1))[:, -1], 1e-4)
     assert not torch.equal(logits(twin), expected)
 

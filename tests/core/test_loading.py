@@ -37,7 +37,7 @@ def edited(source, folder, change):
 
 @pytest.mark.parametrize("base", ["llama", "tied"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_unquantized_a_fresh_model_equals_the_plain_one(base, dtype):
+def test_unquantized_a_fresh_model_equals_the_plain_one(base, dtype, either_route):
     model = load(base, dtype=dtype)
     assert type(model) is transformers.LlamaForCausalLM
     assert type(model.lm_head) is nn.Linear
@@ -63,7 +63,12 @@ def test_the_usual_arguments_work(llama, tmp_path):
     assert not info["missing_keys"]
     assert torch.equal(logits(model), expected)
     assert load(llama, rms_norm_eps=0.5).model.norm.variance_epsilon == 0.5
-    given = load(None, auto=transformers.LlamaForCausalLM, config=plain(llama).config, state_dict=plain(llama).state_dict())
+    given = load(
+        None,
+        auto=transformers.LlamaForCausalLM,
+        config=plain(llama).config,
+        state_dict=plain(llama).state_dict(),
+    )
     assert torch.equal(logits(given), expected)
 
 
@@ -205,7 +210,9 @@ def test_a_base_model_and_an_encoder_decoder_load(llama, tmp_path):
     bare = load(llama, auto=transformers.AutoModel)
     assert torch.equal(bare(ids)[0], transformers.AutoModel.from_pretrained(llama)(ids)[0])
     auto = transformers.AutoModelForSeq2SeqLM
-    config = transformers.T5Config(vocab_size=96, d_model=16, d_kv=4, d_ff=24, num_layers=2, decoder_start_token_id=0)
+    config = transformers.T5Config(
+        vocab_size=96, d_model=16, d_kv=4, d_ff=24, num_layers=2, decoder_start_token_id=0
+    )
     save_random(config, tmp_path, auto)
     model = load(tmp_path, auto=auto)
     close(model(ids, labels=ids).loss, auto.from_pretrained(tmp_path)(ids, labels=ids).loss)
@@ -218,7 +225,11 @@ def test_an_encoder_gets_its_missing_pooler_as_part_of_the_new_head(tmp_path):
     )
     save_random(config, tmp_path, transformers.AutoModelForMaskedLM)
     model = load(tmp_path, auto=transformers.AutoModelForSequenceClassification)
-    whole = {name.partition(".adapters")[0] for name, p in model.named_parameters() if p.requires_grad and "lora" not in name}
+    whole = {
+        name.partition(".adapters")[0]
+        for name, p in model.named_parameters()
+        if p.requires_grad and "lora" not in name
+    }
     assert whole == {"bert.pooler.dense", "classifier"}
 
 

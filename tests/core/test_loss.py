@@ -104,7 +104,7 @@ def test_with_no_labels_left_the_loss_is_stock_torchs(llama):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_in_bf16_it_is_as_near_as_bf16_allows(llama, tmp_path, autocast):
+def test_in_bf16_it_is_as_near_as_bf16_allows(llama, tmp_path, autocast, either_route):
     exact = perturb(load(llama)).train()
     exact.save_pretrained(tmp_path)
     model = load(llama, dtype=torch.float32 if autocast else torch.bfloat16).train()

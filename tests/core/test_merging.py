@@ -79,7 +79,10 @@ def test_file_to_file_merges_into_the_dequantized_or_the_original_base(base, con
     assert main(["merge", str(base), str(adapter), str(tmp_path / "original"), "--weights", "original"]) == 0
     stock = peft.PeftModel.from_pretrained(plain(base), adapter)
     close(logits(plain(tmp_path / "original")), logits(stock), 1e-4)
-    assert load_file(tmp_path / "original/model.safetensors").keys() >= load_file(base / "model.safetensors").keys()
+    assert (
+        load_file(tmp_path / "original/model.safetensors").keys()
+        >= load_file(base / "model.safetensors").keys()
+    )
 
 
 def test_a_packed_base_merges_too(llama, tmp_path):

@@ -21,7 +21,9 @@ def formula_kl(mu, logvar):
 @pytest.mark.parametrize("rows", [3, 20])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_output_kl_and_gradients_equal_the_formula(rows, dropout):
-    layer = perturb(OptimizedLinear(13, 11, True, PVeRAConfig(r=5, pvera_dropout=dropout), NF4, "cpu", torch.float32))
+    layer = perturb(
+        OptimizedLinear(13, 11, True, PVeRAConfig(r=5, pvera_dropout=dropout), NF4, "cpu", torch.float32)
+    )
     adapter, x = layer.adapters["default"], torch.randn(rows, 13, requires_grad=True)
     torch.manual_seed(0)
     actual = layer(x).square().sum() + 7 * pvera_kl(layer)
@@ -36,20 +38,26 @@ def test_output_kl_and_gradients_equal_the_formula(rows, dropout):
     close(torch.autograd.grad(actual, inputs), torch.autograd.grad(expected, inputs), 1e-4)
 
 
-def test_the_pair_is_pefts_and_is_held_once(llama):
+def test_the_pair_is_pefts_and_is_held_once(llama, either_route):
     config = peft.PveraConfig(r=8, target_modules=["q_proj", "up_proj"], projection_prng_key=7)
     model = load(llama, config, NF4, dtype=torch.bfloat16)
     stock = peft.get_peft_model(plain(llama, dtype=torch.bfloat16), config).base_model
-    (projection,) = {layer.adapters["default"].projection for layer in layers(model).values() if layer.adapters}
+    (projection,) = {
+        layer.adapters["default"].projection for layer in layers(model).values() if layer.adapters
+    }
     assert torch.equal(projection.a, stock.pvera_A["default"].float())
     assert torch.equal(projection.b, stock.pvera_B["default"].float())
-    assert all(gradient.isfinite().all() and gradient.any() for gradient in gradients(perturb(model)).values())
+    assert all(
+        gradient.isfinite().all() and gradient.any() for gradient in gradients(perturb(model)).values()
+    )
 
 
 def test_the_kl_is_averaged_in_a_block_and_summed_over_blocks(llama):
     model, seen = perturb(load(llama, PVERA)), []
     for layer in layers(model).values():
-        layer.register_forward_pre_hook(lambda m, args: seen.append(formula_kl(*posterior(m.adapters["default"], args[0]))))
+        layer.register_forward_pre_hook(
+            lambda m, args: seen.append(formula_kl(*posterior(m.adapters["default"], args[0])))
+        )
     with pytest.raises(StateError, match="Run the model"):
         pvera_kl(model)
     logits(model)
@@ -66,8 +74,14 @@ def test_noise_and_kl_replay_under_checkpointing(llama, reentrant, loss):
         model.zero_grad()
         torch.manual_seed(5)
         own = model(input_ids=tokens(), labels=tokens()).loss
-        {"weighted": lambda: own, "added": lambda: own + 2 * pvera_kl(model), "alone": lambda: pvera_kl(model)}[loss]().backward()
-        return [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters() if p.requires_grad]
+        {
+            "weighted": lambda: own,
+            "added": lambda: own + 2 * pvera_kl(model),
+            "alone": lambda: pvera_kl(model),
+        }[loss]().backward()
+        return [
+            torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters() if p.requires_grad
+        ]
 
     expected = run()
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
@@ -82,7 +96,9 @@ def test_a_kl_weight_that_reaches_no_loss_is_an_error(llama):
 
 
 def test_a_large_logvar_does_not_overflow_in_fp16():
-    layer = perturb(OptimizedLinear(16, 8, False, PVeRAConfig(r=4, d_initial=50.0), None, "cpu", torch.float16))
+    layer = perturb(
+        OptimizedLinear(16, 8, False, PVeRAConfig(r=4, d_initial=50.0), None, "cpu", torch.float16)
+    )
     y = layer(torch.randn(32, 16).half() * 4)
     (y.float().mean() + 1e-9 * pvera_kl(layer)).backward()
     assert y.isfinite().all()
@@ -119,7 +135,10 @@ def test_the_prediction_is_the_samples_mean_and_quantiles(llama):
         samples = torch.stack([logits(model) for _ in range(8)])
     torch.manual_seed(0)
     result = optlinear.predict_with_uncertainty(model.train(), {"input_ids": tokens()}, 8, confidence=0.8)
-    close(torch.stack(result[:3]), torch.stack([samples.mean(0), samples.quantile(0.1, 0), samples.quantile(0.9, 0)]))
+    close(
+        torch.stack(result[:3]),
+        torch.stack([samples.mean(0), samples.quantile(0.1, 0), samples.quantile(0.9, 0)]),
+    )
     assert model.training
 
 

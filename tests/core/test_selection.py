@@ -18,7 +18,12 @@ def llava(tmp_path_factory):
     from tests.support import llama_config
 
     vision = transformers.CLIPVisionConfig(
-        hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        image_size=8,
+        patch_size=4,
     )
     config = transformers.LlavaConfig(
         vision_config=vision, text_config=llama_config(), image_token_id=5, vision_feature_layer=-1
@@ -37,7 +42,12 @@ def test_targets_match_whole_segments_or_a_regex_and_the_rest_is_still_quantized
 
 @pytest.mark.parametrize(
     ("targets", "message"),
-    [(["q_prj", "v_proj"], "Near names: .*q_proj"), (["proj"], "matches no"), ("q_proj", "matches no"), (["lm_head"], "modules_to_save")],
+    [
+        (["q_prj", "v_proj"], "Near names: .*q_proj"),
+        (["proj"], "matches no"),
+        ("q_proj", "matches no"),
+        (["lm_head"], "modules_to_save"),
+    ],
 )
 def test_a_target_that_adapts_nothing_is_an_error(llama, targets, message):
     with pytest.raises(ConfigError, match=message):
@@ -128,7 +138,9 @@ def test_a_text_model_counts_as_language_and_selecting_nothing_is_an_error(llama
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("switches", [{}, {"finetune_language_layers": False}, {"finetune_vision_layers": False}])
+@pytest.mark.parametrize(
+    "switches", [{}, {"finetune_language_layers": False}, {"finetune_vision_layers": False}]
+)
 def test_checkpointing_reaches_every_adapter_vision_towers_included(llava, reentrant, switches):
     model = perturb(load(llava, LoRAConfig(2, **switches), NF4, auto=VLM))
     assert all("projector" not in name for name in report(model).quantized)
@@ -147,7 +159,9 @@ def test_checkpointing_hooks_are_idempotent_and_serve_hand_built_models():
     optlinear.requires_grad_for_gradient_checkpointing(model)
     assert len(model[0]._forward_hooks) == 2
     assert own.id in model[0]._forward_hooks
-    torch.utils.checkpoint.checkpoint(model[1], model[0](torch.arange(5)), use_reentrant=True).sum().backward()
+    torch.utils.checkpoint.checkpoint(
+        model[1], model[0](torch.arange(5)), use_reentrant=True
+    ).sum().backward()
     assert model[1].adapters["default"].lora_A.grad.any()
 
 

@@ -48,7 +48,9 @@ def fresh(base, config=LORA):
 
 
 @kinds
-@pytest.mark.parametrize("config", [LoRAConfig(4, lora_dropout=0.1, modules_to_save=["lm_head"]), PVeRAConfig(r=8, kl_weight=0.1)])
+@pytest.mark.parametrize(
+    "config", [LoRAConfig(4, lora_dropout=0.1, modules_to_save=["lm_head"]), PVeRAConfig(r=8, kl_weight=0.1)]
+)
 def test_checkpoints_hold_no_base_and_resume_exactly(kind, config, tied, tmp_path, caplog):
     options = {"max_steps": 6, "save_strategy": "steps", "save_steps": 3, "gradient_checkpointing": True}
     whole = make(kind, fresh(tied, config), tmp_path, **options)

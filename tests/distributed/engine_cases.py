@@ -118,7 +118,9 @@ def zero_config(stage, **more):
 class ZeRO:
     def __init__(self, stage, model):
         self.model = model
-        self.runner = deepspeed_module().initialize(model=model, optimizer=optimizer_for(model), config=zero_config(stage))[0]
+        self.runner = deepspeed_module().initialize(
+            model=model, optimizer=optimizer_for(model), config=zero_config(stage)
+        )[0]
         assert (self.runner.zero_optimization_stage(), self.runner.world_size) == (stage, 2)
 
     def step(self, ids):
@@ -154,7 +156,11 @@ def mean_over_ranks(loss):
 
 def check_saved_adapter(folder, path, expected, quant, base):
     """It opens in stock PEFT, and here at another world size."""
-    close(logits(peft.PeftModel.from_pretrained(decoded_twin(expected, folder / base), path)), logits(expected), 1e-4)
+    close(
+        logits(peft.PeftModel.from_pretrained(decoded_twin(expected, folder / base), path)),
+        logits(expected),
+        1e-4,
+    )
     alone = load(folder / base, None, quant, init={"local": True})
     optlinear.load_adapter(alone, path)
     close(logits(alone), logits(expected), 1e-4)
@@ -203,7 +209,12 @@ class InOrder(Trainer):
 
 def make_trainer(make_model, output, stage, **changes):
     deepspeed_module()
-    fields = {"adam_epsilon": ADAM["eps"], "max_grad_norm": 0.0, "optim": "adamw_torch", "ddp_backend": "gloo"}
+    fields = {
+        "adam_epsilon": ADAM["eps"],
+        "max_grad_norm": 0.0,
+        "optim": "adamw_torch",
+        "ddp_backend": "gloo",
+    }
     fields |= {"save_strategy": "steps", "save_steps": 2, "deepspeed": zero_config(stage) if stage else None}
     arguments = training_arguments(output, **fields | changes)
     data = [{"input_ids": ids, "labels": ids} for ids in torch.cat(BATCHES).tolist()]
@@ -255,7 +266,10 @@ def ungathered_case(folder, output):
     trainer.train()
     assert not (output / "checkpoint-2/adapter_model.safetensors").exists()
     if dist.get_rank() == 0:
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(optlinear.DistributedError, match=r"all ranks.*\[1\]"):
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            pytest.raises(optlinear.DistributedError, match=r"all ranks.*\[1\]"),
+        ):
             patch.setenv("OPTLINEAR_TIMEOUT", "0.5")
             trainer.model.save_pretrained(output / "alone")
     dist.barrier()
@@ -284,18 +298,26 @@ def dpo_case(stage, folder, output):
     from tests.support import word_tokenizer
 
     deepspeed_module()
-    arguments = training_arguments(output, trl.DPOConfig, deepspeed=zero_config(stage), max_grad_norm=0.0, ddp_backend="gloo")
+    arguments = training_arguments(
+        output, trl.DPOConfig, deepspeed=zero_config(stage), max_grad_norm=0.0, ddp_backend="gloo"
+    )
     model = load(folder / "llama", LoRAConfig(4, 8, 2), NF4)
-    pairs = datasets.Dataset.from_list([{"prompt": f"w{i} w5", "chosen": " w7", "rejected": " w9"} for i in range(20, 36)])
+    pairs = datasets.Dataset.from_list(
+        [{"prompt": f"w{i} w5", "chosen": " w7", "rejected": " w9"} for i in range(20, 36)]
+    )
     reference = optlinear.reference_model(model)
-    trainer = trl.DPOTrainer(model, reference, args=arguments, train_dataset=pairs, processing_class=word_tokenizer())
+    trainer = trl.DPOTrainer(
+        model, reference, args=arguments, train_dataset=pairs, processing_class=word_tokenizer()
+    )
     trainer.train()
     close(torch.tensor(losses(trainer)[0]), torch.tensor(2.0).log(), 1e-3)
     assert losses(trainer)[-1] < losses(trainer)[0]
     forget_trainer()
 
 
-WHOLE = dataclasses.replace(LORA, modules_to_save=["embed_tokens", "lm_head"], offload=True, offload_ratio=0.5)
+WHOLE = dataclasses.replace(
+    LORA, modules_to_save=["embed_tokens", "lm_head"], offload=True, offload_ratio=0.5
+)
 EXPERTS = dataclasses.replace(LORA, target_mods=["experts", "q_proj"])
 CASES = {}
 for quant, checkpointing in itertools.product((None, NF4), (None, False)):
@@ -303,7 +325,9 @@ for quant, checkpointing in itertools.product((None, NF4), (None, False)):
     CASES |= {f"{e} {label}": partial(engine_case, e, LORA, quant, checkpointing, "llama") for e in ENGINES}
     CASES |= {f"trainer stage{s} {label}": partial(trainer_case, s, quant, checkpointing) for s in range(4)}
 for engine in ("ddp", "fsdp2", "zero2", "zero3"):
-    CASES[f"{engine} trained tables offloaded reentrant"] = partial(engine_case, engine, WHOLE, NF4, True, "llama")
+    CASES[f"{engine} trained tables offloaded reentrant"] = partial(
+        engine_case, engine, WHOLE, NF4, True, "llama"
+    )
     CASES[f"{engine} experts"] = partial(engine_case, engine, EXPERTS, NF4, False, "mixtral")
     CASES[f"{engine} pvera"] = partial(pvera_case, engine)
 CASES["trainer stage3 ungathered"] = ungathered_case

@@ -26,7 +26,15 @@ def command(launcher, ranks):
         options = ["--num_accelerators", count, "--master_addr", "127.0.0.1", "--master_port", port]
         return [sys.executable, "-m", "deepspeed.launcher.runner", "--hostfile", "none", *options]
     # accelerate's own CPU mode needs MPI; its multi-device mode starts the same torch processes anywhere.
-    options = ["--multi_gpu", "--num_processes", count, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    options = [
+        "--multi_gpu",
+        "--num_processes",
+        count,
+        "--main_process_ip",
+        "127.0.0.1",
+        "--main_process_port",
+        port,
+    ]
     return [sys.executable, "-m", "accelerate.commands.launch", *options]
 
 

@@ -126,7 +126,11 @@ def a_saved_base_opens_at_any_world_size(folder, output):
         optlinear.save_base(expected, output / "whole")
         optlinear.save_adapter(model, output / "adapter")
     dist.barrier()
-    for reopened in (load(output / "sharded"), load(output / "whole", SHARDED), load(output / "sharded", SHARDED)):
+    for reopened in (
+        load(output / "sharded"),
+        load(output / "whole", SHARDED),
+        load(output / "sharded", SHARDED),
+    ):
         close(decoded(reopened), decoded(expected), 0)
         optlinear.load_adapter(reopened, output / "adapter")
         assert torch.equal(logits(reopened), logits(expected))
@@ -169,7 +173,9 @@ def loftq_finds_the_same_start(folder, output):
 def pvera_noise_differs_between_ranks_and_layers(folder, output):
     model = load(folder / "llama", PVeRAConfig(r=4, base_weight_sharding="auto"), NF4).train()
     torch.manual_seed(0)
-    own = [layer.adapters["default"]._noise(torch.ones(1, layer.in_features)) for layer in layers(model).values()]
+    own = [
+        layer.adapters["default"]._noise(torch.ones(1, layer.in_features)) for layer in layers(model).values()
+    ]
     drawn = torch.cat([noise for rank in from_all_ranks(own) for noise in rank])
     assert drawn.unique().numel() == drawn.numel()
 
@@ -204,7 +210,10 @@ def ranks_that_disagree_get_an_error(folder, output):
 def a_save_that_needs_all_ranks_says_so(folder, output):
     model = load(folder / "llama", SHARDED)
     if dist.get_rank() == 0:
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(DistributedError, match="save_base must be called on all"):
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            pytest.raises(DistributedError, match="save_base must be called on all"),
+        ):
             patch.setenv("OPTLINEAR_TIMEOUT", "0.5")
             optlinear.save_base(model, output)
     dist.barrier()
