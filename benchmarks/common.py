@@ -26,7 +26,7 @@ _FILE_BYTES = 5 * 10**9
 
 
 def checkpoint(name, config, sparse=False):
-    """A bf16 checkpoint for `config`, written once, in bounded memory. Sparse files hold zeros and no disk."""
+    """A bf16 checkpoint for `config`, written once. Sparse files hold zeros, and take no disk."""
     from transformers import AutoModelForCausalLM
 
     folder = CACHE / name
@@ -146,7 +146,8 @@ def machine(device="cpu"):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next((line.partition(": ")[2] for line in lines if "model name" in line), platform.machine())
         name += f", {torch.get_num_threads()} threads"
-    return f"{name}, {kernels.describe(device)}, bf16 multiplies in {kernels.compute_dtype(device, torch.bfloat16)}"
+    compute = kernels.compute_dtype(device, torch.bfloat16)
+    return f"{name}, {kernels.describe(device)}, bf16 multiplies in {compute}"
 
 
 def print_table(header, rows):

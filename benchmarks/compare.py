@@ -53,7 +53,7 @@ def ceilings(device):
     steps = ", ".join(f"{4 * 1.04e9 * tokens / rate:.3g} s at {tokens} tokens" for tokens in (128, 512))
     print(f"torch's dense matmul: {rate / 1e9:.0f} GFLOP/s, at which a step takes {steps}")
     print(
-        f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s, or {bandwidth / 0.7e9:.0f} tokens/s over 0.7 GB of weights"
+        f"Bandwidth: {bandwidth / 1e9:.1f} GB/s, or {bandwidth / 0.7e9:.0f} tokens/s over 0.7 GB of weights"
     )
 
 

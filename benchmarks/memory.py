@@ -96,9 +96,7 @@ def main():
     print_table(header, [[name, *run("load", path)] for name, path in shapes.items()])
     path = llama("large-vocabulary", vocab_size=128256, **NARROW)
     ours, stock = (run("loss", path, chunked=chunked) for chunked in (True, False))
-    print(
-        f"\nStep at 2,048 tokens, vocabulary 128,256: {ours:.0f} MB, stock loss {stock:.0f} MB, {ours / stock:.2f}"
-    )
+    print(f"\n2,048 tokens, vocabulary 128,256: {ours:.0f} MB, stock {stock:.0f} MB, {ours / stock:.2f}")
     steps, loads = run("long_run", llama("narrow", vocab_size=1000, **NARROW))
     print(f"Growth over 200 steps with evaluations: {steps:.1f} MB; over 20 loads: {loads:.1f} MB")
 

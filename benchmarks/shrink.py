@@ -10,11 +10,12 @@ VOCABULARY = 128
 
 _SIZES = {
     32: "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim dim embedding_dim "
-    "lru_width attention_hidden_size input_embedding_size output_embedding_size projection_dim out_hidden_size",
+    "lru_width attention_hidden_size input_embedding_size output_embedding_size projection_dim "
+    "out_hidden_size",
     48: "intermediate_size ffn_dim d_ff n_inner dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size feed_forward_size dim_ff block_ff_dim hidden_dim",
-    24: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
-    "moe_shared_expert_intermediate_size",
+    24: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size moe_shared_expert_intermediate_size",
     16: "q_lora_rank kv_lora_rank o_lora_rank hidden_size_per_layer_input laurel_rank index_head_dim",
     8: "head_dim d_head d_kv kv_channels v_head_dim qk_rope_head_dim qk_nope_head_dim global_head_dim "
     "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state state_size ssm_state_size "
@@ -24,14 +25,22 @@ _SIZES = {
     "num_kv_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads "
     "linear_num_value_heads linear_num_heads rotary_dim index_n_heads zero_expert_num",
     2: "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts o_groups",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_group n_shared_experts index_kv_heads",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace "
+    "num_group n_shared_experts index_kv_heads",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
-DEPTHS = (
-    "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth num_blocks".split()
-)
+DEPTHS = [
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "depth",
+    "num_blocks",
+]
 _NEEDED = (
     "head_dim",
     "num_key_value_heads",

@@ -56,9 +56,20 @@ def save_tiny(model_type, folder):
     return False
 
 
-def require_close(what, actual, expected):
-    error = ((actual - expected).abs().max() / expected.abs().max()).item()
-    assert error < 2e-4, f"{what} differ by {error:.1e}"
+def difference(actual, expected):
+    return ((actual - expected).abs().max() / expected.abs().max()).item()
+
+
+def require_close(what, actual, expected, tolerance=2e-4):
+    assert difference(actual, expected) < tolerance, f"{what} differ by {difference(actual, expected):.1e}"
+
+
+def rounding_noise(model):
+    """How far a plain model's logits move when its weights move by fp32's rounding, as merging moves them."""
+    before = run(model)
+    for parameter in model.parameters():
+        parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
+    return difference(run(model), before)
 
 
 def check_in_peft(plain, adapter, expected):
@@ -72,7 +83,7 @@ def check_in_peft(plain, adapter, expected):
 
 
 def check(folder):
-    """Logits, gradients, files here and in PEFT, both merges, and `from_config`. Returns the report of the quantized model."""
+    """Logits, gradients, files here and in PEFT, both merges, and `from_config`. Returns a report."""
 
     def load(adapter=None, quant=None):
         with Init(adapter, quant, device="cpu"):
@@ -103,8 +114,10 @@ def check(folder):
     require_close("reloaded logits", run(reloaded), run(model))
     check_in_peft(plain, folder / "adapter", run(model))
     optlinear.merge_and_overwrite_lora(folder, folder / "adapter", folder / "merged")
-    require_close("merged logits", run(AutoModelForCausalLM.from_pretrained(folder / "merged")), run(model))
-    require_close("dequantized logits", run(optlinear.merge_and_dequantize_lora(model)), run(model))
+    merged = AutoModelForCausalLM.from_pretrained(folder / "merged")
+    dequantized = optlinear.merge_and_dequantize_lora(model)
+    require_close("the two merges' logits", run(merged), run(dequantized))
+    require_close("merged logits", run(merged), run(model), 2e-4 + 3 * rounding_noise(dequantized))
     with Init(LoRAConfig(2), nf4, device="cpu"):
         assert run(AutoModelForCausalLM.from_config(plain.config)).isfinite().all(), "from_config gives NaN"
     return optlinear.report(model)
@@ -143,9 +156,9 @@ def write_table(path, results):
     counts = Counter(outcome for outcome, _ in results.values())
     ran = len(results) - counts["not run"]
     lines = [
-        f"With transformers {transformers.__version__}, {ran} of {len(results)} causal-LM types run plainly at "
-        f"this size. Of those, {counts['pass']} pass ({counts['pass'] / ran:.1%}), {counts['refused']} are "
-        f"refused with an error, and {counts['WRONG']} are wrong.",
+        f"With transformers {transformers.__version__}, {ran} of {len(results)} causal-LM types run "
+        f"plainly at this size. Of those, {counts['pass']} pass ({counts['pass'] / ran:.1%}), "
+        f"{counts['refused']} are refused with an error, and {counts['WRONG']} are wrong.",
         "",
         "| Outcome | Note | Types |",
         "|---|---|---|",

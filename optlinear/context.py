@@ -164,9 +164,7 @@ class Init:
         for layer in waiting:
             vars(layer)["_reported"] = True
         if waiting and error_type is None:
-            warn(
-                f"{len(waiting)} linear layer(s) built inside Init cannot run until init_lora(model) is called."
-            )
+            warn(f"{len(waiting)} linear layer(s) built inside Init cannot run before init_lora(model).")
 
     @contextmanager
     def _packing(self, purpose: str, settings: Settings, together: bool) -> Iterator[Packing]:
@@ -198,8 +196,14 @@ class Init:
         from optlinear.hf import arguments, seams
 
         path = args[0] if args else kwargs.get("pretrained_model_name_or_path")
-        settings = arguments.apply_arguments(self.settings, kwargs)
+        try:
+            settings, refusal = arguments.apply_arguments(self.settings, kwargs), None
+        except ConfigError as error:
+            settings, refusal = self.settings, error
         with self._packing("Loading a model", settings, together=settings.sharding != 1) as packing:
+            if refusal is not None:
+                # Only here do the other ranks hear of it.
+                raise refusal
             arguments.check_config_file(path, kwargs.get("subfolder") or "")
             job = seams.Job(packing)
             with seams.running(job):

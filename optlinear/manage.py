@@ -66,9 +66,7 @@ def _freeze_if_plain(model: nn.Module, dense: Iterable[str] = ()) -> None:
 
 def _require_no_engine(model: nn.Module, action: str) -> None:
     if any(map(is_partitioned, model.parameters())):
-        raise StateError(
-            f"Cannot {action} once ZeRO-3 or FSDP2 has split the model. Do it before the engine starts."
-        )
+        raise StateError(f"Cannot {action} once ZeRO-3 or FSDP2 has split the model. Do it before.")
 
 
 def _check_placement(model: nn.Module, config: AdapterConfig) -> None:
@@ -77,15 +75,15 @@ def _check_placement(model: nn.Module, config: AdapterConfig) -> None:
     wanted = shard_count(config.base_weight_sharding, ranks.world_size())
     if wanted not in (1, shards) or config.offload_ratio not in (0, ratio):
         raise ConfigError(
-            f"The base is in {shards} shard(s) with offload_ratio={ratio}, and add_adapter cannot change that. "
-            "Set base_weight_sharding and offload in Init."
+            f"The base is in {shards} shard(s) with offload_ratio={ratio}, which add_adapter cannot "
+            "change. Set base_weight_sharding and offload in Init."
         )
     if isinstance(config, LoRAConfig) and config.init == "loftq":
         raise ConfigError("init='loftq' needs the original weights, so it only works in Init.")
 
 
 def add_adapter(model: nn.Module, config: Any, name: str) -> None:
-    """Add a fresh adapter. It becomes active only if none is. With a sharded base all ranks must call this."""
+    """Add a fresh adapter. It becomes active only if none is. On a sharded base all ranks must call."""
     model, checked = _prepare(model, name), adapter_config(config)
     if checked is None:
         raise ConfigError("add_adapter needs a LoRAConfig or a PVeRAConfig, not None.")
@@ -178,7 +176,7 @@ def _fill_in_place(model: nn.Module, name: str, built: BuiltAdapter) -> bool:
 def _check_overlays(model: nn.Module, names: list[str], incoming: str = "", new: Any = None) -> None:
     """Two adapters can add to one layer, but cannot both replace one module or one token's row."""
     for path, module in plain_modules(model).items():
-        held = dict(module.adapters) if isinstance(module, Overlaid) else {}
+        held: dict[str, Any] = dict(module.adapters) if isinstance(module, Overlaid) else {}
         held |= {incoming: (new or {}).get(path)}
         used = {name: held[name] for name in names if held.get(name) is not None}
         ids = [i for adapter in used.values() if isinstance(adapter, TokenRows) for i in adapter.ids]
@@ -240,7 +238,7 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
 
 
 def reference_model(model: nn.Module) -> Any:
-    """The base with no adapters, in eval mode, sharing all its tensors with `model`: a `ref_model` for TRL."""
+    """The base with no adapters, in eval mode, sharing its tensors with `model`: TRL's `ref_model`."""
     from optlinear.hf.plain import share_tensors
 
     model = _prepare(model, "default")

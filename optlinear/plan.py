@@ -81,14 +81,14 @@ class Plan:
         }
 
     def __repr__(self) -> str:
-        checkpointing = "with" if self.gradient_checkpointing else "without"
+        checkpointing = ", checkpointed" if self.gradient_checkpointing else ""
         rows = {
             "Packed base": self.base_bytes - self.offloaded_bytes,
             "Dense rest": self.dense_bytes,
             "Adapters": self.adapter_bytes,
             "Gradients and optimizer (AdamW)": self.gradient_bytes + self.optimizer_bytes,
             "Gather buffers": self.gather_buffer_bytes,
-            f"Activations (estimate, {self.tokens} tokens, {checkpointing} checkpointing)": self.activation_bytes,
+            f"Activations (estimate, {self.tokens} tokens{checkpointing})": self.activation_bytes,
             "Total on the device": self.total_bytes,
             "Host memory": self.host_bytes,
             "Traffic per step: base": self.gather_traffic_bytes,
@@ -96,7 +96,8 @@ class Plan:
         }
         title = (
             f"{self.model}: {self.total_parameters:,} parameters, {self.trainable_parameters:,} trainable\n"
-            f"{self.format} base in {self.shards} shard(s) on {self.world_size} rank(s), ZeRO stage {self.zero_stage}"
+            f"{self.format} base in {self.shards} shard(s) on {self.world_size} rank(s), "
+            f"ZeRO stage {self.zero_stage}"
         )
         return f"{title}\n\n" + format_table(
             [("Per rank", "Size"), *((k, format_size(v)) for k, v in rows.items())]

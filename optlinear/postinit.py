@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.adapters.pvera import PVeRA
-from optlinear.config import AdapterConfig, PVeRAConfig, Settings
+from optlinear.config import AdapterConfig, Settings
 from optlinear.layers.fresh import fresh_adapters
 from optlinear.layers.frozen import draw_seed, from_first_rank
 from optlinear.layers.host import hosts, named_adapters, plain_modules
@@ -62,15 +62,9 @@ def create_adapter(
     state = state_of(model) or ModelState()
     copied, modules = copied_modules(model, config, state.task_heads), plain_modules(model)
     shapes = {site.name: site.shape for site in targets}
-    if isinstance(config, PVeRAConfig):
-        batches = [list(targets)]
-    else:
-        # One at a time, so that host memory never holds the adapters of a model that is on a device.
-        batches = [[site] for site in targets]
-    for batch in batches:
-        made = fresh_adapters(config, {s.name: shapes[s.name] for s in batch}, batch[0].dtype, seed, starts)
-        for site in batch:
-            attach(site, name, made[site.name])
+    made = fresh_adapters(config, shapes, targets[0].dtype, seed, starts)
+    for site in targets:
+        attach(site, name, made[site.name])
     for path, group in copied.items():
         if any(own_tensors(modules[path])):
             overlay(modules[path], name, Copy.of(modules[path], group))
@@ -127,8 +121,8 @@ def warn_if_mostly_dense(model: nn.Module) -> None:
     total = count + sum(weight.rows * weight.width for weight in weights)
     if count > _MOST_DENSE * total:
         warn(
-            f"{count / total:.0%} of the parameters outside embeddings and heads stay dense: neither quantized "
-            f"nor sharded. The largest is {max(dense.values())[1]}. optlinear.report(model) gives the reasons."
+            f"{count / total:.0%} of the parameters outside embeddings and heads stay dense: neither "
+            f"quantized nor sharded. The largest is {max(dense.values())[1]}. report(model) says why."
         )
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from optlinear import kernels
-from optlinear.layers.host import adapter_names, hosts, selected_names
+from optlinear.adapters.pvera import PVeRA
+from optlinear.layers.host import adapter_names, hosts, named_adapters, selected_names
 from optlinear.layers.sites import find_sites, frozen_weights
 from optlinear.layers.state import ModelState, find_state, unwrap
 from optlinear.sizes import format_size, format_table
@@ -65,8 +66,12 @@ class Report:
     def __repr__(self) -> str:
         held = {None: "skipped", "dense": "frozen, unquantized"}
         groups = Counter(
-            (re.sub(r"\b\d+\b", "*", layer.name), held.get(layer.format, f"quantized, {layer.format}"))
-            + (", ".join(layer.adapters) or "-", layer.note)
+            (
+                re.sub(r"\b\d+\b", "*", layer.name),
+                held.get(layer.format, f"quantized, {layer.format}"),
+                ", ".join(layer.adapters) or "-",
+                layer.note,
+            )
             for layer in self.layers
         )
         rows = [(name, count, *rest) for (name, *rest), count in groups.items()]
@@ -119,13 +124,15 @@ def report(model: nn.Module) -> Report:
     )
     weights, parameters = frozen_weights(model), list(model.parameters())
     owned = {id(p) for _, host in hosts(model) for p in host.adapters.parameters()}
+    pairs = {adapter.projection for _, _, _, adapter in named_adapters(model, PVeRA)}
     device = next((item.device for item in (*weights, *parameters)), None)
     return Report(
         layers=layers,
         base_bytes=sum(weight.nbytes for weight in weights),
         offloaded_bytes=sum(weight.offloaded.nbytes for weight in weights),
         dense_bytes=sum(_held_bytes(p) for p in parameters if id(p) not in owned),
-        adapter_bytes=sum(_held_bytes(p) for p in parameters if id(p) in owned),
+        adapter_bytes=sum(_held_bytes(p) for p in parameters if id(p) in owned)
+        + sum(p.a.nbytes + p.b.nbytes for p in pairs),
         trainable_parameters=sum(full_shape(p).numel() for p in parameters if p.requires_grad),
         total_parameters=sum(full_shape(p).numel() for p in parameters)
         + sum(w.rows * w.width for w in weights),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from optlinear.adapters.base import Base, LinearAdapter, add_product, dropout_mask, input_gradient
 from optlinear.config import LoRAConfig
 from optlinear.weight import scratch
-from optlinear.weight.matmul import bias_gradient, outside_autocast, run, widen
+from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
 from optlinear.weight.partitioned import whole
 
 
@@ -57,8 +57,7 @@ class _Fused(torch.autograd.Function):
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    @outside_autocast
+    @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, hidden, mask, a, b = ctx.saved_tensors
         need_x, need_a, need_b, need_bias = ctx.needs_input_grad[:4]

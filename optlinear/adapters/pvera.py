@@ -15,7 +15,7 @@ from optlinear.config import PVeRAConfig
 from optlinear.errors import StateError
 from optlinear.weight import ranks, scratch
 from optlinear.weight.gather import in_backward
-from optlinear.weight.matmul import bias_gradient, outside_autocast, run, widen
+from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
 from optlinear.weight.partitioned import whole
 
 # A standard deviation of e^8 = 2981 leaves room for the noise's tails below fp16's 65504.
@@ -73,10 +73,6 @@ def _posterior(hidden: Tensor, lambda_d: Tensor) -> tuple[Tensor, Tensor]:
     return mu, logvar.clamp(max=MAX_LOGVAR)
 
 
-def _sample(mu: Tensor, logvar: Tensor, eps: Tensor | None) -> Tensor:
-    return mu if eps is None else torch.addcmul(mu, eps, (logvar / 2).exp())
-
-
 class _Fused(torch.autograd.Function):
     """Base and PVeRA in one node, which returns `y` and the KL. It saves nothing as wide as `x`."""
 
@@ -95,8 +91,8 @@ class _Fused(torch.autograd.Function):
         a, b = owner.pair(wide)
         hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - owner.dropout)
         mu, logvar = _posterior(hidden, lambda_d)
-        kl = (mu.square() + logvar.expm1() - logvar).mean() / 2
-        z = _sample(mu, logvar, eps).to(wide.dtype)
+        kl = logvar.expm1().sub_(logvar).addcmul_(mu, mu).mean() / 2
+        z = (mu if eps is None else torch.addcmul(mu, eps, (logvar / 2).exp_())).to(wide.dtype)
         if len(z) > owner.r:
             y = add_product(base, x, wide, bias, not owner.training, z, (b * lambda_b[:, None]).to(z.dtype).T)
         else:
@@ -129,8 +125,7 @@ class _Fused(torch.autograd.Function):
         return y, kl
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    @outside_autocast
+    @plain_backward
     def backward(ctx: Any, grad: Tensor | None, grad_kl: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, mask, eps, lambda_d, lambda_b = ctx.saved_tensors
         need_x, _, need_b, need_bias = ctx.needs_input_grad[:4]
@@ -139,22 +134,24 @@ class _Fused(torch.autograd.Function):
             grad_kl = owner.kl_gradient(grad_kl, ctx.training)
         a, b = owner.pair(hidden)
         mu, logvar = _posterior(hidden, lambda_d)
-        grad_mu, grad_logvar = torch.zeros_like(mu), torch.zeros_like(mu)
         wide = grad_b = grad_bias = grad_x = None
+        grad_both = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_mu, grad_logvar = grad_both[:, : owner.r], grad_both[:, owner.r :]
         if grad is not None:
             wide = widen(grad, scratch.INPUT)
             grad_bias = bias_gradient(wide, need_bias)
+            noise = None if eps is None else (logvar / 2).exp_().mul_(eps)
             if need_b:
-                z = _sample(mu, logvar, eps).to(wide.dtype)
-                grad_b = ((wide.T @ z).float() * b).sum(1).to(lambda_b.dtype)
-            grad_mu = (wide @ (b * lambda_b[:, None]).to(wide.dtype)).float()
-            if eps is not None:
-                grad_logvar = grad_mu * eps * (logvar / 2).exp() / 2
+                z = (mu if noise is None else mu + noise).to(wide.dtype)
+                grad_b = (wide.T @ z).float().mul_(b).sum(1).to(lambda_b.dtype)
+            grad_mu += wide @ (b * lambda_b[:, None]).to(wide.dtype)
+            if noise is not None:
+                grad_logvar.addcmul_(grad_mu, noise, value=0.5)
         if grad_kl is not None:
             each = grad_kl / max(1, mu.numel())
-            grad_mu = grad_mu + each * mu
-            grad_logvar = grad_logvar + each * logvar.expm1() / 2
-        grad_both = torch.cat([grad_mu, grad_logvar * (logvar < MAX_LOGVAR)], dim=-1)
+            grad_mu += each * mu
+            grad_logvar += each * logvar.expm1() / 2
+        grad_logvar *= logvar < MAX_LOGVAR
         grad_d = (grad_both * hidden).sum(0).to(lambda_d.dtype)
         if need_x:
             kept = 1.0 if mask is None else 1 - owner.dropout

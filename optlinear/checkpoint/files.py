@@ -111,7 +111,7 @@ class WeightFiles:
         self.sources: dict[str, Source] = {}
         self.metadata: dict[str, str] = {}
         self._file: Any = None
-        for path in map(os.fspath, paths):
+        for path in map(str, paths):
             found = self._safetensors(path) if path.endswith(".safetensors") else self._pickled(path)
             if twice := sorted(found.keys() & self.sources.keys()):
                 raise CheckpointError(f"{twice[0]} is in {path} and in another file of the same checkpoint.")

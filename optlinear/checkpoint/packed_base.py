@@ -20,7 +20,7 @@ from optlinear.formats import Format
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import own_tensors
 from optlinear.layers.sites import find_sites
-from optlinear.layers.state import unwrap
+from optlinear.layers.state import own_class, unwrap
 from optlinear.weight import ranks
 from optlinear.weight.partitioned import is_partitioned, whole
 
@@ -113,9 +113,7 @@ def _replacing_base(path: PathLike) -> Any:
 def _write_description(model: Any, folder: Path, weights: Any, shards: int, parts: list[Any]) -> None:
     weight_map = {key: name for part in parts for key, name in part.items()}
     config = model.config.to_diff_dict()
-    config["architectures"] = [
-        next(c.__name__ for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
-    ]
+    config["architectures"] = [own_class(model).__name__]
     config["transformers_weights"] = STOP_FILE
     config["quantization_config"] = {"quant_method": "optlinear", "format_version": FORMAT_VERSION}
     write_json(

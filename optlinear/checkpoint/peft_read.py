@@ -249,7 +249,7 @@ class _Reader:
         if not isinstance(given, dict):
             embedding = self.model.get_input_embeddings() if tied else None
             given = {next((path for path in tied if self.modules[path] is embedding), "embedding"): given}
-        indices = {}
+        indices: dict[str, list[int]] = {}
         for suffix, ids in given.items():
             paths = [path for path in tied if ends_with(path, suffix)]
             valid = isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)

@@ -22,7 +22,7 @@ from optlinear.errors import StateError
 from optlinear.layers.host import named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors, token_tables
 from optlinear.layers.sites import Site, find_sites
-from optlinear.layers.state import find_state
+from optlinear.layers.state import find_state, own_class
 from optlinear.log import warn
 from optlinear.weight.partitioned import full_shape
 
@@ -123,7 +123,7 @@ def _notes(model: Any, sites: Sequence[Site]) -> dict[str, Any]:
         "format_version": names.FORMAT_VERSION,
         "dtype": str(frozen[0].dtype).removeprefix("torch."),
         "formats": formats,
-        "model_class": next(c.__name__ for c in type(model).__mro__ if not c.__name__.startswith("FSDP")),
+        "model_class": own_class(model).__name__,
     }
     state = find_state(model)
     if state is not None and state.token_changes:
@@ -202,6 +202,6 @@ def _add_overlays(files: AdapterFiles, model: Any, name: str, value: Value) -> N
     else:
         files.notes["trainable_token_indices"] = indices
         warn(
-            f"Adapter {name!r} has trained token rows, which PEFT cannot read with PVeRA: it would leave them "
-            "out. optlinear's load_adapter and merging read them."
+            f"Adapter {name!r} has trained token rows, which PEFT cannot read with PVeRA: it would "
+            "leave them out. optlinear's load_adapter and merging read them."
         )

@@ -66,8 +66,9 @@ def save_pretrained(
         _save(model, Path(save_directory), folders, resumable=True, value=_from(state_dict, model))
     else:
         warn(
-            f"No adapter was written to {save_directory}: ZeRO-3 did not gather it. DeepSpeed's own checkpoint "
-            "still resumes. Set stage3_gather_16bit_weights_on_model_save, or call save_adapter on all ranks."
+            f"No adapter was written to {save_directory}: ZeRO-3 did not gather it. DeepSpeed's own "
+            "checkpoint still resumes. Set stage3_gather_16bit_weights_on_model_save, or call save_adapter "
+            "on all ranks."
         )
 
 
@@ -124,9 +125,7 @@ def _save(
         _check_destination(folder)
         owned = {id(p) for _, host in hosts(model) for p in host.adapters.parameters()}
         if loose := [key for key, p in trained.items() if p.requires_grad and id(p) not in owned]:
-            warn(
-                f"{loose[:3]} are trainable but in no adapter, so the adapter lacks them. Use modules_to_save."
-            )
+            warn(f"{loose[:3]} are trainable but are not saved with the adapter. Use modules_to_save.")
         with replacing(
             folder, names.CONFIG_FILE, lambda f: f.name in (names.PICKLED_FILE, RESUME_FILE)
         ) as new:

@@ -23,7 +23,6 @@ from optlinear.selection.names import ancestors
 from optlinear.selection.packing import Packing
 from optlinear.selection.structure import find_blocks
 
-
 _SMALL = 1 << 14
 
 
@@ -46,9 +45,9 @@ def skeleton(
     config = copy.deepcopy(config)
     options = {"dtype": dtype or config.dtype or torch.float32}
     name = class_name or next(iter(config.architectures or ()), None)
-    cls = getattr(transformers, name, None) if isinstance(name, str) else None
+    cls: Any = getattr(transformers, name, None) if isinstance(name, str) else None
     with suspended(), on_meta():
-        if isinstance(cls, type) and issubclass(cls, PreTrainedModel) and not trust_remote_code:
+        if PreTrainedModel in getattr(cls, "__mro__", ()) and not trust_remote_code:
             wants_text = cls.config_class is config.sub_configs.get("text_config")
             return cls._from_config(config.get_text_config() if wants_text else config, **options)
         try:

@@ -99,10 +99,10 @@ class _Merger:
             for config in (self.model.config, self.model.config.get_text_config()):
                 config.tie_word_embeddings = False
             for pair in self.tied.items():
-                source = next((self.found[key] for key in pair if key in self.found), None)
-                for key in () if source is None else set(pair) - self.found.keys():
-                    self.found[key] = source
-                    self.routes.groups.append({key: source})
+                for key, partner in (pair, pair[::-1]):
+                    if key not in self.found and partner in self.found:
+                        self.found[key] = self.found[partner]
+                        self.routes.groups.append({key: self.found[key]})
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Under the names that the model's own `save_pretrained` would give them."""

@@ -166,8 +166,8 @@ class Loader:
         settings = self.packing.settings
         if settings.compute_dtype not in (None, self.config.dtype):
             raise ConfigError(
-                f"bnb_4bit_compute_dtype is {settings.compute_dtype}, but layers compute in the model's dtype, "
-                f"{self.config.dtype}. Pass dtype={settings.compute_dtype} to from_pretrained."
+                f"bnb_4bit_compute_dtype is {settings.compute_dtype}, but layers compute in the model's "
+                f"dtype, {self.config.dtype}. Pass dtype={settings.compute_dtype} to from_pretrained."
             )
         keep = {site.name: "not in the checkpoint" for key, site in self.sites.items() if key not in found}
         if self.quantization is not None and check_method(self.quantization) == "optlinear":
@@ -212,7 +212,7 @@ class Loader:
         set_tensor(self.model, key, tensor)
 
     def _finish(self, info: Any) -> None:
-        """transformers' own last steps, less its ZeRO-3 and FSDP variants. Packed layers are still on meta."""
+        """transformers' own last steps, less its ZeRO-3 and FSDP variants. Packed layers stay on meta."""
         model, device = self.model, self.packing.device
         model.mark_tied_weights_as_initialized(info)
         model._move_missing_keys_from_meta_to_device(info.missing_and_mismatched(), {"": device}, None, self)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from optlinear.adapters.pvera import PVeRA
 from optlinear.checkpoint.merge import add_deltas, all_factors
 from optlinear.errors import StateError
 from optlinear.hf.building import on_meta
@@ -14,11 +15,11 @@ from optlinear.hf.methods import remove_methods
 from optlinear.hf.scope import suspended
 from optlinear.layers.experts import FusedExperts
 from optlinear.layers.frozen import as_stored
-from optlinear.layers.host import hosts, plain_modules
+from optlinear.layers.host import hosts, named_adapters, plain_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.sites import Site, find_sites, frozen_weights
-from optlinear.layers.state import set_state, unwrap
+from optlinear.layers.state import own_class, set_state, unwrap
 from optlinear.training.checkpointing import remove_checkpointing_hooks
 from optlinear.training.kl import remove_kl_hooks
 from optlinear.weight.frozen import row_chunks
@@ -27,9 +28,7 @@ from optlinear.weight.partitioned import is_partitioned, whole
 
 def share_tensors(model: nn.Module) -> Any:
     """A second set of modules around the same parameters, buffers and frozen weights."""
-    projections = [
-        m.projection for m in model.modules() if hasattr(m, "pvera_lambda_d") and "projection" in vars(m)
-    ]
+    projections = [adapter.projection for _, _, _, adapter in named_adapters(model, PVeRA)]
     shared = (*model.parameters(), *model.buffers(), *frozen_weights(model), *projections)
     return copy.deepcopy(model, {id(item): item for item in shared})
 
@@ -65,7 +64,7 @@ class _DenseValues:
 
 def _rebuilt(model: Any) -> Any:
     """From the config, so that no engine's or trainer's hooks come along."""
-    cls = next(c for c in type(model).__mro__ if not c.__name__.startswith("FSDP"))
+    cls = own_class(model)
     with suspended(), on_meta():
         plain = cls._from_config(copy.deepcopy(model.config), dtype=frozen_weights(model)[0].dtype)
     twins, values = plain_modules(plain), _DenseValues()

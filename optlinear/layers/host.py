@@ -1,6 +1,6 @@
 """What every module that carries adapters has in common, and how a model's own modules gain it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -85,8 +85,7 @@ def selected_names(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(name for _, host in hosts(model) for name in host.selected))
 
 
-@cache
-def extended_class(mixin: type, original: type, *beneath: type) -> type:
+def _extended_class(mixin: type, original: type, *beneath: type) -> type:
     """`original` with `mixin` over it, and `beneath` between it and torch's own class."""
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -94,6 +93,9 @@ def extended_class(mixin: type, original: type, *beneath: type) -> type:
 
     bases = (mixin, *(() if any(issubclass(b, original) for b in beneath) else (original,)), *beneath)
     return type(original.__name__, bases, {"__reduce_ex__": reduce, "original_class": original})
+
+
+extended_class: Callable[..., Any] = cache(_extended_class)
 
 
 def _blank(*classes: type) -> Any:

@@ -64,12 +64,12 @@ class OptimizedLinear(FrozenHost, nn.Linear):
                 self.init_lora()
 
     def _extend(self, original: type) -> None:
-        self.__class__ = extended_class(OptimizedLinear, original)  # type: ignore[assignment]
+        self.__class__ = extended_class(OptimizedLinear, original)
         self.has_own_forward = original.forward is not nn.Linear.forward  # type: ignore[attr-defined]
 
     @classmethod
     def adopt(cls, module: Any) -> "OptimizedLinear":
-        """Turn a linear layer or a `Conv1D` into this class in place, so that references and hooks survive."""
+        """Turn a linear layer or a `Conv1D` into this class in place, keeping references and hooks."""
         if isinstance(module, OptimizedLinear):
             return module
         original = type(module)

@@ -118,7 +118,7 @@ class _PatchedLinear(nn.Linear):
         rows = self.active_rows()  # type: ignore[operator]
         if rows is None:
             return super().forward(input)
-        return patch_logits(F.linear(input, base_weight(self), self.bias), input, *rows, self.bias)
+        return patch_logits(F.linear(input, base_weight(self), self.bias), input, rows[0], rows[1], self.bias)
 
 
 def overlay(module: Any, name: str, adapter: nn.Module) -> None:
@@ -143,7 +143,7 @@ def token_tables(model: Any) -> list[list[nn.Module]]:
     """The embedding and the head, each with all the modules that are tied to it."""
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     weights = {id(base_weight(end)): None for end in ends if end is not None}
-    tables = [
+    tables: list[nn.Module] = [
         m for m in model.modules() if isinstance(m, nn.Embedding | nn.Linear) and "weight" in m._parameters
     ]
     return [tied for key in weights if (tied := [m for m in tables if id(m._parameters["weight"]) == key])]

@@ -55,6 +55,11 @@ def unwrap(model: nn.Module) -> Any:
     return model
 
 
+def own_class(model: nn.Module) -> Any:
+    """The model's class, beneath the one that `fully_shard` gives it."""
+    return next(cls for cls in type(model).__mro__ if not cls.__name__.startswith("FSDP"))
+
+
 def find_state(model: nn.Module) -> ModelState | None:
     """The record of the model, or of the one that it wraps."""
     return next((state for module in model.modules() if (state := state_of(module)) is not None), None)

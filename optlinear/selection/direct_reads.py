@@ -48,7 +48,7 @@ class DirectReads:
         for path in ancestors(site.path):
             owner = self.modules[path]
             relative = site.path[len(path) :].lstrip(".")
-            for read, guards in _reads(type(owner)):
+            for read, guards in _reads(owner.__class__):
                 if read == relative and all(_may_be(test, outcome, owner) for test, outcome in guards):
                     return f"{type(owner).__name__} reads its weight directly"
         return None

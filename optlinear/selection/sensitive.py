@@ -127,8 +127,8 @@ def _computes_plain_linear(module: Any) -> bool:
     if isinstance(module, OptimizedLinear) or type(module).forward is nn.Linear.forward:
         return True
     values = torch.arange(64, dtype=torch.float32, device="cpu").sin() * 40
-    weight, x, bias = values[:24].view(4, 6), values[24:60].view(2, 3, 6), values[60:]
-    bias = None if module.bias is None else bias
+    weight, x = values[:24].view(4, 6), values[24:60].view(2, 3, 6)
+    bias = None if module.bias is None else values[60:]
     twin = copy.copy(module)
     twin._parameters = {"weight": weight, "bias": bias}
     twin.training, twin.out_features, twin.in_features = False, 4, 6

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from optlinear import kernels
 from optlinear.formats import dense_format
-from optlinear.weight.matmul import outside_autocast, widen
+from optlinear.weight.matmul import plain_backward, widen
 
 _aten = torch.ops.aten
 # What models do between head and loss: scale, soft-cap and cast.
@@ -144,8 +144,7 @@ class Project(torch.autograd.Function):
         return head.logits(hidden, rows).view(shape).detach()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    @outside_autocast
+    @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_rows = ctx.head.gradients(grad.reshape(-1, ctx.width), *ctx.saved_tensors)
         return grad_hidden, grad_rows, None, None, None

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear import kernels
@@ -45,13 +44,25 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
     if not defer and kernels.compute_dtype(input.device, dtype) == dtype:
         return stock(module, input)
     ids, rows = (module.active_rows() if overlaid else None) or (None, None)
-    frozen = [
+    frozen: list[Any] = [
         t if t is None else t.detach().clone() if defer == "copy" else t.detach() for t in (weight, bias)
     ]
     head = Head(frozen[0], frozen[1], ids, exact=not module.training)
     with torch.autocast(device, enabled=False):
         hidden = input.to(dtype).reshape(-1, input.shape[-1])
         return Project.apply(hidden, rows, head, (*input.shape[:-1], len(weight)), bool(defer))
+
+
+def _loss_and_gradient(recipe: Recipe, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient is softmax minus one-hot, made in place: autograd's own takes two more passes."""
+    with torch.enable_grad():
+        final = recipe.finish(logits.requires_grad_())
+    log_probs = final.log_softmax(-1, dtype=torch.float32)
+    chosen = log_probs.gather(1, labels)
+    grad = log_probs.exp_().scatter_(1, labels, chosen.expm1())
+    if final is not logits:
+        (grad,) = torch.autograd.grad(final, logits, grad.to(final.dtype))
+    return -chosen.sum(), grad.to(kernels.compute_dtype(logits.device, logits.dtype))
 
 
 class _SummedCrossEntropy(torch.autograd.Function):
@@ -67,12 +78,8 @@ class _SummedCrossEntropy(torch.autograd.Function):
         grad_rows = None if rows is None else torch.zeros_like(rows, dtype=torch.float32)
         for chunk in used.split(chunk_rows(len(head.weight))):
             part = hidden[chunk]
-            logits = head.logits(part, rows).requires_grad_()
-            with torch.enable_grad():
-                loss = F.cross_entropy(recipe.finish(logits).float(), labels[chunk], reduction="sum")
-            (grad,) = torch.autograd.grad(loss, logits)
+            loss, grad = _loss_and_gradient(recipe, head.logits(part, rows), labels[chunk, None])
             total += loss
-            del logits, loss
             through, own = head.gradients(grad, part, rows)
             grad_hidden[chunk] = through.to(grad_hidden.dtype)
             if grad_rows is not None and own is not None:

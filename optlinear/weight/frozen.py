@@ -5,7 +5,6 @@ those, and each of these silently destroys bytes that differ by rank.
 """
 
 import hashlib
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -85,9 +84,6 @@ class FrozenWeight:
     def nbytes(self) -> int:
         """The packed bytes that this rank holds, offloaded or not."""
         return len(self.own) * self.row_bytes
-
-    def handle(self) -> "weakref.ref[FrozenWeight]":
-        return weakref.ref(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

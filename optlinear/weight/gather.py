@@ -1,5 +1,6 @@
 """Assembling a sharded or offloaded weight in a reused buffer, one layer ahead of its use."""
 
+import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from optlinear.errors import DistributedError
 if TYPE_CHECKING:
     from optlinear.weight.frozen import FrozenWeight
 
-# A use is a weight's tag, whether autograd is running (as in recomputation), and whether it is for a gradient.
+# A weight's tag, whether autograd is running (as in recomputation), and whether it is for a gradient.
 Use = tuple[int, bool, bool]
 
 
@@ -87,7 +88,7 @@ class Gatherer:
         # Nothing is fetched past the end of a pass: the next one may never come.
         same_pass = use[1] == last[1] and (use[1] or position > self._order[last[0]])
         if same_pass:
-            self._next[last] = weight.handle()
+            self._next[last] = weakref.ref(weight)
         else:
             self._next.pop(last, None)
 

@@ -34,12 +34,16 @@ def run(function: Any, x: Tensor, *args: Any) -> Any:
         x = x.to(torch.get_autocast_dtype(device))
         with torch.autocast(device, enabled=False):
             return run(function, x, *args)
+    if not torch.compiler.is_compiling() and type(x) is Tensor and torch._C._is_torch_function_mode_enabled():
+        # A mode, such as attention's, would add a Python call to each of the small operations inside.
+        with torch._C.DisableTorchFunction():
+            return run(function, x, *args)
     x = x.reshape(-1, x.shape[-1])
     return function.apply(x, *args) if torch.is_grad_enabled() else function.compute(x, *args)
 
 
-def outside_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """For `backward` methods, which a caller may run inside an autocast block."""
+def plain_backward(backward: Callable[..., Any]) -> Any:
+    """For `backward` methods: they run outside any autocast block, and refuse a second derivative."""
 
     def wrapper(ctx: Any, *grads: Any) -> Any:
         device = next(grad for grad in grads if grad is not None).device.type
@@ -48,7 +52,7 @@ def outside_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
         with torch.autocast(device, enabled=False):
             return backward(ctx, *grads)
 
-    return wrapper
+    return torch.autograd.function.once_differentiable(wrapper)
 
 
 def bias_gradient(grad: Tensor, needed: bool) -> Tensor | None:
@@ -66,8 +70,7 @@ class _Linear(torch.autograd.Function):
         return _Linear.compute(x, weight, bias, exact)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    @outside_autocast
+    @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wide = widen(grad, scratch.INPUT)
         grad_x = (
@@ -109,8 +112,7 @@ class _GroupedLinear(torch.autograd.Function):
         return _GroupedLinear.compute(x, weight, counts)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    @outside_autocast
+    @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight = ctx.weight
         packed = weight.packed(for_gradient=True)

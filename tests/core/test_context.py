@@ -82,7 +82,8 @@ def test_other_threads_are_left_alone(llama):
 def test_importing_patches_nothing_and_loads_no_extra():
     code = (
         "import sys, torch; before = torch.nn.Linear.__init__; import optlinear;"
-        "print(before is torch.nn.Linear.__init__, {'deepspeed', 'bitsandbytes', 'transformers'} & set(sys.modules))"
+        "print(before is torch.nn.Linear.__init__,"
+        "{'deepspeed', 'bitsandbytes', 'transformers'} & set(sys.modules))"
     )
     assert run_python("-c", code).strip() == "True set()"
 

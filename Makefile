@@ -1,0 +1,37 @@
+# Each target makes its own virtual environment on first use.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
+EXTRA_demo := examples
+EXTRA_test := test
+EXTRA_benchmarks := benchmarks
+
+.PHONY: demo test test-gpu lint benchmark check-packages
+.PRECIOUS: .venv-%/installed
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/finetune.py
+
+test: .venv-test/installed
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5
+
+test-gpu: .venv-test/installed
+	.venv-test/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device was found.')"
+	.venv-test/bin/python -m pytest -q -m gpu
+
+lint: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+
+benchmark: .venv-benchmarks/installed
+	.venv-benchmarks/bin/python -m benchmarks.compare $(ARGS)
+
+check-packages:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/check-packages
+
+.venv-%/installed: $(SOURCES)
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install -q "$(TORCH)"
+	DS_BUILD_OPS=0 .venv-$*/bin/python -m pip install -q -e ".[$(EXTRA_$*)]"
+	touch $@

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+import torch
+
+from optlinear import LoRAConfig, PVeRAConfig, plan, report
+from optlinear.cli import main
+from tests.support import LORA, NF4, ROOT, load
+
+CONFIGS = ROOT / "examples/configs"
+
+
+@pytest.mark.parametrize(
+    ("base", "adapter", "quant"),
+    [
+        ("tied", LORA, NF4),
+        ("gpt2", LoRAConfig(4, modules_to_save=["lm_head"], offload=True, offload_ratio=0.4), None),
+        ("mixtral", LoRAConfig(2, target_mods=["experts"]), NF4),
+        ("llama", PVeRAConfig(r=8), NF4),
+    ],
+    indirect=["base"],
+)
+def test_the_plan_equals_a_real_load(base, adapter, quant):
+    model = load(base, adapter, quant, dtype=torch.bfloat16)
+    real = report(model)
+    for planned in (plan(base, adapter, quant, dtype=torch.bfloat16), plan(model, adapter, quant)):
+        for field in (
+            "base_bytes",
+            "offloaded_bytes",
+            "dense_bytes",
+            "adapter_bytes",
+            "trainable_parameters",
+            "total_parameters",
+        ):
+            assert getattr(planned, field) == getattr(real, field), field
+
+
+def test_405b_fits_eight_devices(capsys):
+    arguments = ["plan", str(CONFIGS / "llama-3.1-405b.json"), "--format", "NF4", "--world-size", "8"]
+    assert main([*arguments, "--memory", "80 GB", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    weights = 126 * 16384 * (2 * 16384 + 2 * 1024 + 3 * 53248)
+    assert result["base_bytes"] == weights * 4.5 / 8 / 8 <= 28.3e9
+    assert all(option["total_bytes"] < 80e9 for option in result["fits"])
+    assert ("nf4", 8, 0) in [(o["format"], o["shards"], o["offload_ratio"]) for o in result["fits"]]
+    assert all(option["offload_ratio"] > 0 for option in result["fits"] if option["format"] == "dense")
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("mixtral-8x7b", 46.7e9), ("deepseek-v3", 671e9)])
+def test_experts_are_planned_as_packed(name, parameters):
+    planned = plan(CONFIGS / f"{name}.json", None, NF4, 8)
+    assert planned.total_parameters == pytest.approx(parameters, rel=0.002)
+    assert planned.base_bytes == pytest.approx(parameters * 4.5 / 8 / 8, rel=0.01)
+
+
+def test_the_command_prints_tables_and_plain_errors(llama, capsys):
+    assert main(["plan", str(llama), "--memory", "1GiB"]) == main(["env"]) == 0
+    printed = capsys.readouterr().out
+    assert all(
+        words in printed for words in ("Gather buffers", "Settings that fit", "transformers", "kernels: ")
+    )
+    assert main(["plan", str(llama), "--world-size", "4", "--sharding", "3"]) == 1
+    assert "divisor" in capsys.readouterr().err
