@@ -1,7 +1,6 @@
 """What a run will need on each rank, from a config alone."""
 
 import dataclasses
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -232,13 +231,14 @@ class Planner:
         )
 
     def fitting(self, memory: int | str) -> list[Plan]:
-        """For each format, the least sharding, and then the least offload, that fits in `memory`."""
+        """For each format, the least sharding that fits in `memory`, or else the least offload."""
         limit, found = USABLE * parse_size(memory), []
         divisors = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0]
         adapter = self.settings.adapter
-        ratios = (0.0, 0.25, 0.5, 0.75, 1.0) if adapter is not None else (0.0,)
+        ratios = (0.25, 0.5, 0.75, 1.0) if adapter is not None else ()
+        placements = [(0.0, n) for n in divisors] + [(ratio, self.world_size) for ratio in ratios]
         for name in (None,) if self.stored else (None, "fp12", "int8", "fp8", "fp6", "nf4"):
-            for ratio, shards in itertools.product(ratios, divisors):
+            for ratio, shards in placements:
                 placed = adapter and dataclasses.replace(
                     adapter, offload=ratio > 0, offload_ratio=ratio, offload_dir=None
                 )

@@ -32,7 +32,7 @@ def mixtral_config(**changes):
     return transformers.MixtralConfig(**fields | {"initializer_range": 0.1} | changes)
 
 
-def gpt2_config():
+def gpt2_config(**changes):
     return transformers.GPT2Config(
         n_embd=24,
         n_layer=2,
@@ -41,6 +41,7 @@ def gpt2_config():
         bos_token_id=1,
         eos_token_id=2,
         initializer_range=0.1,
+        **changes,
     )
 
 

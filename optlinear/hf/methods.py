@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from optlinear.checkpoint.saving import save_pretrained, trained_state
 from optlinear.errors import StateError
@@ -111,7 +111,11 @@ def install_methods(model: Any) -> None:
     if (getattr(head, "original_class", None) or type(head)) is not nn.Linear:
         return
     vars(head).setdefault("forward", partial(head_forward, head))
-    if getattr(model, "loss_type", None) and model.loss_function is ForCausalLMLoss:
+    # Read as transformers does, without its warning for a class that has no loss_type.
+    stock = vars(model).get("_loss_function") or LOSS_MAPPING.get(
+        getattr(model, "loss_type", None), ForCausalLMLoss
+    )
+    if stock is ForCausalLMLoss:
         model.loss_function = causal_lm_loss
     if not has_hook(model, _expect_loss):
         model.register_forward_pre_hook(_expect_loss, with_kwargs=True)

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optlinear
 from optlinear.training import loss
 from optlinear.training.logits import LazyLogits
-from tests.support import VOCAB, close, llama_config, load, perturb, plain, save_random, tokens
+from tests.support import VOCAB, close, gpt2_config, llama_config, load, perturb, plain, save_random, tokens
 
 SMALL = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "vocab_size": VOCAB}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
@@ -16,6 +16,7 @@ CONFIGS = {
     "soft-capped": transformers.Gemma2Config(**SMALL, head_dim=8, final_logit_softcapping=1.5),
     "scaled": transformers.CohereConfig(**SMALL, logit_scale=0.3, eos_token_id=2),
     "divided": transformers.GraniteConfig(**SMALL, logits_scaling=4.0),
+    "no loss type": gpt2_config(n_inner=40, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
     "biased": transformers.PhiConfig(**SMALL),
 }
 
@@ -41,7 +42,7 @@ def pair(config, folder):
     base = save_random(config, folder / "base")
     ids = list(range(10, 50))
     rows = ids if config.tie_word_embeddings else {"embed_tokens": ids, "lm_head": ids}
-    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=rows)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "c_attn"], trainable_token_indices=rows)
     stock = perturb(peft.get_peft_model(plain(base), lora)).train()
     stock.save_pretrained(folder / "adapter")
     model = load(base)

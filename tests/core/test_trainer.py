@@ -1,4 +1,5 @@
 import logging
+import shutil
 
 import datasets
 import peft
@@ -20,6 +21,7 @@ from tests.support import (
     losses,
     perturb,
     rows,
+    run_python,
     trainable,
     training_arguments,
     word_tokenizer,
@@ -67,6 +69,20 @@ def test_checkpoints_hold_no_base_and_resume_exactly(kind, config, tied, tmp_pat
     close(trainable(resumed.model), trainable(whole.model), 0)
     stock = peft.PeftModel.from_pretrained(decoded_twin(whole.model, tied), tmp_path / "checkpoint-6")
     close(logits(stock), logits(resumed.model), 1e-4)
+
+
+def resume(base, output):
+    make("Trainer", fresh(base), output, max_steps=6, save_strategy="steps", save_steps=6).train(
+        f"{output}/checkpoint-3"
+    )
+
+
+def test_a_new_process_resumes_to_the_same_adapter(llama, tmp_path):
+    whole = make("Trainer", fresh(llama), tmp_path, max_steps=6, save_strategy="steps", save_steps=3)
+    whole.train()
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    run_python("-c", f"from tests.core.test_trainer import resume; resume({str(llama)!r}, {str(tmp_path)!r})")
+    close(load_file(tmp_path / "checkpoint-6/model.safetensors"), trainable(whole.model), 0)
 
 
 @kinds

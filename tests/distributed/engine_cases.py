@@ -8,6 +8,7 @@ from functools import partial
 import peft
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 from safetensors.torch import load_file
 from transformers import Trainer
 
@@ -98,13 +99,13 @@ class DDP(Plain):
 
 
 class FSDP2(Plain):
-    def __init__(self, model):
+    def __init__(self, model, **options):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, **options)
         assert all(hasattr(p, "device_mesh") for p in model.parameters())
         super().__init__(model)
 
@@ -116,10 +117,10 @@ def zero_config(stage, **more):
 
 
 class ZeRO:
-    def __init__(self, stage, model):
+    def __init__(self, stage, model, **options):
         self.model = model
         self.runner = deepspeed_module().initialize(
-            model=model, optimizer=optimizer_for(model), config=zero_config(stage)
+            model=model, optimizer=optimizer_for(model), config=zero_config(stage) | options
         )[0]
         assert (self.runner.zero_optimization_stage(), self.runner.world_size) == (stage, 2)
 
@@ -291,6 +292,20 @@ def pvera_case(engine, folder, output):
     close(logits(model), logits(alone), 1e-4)
 
 
+def bf16_case(engine, folder, output):
+    """The engine casts an fp32 model, which must leave the packed bytes alone."""
+    model, one = (build(folder, LORA, NF4, False, shards) for shards in (2, 1))
+    before, ids = shard_bytes(model), BATCHES[0]
+    if engine == "fsdp2":
+        running = FSDP2(model, mp_policy=torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16))
+    else:
+        running = ZeRO(int(engine[-1]), model, bf16={"enabled": True})
+    first, second = (mean_over_ranks(running.step(ids.chunk(2)[dist.get_rank()])) for _ in range(2))
+    close(first, Plain(one).step(ids), 2e-2)
+    assert second < first
+    close(shard_bytes(model), before, 0)
+
+
 def dpo_case(stage, folder, output):
     import datasets
     import trl
@@ -330,6 +345,7 @@ for engine in ("ddp", "fsdp2", "zero2", "zero3"):
     )
     CASES[f"{engine} experts"] = partial(engine_case, engine, EXPERTS, NF4, False, "mixtral")
     CASES[f"{engine} pvera"] = partial(pvera_case, engine)
+CASES |= {f"{engine} bf16": partial(bf16_case, engine) for engine in ("fsdp2", "zero2", "zero3")}
 CASES["trainer stage3 ungathered"] = ungathered_case
 CASES |= {f"dpo stage{stage}": partial(dpo_case, stage) for stage in (2, 3)}
 

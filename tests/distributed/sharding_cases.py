@@ -136,6 +136,18 @@ def a_saved_base_opens_at_any_world_size(folder, output):
         assert torch.equal(logits(reopened), logits(expected))
 
 
+def fsdp2_saves_and_loads_every_element_of_uneven_shards(folder, output):
+    from tests.distributed.engine_cases import FSDP2, adapter_state
+
+    model, expected = pair(folder / "llama")
+    FSDP2(model)
+    model.save_pretrained(output)
+    other = FSDP2(load(folder / "llama", SHARDED, NF4)).model
+    for loaded in (other, load(folder / "llama", LORA, NF4)):
+        optlinear.load_adapter(loaded, output)
+        close(adapter_state(loaded), trainable(expected), 0)
+
+
 def a_bitsandbytes_checkpoint_shards(folder, output):
     from tests.prequantized import save_bitsandbytes
 
@@ -230,6 +242,7 @@ CASES = {
         ranks_seeded_apart_get_rank_zeros_model,
         ranks_route_to_different_experts,
         a_saved_base_opens_at_any_world_size,
+        fsdp2_saves_and_loads_every_element_of_uneven_shards,
         a_bitsandbytes_checkpoint_shards,
         merging_and_stock_peft_work_on_shards,
         loftq_finds_the_same_start,
