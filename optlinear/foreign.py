@@ -65,7 +65,9 @@ def from_peft_fields(fields: Mapping[str, Any], handled: Iterable[str] = ()) -> 
                 f"PEFT's {name}={value!r} is not implemented. Remove it, or load the model inside Init "
                 "with no adapter and use PEFT on top of it."
             )
-    values = {ours: fields[theirs] for theirs, ours in names.items() if fields.get(theirs) is not None}
+    # A null elsewhere fails as a wrong value: taking the default for it could change the adapter's scale.
+    given = [name for name in names if name in fields and (fields[name] or not name.endswith("_pattern"))]
+    values = {names[name]: fields[name] for name in given}
     values["modules_to_save"] = fields.get("modules_to_save") or ()
     if kind == "PVERA":
         return PVeRAConfig(**values)

@@ -28,6 +28,9 @@ _DTYPES = {
     **{"BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
     **{"F8_E8M0": torch.float8_e8m0fnu, "C64": torch.complex64},
 }
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?([eE][-+]?[0-9]{1,2})?")
+_TEXT_FIELD = re.compile(r"(name_or_path|revision|version|modules|layers_pattern|id2label)$")
+_COUNT_FIELD = re.compile(r"^(r|n_.*|num_.*)$|_(size|dim|embeddings|id|key|seed)$")
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)|(\".*)", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])|(\".*)", re.DOTALL)
@@ -56,6 +59,10 @@ def read_json(path: PathLike, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
             raise ValueError(f"it is larger than the limit of {limit >> 20} MiB")
         data = Path(path).read_bytes()
         text = data.decode(json.detect_encoding(data))
+        if not text.strip():
+            raise ValueError("it is empty")
+        if text.lstrip().startswith("```"):
+            text = text[text.find("{") : text.rfind("}") + 1]
         for pattern in (_COMMENT, _TRAILING_COMMA):
             text = pattern.sub(lambda match: match[1] or match[2] or "\n" * match[0].count("\n"), text)
         value = json.loads(text, object_pairs_hook=_no_duplicates)
@@ -68,6 +75,24 @@ def read_json(path: PathLike, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object, but holds a {type(value).__name__}.")
     return value
+
+
+def read_typed_config(path: PathLike) -> dict[str, Any]:
+    """A config that may be edited by hand: numbers in quotes, `8.0` for a count, `LoRA ` for `LORA`."""
+    return _as_meant("", read_json(path))
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    if _TEXT_FIELD.search(key):
+        return value
+    if isinstance(value, dict):
+        return {name: _as_meant(name, inner) for name, inner in value.items()}
+    if isinstance(value, str) and key in ("peft_type", "model_type"):
+        return value.strip().upper() if key == "peft_type" else value.strip().lower()
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        value = json.loads(value.strip())
+    is_count = isinstance(value, float) and value.is_integer() and _COUNT_FIELD.search(key)
+    return int(value) if is_count else value
 
 
 def write_json(path: PathLike, value: Any) -> None:

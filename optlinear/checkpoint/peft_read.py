@@ -16,7 +16,7 @@ from optlinear.adapters.lora import LoRA
 from optlinear.adapters.pvera import Projection, PVeRA
 from optlinear.adapters.rows import TokenRows
 from optlinear.checkpoint import peft_keys as names
-from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, read_json
+from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, read_json, read_typed_config
 from optlinear.checkpoint.sources import Source
 from optlinear.config import LoRAConfig, PVeRAConfig, check_int, check_names, check_regex
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError
@@ -66,7 +66,7 @@ class StoredAdapter:
         if weights is None or not (folder / names.CONFIG_FILE).exists():
             raise CheckpointError(f"{folder} must hold {names.CONFIG_FILE} and {names.WEIGHTS_FILE}.")
         self.weights = folder / weights
-        self.fields = read_json(folder / names.CONFIG_FILE)
+        self.fields = read_typed_config(folder / names.CONFIG_FILE)
         self.notes: dict[str, Any] = {}
         if (folder / names.NOTES_FILE).exists():
             self.notes = read_json(folder / names.NOTES_FILE)

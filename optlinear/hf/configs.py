@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
-from optlinear.checkpoint.files import read_json
+from optlinear.checkpoint.files import read_typed_config
 from optlinear.errors import CheckpointError, ConfigError
 
 MAX_LAYERS = 4096
@@ -31,7 +31,7 @@ def _check_depth(fields: dict[str, Any], source: Any) -> None:
 
 def _from_path(path: str, trust_remote_code: bool) -> Any:
     file = os.path.join(path, "config.json") if os.path.isdir(path) else path
-    fields = read_json(file) if os.path.exists(path) or path.endswith(".json") else None
+    fields = read_typed_config(file) if os.path.exists(path) or path.endswith(".json") else None
     try:
         if fields is None or trust_remote_code:
             return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)

@@ -158,6 +158,7 @@ LAST = "base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"
         ({"init_lora_weights": "pissa"}, None, "init_lora_weights"),
         ({"a_future_feature": 3}, None, "a_future_feature"),
         ({"peft_type": "IA3"}, None, "IA3"),
+        ({"lora_alpha": None}, None, "lora_alpha"),
         ({"r": 5}, None, "has shape"),
         ({"r": 10**12}, None, "lora_r"),
         ({"target_modules": [*PROJECTIONS, "embed_tokens"]}, None, "embed_tokens"),

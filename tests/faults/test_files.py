@@ -2,6 +2,7 @@ import contextlib
 import gc
 import json
 import os
+import re
 import shutil
 import weakref
 
@@ -32,6 +33,12 @@ AS_SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf and blank lines": lambda text: ("\n\n" + text).replace("\n", "\r\n\r\n").encode(),
     "comments": lambda text: text.replace("{", "{ // edited\n /* by hand */", 1).encode(),
+    "numbers in quotes": lambda text: re.sub(r": ([\d.]+)(,?\n)", r': "\1"\2', text).encode(),
+    "counts with a point": lambda text: re.sub(r'("r"|_size"): (\d+)', r"\1: \2.0", text).encode(),
+    "keywords as typed": lambda text: (
+        text.replace('"LORA"', '"LoRA "').replace('"llama"', '" Llama"').encode()
+    ),
+    "fenced": lambda text: f"```json\n{text}```\n".encode(),
     "trailing comma": lambda text: (text.rstrip()[:-1].rstrip() + ",\n}").encode(),
 }
 
