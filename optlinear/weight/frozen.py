@@ -119,7 +119,8 @@ class FrozenWeight:
             if last <= len(self.resident):
                 self.encode(read(start, stop), self.resident[first:last])
             else:
-                self.write_own(first, self.encode(read(start, stop)))
+                out = self.placement.staging(stop - start, self.row_bytes, self.device)
+                self.write_own(first, self.encode(read(start, stop), out))
         self.version += 1
 
     def fill_packed(self, read: RowReader) -> None:

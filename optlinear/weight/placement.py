@@ -54,6 +54,7 @@ class Placement:
     spill: SpillFile | None = None
     gatherer: Gatherer = field(default_factory=Gatherer)
     serial: int = 0
+    _staging: torch.Tensor | None = None
 
     @classmethod
     def create(cls, settings: Settings, device: torch.device) -> "Placement":
@@ -73,6 +74,14 @@ class Placement:
     def own_rows(self, rows: int) -> range:
         step = rows_per_shard(rows, self.shards)
         return range(min(self.index * step, rows), min((self.index + 1) * step, rows))
+
+    def staging(self, rows: int, row_bytes: int, device: torch.device) -> torch.Tensor:
+        """A reused buffer for rows on their way out. One for each chunk would fragment the C heap."""
+        held = self._staging
+        if held is None or held.device != device or len(held) < rows * row_bytes:
+            with torch.inference_mode(False):
+                held = self._staging = torch.empty(rows * row_bytes, dtype=torch.uint8, device=device)
+        return held[: rows * row_bytes].view(rows, row_bytes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Placement":
         return self

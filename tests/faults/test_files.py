@@ -178,7 +178,8 @@ def test_steps_evaluations_and_loads_leave_no_tensor_behind(llama):
             model.eval().generate(tokens(), max_new_tokens=2)
         counts += [live_tensors()] if step in (20, 200) else []
     dropped = [weakref.ref(load(llama, LORA, NF4)) for _ in range(20)]
-    assert counts[0] == counts[1] == live_tensors()
+    # Other tests' leftovers may be freed meanwhile, so the count can fall.
+    assert counts[0] >= counts[1] >= live_tensors()
     assert not any(reference() for reference in dropped)
 
 
