@@ -6,7 +6,6 @@ python -m benchmarks.finetune --train gsm8k-train.jsonl --test gsm8k-test.jsonl 
 import argparse
 import json
 import statistics
-from functools import partial
 from pathlib import Path
 
 import peft
@@ -35,32 +34,27 @@ def problems(path, count, device):
     ]
 
 
-def train(method, quantized, train_file, test_file, steps, device):
-    """Ours and PEFT's take turns at each step: between processes, step times can drift by a fifth."""
+def train(method, quantized, ours, train_file, test_file, steps, device):
     torch.manual_seed(0)
     own, theirs, rate = METHODS[method]
-    models = [contenders.ours(MODEL, device, own, quantized)]
-    if theirs is not None:
-        models.append(
-            contenders.with_peft(MODEL, device, theirs, quantized, contenders.training_dtype(device))
-        )
-    optimizers = [torch.optim.AdamW([p for p in m.parameters() if p.requires_grad], lr=rate) for m in models]
+    if ours:
+        model = contenders.ours(MODEL, device, own, quantized)
+    else:
+        model = contenders.with_peft(MODEL, device, theirs, quantized, contenders.training_dtype(device))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=rate)
 
-    def step(model, optimizer, ids):
+    def step(ids):
         model.train()(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    times = [
-        [seconds(partial(step, *pair, ids)) for pair in zip(models, optimizers, strict=True)]
-        for ids in problems(train_file, steps, device)
-    ]
-    results, held_out = [], problems(test_file, HELD_OUT, device)
-    for model, own_times in zip(models, zip(*times, strict=True), strict=True):
-        with torch.no_grad():
-            losses = [model.eval()(input_ids=ids, labels=ids).loss.item() for ids in held_out]
-        results += [statistics.mean(losses), statistics.median(own_times)]
-    return results
+    times = [seconds(lambda ids=ids: step(ids)) for ids in problems(train_file, steps, device)]
+    with torch.no_grad():
+        held_out = [
+            model.eval()(input_ids=ids, labels=ids).loss.item()
+            for ids in problems(test_file, HELD_OUT, device)
+        ]
+    return statistics.mean(held_out), statistics.median(times)
 
 
 @torch.no_grad()
@@ -94,12 +88,18 @@ def main():
     for method, (_, theirs, _) in METHODS.items():
         for quantized in (False, True) if theirs else (True,):
             row = [method, "NF4" if quantized else "bf16"]
-            try:
-                row += in_own_process(
-                    "benchmarks.finetune", "train", method=method, quantized=quantized, **shared
-                )
-            except RuntimeError as error:
-                row += [f"fails: {str(error).splitlines()[-1]}"]
+            for ours in (True, False) if theirs else (True,):
+                try:
+                    row += in_own_process(
+                        "benchmarks.finetune",
+                        "train",
+                        method=method,
+                        quantized=quantized,
+                        ours=ours,
+                        **shared,
+                    )
+                except RuntimeError as error:
+                    row += [f"fails: {str(error).splitlines()[-1]}", ""]
             rows.append(row + [""] * (6 - len(row)))
     print(machine(args.device), f"PEFT trains in {contenders.training_dtype(args.device)}", sep="\n")
     print_table(["Method", "Base", "Held-out loss", "Step, s", "PEFT's loss", "PEFT's step, s"], rows)
