@@ -29,7 +29,7 @@ from optlinear.manage import load_adapter
 from optlinear.selection.packing import Packing
 from optlinear.tokens import repair_tokens
 from optlinear.weight import ranks
-from optlinear.weight.placement import Placement, default_device
+from optlinear.weight.placement import Placement, default_device, start_ranks
 
 # Linear layers that these make are adapters or resized heads, not parts of a model being built.
 _PLAIN_CALLERS = ("peft.", "transformers.modeling_utils")
@@ -172,7 +172,7 @@ class Init:
             # A model's own methods refer to it, so one that was dropped is only freed by the collector.
             gc.collect()
         device = settings.device or default_device()
-        postinit.start_ranks(settings, device)
+        start_ranks(settings, device)
         with ranks.alone(not together), ranks.together(purpose, settings.facts(), draw_seed()) as task:
             yield Packing(settings, device, Placement.create(settings, device), task.seed)
 

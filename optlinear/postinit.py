@@ -24,7 +24,7 @@ from optlinear.selection.structure import is_transformers_model
 from optlinear.training.checkpointing import requires_grad_for_gradient_checkpointing
 from optlinear.training.kl import install_kl_hooks
 from optlinear.weight import ranks
-from optlinear.weight.placement import Placement, default_device, shard_count
+from optlinear.weight.placement import Placement, default_device, start_ranks
 
 _MOST_DENSE = 0.1
 
@@ -124,12 +124,6 @@ def warn_if_mostly_dense(model: nn.Module) -> None:
             f"{count / total:.0%} of the parameters outside embeddings and heads stay dense: neither "
             f"quantized nor sharded. The largest is {max(dense.values())[1]}. report(model) says why."
         )
-
-
-def start_ranks(settings: Settings, device: torch.device) -> None:
-    shard_count(settings.sharding, ranks.world_size())
-    if settings.sharding != 1:
-        ranks.start(device)
 
 
 def waiting_layers(model: nn.Module) -> dict[str, OptimizedLinear]:

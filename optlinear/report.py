@@ -8,7 +8,7 @@ from torch import nn
 
 from optlinear import kernels
 from optlinear.adapters.pvera import PVeRA
-from optlinear.layers.host import adapter_names, hosts, named_adapters, selected_names
+from optlinear.layers.host import adapter_names, adapter_tensor_ids, named_adapters, selected_names
 from optlinear.layers.sites import find_sites, frozen_weights
 from optlinear.layers.state import ModelState, find_state, unwrap
 from optlinear.sizes import format_size, format_table
@@ -123,7 +123,7 @@ def report(model: nn.Module) -> Report:
         for site in find_sites(model)
     )
     weights, parameters = frozen_weights(model), list(model.parameters())
-    owned = {id(p) for _, host in hosts(model) for p in host.adapters.parameters()}
+    owned = adapter_tensor_ids(model)
     pairs = {adapter.projection for _, _, _, adapter in named_adapters(model, PVeRA)}
     device = next((item.device for item in (*weights, *parameters)), None)
     return Report(

@@ -12,7 +12,7 @@ from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.merge import resolve_names
 from optlinear.checkpoint.peft_write import Value, export_adapter, write_tensors
 from optlinear.errors import CheckpointError, ConfigError, StateError
-from optlinear.layers.host import adapter_names, hosts
+from optlinear.layers.host import adapter_names, adapter_tensor_ids
 from optlinear.layers.state import find_state, unwrap
 from optlinear.log import warn
 from optlinear.weight import ranks
@@ -82,9 +82,7 @@ def _require_adapters(model: nn.Module) -> None:
 
 def trained_state(model: nn.Module) -> dict[str, Tensor]:
     """The entries of the state dict that belong to adapters or are being trained."""
-    owned = {
-        id(t) for _, host in hosts(model) for t in (*host.adapters.parameters(), *host.adapters.buffers())
-    }
+    owned = adapter_tensor_ids(model)
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     return {
         key.replace("_checkpoint_wrapped_module.", ""): tensor
@@ -123,7 +121,7 @@ def _save(
         if not writes or (ranks.has_peers() and ranks.rank() != 0):
             return
         _check_destination(folder)
-        owned = {id(p) for _, host in hosts(model) for p in host.adapters.parameters()}
+        owned = adapter_tensor_ids(model)
         if loose := [key for key, p in trained.items() if p.requires_grad and id(p) not in owned]:
             warn(f"{loose[:3]} are trainable but are not saved with the adapter. Use modules_to_save.")
         with replacing(

@@ -77,6 +77,13 @@ def named_adapters(model: nn.Module, kind: Any = nn.Module) -> Iterator[tuple[st
         yield from ((path, host, n, a) for n, a in host.adapters.items() if isinstance(a, kind))
 
 
+def adapter_tensor_ids(model: nn.Module) -> set[int]:
+    """The `id` of every parameter and buffer that belongs to an adapter."""
+    return {
+        id(t) for _, host in hosts(model) for t in (*host.adapters.parameters(), *host.adapters.buffers())
+    }
+
+
 def adapter_names(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(name for _, _, name, _ in named_adapters(model)))
 

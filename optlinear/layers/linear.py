@@ -17,7 +17,7 @@ from optlinear.layers.pending import ReplayedParameters
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import check_input, linear
-from optlinear.weight.placement import Placement, default_device, shard_count
+from optlinear.weight.placement import Placement, default_device, start_ranks
 from optlinear.weight.view import WeightView, refuse_write
 
 
@@ -109,9 +109,7 @@ class OptimizedLinear(FrozenHost, nn.Linear):
             return
         dense = self.weight
         device = settings.device or dense.device
-        shard_count(settings.sharding, ranks.world_size())
-        if settings.sharding != 1:
-            ranks.start(device)
+        start_ranks(settings, device)
         facts = settings.facts() | {"shape": repr(tuple(dense.shape))}
         with ranks.together("OptimizedLinear", facts, draw_seed()) as task, torch.no_grad():
             placement = Placement.create(settings, device)

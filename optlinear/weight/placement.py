@@ -40,6 +40,13 @@ def shard_count(sharding: Sharding, world_size: int) -> int:
     return sharding
 
 
+def start_ranks(settings: Settings, device: torch.device) -> None:
+    """Refuse a sharding that does not divide the launch, then start the process group if it is needed."""
+    shard_count(settings.sharding, ranks.world_size())
+    if settings.sharding != 1:
+        ranks.start(device)
+
+
 def rows_per_shard(rows: int, shards: int) -> int:
     return -(-rows // shards)
 
