@@ -1,12 +1,10 @@
-"""Sharded, quantized linear layers with LoRA and PVeRA adapters. Importing this patches nothing."""
+"""Sharded, quantized linear layers with LoRA, DoRA and PVeRA adapters. Importing this patches nothing."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
+from optlinear.adapters.lora import LoRAConfig
+from optlinear.adapters.pvera import PVeRAConfig
 from optlinear.checkpoint.merge import merge_adapters, unmerge_adapters
-from optlinear.checkpoint.packed_base import save_base
 from optlinear.checkpoint.saving import save_adapter
-from optlinear.config import LoRAConfig, PVeRAConfig, QuantizationConfig
+from optlinear.checkpoint.writers.base_files import save_base
 from optlinear.context import Init, init_lora
 from optlinear.errors import (
     CheckpointError,
@@ -17,6 +15,8 @@ from optlinear.errors import (
     StateError,
     UnsupportedError,
 )
+from optlinear.formats import QuantizationConfig
+from optlinear.integrations.internals.stock_peft import get_lora_layer_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.manage import (
     adapters_disabled,
@@ -26,9 +26,10 @@ from optlinear.manage import (
     reference_model,
     set_adapter,
 )
+from optlinear.merging import merge_and_dequantize_lora, merge_and_overwrite_lora
 from optlinear.plan import Plan, plan
 from optlinear.report import Report, report
-from optlinear.selection.regions import get_lora_layer_modules, get_peft_regex
+from optlinear.selection.regions import get_peft_regex
 from optlinear.selection.sensitive import SKIP_QUANTIZATION_MODULES
 from optlinear.tokens import (
     add_new_tokens,
@@ -41,13 +42,6 @@ from optlinear.training.checkpointing import requires_grad_for_gradient_checkpoi
 from optlinear.training.kl import pvera_kl
 from optlinear.training.optimizers import configure_optimizers, freeze_and_subset, is_frozen
 from optlinear.training.uncertainty import Prediction, predict_with_uncertainty, sampling
-
-if TYPE_CHECKING:
-    from optlinear.hf.export import merge_and_overwrite_lora
-    from optlinear.hf.plain import merge_and_dequantize_lora
-
-# These need transformers, which takes seconds to import.
-_LAZY = {"merge_and_overwrite_lora": "optlinear.hf.export", "merge_and_dequantize_lora": "optlinear.hf.plain"}
 
 __all__ = [
     "SKIP_QUANTIZATION_MODULES",
@@ -96,9 +90,3 @@ __all__ = [
     "set_adapter",
     "unmerge_adapters",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'optlinear' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)

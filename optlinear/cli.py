@@ -4,19 +4,29 @@ import argparse
 import json
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import metadata
 
 import torch
 
 from optlinear import kernels
-from optlinear.config import AdapterConfig, LoRAConfig, PVeRAConfig, QuantizationConfig
+from optlinear.adapters.lora import LoRAConfig
+from optlinear.adapters.pvera import PVeRAConfig
 from optlinear.errors import OptlinearError
 from optlinear.foreign import make_settings
+from optlinear.formats import FORMAT_NAMES, QuantizationConfig
+from optlinear.merging import merge_and_overwrite_lora
 from optlinear.plan import USABLE, Planner
 from optlinear.sizes import format_size, format_table
 
 _PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes triton"
+# What makes each adapter's config from its rank, and the default rank.
+_ADAPTERS: dict[str, tuple[Callable[..., object], int]] = {
+    "lora": (LoRAConfig, 16),
+    "dora": (partial(LoRAConfig, use_dora=True), 16),
+    "pvera": (PVeRAConfig, 256),
+}
 
 
 def _sharding(text: str) -> int | str:
@@ -30,14 +40,12 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser("plan", help="print the memory and traffic that each rank needs")
     plan.set_defaults(run=_plan)
     plan.add_argument("model", help="a hub id, a folder or a config file; no weights are read")
-    plan.add_argument(
-        "--format", default="none", help="nf4, fp4, fp6, fp8, fp8_e5m2, int8, fp12 or none (default)"
-    )
+    plan.add_argument("--format", default="none", help=f"{', '.join(FORMAT_NAMES)} or none (default)")
     plan.add_argument("--group-size", type=int)
     plan.add_argument("--world-size", type=int, default=1)
     plan.add_argument("--sharding", type=_sharding, default="auto", help="ranks to a copy of the base (all)")
-    plan.add_argument("--adapter", type=str.lower, choices=("lora", "pvera"), default="lora")
-    plan.add_argument("--rank", type=int, help="the adapter's rank (LoRA 16, PVeRA 256)")
+    plan.add_argument("--adapter", type=str.lower, choices=_ADAPTERS, default="lora")
+    plan.add_argument("--rank", type=int, help="the adapter's rank (LoRA and DoRA 16, PVeRA 256)")
     plan.add_argument("--targets", nargs="+", help="layers to adapt (every projection)")
     plan.add_argument("--offload-ratio", type=float, default=0.0)
     plan.add_argument("--dtype", type=str.lower, choices=("bfloat16", "float16", "float32"))
@@ -71,11 +79,8 @@ def _plan(args: argparse.Namespace) -> None:
         "offload": args.offload_ratio != 0,
         "offload_ratio": args.offload_ratio,
     }
-    adapter: AdapterConfig
-    if args.adapter == "lora":
-        adapter = LoRAConfig(16 if args.rank is None else args.rank, **shared)
-    else:
-        adapter = PVeRAConfig(256 if args.rank is None else args.rank, **shared)
+    make, rank = _ADAPTERS[args.adapter]
+    adapter = make(rank if args.rank is None else args.rank, **shared)
     unquantized = args.format.lower() == "none" and args.group_size is None
     quant = None if unquantized else QuantizationConfig(format=args.format, group_size=args.group_size)
     settings = make_settings(adapter, quant, sharding=args.sharding)
@@ -104,8 +109,6 @@ _ADVICE = "Try more ranks, --zero-stage 3, or a shorter --seq-len."
 
 
 def _merge(args: argparse.Namespace) -> None:
-    from optlinear.hf.export import merge_and_overwrite_lora
-
     options = {o: getattr(args, o) for o in ("weights", "overwrite", "max_shard_size", "trust_remote_code")}
     print(f"Wrote {merge_and_overwrite_lora(args.base, args.adapter, args.output, **options)}")
 

@@ -6,16 +6,13 @@ from typing import Any
 
 import torch
 
-from optlinear.config import (
-    AdapterConfig,
-    LoRAConfig,
-    PVeRAConfig,
-    QuantizationConfig,
-    Settings,
-    check_names,
-    check_sharding,
-)
+from optlinear.adapters.lora import LoRAConfig
+from optlinear.adapters.method import method_for, methods_by_peft_type
+from optlinear.checks import check_names, check_sharding
+from optlinear.config import AdapterConfig, Settings, Sharding
 from optlinear.errors import ConfigError
+from optlinear.formats import QuantizationConfig
+from optlinear.integrations.internals import configs
 
 # PEFT fields that describe the file, follow from the model, or count only with a refused field.
 _DESCRIPTIVE = {
@@ -23,17 +20,6 @@ _DESCRIPTIVE = {
     *("inference_mode", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
 }
 _SELECTING = ("target_modules", "target_parameters", "modules_to_save")
-_LORA_FIELDS = {
-    "r": "lora_r",
-    **{name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern")},
-}
-_PVERA_FIELDS = {
-    name: name
-    for name in (
-        *("r", "d_initial", "pvera_dropout", "projection_prng_key", "save_projection"),
-        *("sample_at_inference", "generator_seed"),
-    )
-}
 _NEUTRAL = {"bias": "none", "init_lora_weights": True, "init_weights": True}
 _BNB_DEFAULTS = {
     "llm_int8_threshold": 6.0,
@@ -43,20 +29,20 @@ _BNB_DEFAULTS = {
 }
 
 
-def _is(value: Any, package: str, *class_names: str) -> bool:
-    # By name, so that recognising a config never imports its library.
-    return any(c.__module__.startswith(package) and c.__name__ in class_names for c in type(value).__mro__)
-
-
-def from_peft_fields(fields: Mapping[str, Any], handled: Iterable[str] = ()) -> AdapterConfig:
+def from_peft_fields(
+    fields: Mapping[str, Any], handled: Iterable[str] = (), notes: Mapping[str, Any] | None = None
+) -> AdapterConfig:
     """The config that PEFT's `fields` describe, without its targets. The caller honours `handled`."""
-    kind = str(getattr(fields.get("peft_type"), "value", fields.get("peft_type"))).upper()
-    if kind not in ("LORA", "PVERA"):
+    kind, methods = (
+        str(getattr(fields.get("peft_type"), "value", fields.get("peft_type"))),
+        methods_by_peft_type(),
+    )
+    if (method := methods.get(kind.upper())) is None:
         raise ConfigError(
-            f"peft_type={kind} is not implemented: only LORA and PVERA are. For other methods load the "
-            "model inside Init with no adapter, and use PEFT on top of it."
+            f"peft_type={kind} is not implemented: only {' and '.join(methods)} are. For other methods load "
+            "the model inside Init with no adapter, and use PEFT on top of it."
         )
-    names = _LORA_FIELDS if kind == "LORA" else _PVERA_FIELDS
+    names = method.peft_fields
     known = {*names, *_DESCRIPTIVE, *_SELECTING, *handled}
     for name, value in fields.items():
         unset = value is None or value is False or value in ({}, [])
@@ -65,21 +51,22 @@ def from_peft_fields(fields: Mapping[str, Any], handled: Iterable[str] = ()) -> 
                 f"PEFT's {name}={value!r} is not implemented. Remove it, or load the model inside Init "
                 "with no adapter and use PEFT on top of it."
             )
-    # A null elsewhere fails as a wrong value: taking the default for it could change the adapter's scale.
-    given = [name for name in names if name in fields and (fields[name] or not name.endswith("_pattern"))]
-    values = {names[name]: fields[name] for name in given}
-    values["modules_to_save"] = fields.get("modules_to_save") or ()
-    if kind == "PVERA":
-        return PVeRAConfig(**values)
-    return LoRAConfig(**{"lora_r": 8, "lora_alpha": 8, **values})
+    values = {ours: fields[name] for name, ours in names.items() if name in fields}
+    if fields.get("modules_to_save"):
+        values["modules_to_save"] = fields["modules_to_save"]
+    return method.config_from_peft(values, notes or {})
 
 
 def adapter_config(value: Any) -> AdapterConfig | None:
-    if value is None or isinstance(value, LoRAConfig | PVeRAConfig):
+    """`value` is None, or an adapter's config: ours, DeepSpeed's or PEFT's."""
+    if value is None:
+        return None
+    if isinstance(value, AdapterConfig):
+        method_for(value)
         return value
-    if _is(value, "deepspeed", "LoRAConfig"):
+    if configs.is_deepspeed_lora(value):
         return LoRAConfig(**vars(value))
-    if not _is(value, "peft", "PeftConfig"):
+    if not configs.is_peft(value):
         raise ConfigError(
             f"lora_config is a {type(value).__name__}, but it must be a LoRAConfig or PVeRAConfig from "
             "optlinear, DeepSpeed or PEFT."
@@ -90,17 +77,17 @@ def adapter_config(value: Any) -> AdapterConfig | None:
         if isinstance(value.target_modules, str):
             raise ConfigError("target_parameters needs target_modules to be a list, not a string.")
         targets = {*(targets or ()), *parameters}
-    return dataclasses.replace(config, target_mods=targets)
+    return dataclasses.replace(config, target_mods=targets)  # type: ignore[type-var]
 
 
 def with_quantization(settings: Settings, value: Any) -> Settings:
     if value is None or isinstance(value, QuantizationConfig):
         return dataclasses.replace(settings, quant=value)
-    if _is(value, "deepspeed", "QuantizationConfig"):
+    if configs.is_deepspeed_quantization(value):
         mantissa = value.mantissa_bits if value.q_bits == 8 else None
         quant = QuantizationConfig(value.q_bits, mantissa, value.group_size, value.q_dtype)
         return dataclasses.replace(settings, quant=quant)
-    if not _is(value, "transformers", "BitsAndBytesConfig"):
+    if not configs.is_bitsandbytes(value):
         raise ConfigError(
             f"quant_config is a {type(value).__name__}, but it must be a QuantizationConfig from optlinear "
             "or DeepSpeed, or a 4-bit BitsAndBytesConfig."
@@ -125,11 +112,11 @@ def with_quantization(settings: Settings, value: Any) -> Settings:
 
 
 def make_settings(
-    lora_config: Any,
-    quant_config: Any,
+    lora_config: object,
+    quant_config: object,
     skip_modules: Iterable[str] = (),
-    sharding: Any = None,
-    device: Any = None,
+    sharding: Sharding | None = None,
+    device: torch.device | str | int | None = None,
     local: bool = False,
 ) -> Settings:
     adapter = adapter_config(lora_config)
@@ -148,10 +135,17 @@ def make_settings(
         device = None if device is None else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ConfigError(f"device={device!r} is not a usable torch device: {error}") from None
+    shared = adapter or AdapterConfig()
     settings = Settings(
-        adapter, None, check_names("skip_modules", skip_modules), sharding, device, None, local
+        adapter=adapter,
+        skip_modules=check_names("skip_modules", skip_modules),
+        sharding=sharding,
+        device=device,
+        local=local,
+        offload_ratio=shared.offload_ratio,
+        offload_dir=shared.offload_dir,
     )
     settings = with_quantization(settings, quant_config)
-    if isinstance(adapter, LoRAConfig) and adapter.init == "loftq" and settings.quant is None:
-        raise ConfigError("init='loftq' absorbs the quantization error, so it needs a quant_config.")
+    if settings.quant is None and (start := shared.start_from_error()) is not None:
+        raise ConfigError(f"{start} absorbs the quantization error, so it needs a quant_config.")
     return settings

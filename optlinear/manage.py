@@ -1,13 +1,14 @@
 """Named adapters on a model: add, load, switch, disable and delete."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
-from optlinear import postinit
+from optlinear.adapters.method import method_for
 from optlinear.adapters.rows import TokenRows
 from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.merge import (
@@ -18,33 +19,38 @@ from optlinear.checkpoint.merge import (
     unmerge_adapters,
 )
 from optlinear.checkpoint.peft_read import BuiltAdapter, StoredAdapter
-from optlinear.config import AdapterConfig, LoRAConfig, Settings
+from optlinear.config import AdapterConfig, Settings
 from optlinear.errors import CheckpointError, ConfigError, StateError
 from optlinear.foreign import adapter_config
-from optlinear.layers.frozen import draw_seed
+from optlinear.hooks import refresh
+from optlinear.integrations.internals.engines import assign, full_shape, is_partitioned, unwrap
+from optlinear.integrations.internals.stock_peft import has_stock_adapters
+from optlinear.layers.copying import copy_modules
+from optlinear.layers.frozen_host import draw_seed
 from optlinear.layers.host import AdapterHost, adapter_names, hosts, plain_modules, selected_names
 from optlinear.layers.overlays import Copy, Overlaid, overlay, own_tensors
+from optlinear.layers.record import ModelState, state_of
 from optlinear.layers.sites import find_sites, frozen_weights
-from optlinear.layers.state import ModelState, state_of, unwrap
+from optlinear.loading import postinit
+from optlinear.loading.existing import freeze_existing, waiting_layers
 from optlinear.selection.decision import copied_modules
 from optlinear.selection.sensitive import sensitive_sites
 from optlinear.selection.targets import choose_targets
 from optlinear.tokens import resize_tables
 from optlinear.weight import ranks
-from optlinear.weight.partitioned import assign, full_shape, is_partitioned
 from optlinear.weight.placement import shard_count
 
 
-def _prepare(model: nn.Module, name: str) -> Any:
+def _prepare(model: nn.Module, name: str) -> nn.Module:
     model = unwrap(model)
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name) or hasattr(nn.ModuleDict(), name):
         raise ConfigError(
             f"{name!r} cannot name an adapter. Use letters, digits, '_' and '-', and no attribute of torch's "
             "modules, such as 'train' or 'eval'."
         )
-    if postinit.waiting_layers(model):
+    if waiting_layers(model):
         raise StateError("The model's layers are not ready. Call init_lora(model) first.")
-    if hasattr(model, "peft_config"):
+    if has_stock_adapters(model):
         raise StateError("This model's adapters are stock PEFT's. Use its own add_adapter and load_adapter.")
     return model
 
@@ -61,12 +67,18 @@ def _freeze_if_plain(model: nn.Module, dense: Iterable[str] = ()) -> None:
     """A plain model becomes an unquantized frozen base, where it is."""
     if not frozen_weights(model):
         settings = Settings(device=next(model.parameters()).device, local=True, frozen=True)
-        postinit.freeze_existing(model, settings, dict.fromkeys(dense, "trained whole"), "Freezing")
+        freeze_existing(model, settings, dict.fromkeys(dense, "trained whole"), "Freezing")
 
 
 def _require_no_engine(model: nn.Module, action: str) -> None:
     if any(map(is_partitioned, model.parameters())):
         raise StateError(f"Cannot {action} once ZeRO-3 or FSDP2 has split the model. Do it before.")
+
+
+def _require_original_base(model: nn.Module, config: AdapterConfig) -> None:
+    method = method_for(config)
+    if not method.is_additive:
+        require_unmerged(model, f"attach {method.__name__}, which depends on the base's own values,")
 
 
 def _check_placement(model: nn.Module, config: AdapterConfig) -> None:
@@ -78,11 +90,11 @@ def _check_placement(model: nn.Module, config: AdapterConfig) -> None:
             f"The base is in {shards} shard(s) with offload_ratio={ratio}, which add_adapter cannot "
             "change. Set base_weight_sharding and offload in Init."
         )
-    if isinstance(config, LoRAConfig) and config.init == "loftq":
-        raise ConfigError("init='loftq' needs the original weights, so it only works in Init.")
+    if (start := config.start_from_error()) is not None:
+        raise ConfigError(f"{start} needs the original weights, so it only works in Init.")
 
 
-def add_adapter(model: nn.Module, config: Any, name: str) -> None:
+def add_adapter(model: nn.Module, config: object, name: str) -> None:
     """Add a fresh adapter. It becomes active only if none is. On a sharded base all ranks must call."""
     model, checked = _prepare(model, name), adapter_config(config)
     if checked is None:
@@ -90,6 +102,7 @@ def add_adapter(model: nn.Module, config: Any, name: str) -> None:
     if name in adapter_names(model):
         raise ConfigError(f"There is an adapter {name!r} already. Delete it first, or choose another name.")
     _require_no_engine(model, "add an adapter")
+    _require_original_base(model, checked)
     _check_placement(model, checked)
     copied = copied_modules(model, checked, (state_of(model) or ModelState()).task_heads)
     dense = _dense_reasons(model) | dict.fromkeys(copied, "trained whole")
@@ -97,14 +110,14 @@ def add_adapter(model: nn.Module, config: Any, name: str) -> None:
     _freeze_if_plain(model, copied)
     with ranks.alone(frozen_weights(model)[0].placement.shards == 1):
         seed = ranks.exchange("add_adapter", draw_seed())[0]
-    postinit.create_adapter(model, name, checked, targets, seed)
+    postinit.create_adapter(model, name, checked, targets, seed, {})
     (state_of(model) or ModelState()).unadapted.update(unadapted)
     postinit.activate(model, selected_names(model) or [name])
-    postinit.refresh(model)
+    refresh(model)
 
 
 def load_adapter(model: nn.Module, path: PathLike, name: str = "default") -> None:
-    """Load a LoRA or PVeRA folder in PEFT's format, replacing any adapter of that name.
+    """Load an adapter's folder in PEFT's format, replacing any adapter of that name.
 
     It becomes active if it replaces an active adapter, or if none is active. Where the shapes are the same
     the parameters are filled in place, so optimizers and engines keep them.
@@ -116,6 +129,7 @@ def load_adapter(model: nn.Module, path: PathLike, name: str = "default") -> Non
     if name in merged_names(model):
         require_unmerged(model, f"replace {name!r}")
     stored = StoredAdapter(path)
+    _require_original_base(model, stored.config)
     formats = {site.key: site.host.base.format.spec for site in find_sites(model) if site.host is not None}
     built = stored.build(model, formats)
     _check_fits(model, built)
@@ -135,7 +149,7 @@ def load_adapter(model: nn.Module, path: PathLike, name: str = "default") -> Non
             overlay(modules[module_path], name, adapter)
     stored.apply_pad(model)
     postinit.activate(model, selected)
-    postinit.refresh(model)
+    refresh(model)
 
 
 def _check_fits(model: nn.Module, built: BuiltAdapter) -> None:
@@ -153,7 +167,7 @@ def _fill_in_place(model: nn.Module, name: str, built: BuiltAdapter) -> bool:
     new |= {modules[path]: adapter for path, adapter in built.overlays.items()}  # type: ignore[misc]
     old = {host: host.adapters[name] for _, host in hosts(model) if name in host.adapters}
 
-    def form(adapter: nn.Module) -> Any:
+    def form(adapter: nn.Module) -> tuple[type, dict[str, torch.Size]]:
         return type(adapter), {key: full_shape(t) for own in own_tensors(adapter) for key, t in own.items()}
 
     if (
@@ -173,7 +187,9 @@ def _fill_in_place(model: nn.Module, name: str, built: BuiltAdapter) -> bool:
     return True
 
 
-def _check_overlays(model: nn.Module, names: list[str], incoming: str = "", new: Any = None) -> None:
+def _check_overlays(
+    model: nn.Module, names: list[str], incoming: str = "", new: Mapping[str, nn.Module] | None = None
+) -> None:
     """Two adapters can add to one layer, but cannot both replace one module or one token's row."""
     for path, module in plain_modules(model).items():
         held: dict[str, Any] = dict(module.adapters) if isinstance(module, Overlaid) else {}
@@ -187,7 +203,7 @@ def _check_overlays(model: nn.Module, names: list[str], incoming: str = "", new:
 
 
 def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
-    """Apply and train these adapters, and no others. The terms of several add up."""
+    """Apply and train these adapters, and no others. Several are applied in this order, as in PEFT."""
     model = unwrap(model)
     chosen = resolve_names(model, names)
     require_unmerged(model, "switch adapters")
@@ -211,7 +227,7 @@ def delete_adapter(model: nn.Module, name: str) -> None:
     require_unmerged(model, "delete an adapter")
     _require_no_engine(model, "delete an adapter")
     _remove(model, name)
-    postinit.refresh(model)
+    refresh(model)
 
 
 def _set_disabled(states: dict[AdapterHost, bool]) -> None:
@@ -224,7 +240,7 @@ def _set_disabled(states: dict[AdapterHost, bool]) -> None:
 def adapters_disabled(model: nn.Module) -> Iterator[None]:
     """Inside the block the model is its base. Merged adapters are taken out for that long."""
     model = unwrap(model)
-    if hasattr(model, "peft_config"):
+    if has_stock_adapters(model):
         raise StateError("This model's adapters are stock PEFT's. Use its own disable_adapter().")
     before, merged = {host: host.disabled for _, host in hosts(model)}, merged_names(model)
     unmerge_adapters(model)
@@ -239,15 +255,13 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
 
 def reference_model(model: nn.Module) -> Any:
     """The base with no adapters, in eval mode, sharing its tensors with `model`: TRL's `ref_model`."""
-    from optlinear.hf.plain import share_tensors
-
     model = _prepare(model, "default")
     if not frozen_weights(model):
         raise StateError("The model's base is not frozen, so a reference that shared it would drift.")
     require_unmerged(model, "make a reference model")
     _require_no_engine(model, "make a reference model")
-    reference = share_tensors(model)
+    reference = copy_modules(model)[model]
     for name in adapter_names(reference):
         _remove(reference, name)
-    postinit.refresh(reference)
+    refresh(reference)
     return reference.eval()

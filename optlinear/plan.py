@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from optlinear.config import PVeRAConfig, QuantizationConfig, Settings, Sharding, check_int
-from optlinear.errors import ConfigError
+from optlinear.adapters.method import method_for
+from optlinear.checks import check_int
+from optlinear.config import Settings, Sharding
 from optlinear.foreign import make_settings
-from optlinear.formats import Format, dense_format
-from optlinear.layers.frozen import format_for
+from optlinear.formats import Format, QuantizationConfig, dense_format
+from optlinear.formats.codebooks import CODEBOOKS
+from optlinear.integrations.internals.architectures import task_heads
 from optlinear.layers.host import plain_modules
 from optlinear.layers.sites import Site
 from optlinear.selection.decision import Decision, copied_modules, decide
@@ -119,16 +121,16 @@ class Planner:
         zero_stage: int = 0,
         trust_remote_code: bool = False,
     ) -> None:
-        from optlinear.hf.building import skeleton
-        from optlinear.hf.configs import read_config
-        from optlinear.hf.loading import take_quantization, task_heads
+        from optlinear.integrations.transformers.construction import skeleton
+        from optlinear.integrations.transformers.inspection import take_reader
+        from optlinear.integrations.transformers.model_config import read_config
 
         self.settings, self.checkpointing = settings, gradient_checkpointing
         self.world_size = check_int("world_size", world_size, 1)
         self.zero_stage = check_int("zero_stage", zero_stage, 0, 3)
         self.tokens = check_int("batch_size", batch_size, 1) * check_int("seq_len", seq_len, 1)
         config = read_config(model_or_config, trust_remote_code)
-        self.stored = take_quantization(config)
+        self.reader = take_reader(config)
         live = isinstance(model_or_config, nn.Module)
         self.dtype = dtype or (model_or_config.dtype if live else config.dtype) or torch.bfloat16
         self.model = skeleton(
@@ -137,30 +139,15 @@ class Planner:
         self.decision: Decision = decide(self.model, settings, task_heads(self.model))
 
     def _format(self, site: Site, settings: Settings) -> Format:
-        method, width = (self.stored or {}).get("quant_method"), site.matrix[1]
-        if self.stored is None:
-            return format_for(settings, site.dtype)
-        if method == "optlinear":
-            raise ConfigError("A packed base's sizes are those of its files. Plan from the original config.")
-        if method == "fp8":
-            return Format("fp8", (self.stored.get("weight_block_size") or (0, width))[1], torch.float32)
-        return (
-            format_for(settings, site.dtype)
-            if site.is_experts
-            else Format("nf4", math.gcd(width, 64), torch.float32)
-        )
+        stored = self.reader and self.reader.planned_format(site.matrix[1], site.is_experts)
+        return stored or settings.format_for(site.dtype)
 
     def _adapter_bytes(self) -> tuple[int, int, int]:
-        """Trainable parameters, their bytes, and the bytes of PVeRA's shared pair."""
+        """Trainable parameters, their bytes, and the bytes of the frozen tensors that its layers share."""
         config, targets = self.settings.adapter, self.decision.targets
         if config is None:
             return 0, 0, 0
-        shared = 0
-        if isinstance(config, PVeRAConfig):
-            count = sum(2 * config.r + site.shape[1] for site in targets)
-            shared = 4 * config.r * (2 * max(s.shape[2] for s in targets) + max(s.shape[1] for s in targets))
-        else:
-            count = sum(config.rank_for(s.name) * s.shape[0] * (s.shape[1] + s.shape[2]) for s in targets)
+        count, shared = method_for(config).size(config, {site.name: site.shape for site in targets})
         modules = plain_modules(self.model)
         paths = copied_modules(self.model, config, self.decision.task_heads)
         copies = [p for path in paths for p in modules[path].parameters(recurse=False)]
@@ -186,7 +173,7 @@ class Planner:
     def price(self, settings: Settings) -> Plan:
         world, stage, frozen = self.world_size, self.zero_stage, self.decision.frozen
         shards = shard_count(settings.sharding, world)
-        ratio = settings.adapter.offload_ratio if settings.adapter is not None else 0.0
+        ratio = settings.offload_ratio
         formats = [self._format(site, settings) for site in frozen]
         own = [
             (rows_per_shard(s.matrix[0], shards), f.row_bytes(s.matrix[1]))
@@ -200,7 +187,7 @@ class Planner:
             math.prod(s.matrix) * s.dtype.itemsize for s in frozen
         )
         trainable, adapter, shared = self._adapter_bytes()
-        in_files = settings.adapter is not None and settings.adapter.offload_dir is not None
+        in_files = settings.offload_dir is not None
 
         def split(count: int, from_stage: int) -> int:
             return -(-count // world) if stage >= from_stage else count
@@ -234,18 +221,14 @@ class Planner:
         """For each format, the least sharding that fits in `memory`, or else the least offload."""
         limit, found = USABLE * parse_size(memory), []
         divisors = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0]
-        adapter = self.settings.adapter
-        ratios = (0.25, 0.5, 0.75, 1.0) if adapter is not None else ()
+        ratios = (0.25, 0.5, 0.75, 1.0) if self.settings.adapter is not None else ()
         placements = [(0.0, n) for n in divisors] + [(ratio, self.world_size) for ratio in ratios]
-        for name in (None,) if self.stored else (None, "fp12", "int8", "fp8", "fp6", "nf4"):
+        suggested = [name for name, book in CODEBOOKS.items() if book.suggested and self.reader is None]
+        for name in (None, *sorted(suggested, key=lambda name: -CODEBOOKS[name].bits)):
+            quant = None if name is None else QuantizationConfig(format=name)
             for ratio, shards in placements:
-                placed = adapter and dataclasses.replace(
-                    adapter, offload=ratio > 0, offload_ratio=ratio, offload_dir=None
-                )
-                quant = None if name is None else QuantizationConfig(format=name)
-                option = self.price(
-                    dataclasses.replace(self.settings, adapter=placed, quant=quant, sharding=shards)
-                )
+                placed = {"sharding": shards, "offload_ratio": ratio, "offload_dir": None}
+                option = self.price(dataclasses.replace(self.settings, quant=quant, **placed))  # type: ignore[arg-type]
                 if option.total_bytes <= limit:
                     found.append(option)
                     break
@@ -254,8 +237,8 @@ class Planner:
 
 def plan(
     model_or_config: Any,
-    lora_config: Any = None,
-    quant_config: Any = None,
+    lora_config: object = None,
+    quant_config: object = None,
     world_size: int = 1,
     *,
     base_weight_sharding: Sharding | None = None,

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from torch import nn
 
 from optlinear import kernels
-from optlinear.adapters.pvera import PVeRA
+from optlinear.adapters.method import Adapter
+from optlinear.integrations.internals.engines import full_shape, held_bytes, unwrap
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, named_adapters, selected_names
+from optlinear.layers.record import ModelState, find_state
 from optlinear.layers.sites import find_sites, frozen_weights
-from optlinear.layers.state import ModelState, find_state, unwrap
 from optlinear.sizes import format_size, format_table
-from optlinear.weight.partitioned import full_shape
 
 
 @dataclass(frozen=True)
@@ -102,11 +102,6 @@ class Report:
         )
 
 
-def _held_bytes(tensor: nn.Parameter) -> int:
-    local = getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor))
-    return local.numel() * local.element_size()
-
-
 def report(model: nn.Module) -> Report:
     """What was quantized, adapted and skipped, and why; bytes held; the kernel; and token repairs."""
     model = unwrap(model)
@@ -124,15 +119,15 @@ def report(model: nn.Module) -> Report:
     )
     weights, parameters = frozen_weights(model), list(model.parameters())
     owned = adapter_tensor_ids(model)
-    pairs = {adapter.projection for _, _, _, adapter in named_adapters(model, PVeRA)}
+    shared = {t for _, _, _, adapter in named_adapters(model, Adapter) for t in adapter.shared_tensors()}
     device = next((item.device for item in (*weights, *parameters)), None)
     return Report(
         layers=layers,
         base_bytes=sum(weight.nbytes for weight in weights),
         offloaded_bytes=sum(weight.offloaded.nbytes for weight in weights),
-        dense_bytes=sum(_held_bytes(p) for p in parameters if id(p) not in owned),
-        adapter_bytes=sum(_held_bytes(p) for p in parameters if id(p) in owned)
-        + sum(p.a.nbytes + p.b.nbytes for p in pairs),
+        dense_bytes=sum(held_bytes(p) for p in parameters if id(p) not in owned),
+        adapter_bytes=sum(held_bytes(p) for p in parameters if id(p) in owned)
+        + sum(tensor.nbytes for tensor in shared),
         trainable_parameters=sum(full_shape(p).numel() for p in parameters if p.requires_grad),
         total_parameters=sum(full_shape(p).numel() for p in parameters)
         + sum(w.rows * w.width for w in weights),

@@ -91,6 +91,12 @@ def gradients(model, ids=None, **options):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
+def enable_checkpointing(model, reentrant):
+    """Later versions of transformers deprecate the name that 5.20 has."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+
+
 def trainable(model):
     return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
 

@@ -8,6 +8,7 @@ from optlinear import LoRAConfig, PVeRAConfig
 from tests.support import (
     NF4,
     close,
+    enable_checkpointing,
     gradients,
     llama_config,
     load,
@@ -40,6 +41,6 @@ def test_pvera_replays_under_checkpointing(tmp_path):
     )
     torch.manual_seed(0)
     expected = gradients(model)
-    model.activation_checkpointing_enable()
+    enable_checkpointing(model, False)
     torch.manual_seed(0)
     close(gradients(model), expected, 1e-4)

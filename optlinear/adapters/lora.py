@@ -1,18 +1,118 @@
 """LoRA: `y = base(x) + scale * B @ A @ dropout(x)`, with `A [r, in]` and `B [out, r]`."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optlinear.adapters.base import Base, LinearAdapter, add_product, dropout_mask, input_gradient
-from optlinear.config import LoRAConfig
+from optlinear.adapters.fused import add_product, dropout_mask, input_gradient
+from optlinear.adapters.method import Adapter, Shape, Size, Target, register_method
+from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
+from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
+from optlinear.checks import check_dropout, check_flags, check_int, check_number, check_regex, normalize
+from optlinear.config import MAX_RANK, AdapterConfig, Sharding
+from optlinear.errors import ConfigError
+from optlinear.integrations.internals.engines import whole
 from optlinear.weight import scratch
+from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
-from optlinear.weight.partitioned import whole
+from optlinear.weight.residual import fit_residual
+
+Patterns = Mapping[str, Any] | tuple[tuple[str, Any], ...]
+
+
+def _pairs(name: str, patterns: Any) -> tuple[tuple[str, Any], ...]:
+    try:
+        pairs = tuple(dict(patterns).items())
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name}={patterns!r}, but it must map module patterns to numbers.") from None
+    for pattern, _ in pairs:
+        check_regex(name, pattern)
+    return pairs
+
+
+def _look_up(patterns: Patterns, name: str, default: Any) -> Any:
+    matches = (value for key, value in dict(patterns).items() if re.fullmatch(rf"(.*\.)?({key})", name))
+    return next(matches, default)
+
+
+@dataclass(frozen=True)
+class LoRAConfig(AdapterConfig):
+    """A LoRA adapter, `y = base(x) + (alpha / r) * B @ A @ dropout(x)`, and where the base lives.
+
+    Attributes:
+        base_weight_sharding: The number of ranks that share one copy of the base, or "auto" for all.
+        offload, offload_ratio: Keep that share of the base in host memory, or in `offload_dir`.
+        delay_lora_init: A standalone `OptimizedLinear` waits for `init_lora`.
+        target_mods: Whole name segments, a regex for the whole name, or None for every projection.
+        use_rslora: Scale by `alpha / sqrt(r)`.
+        modules_to_save: Dense modules of which the adapter trains and stores its own copy.
+        rank_pattern, alpha_pattern: Other values for names that end in these regexes, as in PEFT.
+        init: "loftq" starts the adapter at a truncated SVD of the quantization error.
+        use_dora: Also train the length of each of the weight's rows, as PEFT's DoRA does.
+    """
+
+    lora_r: int = 64
+    lora_alpha: float = 16.0
+    base_weight_sharding: Sharding = 1
+    offload: bool = False
+    offload_ratio: float = 0.0
+    delay_lora_init: bool = False
+    target_mods: Sequence[str] | str | None = None
+    lora_dropout: float = 0.0
+    use_rslora: bool = False
+    modules_to_save: Sequence[str] = ()
+    _: KW_ONLY
+    offload_dir: str | os.PathLike[str] | None = None
+    rank_pattern: Patterns = ()
+    alpha_pattern: Patterns = ()
+    init: Literal["zero", "loftq"] = "zero"
+    finetune_vision_layers: bool = True
+    finetune_language_layers: bool = True
+    finetune_attention_modules: bool = True
+    finetune_mlp_modules: bool = True
+    use_dora: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_flags(self, "use_rslora", "use_dora")
+        check_dropout("lora_dropout", self.lora_dropout)
+        normalize(self, "lora_r", check_int("lora_r", self.lora_r, 1, MAX_RANK))
+        normalize(self, "rank_pattern", _pairs("rank_pattern", self.rank_pattern))
+        normalize(self, "alpha_pattern", _pairs("alpha_pattern", self.alpha_pattern))
+        for rank in dict(self.rank_pattern).values():
+            check_int("rank_pattern", rank, 1, MAX_RANK)
+        for alpha in (self.lora_alpha, *dict(self.alpha_pattern).values()):
+            check_number("lora_alpha", alpha)
+            if alpha <= 0:
+                raise ConfigError(f"lora_alpha={alpha!r}, but it must be positive.")
+        if self.init not in ("zero", "loftq"):
+            raise ConfigError(f"init={self.init!r}, but it must be 'zero' or 'loftq'.")
+        if self.use_dora and self.init == "loftq":
+            raise ConfigError(
+                "use_dora=True cannot have init='loftq': PEFT's format has no way to store the two together."
+            )
+
+    def start_from_error(self) -> str | None:
+        return "init='loftq'" if self.init == "loftq" else None
+
+    def experts_obstacle(self) -> str | None:
+        if self.use_dora:
+            return "use_dora"
+        return "lora_dropout" if self.lora_dropout else self.start_from_error()
+
+    def rank_for(self, name: str) -> int:
+        return _look_up(self.rank_pattern, name, self.lora_r)
+
+    def alpha_for(self, name: str) -> float:
+        return _look_up(self.alpha_pattern, name, self.lora_alpha)
 
 
 class _Fused(torch.autograd.Function):
@@ -24,7 +124,7 @@ class _Fused(torch.autograd.Function):
         a: Tensor,
         b: Tensor,
         bias: Tensor | None,
-        base: Base | None,
+        base: FrozenWeight | None,
         scale: float,
         mask: Tensor | None,
         exact: bool,
@@ -46,7 +146,7 @@ class _Fused(torch.autograd.Function):
         a: Tensor,
         b: Tensor,
         bias: Tensor | None,
-        base: Base | None,
+        base: FrozenWeight | None,
         scale: float,
         mask: Tensor | None,
         exact: bool,
@@ -73,7 +173,8 @@ class _Fused(torch.autograd.Function):
         return grad_x, grad_a, grad_b, bias_gradient(wide, need_bias), None, None, None, None
 
 
-class LoRA(LinearAdapter):
+@register_method
+class LoRA(Adapter):
     """One layer's LoRA. For `experts` fused matrices it has PEFT's layout: A `[experts * r, in]` with
     the expert outermost, and B `[out, r * experts]` with the expert innermost.
 
@@ -81,46 +182,82 @@ class LoRA(LinearAdapter):
         start: With a LoftQ start, the `(A, B)` that only repair the quantization error.
     """
 
+    config_class = LoRAConfig
+    peft_type = "LORA"
+    peft_fields: ClassVar = {"r": "lora_r"} | {
+        name: name
+        for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+    }
+    peft_reads_token_rows = fuses_base = is_additive = True
+
     def __init__(self, config: LoRAConfig, name: str, a: Tensor, b: Tensor, experts: int = 1) -> None:
         super().__init__()
         self.config, self.experts = config, experts
         self.r, self.alpha = config.rank_for(name), config.alpha_for(name)
-        self.scale = self.alpha / (math.sqrt(self.r) if config.use_rslora else self.r)
+        self.scale = self.alpha / _divisor(config, self.r)
         self.dropout = config.lora_dropout
         self.out_features = b.shape[0]
         self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)
         self.start: tuple[Tensor, Tensor] | None = None
 
+    # The start
+
     @classmethod
-    def fresh(
-        cls, config: LoRAConfig, name: str, shape: tuple[int, int, int], generator: torch.Generator | None
-    ) -> "LoRA":
-        """A Kaiming-uniform and B zero, for `shape = (experts, out, in)`. No generator: no storage."""
-        experts, out_features, in_features = shape
-        rank, device = config.rank_for(name) * experts, "meta" if generator is None else "cpu"
-        a = torch.empty(rank, in_features, dtype=torch.float32, device=device)
-        if generator is not None:
-            nn.init.kaiming_uniform_(a, a=math.sqrt(5), generator=generator)
-        return cls(config, name, a, a.new_zeros(out_features, rank), experts)
+    def study(
+        cls, config: LoRAConfig, name: str, base: FrozenWeight, read: RowReader
+    ) -> tuple[Tensor, ...] | None:
+        return fit_residual(base, read, config.rank_for(name)) if config.init == "loftq" else None
+
+    @classmethod
+    def create(cls, config: LoRAConfig, targets: Sequence[Target]) -> list[Self]:
+        """A is Kaiming-uniform and B zero, unless `study` found a start."""
+        made = []
+        for target in targets:
+            (experts, out_features, in_features), generator = target.shape, target.generator()
+            rank, device = config.rank_for(target.name) * experts, "meta" if generator is None else "cpu"
+            a = torch.empty(rank, in_features, dtype=torch.float32, device=device)
+            if generator is not None:
+                nn.init.kaiming_uniform_(a, a=math.sqrt(5), generator=generator)
+            made.append(cls(config, target.name, a, a.new_zeros(out_features, rank), experts))
+            if target.start is not None:
+                made[-1]._start_at(target.start[0].cpu(), target.start[1].cpu())
+        return made
 
     @torch.no_grad()
-    def start_at(self, left: Tensor, right: Tensor) -> None:
+    def _start_at(self, left: Tensor, right: Tensor) -> None:
         """Make the adapter's term equal `left @ right`."""
         root = math.sqrt(self.scale)
         self.lora_A[: len(right)] = right / root
         self.lora_B[:, : len(right)] = left / root
-        self.start = (self.lora_A.detach().cpu().clone(), self.lora_B.detach().cpu().clone())
+        self.start = (self.lora_A.detach().clone(), self.lora_B.detach().clone())
+
+    @classmethod
+    def size(cls, config: LoRAConfig, shapes: Mapping[str, Shape]) -> Size:
+        return Size(sum(config.rank_for(name) * s[0] * (s[1] + s[2]) for name, s in shapes.items()))
+
+    # Running and merging
 
     def forward(
         self,
         x: Tensor,
-        base: Base | None = None,
+        base: FrozenWeight | None = None,
         bias: Tensor | None = None,
+        y: Tensor | None = None,
         counts: Sequence[int] | None = None,
     ) -> Tensor:
-        if counts is not None:
-            return self._by_expert(x, counts)
-        mask = dropout_mask(x, self.dropout, self.training)
+        """On fused experts the rows of `x` are sorted by expert, `counts[e]` of them for expert `e`."""
+        if y is not None:
+            base = bias = None
+        if counts is None:
+            out = self._product(x, base, bias, dropout_mask(x, self.dropout, self.training))
+        else:
+            out = self._by_expert(x, counts)
+        return out if y is None else y + out
+
+    def _product(
+        self, x: Tensor, base: FrozenWeight | None, bias: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        """The adapter's term, plus the product with `base` and `bias` where they are given."""
         scale = self.scale if mask is None else self.scale / (1 - self.dropout)
         y = run(_Fused, x, self.lora_A, self.lora_B, bias, base, scale, mask, not self.training)
         return y.view(*x.shape[:-1], self.out_features)
@@ -137,9 +274,89 @@ class LoRA(LinearAdapter):
         return torch.cat(parts)
 
     def factors(self, expert: int = 0) -> tuple[Tensor, Tensor]:
-        a = whole(self.lora_A).view(self.experts, self.r, -1)[expert]
-        b = whole(self.lora_B).view(-1, self.r, self.experts)[:, :, expert]
-        return b.float() * self.scale, a.to(torch.float32, copy=True)
+        """fp32 `(left [out, r], right [r, in])`, whose product is the adapter's term as a weight."""
+        return self._all_factors()[expert]
+
+    def _all_factors(self) -> list[tuple[Tensor, Tensor]]:
+        a = whole(self.lora_A).to(torch.float32, copy=True).view(self.experts, self.r, -1)
+        b = (whole(self.lora_B).float() * self.scale).view(-1, self.r, self.experts)
+        return list(zip(b.permute(2, 0, 1).contiguous(), a, strict=True))
+
+    def row_update(self, original: Chunks) -> RowUpdate:
+        return LowRank(self._all_factors())
+
+    # PEFT's files
+
+    @classmethod
+    def config_from_peft(cls, values: dict[str, Any], notes: Mapping[str, Any]) -> LoRAConfig:
+        # A null elsewhere fails as a wrong value: taking the default for it could change the adapter's scale.
+        optional = ("rank_pattern", "alpha_pattern", "use_dora")
+        given = {name: value for name, value in values.items() if value or name not in optional}
+        return LoRAConfig(**{"lora_r": 8, "lora_alpha": 8, **given})
+
+    @classmethod
+    def save(cls, adapters: Mapping[Slot, Self], files: AdapterFiles, value: Value) -> None:
+        config = next(iter(adapters.values())).config
+        ranks, alphas = {}, {}
+        for slot, lora in adapters.items():
+            a, b, rank = value(lora.lora_A), value(lora.lora_B), lora.r
+            if lora.start is not None:
+                # The start only repairs the quantized base. Less that, the file fits the original base.
+                a, b = torch.cat([a, lora.start[0].to(a)]), torch.cat([b, -lora.start[1].to(b)], dim=1)
+                rank *= 2
+                files.notes["loftq"] = True
+            a, b = _flip(a, b, lora.experts) if slot.flipped else (a, b)
+            files.tensors |= {f"{slot.prefix}.lora_A.weight": a, f"{slot.prefix}.lora_B.weight": b}
+            unchanged = rank == lora.r and lora.config.use_rslora == config.use_rslora
+            ranks[slot.name] = rank
+            alphas[slot.name] = lora.alpha if unchanged else lora.scale * _divisor(config, rank)
+        files.config |= {"lora_dropout": config.lora_dropout, "use_rslora": config.use_rslora}
+        for field, pattern, by_name in (
+            ("r", "rank_pattern", ranks),
+            ("lora_alpha", "alpha_pattern", alphas),
+        ):
+            values = list(by_name.values())
+            files.config[field] = usual = max(dict.fromkeys(values), key=values.count)
+            files.config[pattern] = {f"^{re.escape(name)}": v for name, v in by_name.items() if v != usual}
+
+    @classmethod
+    def load(cls, config: LoRAConfig, slots: Sequence[Slot], stored: StoredTensors) -> list[Self]:
+        made = []
+        for slot in slots:
+            experts, out_features, in_features = slot.shape
+            if slot.flipped:
+                out_features, in_features = in_features, out_features
+            rank = config.rank_for(slot.name) * experts
+            a = stored.take(f"{slot.prefix}.lora_A.weight", (rank, in_features))
+            b = stored.take(f"{slot.prefix}.lora_B.weight", (out_features, rank))
+            a, b = _flip(a, b, experts) if slot.flipped else (a, b)
+            lora = cls(config, slot.name, a, b, experts)
+            made.append(lora._with_start() if stored.notes.get("loftq") and slot.same_format else lora)
+        return made
+
+    def _with_start(self) -> Self:
+        """Undo the export of a LoftQ start, for the same quantized base that it was made for."""
+        rank = self.r // 2
+        alpha = self.scale * _divisor(self.config, rank)
+        config = dataclasses.replace(
+            self.config, lora_r=rank, lora_alpha=alpha, rank_pattern=(), alpha_pattern=()
+        )
+        a, b = self.lora_A.detach(), self.lora_B.detach()
+        lora = type(self)(config, "", a[:rank].clone(), b[:, :rank].clone())
+        lora.start = (a[rank:].clone(), -b[:, rank:])
+        return lora
 
     def extra_repr(self) -> str:
         return f"r={self.r}, scale={self.scale:g}" + (f", experts={self.experts}" if self.experts > 1 else "")
+
+
+def _divisor(config: LoRAConfig, rank: int) -> float:
+    """What alpha is divided by to give the scale."""
+    return math.sqrt(rank) if config.use_rslora else rank
+
+
+def _flip(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The A and B of each expert's transposed update. Flipping twice gives them back."""
+    new_a = b.view(len(b), -1, experts).permute(2, 1, 0).flatten(0, 1)
+    new_b = a.view(experts, -1, a.shape[1]).permute(2, 1, 0).flatten(1)
+    return new_a.contiguous(), new_b.contiguous()

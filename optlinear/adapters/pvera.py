@@ -5,37 +5,88 @@ z = mu + eps * exp(logvar / 2)   in training or when sampling; otherwise mu
 y = base(x) + lambda_b * (B @ z)
 """
 
-from typing import Any
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from optlinear.adapters.base import Base, LinearAdapter, add_product, dropout_mask, input_gradient
-from optlinear.config import PVeRAConfig
+from optlinear.adapters.fused import add_product, dropout_mask, input_gradient
+from optlinear.adapters.method import Adapter, Shape, Size, Target, register_method
+from optlinear.adapters.penalty import Debt, Penalty
+from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
+from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
+from optlinear.checks import check_dropout, check_flags, check_int, check_number, normalize
+from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import StateError
+from optlinear.integrations.internals.engines import whole
 from optlinear.weight import ranks, scratch
+from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.gather import in_backward
 from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
-from optlinear.weight.partitioned import whole
 
 # A standard deviation of e^8 = 2981 leaves room for the noise's tails below fp16's 65504.
 MAX_LOGVAR = 16.0
+_PAIR_KEYS = ("base_model.pvera_A", "base_model.pvera_B")
+
+
+@dataclass(frozen=True)
+class PVeRAConfig(AdapterConfig):
+    """A PVeRA adapter: two trained vectors a layer around one frozen random pair that all layers share.
+
+    Attributes:
+        save_projection: Store the pair; otherwise it is drawn again from `projection_prng_key`.
+        kl_weight: Adds that multiple of `pvera_kl(model)` to the training loss.
+        generator_seed: Seeds sampling at inference. Training noise follows `torch.manual_seed`.
+
+    The other fields are `LoRAConfig`'s.
+    """
+
+    r: int = 256
+    d_initial: float = 0.1
+    pvera_dropout: float = 0.0
+    projection_prng_key: int = 0
+    save_projection: bool = True
+    sample_at_inference: bool = False
+    kl_weight: float = 0.0
+    base_weight_sharding: Sharding = 1
+    offload: bool = False
+    offload_ratio: float = 0.0
+    target_mods: Sequence[str] | str | None = None
+    modules_to_save: Sequence[str] = ()
+    _: KW_ONLY
+    delay_lora_init: bool = False
+    offload_dir: str | os.PathLike[str] | None = None
+    generator_seed: int | None = None
+    finetune_vision_layers: bool = True
+    finetune_language_layers: bool = True
+    finetune_attention_modules: bool = True
+    finetune_mlp_modules: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_flags(self, "save_projection", "sample_at_inference")
+        check_dropout("pvera_dropout", self.pvera_dropout)
+        normalize(self, "r", check_int("r", self.r, 1, MAX_RANK))
+        check_number("d_initial", self.d_initial)
+        check_number("kl_weight", self.kl_weight, 0)
+        check_int("projection_prng_key", self.projection_prng_key, 0, 2**63 - 1)
+        if self.generator_seed is not None:
+            check_int("generator_seed", self.generator_seed, 0, 2**63 - 1)
 
 
 class Projection:
     """The frozen pair, `A [2r, max_in]` and `B [max_out, r]`, that all layers of an adapter share.
 
     Not buffers: each layer would then get its own copy when the model is moved.
-
-    Attributes:
-        anchor: Under reentrant checkpointing, a scalar that depends on the last forward pass.
     """
 
     def __init__(self, a: Tensor, b: Tensor, seed: int | None) -> None:
         self.a, self.b, self.seed = a, b, seed
         self._cast: tuple[Tensor, Tensor] = (a, b)
         self._generator: torch.Generator | None = None
-        self.anchor: Tensor | None = None
 
     @classmethod
     def draw(cls, config: PVeRAConfig, max_out: int, max_in: int, dtype: torch.dtype) -> "Projection":
@@ -65,7 +116,21 @@ class Projection:
         return self._generator
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cast": (self.a, self.b), "_generator": None, "anchor": None}
+        return vars(self) | {"_cast": (self.a, self.b), "_generator": None}
+
+
+@dataclass(frozen=True, eq=False)
+class _Layer:
+    """What the autograd node needs to know of its adapter. Holding the adapter would make a cycle."""
+
+    projection: Projection
+    out_features: int
+    in_features: int
+    r: int
+    dropout: float
+
+    def pair(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        return self.projection.sliced(self.out_features, self.in_features, like)
 
 
 def _posterior(hidden: Tensor, lambda_d: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,22 +147,24 @@ class _Fused(torch.autograd.Function):
         lambda_d: Tensor,
         lambda_b: Tensor,
         bias: Tensor | None,
-        base: Base | None,
-        owner: "PVeRA",
+        base: FrozenWeight | None,
+        layer: _Layer,
+        debt: Debt,
+        training: bool,
         mask: Tensor | None,
         eps: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wide = widen(x, scratch.INPUT)
-        a, b = owner.pair(wide)
-        hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - owner.dropout)
+        a, b = layer.pair(wide)
+        hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
         mu, logvar = _posterior(hidden, lambda_d)
         kl = logvar.expm1().sub_(logvar).addcmul_(mu, mu).mean() / 2
         z = (mu if eps is None else torch.addcmul(mu, eps, (logvar / 2).exp_())).to(wide.dtype)
-        if len(z) > owner.r:
-            y = add_product(base, x, wide, bias, not owner.training, z, (b * lambda_b[:, None]).to(z.dtype).T)
+        if len(z) > layer.r:
+            y = add_product(base, x, wide, bias, not training, z, (b * lambda_b[:, None]).to(z.dtype).T)
         else:
             y = (z @ b.T).mul_(lambda_b)
-            y = (y if base is None else y.add_(base.product(x, wide, bias, not owner.training))).to(x.dtype)
+            y = (y if base is None else y.add_(base.product(x, wide, bias, not training))).to(x.dtype)
         return y, kl, hidden
 
     @staticmethod
@@ -111,15 +178,17 @@ class _Fused(torch.autograd.Function):
         lambda_d: Tensor,
         lambda_b: Tensor,
         bias: Tensor | None,
-        base: Base | None,
-        owner: "PVeRA",
+        base: FrozenWeight | None,
+        layer: _Layer,
+        debt: Debt,
+        training: bool,
         mask: Tensor | None,
         eps: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        y, kl, hidden = _Fused._outputs(x, lambda_d, lambda_b, bias, base, owner, mask, eps)
+        y, kl, hidden = _Fused._outputs(x, lambda_d, lambda_b, bias, base, layer, debt, training, mask, eps)
         # A copy of lambda_d, because a gradient that comes by the KL alone passes none of ZeRO-3's hooks.
         ctx.save_for_backward(hidden, mask, eps, lambda_d.clone(), lambda_b)
-        ctx.base, ctx.owner, ctx.dtype, ctx.training = base, owner, x.dtype, owner.training
+        ctx.base, ctx.layer, ctx.debt, ctx.dtype, ctx.training = base, layer, debt, x.dtype, training
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
         return y, kl
@@ -129,14 +198,14 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, grad_kl: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, mask, eps, lambda_d, lambda_b = ctx.saved_tensors
         need_x, _, need_b, need_bias = ctx.needs_input_grad[:4]
-        owner = ctx.owner
+        layer = ctx.layer
         if not torch.compiler.is_compiling():
-            grad_kl = owner.kl_gradient(grad_kl, ctx.training)
-        a, b = owner.pair(hidden)
+            grad_kl = ctx.debt.collect(grad_kl, ctx.training)
+        a, b = layer.pair(hidden)
         mu, logvar = _posterior(hidden, lambda_d)
         wide = grad_b = grad_bias = grad_x = None
         grad_both = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_mu, grad_logvar = grad_both[:, : owner.r], grad_both[:, owner.r :]
+        grad_mu, grad_logvar = grad_both[:, : layer.r], grad_both[:, layer.r :]
         if grad is not None:
             wide = widen(grad, scratch.INPUT)
             grad_bias = bias_gradient(wide, need_bias)
@@ -154,47 +223,72 @@ class _Fused(torch.autograd.Function):
         grad_logvar *= logvar < MAX_LOGVAR
         grad_d = (grad_both * hidden).sum(0).to(lambda_d.dtype)
         if need_x:
-            kept = 1.0 if mask is None else 1 - owner.dropout
+            kept = 1.0 if mask is None else 1 - layer.dropout
             grad_hidden = (grad_both * (lambda_d / kept)).to(hidden.dtype)
             grad_x = input_gradient(ctx.base, wide, grad_hidden, a, mask, ctx.dtype)
-        return grad_x, grad_d, grad_b, grad_bias, None, None, None, None
+        return grad_x, grad_d, grad_b, grad_bias, None, None, None, None, None, None
 
 
-class PVeRA(LinearAdapter):
-    """One layer's PVeRA.
+def _widest(shapes: Sequence[Shape]) -> tuple[int, int]:
+    """The most outputs and the most inputs of any layer."""
+    return max(shape[1] for shape in shapes), max(shape[2] for shape in shapes)
 
-    Attributes:
-        kl: The mean KL to N(0, 1) in the last forward pass.
-        owed: A gradient for `kl` that waits for reentrant checkpointing to run this layer again.
-    """
+
+@register_method
+class PVeRA(Adapter):
+    """One layer's PVeRA. Its penalty is the mean KL to N(0, 1), and merging takes its mean half."""
+
+    config_class = PVeRAConfig
+    peft_type = "PVERA"
+    peft_fields: ClassVar = {
+        name: name
+        for name in (
+            *("r", "d_initial", "pvera_dropout", "projection_prng_key", "save_projection"),
+            *("sample_at_inference", "generator_seed"),
+        )
+    }
+    fuses_base = is_additive = True
+    penalty: Penalty
 
     def __init__(self, config: PVeRAConfig, projection: Projection, out_features: int, in_features: int):
         super().__init__()
-        self.config, self.projection = config, projection
-        self.r, self.dropout, self.sampling = config.r, config.pvera_dropout, config.sample_at_inference
-        self.out_features, self.in_features = out_features, in_features
+        self.config, self.projection, self.r = config, projection, config.r
+        self.layer = _Layer(projection, out_features, in_features, config.r, config.pvera_dropout)
+        self.penalty, self.sampling = Penalty(config.kl_weight), config.sample_at_inference
         self.pvera_lambda_d = nn.Parameter(projection.a.new_full((2 * config.r,), config.d_initial))
         self.pvera_lambda_b = nn.Parameter(projection.a.new_zeros(out_features))
-        self.kl: Tensor | None = None
-        self.owed: Tensor | None = None
-        self.owed_by = 0
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"kl": None, "owed": None}
+    @classmethod
+    def create(cls, config: PVeRAConfig, targets: Sequence[Target]) -> list[Self]:
+        projection = Projection.draw(config, *_widest([t.shape for t in targets]), targets[0].base.dtype)
+        return [cls(config, projection, *target.shape[1:]) for target in targets]
 
-    def pair(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        return self.projection.sliced(self.out_features, self.in_features, like)
+    @classmethod
+    def size(cls, config: PVeRAConfig, shapes: Mapping[str, Shape]) -> Size:
+        max_out, max_in = _widest(list(shapes.values()))
+        vectors = sum(2 * config.r + shape[1] for shape in shapes.values())
+        return Size(vectors, 4 * config.r * (2 * max_in + max_out))
 
-    def forward(self, x: Tensor, base: Base | None = None, bias: Tensor | None = None) -> Tensor:
-        mask = dropout_mask(x, self.dropout, self.training)
-        eps = self._noise(x) if self.training or self.sampling else None
-        y, kl = run(_Fused, x, self.pvera_lambda_d, self.pvera_lambda_b, bias, base, self, mask, eps)
+    def shared_tensors(self) -> tuple[Tensor, ...]:
+        return self.projection.a, self.projection.b
+
+    def forward(
+        self, x: Tensor, base: FrozenWeight | None = None, bias: Tensor | None = None, y: Tensor | None = None
+    ) -> Tensor:
+        if y is not None:
+            base = bias = None
+        layer, training = self.layer, self.training
+        mask = dropout_mask(x, layer.dropout, training)
+        eps = self._noise(x) if training or self.sampling else None
+        vectors = self.pvera_lambda_d, self.pvera_lambda_b
+        out, kl = run(_Fused, x, *vectors, bias, base, layer, self.penalty.debt, training, mask, eps)
         if torch.compiler.is_compiling() or not in_backward():
-            self.kl = kl
-        return y.view(*x.shape[:-1], self.out_features)
+            self.penalty.value = kl
+        out = out.view(*x.shape[:-1], layer.out_features)
+        return out if y is None else y + out
 
     def _noise(self, x: Tensor) -> Tensor:
-        shape = (x.numel() // self.in_features, self.r)
+        shape = (x.numel() // x.shape[-1], self.r)
         if torch.compiler.is_compiling():
             return torch.randn(shape, device=x.device, dtype=torch.float32).roll(ranks.rank())
         # Training draws from torch's own generator, because that is the one that checkpointing replays.
@@ -203,21 +297,58 @@ class PVeRA(LinearAdapter):
         generator = torch.Generator(x.device).manual_seed(seed + ranks.rank())
         return torch.randn(shape, generator=generator, device=x.device, dtype=torch.float32)
 
-    def kl_gradient(self, direct: Tensor | None, training: bool) -> Tensor | None:
-        owed, self.owed = self.owed, None
-        if direct is None and owed is None and training and self.config.kl_weight > 0:
-            raise StateError(
-                f"kl_weight={self.config.kl_weight}, but the KL is not part of this loss. It is added to the "
-                "model's own loss and to SFTTrainer's. To any other loss add `weight * pvera_kl(model)` "
-                "yourself, or set kl_weight=0."
-            )
-        return owed if direct is None else direct if owed is None else direct + owed
-
     def factors(self, expert: int = 0) -> tuple[Tensor, Tensor]:
+        """fp32 `(left [out, r], right [r, in])`, whose product is the mean term as a weight."""
         lambda_d, lambda_b = whole(self.pvera_lambda_d).float(), whole(self.pvera_lambda_b).float()
-        a = self.projection.a[: self.r, : self.in_features].to(lambda_d)
-        b = self.projection.b[: self.out_features].to(lambda_d)
+        a = self.projection.a[: self.r, : self.layer.in_features].to(lambda_d)
+        b = self.projection.b[: self.layer.out_features].to(lambda_d)
         return lambda_b[:, None] * b, lambda_d[: self.r, None] * a
+
+    def row_update(self, original: Chunks) -> RowUpdate:
+        return LowRank([self.factors()])
+
+    @classmethod
+    def config_from_peft(cls, values: dict[str, Any], notes: Mapping[str, Any]) -> PVeRAConfig:
+        return PVeRAConfig(**values, kl_weight=notes.get("kl_weight", 0.0))
+
+    @classmethod
+    def save(cls, adapters: Mapping[Slot, Self], files: AdapterFiles, value: Value) -> None:
+        first = next(iter(adapters.values()))
+        if any(adapter.projection is not first.projection for adapter in adapters.values()):
+            raise StateError(
+                "These PVeRA layers were made one by one and share no projection, which PEFT's format needs. "
+                "Build them with delay_lora_init=True and call init_lora(model)."
+            )
+        for slot, adapter in adapters.items():
+            files.tensors[f"{slot.prefix}.pvera_lambda_b"] = value(adapter.pvera_lambda_b)
+            files.tensors[f"{slot.prefix}.pvera_lambda_d"] = value(adapter.pvera_lambda_d)
+        if first.config.save_projection:
+            files.tensors |= zip(_PAIR_KEYS, first.shared_tensors(), strict=True)
+        files.config |= {field: getattr(first.config, field) for field in cls.peft_fields}
+        files.notes["kl_weight"] = first.config.kl_weight
+
+    @classmethod
+    def load(cls, config: PVeRAConfig, slots: Sequence[Slot], stored: StoredTensors) -> list[Self]:
+        vectors = [
+            (
+                stored.take(f"{slot.prefix}.pvera_lambda_d", (2 * config.r,)),
+                stored.take(f"{slot.prefix}.pvera_lambda_b", (slot.shape[1],)),
+            )
+            for slot in slots
+        ]
+        max_out, max_in = _widest([slot.shape for slot in slots])
+        if config.save_projection:
+            # A second adapter in PEFT inherits the first one's pair, which can be larger than it needs.
+            held = [stored.shape_of(key) or () for key in _PAIR_KEYS]
+            a = stored.take(_PAIR_KEYS[0], (2 * config.r, max([max_in, *held[0][1:2]])))
+            b = stored.take(_PAIR_KEYS[1], (max([max_out, *held[1][:1]]), config.r))
+            projection = Projection(a, b, config.generator_seed)
+        else:
+            projection = Projection.draw(config, max_out, max_in, slots[0].dtype)
+        made = [cls(config, projection, *slot.shape[1:]) for slot in slots]
+        for adapter, own in zip(made, vectors, strict=True):
+            adapter.pvera_lambda_d.data, adapter.pvera_lambda_b.data = own
+        return made
 
     def extra_repr(self) -> str:
         return f"r={self.r}"

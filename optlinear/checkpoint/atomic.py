@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import lock_descriptor
+
 from optlinear.checkpoint.files import PathLike
 from optlinear.errors import CheckpointError
 from optlinear.log import logger
@@ -33,15 +35,13 @@ def make_folder(path: PathLike) -> Path:
 def _locked(folder: Path) -> Iterator[bool]:
     """Several ranks may save the same adapter to one folder; they take turns."""
     if sys.platform == "win32":
+        # Windows cannot open a folder.
         yield False
         return
-    import fcntl
-
     handle = os.open(folder, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX)
-            held = True
+            held = lock_descriptor(handle)
         except OSError:
             held = False
         yield held

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import json5
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -20,6 +21,8 @@ PathLike = str | os.PathLike[str]
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_CONFIG_BYTES = 16 << 20
+# The parser that takes comments and trailing commas is about a thousand times slower than the strict one.
+MAX_LENIENT_BYTES = 1 << 20
 MAX_NESTING = 64
 
 _DTYPES = {
@@ -31,12 +34,9 @@ _DTYPES = {
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?([eE][-+]?[0-9]{1,2})?")
 _TEXT_FIELD = re.compile(r"(name_or_path|revision|version|modules|layers_pattern|id2label)$")
 _COUNT_FIELD = re.compile(r"^(r|n_.*|num_.*)$|_(size|dim|embeddings|id|key|seed)$")
-_STRING = r'"(?:[^"\\]|\\.)*+"'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)|(\".*)", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])|(\".*)", re.DOTALL)
 
 
-def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _no_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
         if result.setdefault(key, value) is not value and result[key] != value:
@@ -63,9 +63,12 @@ def read_json(path: PathLike, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
             raise ValueError("it is empty")
         if text.lstrip().startswith("```"):
             text = text[text.find("{") : text.rfind("}") + 1]
-        for pattern in (_COMMENT, _TRAILING_COMMA):
-            text = pattern.sub(lambda match: match[1] or match[2] or "\n" * match[0].count("\n"), text)
-        value = json.loads(text, object_pairs_hook=_no_duplicates)
+        try:
+            value = json.loads(text, object_pairs_hook=_no_duplicates)
+        except json.JSONDecodeError:
+            if len(data) > MAX_LENIENT_BYTES:
+                raise
+            value = json5.loads(text, object_pairs_hook=_no_duplicates)
         if _too_deep(value):
             raise RecursionError
     except RecursionError:

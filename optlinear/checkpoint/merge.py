@@ -7,38 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optlinear.adapters.updates import RowUpdate, apply_all
 from optlinear.errors import ConfigError, NonFiniteError, StateError
-from optlinear.layers.frozen import FrozenHost
-from optlinear.layers.host import adapter_names, hosts, selected_names
-from optlinear.layers.state import unwrap
+from optlinear.integrations.internals.engines import unwrap
+from optlinear.layers.frozen_host import FrozenHost
+from optlinear.layers.host import AdapterHost, adapter_names, hosts, selected_names
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight, row_chunks
-
-# For each expert, fp32 `(left [out, r], right [r, in])`.
-Factors = Sequence[tuple[Tensor, Tensor]]
-
-
-def all_factors(adapter: Any) -> Factors:
-    return [adapter.factors(expert) for expert in range(getattr(adapter, "experts", 1))]
-
-
-def delta_rows(factors: Factors, start: int, stop: int) -> Tensor:
-    """Rows `[start, stop)` of the experts' stacked updates."""
-    height = len(factors[0][0])
-    parts = []
-    with torch.autocast(factors[0][0].device.type, enabled=False):
-        for expert in range(start // height, (stop - 1) // height + 1):
-            left, right = factors[expert]
-            parts.append(left[max(0, start - expert * height) : stop - expert * height] @ right)
-    return torch.cat(parts)
-
-
-def add_deltas(rows: Tensor, start: int, updates: Iterable[Factors]) -> Tensor:
-    """`rows`, which begin at row `start`, plus every update, in fp32."""
-    total = rows.to(torch.float32, copy=True)
-    for factors in updates:
-        total += delta_rows(factors, start, start + len(rows)).to(total.device)
-    return total
 
 
 def resolve_names(model: nn.Module, names: str | Iterable[str] | None) -> list[str]:
@@ -52,30 +27,28 @@ def resolve_names(model: nn.Module, names: str | Iterable[str] | None) -> list[s
 
 @dataclass
 class _Undo:
-    """Subtraction restores most values. The few that rounding changed are kept, chunk by chunk."""
+    """Reverting the update restores most values. Those that it misses are kept, chunk by chunk."""
 
-    factors: Factors
+    update: RowUpdate
     repairs: list[tuple[Tensor, Tensor]]
 
 
 def _own_chunks(base: FrozenWeight) -> Iterator[tuple[int, Tensor]]:
+    """This rank's rows of an unquantized base, in the dtype that they are stored in."""
     for start, stop in row_chunks(base.own, base.width):
-        yield (
-            start,
-            base.own_packed(start - base.own.start, stop - base.own.start).view(base.format.scale_dtype),
-        )
+        packed = base.own_packed(start - base.own.start, stop - base.own.start)
+        yield start, packed.view(base.format.scale_dtype)
 
 
-def _shift(rows: Tensor, delta: Tensor) -> Tensor:
-    return (rows.float() + delta.to(rows.device)).to(rows.dtype)
+def _reverted(update: RowUpdate, merged: Tensor, start: int) -> Tensor:
+    return update.revert(merged.float(), start).to(merged.dtype, copy=True)
 
 
-def _merge(base: FrozenWeight, factors: Factors) -> _Undo:
-    undo = _Undo(factors, [])
+def _merge(base: FrozenWeight, update: RowUpdate) -> _Undo:
+    undo = _Undo(update, [])
     for start, rows in _own_chunks(base):
-        delta = delta_rows(factors, start, start + len(rows))
-        merged = _shift(rows, delta)
-        lost = _shift(merged, -delta).ne(rows).view(-1).nonzero().view(-1)
+        merged = apply_all([update], rows, start).contiguous()
+        lost = _reverted(update, merged, start).ne(rows).view(-1).nonzero().view(-1)
         undo.repairs.append((lost.int().cpu(), rows.view(-1)[lost].cpu()))
         base.write_own(start - base.own.start, merged.view(torch.uint8))
     return undo
@@ -83,16 +56,30 @@ def _merge(base: FrozenWeight, factors: Factors) -> _Undo:
 
 def _unmerge(base: FrozenWeight, undo: _Undo) -> None:
     for (start, merged), (lost, values) in zip(_own_chunks(base), undo.repairs, strict=True):
-        rows = _shift(merged, -delta_rows(undo.factors, start, start + len(merged)))
+        rows = _reverted(undo.update, merged, start).contiguous()
         rows.view(-1)[lost.to(rows.device)] = values.to(rows.device)
         base.write_own(start - base.own.start, rows.view(torch.uint8))
 
 
-def _check_finite(work: Sequence[tuple[FrozenWeight, list[Factors]]]) -> None:
+def _merge_order(host: AdapterHost, names: list[str]) -> list[str]:
+    """An adapter that is not additive depends on the unmerged base, and on the adapters before it."""
+    involved = dict.fromkeys([*host.merged, *host.selected, *names])
+    dependent = [name for name in involved if not getattr(host.adapters[name], "is_additive", True)]
+    if not names or not dependent:
+        return names
+    if host.merged or len(names) < len(involved):
+        raise StateError(
+            f"Adapter {dependent[0]!r} rescales what the others add, so {list(involved)} can only be merged "
+            "in one call. Call unmerge_adapters(model) or set_adapter first."
+        )
+    return list(involved)
+
+
+def _check_finite(work: Sequence[tuple[FrozenWeight, list[RowUpdate]]]) -> None:
     bad = None
     for base, updates in work:
         for start, rows in _own_chunks(base):
-            if bad is None and not add_deltas(rows, start, updates).to(rows.dtype).isfinite().all():
+            if bad is None and not apply_all(updates, rows, start).isfinite().all():
                 bad = base.name
     if any(base.placement.shards > 1 for base, _ in work):
         bad = next(filter(None, ranks.exchange("merge_adapters", bad)), None)
@@ -107,7 +94,7 @@ def merge_adapters(
     """Add the active adapters, or `names`, to the base in place. One that is merged already is skipped.
 
     Raises:
-        StateError: The base is quantized.
+        StateError: The base is quantized, or only some of the adapters on a layer with DoRA would be merged.
         NonFiniteError: With `safe_merge`, a result would not be finite. Nothing is changed.
     """
     model = unwrap(model)
@@ -115,7 +102,8 @@ def merge_adapters(
     if not chosen:
         raise StateError("The model has no active adapter to merge.")
     todo = [
-        (host, [n for n in chosen if n in host.adapters and n not in host.merged]) for _, host in hosts(model)
+        (host, _merge_order(host, [n for n in chosen if n in host.adapters and n not in host.merged]))
+        for _, host in hosts(model)
     ]
     work = {}
     for host, own in todo:
@@ -125,7 +113,8 @@ def merge_adapters(
                     f"{host.base.name} is {host.base.format.name}: merging in place would round the adapter "
                     "away. Use merge_and_dequantize_lora(model) or merge_and_overwrite_lora."
                 )
-            work[host] = host.base, [all_factors(host.adapters[name]) for name in own]
+            adapters: list[Any] = [host.adapters[name] for name in own]
+            work[host] = host.base, [a.row_update(_own_chunks(host.base)) for a in adapters]
     if safe_merge:
         _check_finite(list(work.values()))
     for host, own in todo:

@@ -1,36 +1,35 @@
 """PEFT's adapter files, checked against a model and turned into adapters. The model is not changed."""
 
 import dataclasses
-import math
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from optlinear.adapters.base import LinearAdapter
-from optlinear.adapters.lora import LoRA
-from optlinear.adapters.pvera import Projection, PVeRA
+from optlinear.adapters.method import Adapter, method_for
 from optlinear.adapters.rows import TokenRows
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, read_json, read_typed_config
+from optlinear.checkpoint.hub import local_folder
 from optlinear.checkpoint.sources import Source
-from optlinear.config import LoRAConfig, PVeRAConfig, check_int, check_names, check_regex
+from optlinear.checks import check_int, check_names, check_regex
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError
 from optlinear.foreign import from_peft_fields
-from optlinear.layers.frozen import FrozenHost
+from optlinear.integrations.internals.engines import full_shape
+from optlinear.integrations.internals.stock_peft import MATCHING_FIELDS, matched_modules
+from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors, token_tables
 from optlinear.layers.sites import Site, find_sites
 from optlinear.selection.names import ancestors, ends_with
 from optlinear.tokens import MAX_NEW_TOKENS
 from optlinear.tokens.settings import generation_configs, text_configs
-from optlinear.weight.partitioned import full_shape
 
-_MATCHING = ("exclude_modules", "layers_to_transform", "layers_pattern")
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 # These only chose the first values, and left the base as it was.
 _HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -40,28 +39,14 @@ class BuiltAdapter:
     """Adapters by site name, overlays by module path, and the rows that the token tables must grow to."""
 
     targets: list[Site]
-    linear: dict[str, LinearAdapter] = field(default_factory=dict)
+    linear: dict[str, Adapter] = field(default_factory=dict)
     overlays: dict[str, nn.Module] = field(default_factory=dict)
     vocab_size: int | None = None
 
 
-def find_folder(path: PathLike) -> Path:
-    """A local folder, or the download of a hub id."""
-    if os.path.isdir(path):
-        return Path(path)
-    if isinstance(path, str) and path.count("/") == 1 and not os.path.exists(path.partition("/")[0] or "/"):
-        from huggingface_hub import snapshot_download
-
-        try:
-            return Path(snapshot_download(path, allow_patterns=["adapter_*", "*.json", "*.jinja", "*.txt"]))
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"{path} is neither a folder nor an adapter on the hub: {error}") from None
-    raise CheckpointError(f"{path} is not a folder. Give the folder that holds {names.CONFIG_FILE}.")
-
-
 class StoredAdapter:
     def __init__(self, path: PathLike) -> None:
-        self.folder = folder = find_folder(path)
+        self.folder = folder = local_folder(path, ["adapter_*", "*.json", "*.jinja", "*.txt"])
         weights = next((f for f in (names.WEIGHTS_FILE, names.PICKLED_FILE) if (folder / f).exists()), None)
         if weights is None or not (folder / names.CONFIG_FILE).exists():
             raise CheckpointError(f"{folder} must hold {names.CONFIG_FILE} and {names.WEIGHTS_FILE}.")
@@ -71,30 +56,25 @@ class StoredAdapter:
         if (folder / names.NOTES_FILE).exists():
             self.notes = read_json(folder / names.NOTES_FILE)
             check_version(self.notes, names.FORMAT_VERSION, folder / names.NOTES_FILE)
-        handled = [*_MATCHING, "trainable_token_indices"]
+        handled = [*MATCHING_FIELDS, "trainable_token_indices"]
         for start in ("init_lora_weights", "init_weights"):
             handled += [start, "eva_config"] if self.fields.get(start, True) in _HARMLESS_STARTS else []
         try:
             for name in ("vocab_size", "pad_token_id"):
                 check_int(name, self.notes.get(name) or 0, 0)
-            self.config = from_peft_fields(self.fields, handled)
-            if isinstance(self.config, PVeRAConfig):
-                self.config = dataclasses.replace(self.config, kl_weight=self.notes.get("kl_weight", 0.0))
+            self.config = from_peft_fields(self.fields, handled, self.notes)
             for name in ("target_modules", "target_parameters", "exclude_modules"):
                 value = self.fields.get(name) or ()
-                (check_regex if isinstance(value, str) else list_of_strings)(name, value)
+                (check_regex if isinstance(value, str) else _list_of_strings)(name, value)
         except ConfigError as error:
             raise CheckpointError(f"{folder / names.CONFIG_FILE}: {error}") from None
 
     def build(self, model: nn.Module, formats: dict[str, str]) -> BuiltAdapter:
         """`formats` has the spec of each weight, by key, that the adapter will find quantized."""
         with WeightFiles([self.weights]) as files:
-            reader = _Reader(self, model, files.sources)
+            reader = _Unpacker(self, model, files.sources)
             built = BuiltAdapter(reader.targets())
-            if isinstance(self.config, LoRAConfig):
-                reader.read_lora(built, self.config, formats)
-            else:
-                reader.read_pvera(built, self.config)
+            reader.read_linear(built, formats)
             reader.read_overlays(built)
         if files.sources:
             raise CheckpointError(
@@ -104,7 +84,7 @@ class StoredAdapter:
             )
         return built
 
-    def apply_pad(self, model: Any) -> None:
+    def apply_pad(self, model: "PreTrainedModel") -> None:
         """Give the model the pad id that training used: a classifier finds its last token by it."""
         if (pad := self.notes.get("pad_token_id")) is not None:
             for config in (*text_configs(model), *generation_configs(model)):
@@ -118,17 +98,22 @@ class StoredAdapter:
             raise CheckpointError(f"formats in {self.folder / names.NOTES_FILE} is damaged.") from None
 
 
-def list_of_strings(name: str, value: Any) -> None:
+def _list_of_strings(name: str, value: object) -> None:
     if value != [""]:
         check_names(name, value)
 
 
-class _Reader:
-    def __init__(self, stored: StoredAdapter, model: Any, sources: dict[str, Source]) -> None:
-        self.stored, self.fields, self.model, self.sources = stored, stored.fields, model, sources
-        self.modules = plain_modules(model)
+class _Unpacker:
+    """Takes an adapter's tensors out of its file. It is the `StoredTensors` that a method reads."""
 
-    def take(self, key: str, shape: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+    def __init__(self, stored: StoredAdapter, model: "PreTrainedModel", sources: dict[str, Source]) -> None:
+        self.stored, self.fields, self.model, self.sources = stored, stored.fields, model, sources
+        self.modules, self.notes = plain_modules(model), stored.notes
+
+    def shape_of(self, key: str) -> tuple[int, ...] | None:
+        return tuple(self.sources[key].shape) if key in self.sources else None
+
+    def take(self, key: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         if key not in self.sources:
             raise CheckpointError(f"{key} is missing from {self.stored.weights}.")
         source = self.sources.pop(key)
@@ -143,18 +128,15 @@ class _Reader:
         return tensor
 
     def targets(self) -> list[Site]:
-        from peft.tuners.tuners_utils import check_target_module_exists
-
         sites, wanted = find_sites(self.model), self.fields.get("target_modules")
         parameters = self.fields.get("target_parameters") or ()
         if (wanted is None and not parameters) or wanted == "all-linear":
-            stems = {key.rpartition(".lora_")[0] or key.rpartition(".pvera_")[0] for key in self.sources}
+            own = f".{method_for(self.stored.config).peft_type.lower()}_"
+            stems = {key.rpartition(own)[0] for key in self.sources if own in key}
             matched = {site.name for site in sites if names.key(site.path) in stems}
         else:
-            rules = {name: self.fields.get(name) for name in (*_MATCHING, "modules_to_save")}
-            config = SimpleNamespace(target_modules=wanted or (), target_parameters=parameters, **rules)
             try:
-                matched = {path for path in self.modules if check_target_module_exists(config, path)}
+                matched = matched_modules(self.fields, self.modules)
             except Exception as error:
                 raise CheckpointError(
                     f"The targets in {names.CONFIG_FILE} are malformed: {error!r}"
@@ -171,44 +153,14 @@ class _Reader:
             )
         return [site for site in sites if site.name in matched]
 
-    def read_lora(self, built: BuiltAdapter, config: LoRAConfig, formats: dict[str, str]) -> None:
-        prefixes, trained = names.site_prefixes(built.targets), self.stored.trained_formats()
-        for site in built.targets:
-            experts, out_features, in_features = site.shape
-            if flipped := names.is_flipped(site):
-                out_features, in_features = in_features, out_features
-            rank = config.rank_for(site.name) * experts
-            a = self.take(f"{prefixes[site.name]}.lora_A.weight", (rank, in_features))
-            b = self.take(f"{prefixes[site.name]}.lora_B.weight", (out_features, rank))
-            a, b = names.flip(a, b, experts) if flipped else (a, b)
-            lora = LoRA(config, site.name, a, b, experts)
-            if self.stored.notes.get("loftq") and formats.get(site.key, "") == trained.get(site.key):
-                lora = _with_start(lora)
-            built.linear[site.name] = lora
-
-    def read_pvera(self, built: BuiltAdapter, config: PVeRAConfig) -> None:
-        max_out, max_in = (max(site.shape[axis] for site in built.targets) for axis in (1, 2))
-        prefixes = names.site_prefixes(built.targets)
-        vectors = {
-            site.name: (
-                self.take(f"{prefixes[site.name]}.pvera_lambda_d", (2 * config.r,)),
-                self.take(f"{prefixes[site.name]}.pvera_lambda_b", (site.shape[1],)),
-            )
-            for site in built.targets
-        }
-        if config.save_projection:
-            # A second adapter in PEFT inherits the first one's pair, which can be larger than it needs.
-            held = [self.sources[key].shape if key in self.sources else () for key in names.PROJECTION_KEYS]
-            max_in, max_out = max(max_in, 0, *held[0][1:2]), max(max_out, 0, *held[1][:1])
-            a = self.take(names.PROJECTION_KEYS[0], (2 * config.r, max_in))
-            projection = Projection(
-                a, self.take(names.PROJECTION_KEYS[1], (max_out, config.r)), config.generator_seed
-            )
-        else:
-            projection = Projection.draw(config, max_out, max_in, built.targets[0].dtype)
-        for site in built.targets:
-            built.linear[site.name] = adapter = PVeRA(config, projection, *site.shape[1:])
-            adapter.pvera_lambda_d.data, adapter.pvera_lambda_b.data = vectors[site.name]
+    def read_linear(self, built: BuiltAdapter, formats: dict[str, str]) -> None:
+        config, trained = self.stored.config, self.stored.trained_formats()
+        slots = [
+            dataclasses.replace(slot, same_format=formats.get(site.key, "") == trained.get(site.key))
+            for slot, site in zip(names.slots(built.targets), built.targets, strict=True)
+        ]
+        adapters = method_for(config).load(config, slots, self)
+        built.linear = {slot.name: adapter for slot, adapter in zip(slots, adapters, strict=True)}
 
     def read_overlays(self, built: BuiltAdapter) -> None:
         tables = token_tables(self.model) if hasattr(self.model, "get_input_embeddings") else []
@@ -279,16 +231,3 @@ class _Reader:
 def _grown(tensor: Tensor, growth: int) -> tuple[int, ...]:
     shape = tuple(full_shape(tensor))
     return (shape[0] + growth, *shape[1:]) if shape else shape
-
-
-def _with_start(stored: LoRA) -> LoRA:
-    """Undo the export of a LoftQ start, for the same quantized base that it was made for."""
-    rank = stored.r // 2
-    alpha = stored.scale * (math.sqrt(rank) if stored.config.use_rslora else rank)
-    config = dataclasses.replace(
-        stored.config, lora_r=rank, lora_alpha=alpha, rank_pattern=(), alpha_pattern=()
-    )
-    a, b = stored.lora_A.detach(), stored.lora_B.detach()
-    lora = LoRA(config, "", a[:rank].clone(), b[:, :rank].clone())
-    lora.start = (a[rank:].clone(), -b[:, rank:])
-    return lora

@@ -6,17 +6,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from optlinear.adapters.stored import Value
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.merge import resolve_names
-from optlinear.checkpoint.peft_write import Value, export_adapter, write_tensors
+from optlinear.checkpoint.writers.peft_adapter import export_adapter, write_adapter
+from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import CheckpointError, ConfigError, StateError
+from optlinear.integrations.internals.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
 from optlinear.layers.host import adapter_names, adapter_tensor_ids
-from optlinear.layers.state import find_state, unwrap
+from optlinear.layers.record import find_state
 from optlinear.log import warn
 from optlinear.weight import ranks
-from optlinear.weight.partitioned import full_shape, is_partitioned, whole
 
 RESUME_FILE = "model.safetensors"
 _NOT_TRAINER: Any = object()
@@ -37,11 +39,11 @@ def save_adapter(model: nn.Module, path: PathLike, name: str | None = None) -> N
 
 
 def save_pretrained(
-    model: Any,
+    model: nn.Module,
     save_directory: PathLike,
     is_main_process: bool = True,
     state_dict: Mapping[str, Tensor] | None = _NOT_TRAINER,
-    **options: Any,
+    **options: object,
 ) -> None:
     """Write every adapter as PEFT does: "default", or the only one, at the top and others in subfolders.
 
@@ -85,9 +87,7 @@ def trained_state(model: nn.Module) -> dict[str, Tensor]:
     owned = adapter_tensor_ids(model)
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     return {
-        key.replace("_checkpoint_wrapped_module.", ""): tensor
-        for key, tensor in named
-        if id(tensor) in owned or tensor.requires_grad
+        state_dict_key(key): tensor for key, tensor in named if id(tensor) in owned or tensor.requires_grad
     }
 
 
@@ -128,7 +128,7 @@ def _save(
             folder, names.CONFIG_FILE, lambda f: f.name in (names.PICKLED_FILE, RESUME_FILE)
         ) as new:
             for subfolder, files in exported.items():
-                files.write(new / subfolder)
+                write_adapter(files, new / subfolder)
             if resumable:
                 write_tensors(new / RESUME_FILE, live)
             state = find_state(model)

@@ -44,13 +44,19 @@ class Source:
     def is_quantized(self) -> bool:
         return False
 
-    def read(self, dtype: torch.dtype | None = None, device: Any = "cpu") -> Tensor:
+    def read(self, dtype: torch.dtype | None = None, device: torch.device | str = "cpu") -> Tensor:
         out = torch.empty(self.shape, dtype=dtype or self.dtype, device=device)
         if not self.shape:
             self.read_into(out, ())
             return out
         for start, stop in row_chunks(range(self.shape[0]), math.prod(self.shape[1:])):
             self.read_into(out[start:stop], _put([0] * self.ndim, 0, start))
+        return out
+
+    def read_rows(self, start: int, stop: int) -> Tensor:
+        """`self[start:stop]`, in new memory on the CPU."""
+        out = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype, device="cpu")
+        self.read_into(out, (start, *[0] * (self.ndim - 1)))
         return out
 
     def row_reader(self, staging: "Staging") -> RowReader:

@@ -1,15 +1,20 @@
 """Number formats: how a row of weights is laid out, and the plain-torch oracle for every kernel."""
 
+from optlinear.formats.codebooks import Codebook, register_format
 from optlinear.formats.format import FLOAT_DTYPES, FORMAT_NAMES, Format, dense_format, get_format
 from optlinear.formats.packing import code_values, pack, unpack
+from optlinear.formats.quantization import QuantizationConfig
 
 __all__ = [
     "FLOAT_DTYPES",
     "FORMAT_NAMES",
+    "Codebook",
     "Format",
+    "QuantizationConfig",
     "code_values",
     "dense_format",
     "get_format",
     "pack",
+    "register_format",
     "unpack",
 ]

@@ -1,10 +1,13 @@
-"""What each code of each format stands for, before its group's scale is applied."""
+"""The registry of formats: what each code stands for, before its group's scale is applied."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+
+from optlinear.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,13 @@ class Codebook:
 
     `kind` chooses the kernels: a "table" holds any 16 values that include zero, an "integer" is two's
     complement, and a "float" is a sign, an exponent and `mantissa_bits`.
+
+    Attributes:
+        mantissa_bits: Set for a small float, also one held as a table. `QuantizationConfig(q_bits=...)`
+            chooses among these, and takes the first of a width by default.
+        aliases: Other names that `QuantizationConfig` accepts.
+        variant_of: A format that this one satisfies, when a checkpoint is stored in it already.
+        suggested: Whether the planner tries it when it looks for settings that fit.
     """
 
     kind: Literal["table", "integer", "float"]
@@ -20,6 +30,9 @@ class Codebook:
     group_size: int
     scale_dtype: torch.dtype
     mantissa_bits: int = 0
+    aliases: tuple[str, ...] = ()
+    variant_of: str | None = None
+    suggested: bool = False
 
     @property
     def bits(self) -> int:
@@ -71,13 +84,43 @@ _BNB_FP4 = tuple(
 )
 _INT8 = tuple(float(value) for value in (*range(128), *range(-128, 0)))
 
+_E4M3, _E5M2 = _minifloat(4, 3, (math.nan,)), _minifloat(5, 2, (math.inf, *[math.nan] * 3))
+
 CODEBOOKS: dict[str, Codebook] = {
-    "nf4": Codebook("table", _NF4, 32, torch.bfloat16),
-    "fp4": Codebook("table", _minifloat(2, 1), 32, torch.bfloat16),
-    "bnb_fp4": Codebook("table", _BNB_FP4, 64, torch.float32),
-    "fp6": Codebook("float", _minifloat(3, 2), 64, torch.bfloat16, 2),
-    "int8": Codebook("integer", _INT8, 64, torch.bfloat16),
-    "fp8": Codebook("float", _minifloat(4, 3, (math.nan,)), 512, torch.float32, 3),
-    "fp8_e5m2": Codebook("float", _minifloat(5, 2, (math.inf, *[math.nan] * 3)), 512, torch.float32, 2),
-    "fp12": Codebook("float", _minifloat(4, 7), 512, torch.float32, 7),
+    "nf4": Codebook("table", _NF4, 32, torch.bfloat16, suggested=True),
+    "fp4": Codebook("table", _minifloat(2, 1), 32, torch.bfloat16, 1),
+    "bnb_fp4": Codebook("table", _BNB_FP4, 64, torch.float32, variant_of="fp4"),
+    "fp6": Codebook("float", _minifloat(3, 2), 64, torch.bfloat16, 2, suggested=True),
+    "int8": Codebook("integer", _INT8, 64, torch.bfloat16, suggested=True),
+    "fp8": Codebook("float", _E4M3, 512, torch.float32, 3, ("fp8_e4m3", "e4m3"), suggested=True),
+    "fp8_e5m2": Codebook("float", _E5M2, 512, torch.float32, 2, ("e5m2",)),
+    "fp12": Codebook("float", _minifloat(4, 7), 512, torch.float32, 7, suggested=True),
 }
+_LARGEST_TABLE_VALUE = 8
+
+
+def register_format(name: str, book: Codebook) -> None:
+    """Make `book` a format that configs, kernels, files and the planner all accept.
+
+    It is a new 4-bit table, or the codes of an existing format with other defaults.
+
+    Raises:
+        ConfigError: The name is taken or malformed, or the kernels cannot run these codes.
+    """
+    taken = {"dense", "none", *CODEBOOKS, *(alias for b in CODEBOOKS.values() for alias in b.aliases)}
+    for own in (name, *book.aliases):
+        if own in taken or not re.fullmatch(r"[a-z0-9_]+", own):
+            raise ConfigError(f"{own!r} cannot name a format. Use a new name of a-z, 0-9 and '_'.")
+    if book.kind == "table":
+        valid = len(book.values) == 16 and 0 in book.values and all(map(math.isfinite, book.values))
+        if not valid or not 0 < max(map(abs, book.values)) == book.largest <= _LARGEST_TABLE_VALUE:
+            raise ConfigError(
+                f"The table of {name} must hold 16 finite values that include zero. Its largest magnitude "
+                f"must be positive, and at most {_LARGEST_TABLE_VALUE}."
+            )
+    elif not any(
+        (b.kind, b.values, b.mantissa_bits) == (book.kind, book.values, book.mantissa_bits)
+        for b in CODEBOOKS.values()
+    ):
+        raise ConfigError(f"No kernel decodes the codes of {name}. Only a 4-bit table can have new values.")
+    CODEBOOKS[name] = book

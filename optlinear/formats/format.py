@@ -7,13 +7,14 @@ import torch
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.formats.codebooks import CODEBOOKS
 
+# The built-in formats. `CODEBOOKS` also has those registered since.
 FORMAT_NAMES = tuple(CODEBOOKS)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _DENSE = "dense"
 _SCALE_DTYPES = (torch.float32, torch.bfloat16)
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOAT_DTYPES}
-_DTYPES_BY_NAME = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+DTYPES_BY_NAME = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Format:
     """How one row of a weight is stored: bit-packed codes, then one scale for each group of columns.
 
     Attributes:
-        name: One of `FORMAT_NAMES`, or "dense" for unquantized values.
+        name: A registered format, or "dense" for unquantized values.
         group_size: Columns that share a scale. The last group of a row may be short.
         scale_dtype: The dtype of the scales. A dense format has none, and stores its values in this dtype.
         bits: Bits in one code, scales not counted.
@@ -38,8 +39,8 @@ class Format:
     spec: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not self.is_dense and self.name not in FORMAT_NAMES:
-            raise ConfigError(f"Unknown format {self.name!r}. Use one of {', '.join(FORMAT_NAMES)}.")
+        if not self.is_dense and self.name not in CODEBOOKS:
+            raise ConfigError(f"Unknown format {self.name!r}. Use one of {', '.join(CODEBOOKS)}.")
         if type(self.group_size) is not int or self.group_size < 1:
             raise ConfigError(f"group_size={self.group_size!r}, but it must be an integer of at least 1.")
         if self.is_dense and self.group_size != 1:
@@ -78,7 +79,7 @@ class Format:
         """The inverse of `spec`. Raises `CheckpointError` for any other string."""
         try:
             name, group_size, dtype = spec.split("/")
-            fmt = cls(name, int(group_size), _DTYPES_BY_NAME[dtype])
+            fmt = cls(name, int(group_size), DTYPES_BY_NAME[dtype])
         except (AttributeError, KeyError, TypeError, ValueError):
             fmt = None
         if fmt is None or fmt.spec != spec:
@@ -93,7 +94,7 @@ def get_format(name: str, group_size: int | None = None) -> Format:
     """The format called `name` (in any case), with its own group size unless one is given."""
     book = CODEBOOKS.get(str(name).lower())
     if book is None:
-        raise ConfigError(f"Unknown format {name!r}. Use one of {', '.join(FORMAT_NAMES)}.")
+        raise ConfigError(f"Unknown format {name!r}. Use one of {', '.join(CODEBOOKS)}.")
     return Format(name.lower(), book.group_size if group_size is None else group_size, book.scale_dtype)
 
 

@@ -19,7 +19,8 @@ TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 OK, NON_FINITE, NO_MEMORY = range(3)
 
 _TABLE_CODEC = 3
-_CODECS = {"int8": 4, "fp8": 5, "fp8_e5m2": 6, "fp6": 7, "fp12": 8}
+# By bits and mantissa bits, of which an integer has none.
+_CODECS = {(8, 0): 4, (8, 3): 5, (8, 2): 6, (6, 2): 7, (12, 7): 8}
 _CPU = torch.device("cpu")
 
 # The instruction set, the thread count, the layout, the packed matrix and its rows.
@@ -51,7 +52,8 @@ def layout(fmt: Format, width: int) -> Layout:
     sizes = (fmt.code_bytes(width), fmt.row_bytes(width))
     if fmt.is_dense:
         return Layout(scale_type, scale_type, width, width, *sizes)
-    codec = _TABLE_CODEC if CODEBOOKS[fmt.name].kind == "table" else _CODECS[fmt.name]
+    book = CODEBOOKS[fmt.name]
+    codec = _TABLE_CODEC if book.kind == "table" else _CODECS[book.bits, book.mantissa_bits]
     constants = tables(fmt, _CPU)
     arrays = (constants.values, constants.ratios, constants.thresholds, constants.losses, constants.order)
     result = Layout(

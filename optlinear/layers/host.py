@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
-_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+from optlinear.integrations.internals.engines import plain_name
+
+_Kind = TypeVar("_Kind", bound=nn.Module)
 
 
 class AdapterHost(nn.Module):
@@ -22,7 +24,7 @@ class AdapterHost(nn.Module):
     selected: tuple[str, ...] = ()
     active: tuple[str, ...] = ()
     disabled = False
-    merged: dict[str, Any]
+    merged: dict[str, object]
     original_class: Any = None
 
     def start_hosting(self) -> None:
@@ -61,7 +63,7 @@ def plain_modules(model: nn.Module) -> dict[str, Any]:
         if isinstance(module, AdapterHost):
             adapters.update(map(id, module.adapters.modules()))
         if id(module) not in adapters:
-            found[".".join(part for part in name.split(".") if part not in _WRAPPERS)] = module
+            found[plain_name(name)] = module
     return found
 
 
@@ -71,10 +73,14 @@ def hosts(model: nn.Module) -> Iterator[tuple[str, AdapterHost]]:
     )
 
 
-def named_adapters(model: nn.Module, kind: Any = nn.Module) -> Iterator[tuple[str, AdapterHost, str, Any]]:
+def named_adapters(model: nn.Module, kind: type[_Kind]) -> Iterator[tuple[str, AdapterHost, str, _Kind]]:
     """`(module path, host, adapter name, adapter)` for each adapter of class `kind`."""
     for path, host in hosts(model):
         yield from ((path, host, n, a) for n, a in host.adapters.items() if isinstance(a, kind))
+
+
+def has_hook(module: nn.Module, hook: Callable[..., object]) -> bool:
+    return hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
 
 
 def adapter_tensor_ids(model: nn.Module) -> set[int]:
@@ -85,25 +91,32 @@ def adapter_tensor_ids(model: nn.Module) -> set[int]:
 
 
 def adapter_names(model: nn.Module) -> list[str]:
-    return list(dict.fromkeys(name for _, _, name, _ in named_adapters(model)))
+    return list(dict.fromkeys(name for _, _, name, _ in named_adapters(model, nn.Module)))
 
 
 def selected_names(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(name for _, host in hosts(model) for name in host.selected))
 
 
-def _extended_class(mixin: type, original: type, *beneath: type) -> type:
-    """`original` with `mixin` over it, and `beneath` between it and torch's own class."""
+def _extended_class(mixin: type, original: type, inserted: tuple[type, type] | None = None) -> type:
+    """`original` with `mixin` over it.
+
+    `inserted` is another mixin, and the ancestor of `original` that it goes directly over. What a subclass
+    of that ancestor overrides still runs first, and reaches the inserted mixin through `super()`.
+    """
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (mixin, original, *beneath), self.__getstate__()
+        return _blank, (mixin, original, inserted), self.__getstate__()
 
-    bases = (mixin, *(() if any(issubclass(b, original) for b in beneath) else (original,)), *beneath)
-    return type(original.__name__, bases, {"__reduce_ex__": reduce, "original_class": original})
+    bases = [mixin, original]
+    if inserted is not None:
+        beneath = type(inserted[1].__name__, inserted, {})
+        bases = [mixin, beneath] if inserted[1] is original else [*bases, beneath]
+    return type(original.__name__, tuple(bases), {"__reduce_ex__": reduce, "original_class": original})
 
 
 extended_class: Callable[..., Any] = cache(_extended_class)
 
 
-def _blank(*classes: type) -> Any:
+def _blank(*classes: object) -> nn.Module:
     return object.__new__(extended_class(*classes))

@@ -1,17 +1,16 @@
 """`OptimizedLinear`: a frozen weight plus adapters."""
 
-import sys
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from optlinear.adapters.method import Target, method_for
 from optlinear.config import Settings
 from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import make_settings
-from optlinear.layers.fresh import fresh_adapters
-from optlinear.layers.frozen import FrozenHost, draw_seed, format_for, from_first_rank, loftq_start
+from optlinear.layers.frozen_host import FrozenHost, draw_seed, from_first_rank
 from optlinear.layers.host import extended_class
 from optlinear.layers.pending import ReplayedParameters
 from optlinear.weight import ranks
@@ -27,7 +26,7 @@ class OptimizedLinear(FrozenHost, nn.Linear):
     With neither config it is an ordinary trainable linear layer, as in `deepspeed.linear`.
 
     Args:
-        lora_config: A `LoRAConfig` or `PVeRAConfig`. With `delay_lora_init` the layer waits for `init_lora`.
+        lora_config: An adapter's config. With `delay_lora_init` the layer waits for `init_lora`.
         device: By default this rank's accelerator, else the CPU.
         linear_cls: A subclass of `nn.Linear` whose initialisation and `forward` the layer keeps.
 
@@ -43,9 +42,9 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         input_dim: int,
         output_dim: int,
         bias: bool = False,
-        lora_config: Any = None,
-        quantization_config: Any = None,
-        device: Any = None,
+        lora_config: object = None,
+        quantization_config: object = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype = torch.bfloat16,
         linear_cls: type[nn.Linear] = nn.Linear,
     ) -> None:
@@ -89,7 +88,7 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         if self.weight.device.type == "cpu":
             self._parameters = ReplayedParameters(self._parameters, rng_state)
 
-    def hold(self, base: FrozenWeight, stored_shape: Any, transposed: bool) -> None:
+    def hold(self, base: FrozenWeight, stored_shape: Sequence[int], transposed: bool) -> None:
         self._parameters = {"bias": dict.get(self._parameters, "bias")}
         self.waiting = None
         super().hold(base, stored_shape, transposed)
@@ -98,7 +97,8 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         """Become the plain module again, with `weight` in that module's layout."""
         original = self.original_class or nn.Linear
         self._parameters = {"weight": weight, "bias": dict.get(self._parameters, "bias")}
-        for name in ("base", "waiting", "stored_shape", "transposed", "has_own_forward", "original_class"):
+        own = ("base", "waiting", "stored_shape", "transposed", "watch", "has_own_forward", "original_class")
+        for name in own:
             vars(self).pop(name, None)
         self.stop_hosting(original)
 
@@ -113,34 +113,36 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         facts = settings.facts() | {"shape": repr(tuple(dense.shape))}
         with ranks.together("OptimizedLinear", facts, draw_seed()) as task, torch.no_grad():
             placement = Placement.create(settings, device)
-            shape, fmt = (self.out_features, self.in_features), format_for(settings, dense.dtype)
+            shape, fmt = (self.out_features, self.in_features), settings.format_for(dense.dtype)
             base = FrozenWeight("OptimizedLinear.weight", shape, fmt, dense.dtype, device, placement)
             rows = from_first_rank(dense, device)
             base.fill(lambda start, stop: rows[start:stop])
-            start = loftq_start(base, lambda start, stop: rows[start:stop], settings, "")
+            adapter = None
+            if (config := settings.adapter) is not None:
+                method, seed = method_for(config), None if device.type == "meta" else task.seed
+                start = None if seed is None else method.study(config, "", base, lambda a, b: rows[a:b])
+                (adapter,) = method.create(config, [Target("", (1, *shape), base, seed, start)])
             if self.bias is not None:
                 self.bias = nn.Parameter(from_first_rank(self.bias, device).to(device), requires_grad=False)
         self.hold(base, shape, False)
-        if settings.adapter is not None:
-            seed = None if device.type == "meta" else task.seed
-            made = fresh_adapters(settings.adapter, {"": (1, *shape)}, base.dtype, seed, {"": start})
-            self.adapters["default"] = made[""].to(device).train(self.training)
+        if adapter is not None:
+            self.adapters["default"] = adapter.to(device).train(self.training)
             self.select(["default"])
 
     def forward(self, input: Tensor) -> Tensor:
         base = self.base
         if base is None:
             return self._unpacked_forward(input)
-        adapters = self.active_adapters()
+        adapters, bias = self.active_adapters(), self.bias
         if self.has_own_forward:
             y = self.original_class.forward(self, input)
-        elif adapters:
+        elif adapters and adapters[0].fuses_base:
             check_input(input, base)
-            y = adapters.pop(0)(input, base, self.bias)
+            y = adapters.pop(0)(input, base, bias, None)
         else:
-            y = linear(input, base, self.bias, not self.training)
+            y = linear(input, base, bias, not self.training)
         for adapter in adapters:
-            y = y + adapter(input)
+            y = adapter(input, base, bias, y)
         return y
 
     def _unpacked_forward(self, x: Tensor) -> Tensor:
@@ -154,7 +156,7 @@ class OptimizedLinear(FrozenHost, nn.Linear):
     @property
     def weight(self) -> Any:  # type: ignore[override]
         if self.base is not None:
-            return WeightView.of(self.base, None if self.has_own_forward else self._warn_of_bypass)
+            return WeightView.of(self.base, None if self.has_own_forward else self.note_read)
         if "weight" not in self._parameters:
             raise AttributeError("weight")
         return self._parameters["weight"]
@@ -163,18 +165,6 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         if name == "weight" and self.base is not None:
             refuse_write(self.base.name)
         super().__setattr__(name, value)
-
-    def _warn_of_bypass(self) -> None:
-        """For the reads that `selection` could not see in the model's source."""
-        frame: Any = sys._getframe() if self.active else None
-        while frame is not None and frame.f_code.co_name != "forward":
-            frame = frame.f_back
-        if frame is not None and isinstance(frame.f_locals.get("self"), nn.Module):
-            warnings.warn(
-                f"{type(frame.f_locals['self']).__name__}.forward reads {self.base and self.base.name} "
-                "directly, which leaves that layer's adapter out. Call the layer, or do not target it.",
-                stacklevel=2,
-            )
 
     def full_weight(self) -> Tensor:
         """The dense base, `[out, in]`, without adapters. With a sharded base every rank must call this."""

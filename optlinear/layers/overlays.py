@@ -3,25 +3,35 @@
 The frozen originals stay in place, so adapters can be switched, disabled and deleted.
 """
 
-import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optlinear.adapters.base import LinearAdapter
+from optlinear.adapters.method import Adapter
 from optlinear.adapters.rows import TokenRows, patch_embeddings, patch_logits
+from optlinear.integrations.internals.engines import full_shape, is_under_zero3, unsharded, unwrap, whole
 from optlinear.layers.host import AdapterHost, extended_class, named_adapters, selected_names
-from optlinear.layers.state import find_state, unwrap
-from optlinear.weight.partitioned import full_shape, is_dtensor, whole
+from optlinear.layers.record import find_state
 
-# These read `.weight` to shard, tie or save it, and mean the registered parameter.
-_BOOKKEEPERS = (
-    *("torch.distributed.", "torch.nn.modules.module", "torch.nn.utils.", "deepspeed.", "accelerate."),
-    *("transformers.modeling_utils", "transformers.core_model_loading"),
-)
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_bookkeeping: ContextVar[bool] = ContextVar("optlinear_bookkeeping", default=False)
+
+
+@contextmanager
+def registered_tensors() -> Iterator[None]:
+    """Inside the block `module.weight` is the frozen original, for code that ties, shards or looks it up."""
+    token = _bookkeeping.set(True)
+    try:
+        yield
+    finally:
+        _bookkeeping.reset(token)
 
 
 class Copy(nn.Module):
@@ -51,7 +61,7 @@ class Copy(nn.Module):
     def read(self, name: str) -> Tensor:
         value = getattr(self, name)
         # ZeRO-3 holds a parameter whole only during the call of the module that owns it.
-        return self(name) if hasattr(value, "ds_id") else value
+        return self(name) if is_under_zero3(value) else value
 
 
 def own_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -77,30 +87,33 @@ class Overlaid(AdapterHost):
         if not rows:
             return None
         weight = base_weight(self)
-        values = [_unsharded(row(weight.dtype)) for row in rows]
+        values = [unsharded(row(weight.dtype)) for row in rows]
         return torch.cat([row.index(weight.device) for row in rows]), torch.cat(values)
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
         if not isinstance(value, Tensor) or not self.active:
             return value
-        if not torch.compiler.is_compiling():
-            if sys._getframe(1).f_globals.get("__name__", "").startswith(_BOOKKEEPERS):
-                return value
+        if not torch.compiler.is_compiling() and _bookkeeping.get():
+            return value
         if (copy := self.active_copy()) is not None:
             return copy.read(name) if hasattr(copy, name) else value
         if name == "weight" and (rows := self.active_rows()) is not None:
             return whole(value).index_copy(0, *rows)
         return value
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        with registered_tensors():
+            super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        with registered_tensors():
+            super().register_buffer(name, tensor, persistent)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if any(prefix + name in state_dict for name in self._parameters):
             self.excuse_absent_adapters(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _unsharded(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 class _PatchedEmbedding(nn.Embedding):
@@ -121,10 +134,13 @@ class _PatchedLinear(nn.Linear):
         return patch_logits(F.linear(input, base_weight(self), self.bias), input, rows[0], rows[1], self.bias)
 
 
+_PATCHED = ((_PatchedEmbedding, nn.Embedding), (_PatchedLinear, nn.Linear))
+
+
 def overlay(module: Any, name: str, adapter: nn.Module) -> None:
     if not isinstance(module, Overlaid):
-        beneath = [c for c in (_PatchedEmbedding, _PatchedLinear) if isinstance(module, c.__bases__)]
-        module.__class__ = extended_class(Overlaid, type(module), *beneath)
+        inserted = next((pair for pair in _PATCHED if isinstance(module, pair[1])), None)
+        module.__class__ = extended_class(Overlaid, type(module), inserted)
         module.start_hosting()
     module.adapters[name] = adapter.to(next(module.parameters(), torch.empty(0)).device)
 
@@ -139,7 +155,7 @@ def copies(module: nn.Module) -> list[nn.Module]:
     return [adapter for adapter in adapters if isinstance(adapter, Copy)]
 
 
-def token_tables(model: Any) -> list[list[nn.Module]]:
+def token_tables(model: "PreTrainedModel") -> list[list[nn.Module]]:
     """The embedding and the head, each with all the modules that are tied to it."""
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     weights = {id(base_weight(end)): None for end in ends if end is not None}
@@ -173,7 +189,7 @@ def train_token_rows(model: nn.Module, ids: Iterable[int]) -> None:
     if (state := find_state(model)) is not None:
         state.token_ids = tuple(sorted({*state.token_ids, *ids}))
     selected = selected_names(model)
-    for name in dict.fromkeys(name for _, _, name, _ in named_adapters(model, LinearAdapter)):
+    for name in dict.fromkeys(name for _, _, name, _ in named_adapters(model, Adapter)):
         attach_token_rows(model, name, ids)
     for _, host, name, rows in named_adapters(model, TokenRows):
         rows.requires_grad_(name in selected)

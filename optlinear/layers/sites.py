@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from optlinear.layers.experts import FusedExperts, adopt_experts, expert_layout
-from optlinear.layers.frozen import FrozenHost
+from optlinear.integrations.internals.architectures import is_conv1d
+from optlinear.integrations.internals.engines import full_shape
+from optlinear.integrations.internals.expert_forwards import expert_layout
+from optlinear.layers.experts import FusedExperts, adopt_experts
+from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import plain_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.pending import peek_parameters
 from optlinear.weight.frozen import FrozenWeight
-from optlinear.weight.partitioned import full_shape
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,13 @@ class Site:
         host.hold(base, self.stored_shape, self.transposed)
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-
-
 def _frozen_site(path: str, module: nn.Module, parameter: str, host: Any) -> Site:
     return Site(path, module, parameter, host.stored_shape, host.transposed, host.base.dtype)
 
 
 def find_sites(model: nn.Module) -> list[Site]:
     sites = []
+    names: tuple[str, ...]
     for path, module in plain_modules(model).items():
         if isinstance(module, FusedExperts):
             sites += [_frozen_site(path, module, name, host) for name, host in module.projections.items()]
@@ -88,16 +87,20 @@ def find_sites(model: nn.Module) -> list[Site]:
             sites.append(_frozen_site(path, module, "weight", module))
         else:
             own = peek_parameters(module)
-            if (isinstance(module, nn.Linear) or _is_conv1d(module)) and "weight" in own:
-                names, transposed = ("weight",), _is_conv1d(module)
+            if (isinstance(module, nn.Linear) or is_conv1d(module)) and "weight" in own:
+                names, transposed = ("weight",), is_conv1d(module)
             elif layout := expert_layout(module):
-                _, names, transposed = layout  # type: ignore[assignment]
+                names, transposed = layout.parameters, layout.transposed
             else:
                 continue
             sites += [
                 Site(path, module, n, tuple(full_shape(own[n])), transposed, own[n].dtype) for n in names
             ]
     return sites
+
+
+def packed_sites(model: nn.Module) -> list[Site]:
+    return [site for site in find_sites(model) if site.host is not None]
 
 
 def frozen_weights(model: nn.Module) -> list[FrozenWeight]:

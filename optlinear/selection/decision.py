@@ -11,7 +11,7 @@ from optlinear.layers.host import plain_modules
 from optlinear.layers.sites import Site, find_sites
 from optlinear.log import warn
 from optlinear.selection.names import ancestors, first_match, has_segments
-from optlinear.selection.sensitive import sensitive_sites
+from optlinear.selection.sensitive import TASK_HEAD, sensitive_sites
 from optlinear.selection.targets import check_module_names, choose_targets
 
 
@@ -39,7 +39,7 @@ def decide(
             warn(f"skip_modules names {pattern!r}, which matches no module of {type(model).__name__}.")
     sites = [site for site in find_sites(model) if site.host is None]
     dense = {**(keep_dense or {}), **sensitive_sites(model, sites, settings.skip_modules, trained)}
-    dense |= {site.name: "task head" for site in sites if {*ancestors(site.path), site.path} & set(heads)}
+    dense |= {site.name: TASK_HEAD for site in sites if {*ancestors(site.path), site.path} & set(heads)}
     decision = Decision([site for site in sites if site.name not in dense], dense=dense, task_heads=heads)
     if config is not None:
         decision.targets, decision.unadapted = choose_targets(model, sites, dense, config)

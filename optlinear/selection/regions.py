@@ -1,8 +1,5 @@
 """Choosing layers by where they are: vision or language, attention or MLP."""
 
-import importlib
-import inspect
-import pkgutil
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,12 +7,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from optlinear.config import AdapterConfig, check_names
+from optlinear.checks import check_names
+from optlinear.config import AdapterConfig
 from optlinear.errors import ConfigError
+from optlinear.integrations.internals.engines import unwrap
+from optlinear.layers.host import plain_modules
+from optlinear.layers.record import state_of
 from optlinear.layers.sites import Site, find_sites
-from optlinear.layers.state import state_of, unwrap
-from optlinear.log import logger
-from optlinear.selection.direct_reads import DirectReads
+from optlinear.selection.direct_reads import direct_reader
 from optlinear.selection.names import has_segments
 from optlinear.selection.sensitive import sensitive_sites
 from optlinear.selection.structure import block_of, find_blocks
@@ -103,13 +102,13 @@ def get_peft_regex(
     sites = [site for site in find_sites(model) if not site.is_experts]
     state = state_of(model)
     dense = sensitive_sites(model, sites) | ({} if state is None else state.dense)
-    reads, blocks = DirectReads(model), find_blocks(model)
+    modules, blocks = plain_modules(model), find_blocks(model)
     uses = Counter(site.path.rpartition(".")[2] for site in sites)
     candidates = [
         site
         for site in sites
         if site.name not in dense
-        and reads.reader(site) is None
+        and direct_reader(site, modules) is None
         and (uses[site.path.rpartition(".")[2]] > 1 or block_of(site.path, blocks))
     ]
     if target_modules is not None:
@@ -139,20 +138,3 @@ def _regex_for(chosen: set[str], everything: Sequence[str]) -> str:
 
     too_wide = {general(name) for name in everything if name not in chosen}
     return "|".join(sorted({re.escape(n) if general(n) in too_wide else general(n) for n in chosen}))
-
-
-def get_lora_layer_modules() -> tuple[tuple[type, str, str], ...]:
-    """`(class, module name, class name)` for each of PEFT's LoRA linear classes that can be imported."""
-    import peft.tuners.lora as package
-
-    found = []
-    for entry in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        try:
-            module = importlib.import_module(entry.name)
-        except ImportError as error:
-            logger.debug("%s needs a library that is not installed: %s", entry.name, error)
-            continue
-        for name, value in inspect.getmembers(module, inspect.isclass):
-            if "Linear" in name and value.__module__ == entry.name and issubclass(value, package.LoraLayer):
-                found.append((value, entry.name, name))
-    return tuple(found)

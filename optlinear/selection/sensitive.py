@@ -4,18 +4,19 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
+from optlinear.integrations.internals import architectures
+from optlinear.integrations.internals.expert_forwards import expert_layout
 from optlinear.layers.host import plain_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site
-from optlinear.selection.direct_reads import DirectReads
+from optlinear.selection.direct_reads import direct_reader, reads
 from optlinear.selection.names import ancestors, first_match
-from optlinear.selection.structure import block_of, find_blocks, is_transformers_model
+from optlinear.selection.structure import block_of, find_blocks
 
 SKIP_QUANTIZATION_MODULES = [
     "lm_head",
@@ -28,7 +29,8 @@ SKIP_QUANTIZATION_MODULES = [
     "mamba",
 ]
 
-_ROUTER_CLASS = re.compile(r"Router|Gating$|(Moe|MoE|TopK|Topk)Gate$")
+OUTPUT_EMBEDDING, TASK_HEAD = "output embedding", "task head"
+
 _ROUTER_NAME = re.compile(r"(.*_)?(gate|gating|wg)")
 _PROJECTOR_NAME = re.compile(r"merger|projector|connector|(^|[._])heads?($|\.)")
 
@@ -38,23 +40,16 @@ class _Judge:
         self.modules = plain_modules(model)
         self.skip_modules, self.trained = tuple(skip_modules), tuple(trained)
         self.blocks = find_blocks(model)
-        self.reads = DirectReads(model)
         self.users = Counter(id(p) for m in self.modules.values() for p in peek_parameters(m).values())
-        models: dict[str, Any] = {p: m for p, m in self.modules.items() if is_transformers_model(m)}
-        self.models = models
-        self.heads = {id(head) for m in models.values() if (head := _output_embedding(m)) is not None}
+        self.models = {p: m for p, m in self.modules.items() if architectures.is_transformers_model(m)}
+        self.heads = {id(architectures.output_embedding(m)) for m in self.models.values()}
         self.tied = {
             f"{path}.{key}" if path else key
-            for path, m in models.items()
-            for pair in getattr(m, "all_tied_weights_keys", {}).items()
+            for path, m in self.models.items()
+            for pair in architectures.tied_keys(m).items()
             for key in pair
         }
-        self.fp32 = {
-            name
-            for m in models.values()
-            for names in (m._keep_in_fp32_modules, m._keep_in_fp32_modules_strict)
-            for name in names or ()
-        }
+        self.fp32 = {name for m in self.models.values() for name in architectures.fp32_patterns(m)}
 
     def reason(self, site: Site) -> str | None:
         # Fused parameters of one module are held alike, so they are judged by the module's path.
@@ -62,34 +57,31 @@ class _Judge:
             (self.skip_modules, "in skip_modules"),
             (self.trained, "trained whole, in modules_to_save"),
             (SKIP_QUANTIZATION_MODULES, "in SKIP_QUANTIZATION_MODULES"),
-            (self.fp32, "in the model's _keep_in_fp32_modules"),
+            (self.fp32, "among the modules that the model keeps in fp32"),
         ):
             if (pattern := first_match(site.path, patterns)) is not None:
                 return f"{pattern} is {why}"
         if id(site.module) in self.heads:
-            return "output embedding"
+            return OUTPUT_EMBEDDING
         weight = peek_parameters(site.module).get(site.parameter)
         if site.key in self.tied or (weight is not None and self.users[id(weight)] > 1):
             return "tied weight"
         if 0 in site.stored_shape:
             return "empty"
-        return None if site.is_experts else self._by_structure(site) or self._by_class(site)
+        return _own_expert_code(site) if site.is_experts else self._by_structure(site) or self._by_class(site)
 
     def _by_structure(self, site: Site) -> str | None:
         above = [self.modules[path] for path in ancestors(site.path)]
-        if any(_is_mamba_mixer(module) for module in above):
+        if any(map(architectures.is_mamba_mixer, above)):
             return "part of a Mamba mixer"
-        rescales = any(
-            hasattr(module, "_rescale_layers") and module.config.rescale_every > 0 for module in above
-        )
-        if rescales and site.path.endswith(("attention.output", "feed_forward.value")):
+        if architectures.is_rescaled_in_place(site.path, above):
             return "RWKV rescales it in place"
         leaf = site.path.rpartition(".")[2]
         beside_experts = bool(above) and any("expert" in name for name in above[-1]._modules)
         if (
             "router" in site.path
             or (beside_experts and _ROUTER_NAME.fullmatch(leaf))
-            or any(_ROUTER_CLASS.search(type(module).__name__) for module in (*above[1:], site.module))
+            or any(map(architectures.is_router, (*above[1:], site.module)))
         ):
             return "router"
         if any(path in self.models for path in ancestors(site.path)):
@@ -98,43 +90,42 @@ class _Judge:
         return None
 
     def _by_class(self, site: Site) -> str | None:
+        module = site.module
         if site.host is not None:
             return None
-        if site.transposed:
-            # A packed Conv1D shows its weight as [out, in], which such a reader would not expect.
-            return self.reads.reader(site)
-        if set(peek_parameters(site.module)) - {"weight", "bias"} or not _computes_plain_linear(site.module):
-            return f"{type(site.module).__name__} is more than a linear map"
-        return None
+        if set(peek_parameters(module)) - {"weight", "bias"} or not _computes_plain_linear(site):
+            return f"{type(module).__name__} is more than a linear map"
+        # A packed Conv1D shows its weight as [out, in], which a reader would not expect.
+        return direct_reader(site, self.modules, even_if_called=True) if site.transposed else None
 
 
-def _output_embedding(model: Any) -> nn.Module | None:
-    try:
-        return model.get_output_embeddings()
-    except (AttributeError, NotImplementedError):
-        return None
-
-
-def _is_mamba_mixer(module: nn.Module) -> bool:
-    return {"A_log", "D"} <= module._parameters.keys() or bool(
-        re.search("Mamba.*Mixer", type(module).__name__)
-    )
+def _own_expert_code(site: Site) -> str | None:
+    """A subclass of the experts keeps its `forward`. One that uses the fused weights needs them dense."""
+    layout, lineage = expert_layout(site.module), type(site.module).__mro__
+    if layout is not None and any(
+        reads(lineage[: lineage.index(layout.stock)], p) for p in layout.parameters
+    ):
+        return f"{type(site.module).__name__} computes with the experts' weights itself"
+    return None
 
 
 @torch.no_grad()
-def _computes_plain_linear(module: Any) -> bool:
-    """Run a small twin of a subclass. Only on a plain `x @ W.T + b` can an adapter be added and merged."""
+def _computes_plain_linear(site: Site) -> bool:
+    """Run a small twin of the layer. Only on a plain `x @ W.T + b` can an adapter be added and merged."""
+    module = site.module
     if isinstance(module, OptimizedLinear) or type(module).forward is nn.Linear.forward:
         return True
     values = torch.arange(64, dtype=torch.float32, device="cpu").sin() * 40
     weight, x = values[:24].view(4, 6), values[24:60].view(2, 3, 6)
     bias = None if module.bias is None else values[60:]
     twin = copy.copy(module)
-    twin._parameters = {"weight": weight, "bias": bias}
+    twin._parameters = {"weight": weight.T if site.transposed else weight, "bias": bias}
     twin.training, twin.out_features, twin.in_features = False, 4, 6
+    if site.transposed:
+        architectures.set_conv1d_outputs(twin, 4)
     try:
         return not module._modules and torch.allclose(
-            twin.forward(x), nn.functional.linear(x, weight, bias), rtol=1e-4, atol=1e-2
+            type(module).forward(twin, x), nn.functional.linear(x, weight, bias), rtol=1e-4, atol=1e-2
         )
     except Exception:
         # Whatever it needs beyond a weight and a bias, a plain linear map does not.

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from optlinear.config import AdapterConfig, LoRAConfig
+from optlinear.config import AdapterConfig
 from optlinear.errors import ConfigError
+from optlinear.layers.host import plain_modules
 from optlinear.layers.sites import Site
-from optlinear.selection.direct_reads import DirectReads
+from optlinear.selection.direct_reads import direct_reader
 from optlinear.selection.names import has_segments
 from optlinear.selection.regions import Regions
 
@@ -44,7 +45,7 @@ def choose_targets(
     else:
         groups = {entry: [site for site in sites if has_segments(site.name, entry)] for entry in wanted}
 
-    reads, regions = DirectReads(model), Regions.of(config)
+    modules, regions = plain_modules(model), Regions.of(config)
     chosen: set[str] = set()
     unadapted: dict[str, str] = {}
     for entry, matched in groups.items():
@@ -52,7 +53,7 @@ def choose_targets(
             near = _near(entry, (site.name for site in sites))
             raise ConfigError(f"target_mods {entry!r} matches no linear layer. {near}")
         frozen = [site for site in matched if site.name not in dense]
-        unadapted |= {site.name: why for site in frozen if (why := reads.reader(site)) is not None}
+        unadapted |= {site.name: why for site in frozen if (why := direct_reader(site, modules)) is not None}
         usable = {site.name for site in frozen if site.name not in unadapted}
         if not usable:
             reasons = {(dense | unadapted)[site.name]: site.name for site in reversed(matched)}
@@ -69,15 +70,7 @@ def choose_targets(
 
 def _check_experts(targets: Sequence[Site], config: AdapterConfig) -> None:
     experts = next((site for site in targets if site.is_experts), None)
-    if experts is None:
-        return
-    if isinstance(config, LoRAConfig):
-        obstacle = (
-            "lora_dropout" if config.lora_dropout else "init='loftq'" if config.init == "loftq" else None
-        )
-    else:
-        obstacle = "PVeRA"
-    if obstacle is not None:
+    if experts is not None and (obstacle := config.experts_obstacle()) is not None:
         raise ConfigError(
             f"target_mods selects the fused experts {experts.name}, and PEFT's format cannot store those "
             f"with {obstacle}. Leave the experts out, or use plain LoRA."

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from optlinear.errors import ConfigError
-from optlinear.layers.state import note_tokens
+from optlinear.integrations.internals.peft_tokens import check_trainable
+from optlinear.layers.record import note_tokens
 from optlinear.log import logger
+from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.resize import MAX_NEW_TOKENS, check_growth, resize_tables
 from optlinear.tokens.settings import added_ids, listed, text_tokenizer
 from optlinear.tokens.survey import Survey
-from optlinear.tokens.tables import Tables
-from optlinear.tokens.trainable import check_trainable, describe_training, train_rows
+from optlinear.tokens.trainable import describe_training, train_rows
 from optlinear.tokens.untrained import surveys, untrained_in
 
 METHODS = ("mean", "interpolation")
@@ -36,7 +37,7 @@ def add_new_tokens(
         raise ConfigError(f"method={method!r} is unknown. Use 'mean' or 'interpolation'.")
     if not isinstance(interpolation, int | float) or not 0 <= interpolation <= 1:
         raise ConfigError(f"interpolation={interpolation!r} must be a number from 0 to 1.")
-    tables, inner = Tables(model), text_tokenizer(tokenizer)
+    tables, inner = TokenTables(model), text_tokenizer(tokenizer)
     addition = plan_addition(tables, inner, new_tokens)
     changes = addition.apply(tables, inner, interpolation if method == "interpolation" else 0.0)
     note_tokens(model, tokenizer, changes)
@@ -52,7 +53,7 @@ class Addition:
     skipped: list[str]
     surveys: list[Survey]
 
-    def apply(self, tables: Tables, tokenizer: Any, share: float = 0.0) -> list[str]:
+    def apply(self, tables: TokenTables, tokenizer: Any, share: float = 0.0) -> list[str]:
         """Carry it out, with `share` as the weight of the pieces. Returns a sentence for each change."""
         if self.skipped:
             logger.warning("Skipped new tokens that are known or repeated: %s.", listed(self.skipped))
@@ -78,7 +79,7 @@ class Addition:
         return rows
 
 
-def plan_addition(tables: Tables, tokenizer: Any, new_tokens: Iterable[Any]) -> Addition:
+def plan_addition(tables: TokenTables, tokenizer: Any, new_tokens: Iterable[Any]) -> Addition:
     """Check everything that could stop the addition, and change nothing."""
     tokens = _checked(new_tokens)
     if not tokens:

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from optlinear.layers.state import note_tokens
+from optlinear.integrations.internals.stock_peft import inner_model
+from optlinear.layers.host import has_hook
+from optlinear.layers.record import note_tokens
 from optlinear.tokens.added import plan_addition
+from optlinear.tokens.embeddings import TokenTables, read_rows
 from optlinear.tokens.settings import (
     configured_ids,
     generation_configs,
@@ -17,7 +20,6 @@ from optlinear.tokens.settings import (
     text_tokenizer,
 )
 from optlinear.tokens.survey import EPS
-from optlinear.tokens.tables import Tables, read_rows
 from optlinear.tokens.untrained import surveys, untrained_in
 from optlinear.tokens.usage import measure_usage
 
@@ -36,14 +38,14 @@ def patch_tokenizer(model: Any, tokenizer: Any, train_dataset: Any = None) -> tu
     A generation `max_length` that was never set becomes the context length. `model` may be None.
     """
     text_tokenizer(tokenizer)
-    tables = None if model is None else Tables(model)
+    tables = None if model is None else TokenTables(model)
     usage = measure_usage(tokenizer, train_dataset)
     token = choose_pad(tables, tokenizer, usage.ids)
     note_tokens(model, tokenizer, usage.notes + set_pad(tables, text_tokenizer(tokenizer), token))
     return model, tokenizer
 
 
-def choose_pad(tables: Tables | None, processor: Any, used: set[int]) -> str:
+def choose_pad(tables: TokenTables | None, processor: Any, used: set[int]) -> str:
     """The token to pad with. Changes nothing."""
     tokenizer, model = text_tokenizer(processor), None if tables is None else tables.model
     if tables is not None:
@@ -65,7 +67,7 @@ def choose_pad(tables: Tables | None, processor: Any, used: set[int]) -> str:
     return token
 
 
-def set_pad(tables: Tables | None, tokenizer: Any, token: str) -> list[str]:
+def set_pad(tables: TokenTables | None, tokenizer: Any, token: str) -> list[str]:
     """Make `token` the pad everywhere. Returns a sentence for each change."""
     changes = []
     known = tokenizer.get_vocab().get(token)
@@ -84,7 +86,7 @@ def set_pad(tables: Tables | None, tokenizer: Any, token: str) -> list[str]:
     return changes + _set_max_length(tables.model) + _guard_zero_pad(tables, tokenizer.pad_token_id)
 
 
-def _candidates(tables: Tables | None, processor: Any, vocabulary: dict[str, int]) -> Iterator[str]:
+def _candidates(tables: TokenTables | None, processor: Any, vocabulary: dict[str, int]) -> Iterator[str]:
     """In order of preference. Within a group the last id comes first: people take the first for their own."""
     tokenizer = text_tokenizer(processor)
     yield from RESERVED
@@ -108,7 +110,7 @@ def _takes_images(model: Any, processor: Any) -> bool:
     return any(name.startswith(("vision_config", "visual", "image_", "video_")) for name in names)
 
 
-def _align_configs(tables: Tables, pad: int) -> bool:
+def _align_configs(tables: TokenTables, pad: int) -> bool:
     configs = text_configs(tables.model)
     main = [configs[0], configs[0].get_text_config()] if configs else []
     nested = [config for config in configs if "pad_token_id" in vars(config)]
@@ -134,10 +136,10 @@ def _set_max_length(model: Any) -> list[str]:
     return []
 
 
-def _guard_zero_pad(tables: Tables, pad: int) -> list[str]:
-    root = tables.model.get_base_model() if hasattr(tables.model, "get_base_model") else tables.model
+def _guard_zero_pad(tables: TokenTables, pad: int) -> list[str]:
+    root = inner_model(tables.model)
     backbone = getattr(root, "base_model", None)
-    if backbone is None or _detach_padding in backbone._forward_hooks.values():
+    if backbone is None or has_hook(backbone, _detach_padding):
         return []
     # An encoder-decoder's mask describes its inputs, not the states that it returns.
     if getattr(root.config, "is_encoder_decoder", False):

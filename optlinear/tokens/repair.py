@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from optlinear.layers.state import note_tokens
+from optlinear.layers.record import note_tokens
 from optlinear.tokens.added import plan_addition
+from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.pad import choose_pad, set_pad
 from optlinear.tokens.settings import text_tokenizer
-from optlinear.tokens.tables import Tables
 from optlinear.tokens.untrained import needed_ids, reset_untrained, rows_needed
 from optlinear.tokens.usage import measure_usage
 
@@ -20,7 +20,7 @@ def repair_tokens(
     Everything is checked before the first change. The pad is chosen before any row is reset, while
     untrained tokens can still be recognised, and new tokens get their ids before a new pad does.
     """
-    tables, inner = Tables(model), text_tokenizer(tokenizer)
+    tables, inner = TokenTables(model), text_tokenizer(tokenizer)
     addition = plan_addition(tables, inner, new_tokens)
     usage = measure_usage(tokenizer, train_dataset)
     for i in addition.ids.values():
@@ -29,6 +29,6 @@ def repair_tokens(
     pad = choose_pad(tables, tokenizer, usage.ids | set(addition.ids.values()))
 
     changes = usage.notes + addition.apply(tables, inner)
-    changes += reset_untrained(Tables(model), inner, usage)[1]
-    changes += set_pad(Tables(model), inner, pad)
+    changes += reset_untrained(TokenTables(model), inner, usage)[1]
+    changes += set_pad(TokenTables(model), inner, pad)
     note_tokens(model, tokenizer, changes)

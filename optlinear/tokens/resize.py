@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.errors import ConfigError, StateError, UnsupportedError
+from optlinear.integrations.internals.architectures import PER_LAYER_TABLE, PER_LAYER_VOCAB_SIZE, logits_bias
+from optlinear.integrations.internals.engines import is_dtensor, is_under_zero3, succeed, whole
+from optlinear.integrations.internals.stock_peft import is_adapted_layer
 from optlinear.layers.overlays import base_weight
+from optlinear.tokens.embeddings import Table, TokenTables
 from optlinear.tokens.settings import nested_configs, text_configs
 from optlinear.tokens.survey import mean_of_rows
-from optlinear.tokens.tables import Table, Tables
-from optlinear.weight.partitioned import is_dtensor, whole
 
 MAX_NEW_TOKENS = 100_000
 
@@ -22,7 +24,7 @@ def resize_tables(model: Any, size: int) -> None:
     `requires_grad` are kept. Tables of different sizes keep their difference, since the architecture
     derives both from one `vocab_size`.
     """
-    tables = Tables(model)
+    tables = TokenTables(model)
     extra = check_growth(tables, size)
     if not extra:
         return
@@ -41,18 +43,18 @@ def resize_tables(model: Any, size: int) -> None:
     for module in tables.model.modules():
         if vars(module).get("vocab_size") in old_sizes:
             _bump(module, "vocab_size", extra)
-        if (bias := module._buffers.get("final_logits_bias")) is not None:
-            module._buffers["final_logits_bias"] = with_mean_rows(bias[0], extra)[None]
+        if (found := logits_bias(module)) is not None:
+            module._buffers[found[0]] = with_mean_rows(found[1][0], extra)[None]
         # A submodel may hold a copy of its config, not the one nested in the root's.
         if hasattr(vars(module).get("config"), "get_text_config"):
             configs += nested_configs(module.config)
     for config in {id(config): config for config in configs}.values():
-        for name in ["vocab_size"] + ["vocab_size_per_layer_input"] * len(per_layer):
+        for name in ["vocab_size"] + [PER_LAYER_VOCAB_SIZE] * len(per_layer):
             if vars(config).get(name) in sizes:
                 _bump(config, name, extra)
 
 
-def check_growth(tables: Tables, size: int) -> int:
+def check_growth(tables: TokenTables, size: int) -> int:
     """The number of rows that `size` tokens need beyond the present ones. Raises if they cannot be added."""
     if not isinstance(size, int) or isinstance(size, bool) or size < 0:
         raise ConfigError(f"size={size!r} must be a whole number of tokens.")
@@ -66,12 +68,12 @@ def check_growth(tables: Tables, size: int) -> int:
             "Check that the tokenizer or adapter belongs to this model."
         )
     for table in tables:
-        if is_dtensor(table.weight) or hasattr(table.layer, "ds_id"):
+        if is_dtensor(table.weight) or is_under_zero3(table.layer):
             raise StateError(
                 f"The vocabulary must grow {growth}, but a training engine already manages its tables. "
                 "Add tokens and load adapters before `deepspeed.initialize`, `fully_shard` or `train()`."
             )
-        if hasattr(table.outer, "get_base_layer"):
+        if is_adapted_layer(table.outer):
             raise UnsupportedError(
                 f"The vocabulary must grow {growth}, but a PEFT adapter on the embedding or head is sized "
                 "for the old one. Add the tokens before calling `get_peft_model`."
@@ -79,10 +81,10 @@ def check_growth(tables: Tables, size: int) -> int:
     return extra
 
 
-def _per_layer_table(tables: Tables) -> list[Table]:
-    """Gemma 4 looks each token up a second time, in a table with a slice for every layer."""
+def _per_layer_table(tables: TokenTables) -> list[Table]:
+    """The second table, if any, in which the model looks each token up."""
     for name, module in tables.model.named_modules():
-        if name.endswith("embed_tokens_per_layer") and Table.of(module).size == tables.embedding.size:
+        if name.endswith(PER_LAYER_TABLE) and Table.of(module).size == tables.embedding.size:
             return [Table.of(module)]
     return []
 
@@ -100,12 +102,9 @@ def with_mean_rows(values: Tensor, extra: int) -> Tensor:
     return torch.cat([values, mean.reshape(shape[1:]).expand(shape)])
 
 
-def _grow(model: nn.Module, parameter: Any, extra: int) -> None:
+def _grow(model: nn.Module, parameter: nn.Parameter, extra: int) -> None:
     # A new parameter, since autograd and ZeRO-3 both remember the shape of the old one.
     grown = nn.Parameter(with_mean_rows(whole(parameter), extra), requires_grad=parameter.requires_grad)
-    if hasattr(parameter, "ds_id"):
-        parameter.convert_to_zero_parameters([grown])
-    else:
-        vars(grown).update(vars(parameter))
+    succeed(parameter, grown)
     for module in model.modules():
         module._parameters.update({name: grown for name, p in module._parameters.items() if p is parameter})

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear.errors import StateError
-from optlinear.tokens.tables import Table
-from optlinear.weight.partitioned import whole
+from optlinear.integrations.internals.engines import whole
+from optlinear.tokens.embeddings import Table
 
 EPS = 1e-16
 COSINE = 0.98

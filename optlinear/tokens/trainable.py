@@ -1,64 +1,32 @@
 """Making single rows trainable: through optlinear's adapters, or PEFT's trainable tokens."""
 
-import sys
-from typing import Any
-
-import torch
 from torch import nn
 
-from optlinear.errors import StateError, UnsupportedError
+from optlinear.integrations.internals import peft_tokens
+from optlinear.integrations.internals.engines import full_shape
+from optlinear.integrations.internals.stock_peft import stock_configs
 from optlinear.layers.overlays import train_token_rows
 from optlinear.log import logger
-from optlinear.tokens.tables import Table, Tables, read_rows
-from optlinear.weight.partitioned import full_shape, is_partitioned
+from optlinear.tokens.embeddings import TokenTables
 
 
-def check_trainable(tables: Tables) -> None:
-    """Raise, before anything has changed, if a PEFT model could not train single rows."""
-    configs = _peft_configs(tables.model)
-    for name, config in configs.items():
-        if not hasattr(config, "trainable_token_indices") and not all(table.copies for table in tables):
-            raise UnsupportedError(
-                f"PEFT adapter {name!r} has a {type(config).__name__}, which can neither train nor save "
-                "single token rows. Use PEFT's LoRA or an optlinear adapter, or list the embedding and "
-                "head in `modules_to_save`."
-            )
-    if configs and tables.tied and len({bool(table.copies) for table in tables}) > 1:
-        raise UnsupportedError(
-            "The embedding and head are tied, but only one is in PEFT's `modules_to_save`, and PEFT cannot "
-            "train single rows of the other. List both or neither."
-        )
-    for table in tables if configs else ():
-        if hasattr(table.outer, "get_base_layer"):
-            raise UnsupportedError(
-                "PEFT cannot train single rows of an embedding or head that is also in `target_modules`. "
-                "Remove it from there."
-            )
-        if is_partitioned(table.weight) and not table.copies and table.weight.device.type != "cuda":
-            raise UnsupportedError(
-                f"PEFT trains rows of a partitioned table only on CUDA, and this one is on "
-                f"{table.weight.device}. Create the adapter with `optlinear.Init` instead."
-            )
-    if configs and any(getattr(module, "merged_adapters", None) for module in tables.model.modules()):
-        raise StateError("The PEFT adapter is merged. Call `unmerge_adapter()` before changing tokens.")
-
-
-def train_rows(tables: Tables, ids: list[int]) -> bool:
+def train_rows(tables: TokenTables, ids: list[int]) -> bool:
     """Make these rows trainable under the model's adapters. Returns whether any was not yet."""
     if not ids:
         return False
     before = _parameter_count(tables.model)
     train_token_rows(tables.model, ids)
-    for name, config in _peft_configs(tables.model).items():
-        _train_in_peft(tables.model, name, config, ids)
+    for name, config in stock_configs(tables.model).items():
+        # Each adapter may wrap the tables again, so they are looked up afresh.
+        peft_tokens.train_rows(TokenTables(tables.model), name, config, ids)
     return _parameter_count(tables.model) > before
 
 
-def describe_training(tables: Tables, grew: bool) -> str:
+def describe_training(tables: TokenTables, grew: bool) -> str:
     """The end of a sentence about rows that were just written. Warns if nothing will train them."""
     if grew:
         return "; trainable"
-    if not any(p.requires_grad for table in Tables(tables.model) for p in table.outer.parameters()):
+    if not any(p.requires_grad for table in TokenTables(tables.model) for p in table.outer.parameters()):
         logger.warning(
             "Token rows were changed in a frozen model with no trainable adapter, so they are neither "
             "trained nor saved yet. After `get_peft_model`, call `fix_untrained_tokens(model, tokenizer)`."
@@ -69,56 +37,3 @@ def describe_training(tables: Tables, grew: bool) -> str:
 
 def _parameter_count(model: nn.Module) -> int:
     return sum(full_shape(parameter).numel() for parameter in model.parameters())
-
-
-def _peft_configs(model: nn.Module) -> dict[str, Any]:
-    peft = sys.modules.get("peft")
-    if peft is None:
-        return {}
-    layers = (peft.tuners.tuners_utils.BaseTunerLayer, peft.PeftModel)
-    has_peft = any(isinstance(module, layers) for module in model.modules())
-    return dict(getattr(model, "peft_config", {})) if has_peft else {}
-
-
-def _train_in_peft(model: Any, adapter: str, config: Any, ids: list[int]) -> None:
-    from peft.utils.other import TrainableTokensWrapper
-
-    tables = Tables(model)
-    root = model.get_base_model() if hasattr(model, "get_base_model") else model
-    names = {id(module): name for name, module in root.named_modules()}
-    wanted = [table for table in tables if adapter not in getattr(table.outer, "modules_to_save", ())]
-    shared = tables.tied and len(wanted) == 2
-    source = None
-    for table in wanted:
-        name = names[id(table.outer)]
-        wrapper = table.outer
-        if not isinstance(wrapper, TrainableTokensWrapper):
-            wrapper = TrainableTokensWrapper(wrapper, adapter, [], tied_adapter=source)
-            root.set_submodule(name, wrapper.train(table.outer.training))
-        wrapper.update(adapter, token_indices=[], tied_adapter=source)
-        rows = _extend(wrapper.token_adapter, adapter, table, ids)
-        active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
-        wrapper.set_adapter([n for n in active if n in wrapper._adapters], config.inference_mode)
-        if shared:
-            source, config.trainable_token_indices = wrapper.token_adapter, rows
-        else:
-            earlier = config.trainable_token_indices
-            earlier = earlier if isinstance(earlier, dict) else {}
-            others = {key: value for key, value in earlier.items() if not f".{name}".endswith(f".{key}")}
-            config.trainable_token_indices = {**others, name: rows}
-
-
-def _extend(layer: Any, adapter: str, table: Table, ids: list[int]) -> list[int]:
-    """Add rows to one adapter of a `TrainableTokensLayer`. What it has learned is kept."""
-    known = list(layer.token_indices[adapter])
-    rows = known + sorted({i for i in ids if i < table.size} - set(known))
-    base = read_rows(table.weight, rows)
-    old, values = layer.trainable_tokens_delta[adapter], base.to(torch.float32, copy=True)
-    learned = (old != layer.trainable_tokens_original[adapter]).any(1, keepdim=True)
-    values[: len(known)] = torch.where(learned, old.detach().to(values), values[: len(known)])
-    if len(rows) > len(known):
-        layer.trainable_tokens_delta[adapter] = nn.Parameter(values, requires_grad=old.requires_grad)
-    else:
-        old.data.copy_(values)
-    layer.token_indices[adapter], layer.trainable_tokens_original[adapter] = rows, base
-    return rows

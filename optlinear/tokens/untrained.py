@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import ConfigError
-from optlinear.layers.state import note_tokens
+from optlinear.integrations.internals.peft_tokens import check_trainable
+from optlinear.layers.record import note_tokens
+from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.resize import check_growth, resize_tables
 from optlinear.tokens.settings import added_ids, configured_ids, listed, role_ids, text_tokenizer
 from optlinear.tokens.survey import EPS, Survey
-from optlinear.tokens.tables import Tables
-from optlinear.tokens.trainable import check_trainable, describe_training, train_rows
+from optlinear.tokens.trainable import describe_training, train_rows
 from optlinear.tokens.usage import Usage, measure_usage
 
 
@@ -23,7 +24,7 @@ def find_untrained_tokens(model: Any, tokenizer: Any, eps: float = EPS) -> list[
     A row is untrained if its absolute maximum is at most `eps`, or if it belongs to an added or special
     token and its mean-centred cosine with three other such rows exceeds 0.98.
     """
-    tokenizer, tables = text_tokenizer(tokenizer), Tables(model)
+    tokenizer, tables = text_tokenizer(tokenizer), TokenTables(model)
     return sorted(set().union(*(untrained_in(s, tables, tokenizer) for s in surveys(tables, eps))))
 
 
@@ -32,7 +33,7 @@ def mean_of_trained_tokens(model: Any, eps: float = EPS) -> tuple[Tensor, Tensor
 
     Rows that are zero, or almost parallel to three others, are left out.
     """
-    tables = Tables(model)
+    tables = TokenTables(model)
     means = [survey.mean for survey in surveys(tables, eps)]
     return means[0], None if tables.head is None else means[-1].clone()
 
@@ -53,7 +54,7 @@ def fix_untrained_tokens(
 
     Returns the sorted ids that were reset or newly made trainable: none on a second call.
     """
-    name, tables = text_tokenizer(tokenizer).name_or_path, Tables(model)
+    name, tables = text_tokenizer(tokenizer).name_or_path, TokenTables(model)
     _check_eps(eps)
     if scale_by_frequency and train_dataset is None:
         raise ConfigError("scale_by_frequency=True needs token counts. Pass `train_dataset`.")
@@ -70,7 +71,7 @@ def fix_untrained_tokens(
 
 
 def reset_untrained(
-    tables: Tables, tokenizer: Any, usage: Usage, eps: float = EPS, scale_by_frequency: bool = False
+    tables: TokenTables, tokenizer: Any, usage: Usage, eps: float = EPS, scale_by_frequency: bool = False
 ) -> tuple[list[int], list[str]]:
     """The work of `fix_untrained_tokens`: its ids, and a sentence for each change."""
     needed = needed_ids(tables, tokenizer, usage)
@@ -104,7 +105,7 @@ def reset_untrained(
     return (waiting if grew and not reset else reset), changes
 
 
-def needed_ids(tables: Tables, tokenizer: Any, usage: Usage) -> set[int]:
+def needed_ids(tables: TokenTables, tokenizer: Any, usage: Usage) -> set[int]:
     """The tokens that must be learned. Of those with a role, only an eos or one in the template is."""
     strangers = sorted(i for i in usage.data if not 0 <= i < max(len(tokenizer), tables.embedding.size))
     if strangers:
@@ -116,20 +117,20 @@ def needed_ids(tables: Tables, tokenizer: Any, usage: Usage) -> set[int]:
     return usage.template | (set(usage.data) - (role_ids(tokenizer) - eos))
 
 
-def rows_needed(tables: Tables, ids: set[int]) -> int:
+def rows_needed(tables: TokenTables, ids: set[int]) -> int:
     """The size that gives each token a row. A head may lack tokens that are only ever read."""
     size = max((i + 1 for i in ids if i >= tables.embedding.size), default=0)
     check_growth(tables, size)
     return size
 
 
-def surveys(tables: Tables, eps: float = EPS) -> list[Survey]:
+def surveys(tables: TokenTables, eps: float = EPS) -> list[Survey]:
     _check_eps(eps)
     tables.require_values()
     return [Survey(table, eps) for table in tables.distinct]
 
 
-def untrained_in(survey: Survey, tables: Tables, tokenizer: Any) -> set[int]:
+def untrained_in(survey: Survey, tables: TokenTables, tokenizer: Any) -> set[int]:
     return survey.untrained(added_ids(tokenizer) - tables.written, len(tokenizer))
 
 

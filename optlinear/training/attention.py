@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -29,7 +29,7 @@ def needs_wide_attention(device: torch.device) -> bool:
     return device.type == "cpu" and kernels.compute_dtype(device, torch.bfloat16) != torch.bfloat16
 
 
-def attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+def attention_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """The `forward` of an attention module. In eval mode it is the model's own."""
     if not module.training or torch.compiler.is_compiling():
         return type(module).forward(module, *args, **kwargs)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optlinear.layers.state import unwrap
-from optlinear.selection.structure import is_transformers_model
+from optlinear.integrations.internals.architectures import is_transformers_model
+from optlinear.integrations.internals.engines import unwrap
+from optlinear.layers.host import has_hook
 
 _INPUT_LAYERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -25,7 +26,7 @@ def _is_recording(module: nn.Module) -> bool:
     return module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
-def _before_block(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _before_block(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if getattr(module, "gradient_checkpointing", True) and _is_recording(module):
         return _tracked(args) if any(p.requires_grad for p in module.parameters()) else None
     return None
@@ -33,21 +34,6 @@ def _before_block(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
 
 def _after_input_layer(module: nn.Module, args: Any, output: Any) -> Any:
     return _tracked((output,))[0] if _is_recording(module) else None
-
-
-def remove_checkpointing_hooks(model: nn.Module) -> None:
-    for module in model.modules():
-        remove_hooks(module, _before_block, _after_input_layer)
-
-
-def has_hook(module: nn.Module, hook: Any) -> bool:
-    return hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-
-
-def remove_hooks(module: nn.Module, *hooks: Any) -> None:
-    for table in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in table.items() if hook in hooks]:
-            del table[key]
 
 
 def requires_grad_for_gradient_checkpointing(model: nn.Module) -> None:

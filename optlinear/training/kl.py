@@ -1,64 +1,86 @@
-"""PVeRA's KL term: its value, and its way into the loss."""
+"""Adapters' penalties, such as PVeRA's KL: their total, and its way into the loss."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from optlinear.adapters.pvera import PVeRA
+from optlinear.adapters.method import Adapter
+from optlinear.adapters.penalty import Debt, Penalty
 from optlinear.errors import StateError
-from optlinear.layers.host import named_adapters
-from optlinear.layers.state import unwrap
+from optlinear.integrations.internals.engines import unwrap
+from optlinear.integrations.internals.trainers import change_log_probs
+from optlinear.layers.host import has_hook, named_adapters
+from optlinear.layers.record import record_of
 from optlinear.selection.structure import block_of, find_blocks
-from optlinear.training.checkpointing import has_hook, remove_hooks
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class _Deferred(torch.autograd.Function):
-    """Under reentrant checkpointing a layer's KL has no history: it is only made in backward.
+    """Under reentrant checkpointing a layer's penalty has no history: that is only made in backward.
 
-    This node depends on the model's output, so it runs first, and leaves each layer what it is owed.
+    This node depends on the model's output, so it runs first. It leaves each penalty's gradient in a
+    `Debt`, which the layer's backward collects.
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, values: Tensor, adapters: Sequence[PVeRA]) -> Tensor:
-        ctx.adapters, ctx.anchor = adapters, id(anchor.grad_fn)
+    def forward(ctx: Any, anchor: Tensor, values: Tensor, debts: Sequence[Debt]) -> Tensor:
+        ctx.debts, ctx.anchor = debts, id(anchor.grad_fn)
         return values.clone()
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, None, None]:
-        for adapter, grad in zip(ctx.adapters, grads, strict=True):
-            if adapter.owed is not None and adapter.owed_by != ctx.anchor:
+        for debt, grad in zip(ctx.debts, grads, strict=True):
+            if debt.owed is not None and debt.owed_by != ctx.anchor:
                 raise StateError(
                     "The KL of two forward passes cannot go into one backward pass under reentrant "
                     "checkpointing. Use use_reentrant=False."
                 )
-            adapter.owed, adapter.owed_by = grad if adapter.owed is None else adapter.owed + grad, ctx.anchor
+            debt.owed, debt.owed_by = grad if debt.owed is None else debt.owed + grad, ctx.anchor
         return None, None, None
 
 
-def active_pvera(model: nn.Module) -> list[tuple[str, str, PVeRA]]:
-    return [(path, name, a) for path, host, name, a in named_adapters(model, PVeRA) if name in host.active]
+class _Term(NamedTuple):
+    """The penalty of one layer's adapter, which is called `name`."""
 
+    path: str
+    name: str
+    adapter: Adapter
+    penalty: Penalty
 
-def _is_cut_off(adapter: PVeRA) -> bool:
-    recorded = adapter.kl is None or adapter.kl.requires_grad
-    return not recorded and adapter.training and adapter.pvera_lambda_d.requires_grad
-
-
-def _weighted_kl(model: nn.Module, layers: Sequence[tuple[str, str, PVeRA]], weighted: bool) -> Tensor:
-    values: dict[PVeRA, Any] = {adapter: adapter.kl for _, _, adapter in layers}
-    cut_off = [a for a in values if _is_cut_off(a) and a.projection.anchor is not None]
-    if cut_off and torch.is_grad_enabled():
-        stacked = torch.stack([values[adapter] for adapter in cut_off])
-        values |= zip(cut_off, _Deferred.apply(cut_off[0].projection.anchor, stacked, cut_off), strict=True)
-    blocks, groups = find_blocks(model), defaultdict(list)
-    for path, name, adapter in layers:
-        groups[name, block_of(path, blocks)].append(
-            values[adapter] * (adapter.config.kl_weight if weighted else 1)
+    def is_cut_off(self) -> bool:
+        """Whether it should have a history, and has none."""
+        recorded = self.penalty.value is None or self.penalty.value.requires_grad
+        return (
+            not recorded and self.adapter.training and any(p.requires_grad for p in self.adapter.parameters())
         )
+
+
+def _active_terms(model: nn.Module) -> list[_Term]:
+    return [
+        _Term(path, name, adapter, adapter.penalty)
+        for path, host, name, adapter in named_adapters(model, Adapter)
+        if name in host.active and adapter.penalty is not None
+    ]
+
+
+def _total(model: nn.Module, terms: Sequence[_Term], weighted: bool) -> Tensor:
+    values: dict[Penalty, Any] = {term.penalty: term.penalty.value for term in terms}
+    cut_off = [term.penalty for term in terms if term.penalty.anchor is not None and term.is_cut_off()]
+    anchor = cut_off[0].anchor() if cut_off and cut_off[0].anchor else None
+    if anchor is not None and torch.is_grad_enabled():
+        stacked = torch.stack([values[penalty] for penalty in cut_off])
+        values |= zip(cut_off, _Deferred.apply(anchor, stacked, [p.debt for p in cut_off]), strict=True)
+    blocks, groups = find_blocks(model), defaultdict(list)
+    for path, name, _, penalty in terms:
+        groups[name, block_of(path, blocks)].append(values[penalty] * (penalty.weight if weighted else 1))
     return torch.stack([torch.stack(group).mean() for group in groups.values()]).sum()
 
 
@@ -66,35 +88,37 @@ def pvera_kl(model: nn.Module) -> Tensor:
     """The last forward pass's KL to N(0, 1), differentiable: `(mu^2 + exp(logvar) - 1 - logvar) / 2`,
     averaged over rank and tokens, averaged over a block's adapted layers, and summed over blocks."""
     model = unwrap(model)
-    layers = active_pvera(model)
-    if not layers:
+    terms = _active_terms(model)
+    if not terms:
         raise StateError("pvera_kl needs a model with an active PVeRA adapter.")
-    if not (ran := [layer for layer in layers if layer[2].kl is not None]):
+    if not (ran := [term for term in terms if term.penalty.value is not None]):
         raise StateError("pvera_kl is that of the last forward pass. Run the model first.")
-    return _weighted_kl(model, ran, weighted=False)
+    return _total(model, ran, weighted=False)
 
 
-def _forget(model: nn.Module, args: Any) -> None:
+def _forget(model: nn.Module, args: object) -> None:
+    record_of(model).anchor = None
     for module in model.modules():
-        if isinstance(module, PVeRA):
-            module.kl = module.owed = module.projection.anchor = None
+        if isinstance(module, Adapter) and module.penalty is not None:
+            module.penalty.forget()
 
 
-def _charge(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-    """Add `kl_weight * KL` to whichever loss the output carries. If none, backward says so."""
+def _charge(model: nn.Module, args: object, kwargs: dict[str, Any], output: Any) -> Any:
+    """Add the weighted penalties to whichever loss the output carries. If none, backward says so."""
     if not (model.training and torch.is_grad_enabled()):
         return None
-    layers = [layer for layer in active_pvera(model) if layer[2].kl is not None]
-    if not torch.compiler.is_compiling() and any(_is_cut_off(adapter) for _, _, adapter in layers):
+    terms = [term for term in _active_terms(model) if term.penalty.value is not None]
+    if not torch.compiler.is_compiling() and any(term.is_cut_off() for term in terms):
         result = next((t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad), None)
-        anchor = None if result is None else result.reshape(-1)[:0].sum()
-        for _, _, adapter in layers:
-            adapter.projection.anchor = anchor
-    if not (layers := [layer for layer in layers if layer[2].config.kl_weight > 0]):
+        if result is not None:
+            # The graph holds the checkpointed blocks, so a block that held the anchor would never be freed.
+            anchor = record_of(model).anchor = result.reshape(-1)[:0].sum()
+            for term in terms:
+                term.penalty.anchor = weakref.ref(anchor)
+    if not (terms := [term for term in terms if term.penalty.weight > 0]):
         return None
-    kl = _weighted_kl(model, layers, weighted=True)
-    if getattr(output, "log_probs", None) is not None:
-        output.log_probs = _per_token(output.log_probs, output.label_mask, kl)
+    kl = _total(model, terms, weighted=True)
+    change_log_probs(output, partial(_per_token, kl))
     if getattr(output, "loss", None) is not None:
         output.loss = output.loss + kl * _share_of_step(model, kwargs)
     elif isinstance(output, tuple) and kwargs.get("labels") is not None:
@@ -102,7 +126,7 @@ def _charge(model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
     return None
 
 
-def _share_of_step(model: Any, kwargs: dict[str, Any]) -> Any:
+def _share_of_step(model: "PreTrainedModel", kwargs: dict[str, Any]) -> Tensor | int:
     """With `num_items_in_batch` a loss is this batch's share of an accumulated step. So is its KL."""
     total, labels = kwargs.get("num_items_in_batch"), kwargs.get("shift_labels")
     if total is None or (labels is None and kwargs.get("labels") is None):
@@ -113,7 +137,7 @@ def _share_of_step(model: Any, kwargs: dict[str, Any]) -> Any:
     return labels.ne(-100).sum() / total
 
 
-def _per_token(log_probs: Tensor, mask: Tensor, kl: Tensor) -> Tensor:
+def _per_token(kl: Tensor, log_probs: Tensor, mask: Tensor) -> Tensor:
     """TRL builds its loss from these, as their negative mean. Charging each token gives `loss + kl`."""
 
     def check(grad: Tensor | None) -> None:
@@ -129,11 +153,9 @@ def _per_token(log_probs: Tensor, mask: Tensor, kl: Tensor) -> Tensor:
     return charged
 
 
-def install_kl_hooks(model: nn.Module) -> None:
-    if not has_hook(model, _charge):
+def install_penalty_hooks(model: nn.Module) -> None:
+    """Do nothing unless an adapter has a penalty. Idempotent."""
+    needed = any(adapter.penalty is not None for _, _, _, adapter in named_adapters(model, Adapter))
+    if needed and not has_hook(model, _charge):
         model.register_forward_pre_hook(_forget)
         model.register_forward_hook(_charge, with_kwargs=True)
-
-
-def remove_kl_hooks(model: nn.Module) -> None:
-    remove_hooks(model, _forget, _charge)

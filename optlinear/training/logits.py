@@ -1,29 +1,38 @@
-"""A frozen head's logits that are computed only if someone reads them."""
+"""A frozen head's logits, and the loss's gradient for them. Neither is computed unless someone reads it.
 
+The graph is the stock one: head, scaling, loss. The loss has worked out the hidden states' gradient in
+advance, and the head's backward uses that only if what reaches it has come through the scaling untouched.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Number
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from optlinear import kernels
-from optlinear.formats import dense_format
+from optlinear.formats import Format, dense_format
+from optlinear.training.deferred import Contents, Deferred
 from optlinear.weight.matmul import plain_backward, widen
 
 _aten = torch.ops.aten
-# What models do between head and loss: scale, soft-cap and cast.
-_ELEMENTWISE = {
-    *(_aten.mul.Tensor, _aten.mul.Scalar, _aten.div.Tensor, _aten.div.Scalar),
-    *(_aten.tanh.default, _aten._to_copy.default),
+# What models do between head and loss, and the operation that is each one's backward.
+_BACKWARD = {
+    _aten.mul: _aten.mul,
+    _aten.div: _aten.div,
+    _aten.tanh: _aten.tanh_backward,
+    _aten._to_copy: _aten._to_copy,
 }
 
-Step = tuple[Any, tuple[Any, ...], dict[str, Any]]
+# An operation, and its arguments after the logits.
+Operation = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Head:
     """A frozen `[vocabulary, width]` table, in which `ids` are replaced by trainable rows."""
 
@@ -32,7 +41,7 @@ class Head:
     ids: Tensor | None
     exact: bool
 
-    def _packed(self) -> tuple[Any, ...]:
+    def _packed(self) -> tuple[Tensor, Format, int, torch.dtype]:
         weight = self.weight
         return weight.view(torch.uint8), dense_format(weight.dtype), weight.shape[1], weight.dtype
 
@@ -60,91 +69,119 @@ class Head:
         return through_table.addmm_(own, rows.to(wide.dtype)), own.T @ hidden.to(wide.dtype)
 
 
-@dataclass
+def apply_operations(logits: Tensor, operations: tuple[Operation, ...]) -> Tensor:
+    for func, args, kwargs in operations:
+        logits = func(logits, *args, **kwargs)
+    return logits
+
+
+def _is_simple(func: Any, kwargs: dict[str, Any], device: torch.device) -> bool:
+    """False for a copy that is more than a cast to another float, and for a division that rounds."""
+    if func.overloadpacket is not _aten._to_copy:
+        return all(value is None for value in kwargs.values())
+    is_cast = kwargs.get("dtype") is not None and kwargs["dtype"].is_floating_point
+    keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
+    return is_cast and keeps_layout and kwargs.get("device") in (None, device)
+
+
+@dataclass(frozen=True, eq=False)
 class Recipe:
-    """`hidden` and `rows` keep their autograd history, so a loss can start from them."""
+    """`operations` applied to `head.logits(hidden, rows)`. The tensors have no history."""
 
     head: Head
     hidden: Tensor
     rows: Tensor | None
-    steps: tuple[Step, ...] = ()
-    value: Tensor | None = None
+    operations: tuple[Operation, ...] = ()
 
-    def finish(self, logits: Tensor) -> Tensor:
-        for func, args, kwargs in self.steps:
-            logits = func(logits, *args, **kwargs)
-        return logits
+    def compute(self) -> Tensor:
+        return apply_operations(self.head.logits(self.hidden, self.rows), self.operations)
 
 
-class LazyLogits(Tensor):
-    """Autograd sees an ordinary tensor. Beneath autograd, the first operation that is not elementwise
-    computes the values, which are then kept."""
+class LazyLogits(Deferred):
+    """Scaling, soft-capping and casting them gives new lazy logits."""
 
     recipe: Recipe
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls: type["LazyLogits"], recipe: Recipe, shape: Any, dtype: torch.dtype) -> "LazyLogits":
-        lazy = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=recipe.hidden.device)
-        lazy.recipe = recipe
-        return lazy
-
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    def values(self) -> Tensor:  # type: ignore[override]
-        recipe = self.recipe
-        if recipe.value is None:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                recipe.value = recipe.finish(recipe.head.logits(recipe.hidden, recipe.rows)).view(self.shape)
-        return recipe.value
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.values())
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.clone().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.values().tolist()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.values().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.values().clone()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(first, cls):
-            recipe = first.recipe
-            if func in (_aten.detach.default, _aten.alias.default):
-                return cls(recipe, first.shape, first.dtype)
-            dtype = kwargs.get("dtype") or first.dtype
-            stays = kwargs.get("device") in (None, first.device) and dtype.is_floating_point
-            if func in _ELEMENTWISE and recipe.value is None and stays:
-                if all(isinstance(arg, Number) for arg in args[1:]):
-                    steps = (*recipe.steps, (func, args[1:], kwargs))
-                    return cls(Recipe(recipe.head, recipe.hidden, recipe.rows, steps), first.shape, dtype)
-        args, kwargs = tree_map_only(cls, cls.values, (args, kwargs))
-        return func(*args, **kwargs)
+    def of(cls, recipe: Recipe, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyLogits":
+        logits = cls(Contents(recipe.compute), shape, dtype, recipe.hidden.device)
+        logits.recipe = recipe
+        return logits
+
+    def defer(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Deferred | None:
+        if func.overloadpacket not in _BACKWARD or not _is_simple(func, kwargs, self.device):
+            return None
+        if not all(isinstance(arg, int | float) for arg in args):
+            return None
+        old = self.recipe
+        recipe = Recipe(old.head, old.hidden, old.rows, (*old.operations, (func, args, kwargs)))
+        return self.of(recipe, self.shape, kwargs.get("dtype") or self.dtype)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a loss knows of its own gradient.
+
+    Attributes:
+        at_inputs: Gives the gradients of the head's `hidden` and `rows`.
+        at_logits: Gives, whole, that of the logits after so many of the recipe's operations.
+    """
+
+    recipe: Recipe
+    at_inputs: Callable[[], tuple[Tensor, Tensor | None]]
+    at_logits: Callable[[int], Tensor]
+
+
+class LazyGradient(Deferred):
+    """A loss's gradient for the logits after `depth` operations. The last one's backward keeps it lazy."""
+
+    prepared: Prepared
+    depth: int
+
+    @classmethod
+    def of(cls, prepared: Prepared, depth: int, shape: tuple[int, ...], dtype: torch.dtype) -> "LazyGradient":
+        contents = Contents(partial(prepared.at_logits, depth))
+        grad = cls(contents, shape, dtype, prepared.recipe.hidden.device)
+        grad.prepared, grad.depth = prepared, depth
+        return grad
+
+    def defer(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Deferred | None:
+        recipe = self.prepared.recipe
+        done = recipe.operations[: self.depth]
+        if not done or func.overloadpacket is not _BACKWARD[done[-1][0].overloadpacket]:
+            return None
+        if func.overloadpacket is _aten.tanh_backward:
+            result = args[0].recipe if isinstance(args[0], LazyLogits) and args[0].is_pending else None
+            undoes = result is not None and result.head is recipe.head and result.operations == done
+        else:
+            undoes = all(isinstance(arg, Number) for arg in args) and args == done[-1][1]
+        if not undoes or not _is_simple(func, kwargs, self.device):
+            return None
+        return self.of(self.prepared, self.depth - 1, self.shape, kwargs.get("dtype") or self.dtype)
 
 
 class Project(torch.autograd.Function):
     """`hidden @ head.T` as `shape`; with `lazy`, not yet."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, rows: Tensor | None, head: Head, shape: Any, lazy: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, rows: Tensor | None, head: Head, shape: tuple[int, ...], lazy: bool
+    ) -> Tensor:
         ctx.head, ctx.width = head, shape[-1]
         ctx.save_for_backward(None if rows is None else hidden, rows)
         if lazy:
-            return LazyLogits(Recipe(head, hidden, rows), shape, hidden.dtype)
+            # A copy, because the caller may write to the hidden states before reading the logits.
+            recipe = Recipe(head, hidden.detach().clone(), None if rows is None else rows.detach())
+            return LazyLogits.of(recipe, shape, hidden.dtype)
         # Detached, so that the result is no view and the model may write to it.
         return head.logits(hidden, rows).view(shape).detach()
 
     @staticmethod
     @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_rows = ctx.head.gradients(grad.reshape(-1, ctx.width), *ctx.saved_tensors)
-        return grad_hidden, grad_rows, None, None, None
+        untouched = isinstance(grad, LazyGradient) and grad.is_pending and grad.depth == 0
+        if untouched and grad.prepared.recipe.head is ctx.head:  # type: ignore[attr-defined]
+            grads = grad.prepared.at_inputs()  # type: ignore[attr-defined]
+        else:
+            grads = ctx.head.gradients(grad.reshape(-1, ctx.width), *ctx.saved_tensors)
+        return *grads, None, None, None

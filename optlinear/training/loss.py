@@ -1,5 +1,6 @@
 """Head and cross-entropy in chunks of tokens, so that the `[tokens, vocabulary]` logits never exist whole."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +8,19 @@ from torch import Tensor
 
 from optlinear import kernels
 from optlinear.formats import FLOAT_DTYPES
+from optlinear.integrations.internals.engines import is_dtensor
 from optlinear.layers.overlays import Overlaid
-from optlinear.training.logits import Head, Project, Recipe
-from optlinear.weight.partitioned import is_dtensor
+from optlinear.layers.record import record_of
+from optlinear.training.logits import (
+    Head,
+    LazyGradient,
+    LazyLogits,
+    Operation,
+    Prepared,
+    Project,
+    Recipe,
+    apply_operations,
+)
 
 _CHUNK_LOGITS = 1 << 23
 # Below this many rows the head's matmul waits for memory.
@@ -21,11 +32,7 @@ def chunk_rows(vocabulary: int) -> int:
 
 
 def head_forward(module: Any, input: Tensor) -> Tensor:
-    """The `forward` of a dense output embedding. It is torch's own unless the head is frozen and training.
-
-    `module.defer_logits` is set while a loss is to follow; "copy" means that an engine will free the
-    weight's memory afterwards.
-    """
+    """The `forward` of a dense output embedding. It is torch's own unless the head is frozen and training."""
     stock = type(module).forward
     if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and input.requires_grad):
         return stock(module, input)
@@ -40,7 +47,7 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
         return stock(module, input)
     device = input.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-    defer = vars(module).get("defer_logits")
+    defer = record_of(module).loss_follows
     if not defer and kernels.compute_dtype(input.device, dtype) == dtype:
         return stock(module, input)
     ids, rows = (module.active_rows() if overlaid else None) or (None, None)
@@ -53,10 +60,12 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
         return Project.apply(hidden, rows, head, (*input.shape[:-1], len(weight)), bool(defer))
 
 
-def _loss_and_gradient(recipe: Recipe, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _loss_and_gradient(
+    logits: Tensor, operations: tuple[Operation, ...], labels: Tensor
+) -> tuple[Tensor, Tensor]:
     """The gradient is softmax minus one-hot, made in place: autograd's own takes two more passes."""
     with torch.enable_grad():
-        final = recipe.finish(logits.requires_grad_())
+        final = apply_operations(logits.requires_grad_(), operations)
     log_probs = final.log_softmax(-1, dtype=torch.float32)
     chosen = log_probs.gather(1, labels)
     grad = log_probs.exp_().scatter_(1, labels, chosen.expm1())
@@ -65,43 +74,64 @@ def _loss_and_gradient(recipe: Recipe, logits: Tensor, labels: Tensor) -> tuple[
     return -chosen.sum(), grad.to(kernels.compute_dtype(logits.device, logits.dtype))
 
 
+def _whole_gradient(recipe: Recipe, labels: Tensor, used: Tensor, scale: Tensor, depth: int) -> Tensor:
+    """The gradient of the logits after `depth` operations, for someone who reads it."""
+    head, before, after = recipe.head, recipe.operations[:depth], recipe.operations[depth:]
+    whole = None
+    for chunk in used.split(chunk_rows(len(head.weight))):
+        logits = apply_operations(head.logits(recipe.hidden[chunk], recipe.rows), before)
+        if whole is None:
+            whole = logits.new_zeros(len(labels), logits.shape[1])
+        whole[chunk] = (_loss_and_gradient(logits, after, labels[chunk, None])[1] * scale).to(whole.dtype)
+    assert whole is not None
+    return whole
+
+
 class _SummedCrossEntropy(torch.autograd.Function):
     """Each chunk's gradients are computed with its loss, while its logits are at hand."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, rows: Tensor | None, recipe: Recipe, labels: Tensor, used: Tensor
-    ) -> Tensor:
-        head = recipe.head
+    def forward(ctx: Any, logits: LazyLogits, labels: Tensor, used: Tensor) -> Tensor:
+        recipe = logits.recipe
+        head, hidden, rows = recipe.head, recipe.hidden, recipe.rows
         total = hidden.new_zeros((), dtype=torch.float32)
         grad_hidden = torch.zeros_like(hidden, dtype=kernels.compute_dtype(hidden.device, hidden.dtype))
         grad_rows = None if rows is None else torch.zeros_like(rows, dtype=torch.float32)
         for chunk in used.split(chunk_rows(len(head.weight))):
             part = hidden[chunk]
-            loss, grad = _loss_and_gradient(recipe, head.logits(part, rows), labels[chunk, None])
+            loss, grad = _loss_and_gradient(head.logits(part, rows), recipe.operations, labels[chunk, None])
             total += loss
             through, own = head.gradients(grad, part, rows)
             grad_hidden[chunk] = through.to(grad_hidden.dtype)
             if grad_rows is not None and own is not None:
                 grad_rows += own
-        ctx.save_for_backward(grad_hidden, grad_rows)
+        ctx.save_for_backward(hidden, rows, labels, used, grad_hidden, grad_rows)
+        ctx.head, ctx.operations, ctx.shape, ctx.dtype = head, recipe.operations, logits.shape, logits.dtype
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_rows = ctx.saved_tensors
-        return grad_hidden * grad, None if grad_rows is None else grad_rows * grad, None, None, None
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, rows, labels, used, grad_hidden, grad_rows = ctx.saved_tensors
+        recipe = Recipe(ctx.head, hidden, rows, ctx.operations)
+        prepared = Prepared(
+            recipe,
+            lambda: (grad_hidden * scale, None if grad_rows is None else grad_rows * scale),
+            partial(_whole_gradient, recipe, labels, used, scale),
+        )
+        return LazyGradient.of(prepared, len(ctx.operations), ctx.shape, ctx.dtype), None, None
 
 
-def chunked_cross_entropy(recipe: Recipe, labels: Tensor, ignore_index: int, divisor: Any = None) -> Tensor:
+def chunked_cross_entropy(
+    logits: LazyLogits, labels: Tensor, ignore_index: int, divisor: Tensor | int | None = None
+) -> Tensor:
     """The summed loss over `divisor`, by default the number of labels. Ignored tokens cost nothing."""
-    labels = labels.reshape(-1).to(recipe.hidden.device)
-    if len(labels) != len(recipe.hidden):
-        raise ValueError(f"There are {len(labels)} labels for {len(recipe.hidden)} positions.")
+    labels, positions = labels.reshape(-1).to(logits.device), len(logits.recipe.hidden)
+    if len(labels) != positions:
+        raise ValueError(f"There are {len(labels)} labels for {positions} positions.")
     used = labels.ne(ignore_index).nonzero().view(-1)
     with torch.autocast(labels.device.type, enabled=False):
-        total = _SummedCrossEntropy.apply(recipe.hidden, recipe.rows, recipe, labels, used)
+        total = _SummedCrossEntropy.apply(logits, labels, used)
     if divisor is None:
         # With no label at all the loss is NaN, as torch's is, and like torch's its gradient is zero.
         return total / len(used) if len(used) else total + float("nan")

@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optlinear.errors import ConfigError
+from optlinear.integrations.internals.engines import full_shape
 from optlinear.log import logger
-from optlinear.weight.partitioned import full_shape
 
 Patterns = Iterable[str | re.Pattern[str]]
 

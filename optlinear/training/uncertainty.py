@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from optlinear.config import check_int, check_number
+from optlinear.adapters.method import Adapter
+from optlinear.checks import check_int, check_number
 from optlinear.errors import ConfigError, StateError
-from optlinear.layers.state import unwrap
+from optlinear.integrations.internals.engines import unwrap
+from optlinear.layers.host import named_adapters
 from optlinear.selection.names import first_match, has_segments
-from optlinear.training.kl import active_pvera
 
 
 class Prediction(NamedTuple):
@@ -27,7 +28,11 @@ class Prediction(NamedTuple):
 def sampling(model: nn.Module, layers: Iterable[str] | str | None = None) -> Iterator[None]:
     """Inside the block PVeRA samples in eval mode too: in all layers, or only in those that `layers`
     names by whole segments."""
-    adapters = {adapter: path for path, _, adapter in active_pvera(unwrap(model))}
+    adapters = {
+        adapter: path
+        for path, host, name, adapter in named_adapters(unwrap(model), Adapter)
+        if name in host.active and adapter.sampling is not None
+    }
     if not adapters:
         raise StateError("Sampling needs a model with an active PVeRA adapter that is not merged.")
     patterns = None if layers is None else [layers] if isinstance(layers, str) else list(layers)

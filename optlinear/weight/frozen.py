@@ -6,16 +6,18 @@ those, and each of these silently destroys bytes that differ by rank.
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear import kernels
 from optlinear.errors import NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format
-from optlinear.weight import scratch
+from optlinear.weight import ranks, scratch
 from optlinear.weight.placement import Placement, rows_per_shard
 from optlinear.weight.spill import SpilledRows
 
@@ -62,6 +64,7 @@ class FrozenWeight:
         self.row_bytes = format.row_bytes(self.width)
         self.own = placement.own_rows(self.rows)
         self.version = 0
+        self._held: Tensor | None = None
         self.is_whole = placement.shards == 1 and placement.offload_ratio == 0
         self.gather_bytes = rows_per_shard(self.rows, placement.shards) * placement.shards * self.row_bytes
         identity = f"{name}/{shape}/{format.spec}/{placement.serial}".encode()
@@ -159,13 +162,39 @@ class FrozenWeight:
             return self.resident[start:stop]
         return self.read_own(start, self.resident.new_empty(stop - start, self.row_bytes))
 
+    def own_chunks(self) -> Iterator[tuple[int, Tensor]]:
+        """This rank's rows decoded, a few megabytes at a time, each run with the number of its first."""
+        for start, stop in row_chunks(self.own, self.width):
+            yield start, self.decode(self.own_packed(start - self.own.start, stop - self.own.start))
+
+    def sum_over_shards(self, partial: Tensor) -> Tensor:
+        """Add up, in place, what each rank made from its own rows. Every rank must call this."""
+        if self.placement.shards > 1:
+            ranks.current_task().meet()
+            dist.all_reduce(partial, group=self.placement.gatherer.data_group)
+        return partial
+
     def expect(self) -> None:
         if isinstance(self.offloaded, SpilledRows):
             self.offloaded.expect()
 
     def packed(self, for_gradient: bool = False) -> Tensor:
         """All rows, valid until the next weight is fetched. Every rank must call this."""
-        return self.resident if self.is_whole else _fetch(self, for_gradient)
+        if self.is_whole:
+            return self.resident
+        return _fetch(self, for_gradient) if self._held is None else self._held
+
+    @contextmanager
+    def held(self) -> Iterator[Tensor]:
+        """Fetch the rows once for several products. No other weight may be used inside the block."""
+        if self.is_whole:
+            yield self.resident
+            return
+        self._held = self.packed()
+        try:
+            yield self._held
+        finally:
+            self._held = None
 
     def decode(self, packed: Tensor) -> Tensor:
         return kernels.decode(packed, self.format, self.width, self.dtype)

@@ -72,10 +72,9 @@ class Placement:
             placement.gatherer = Gatherer(*_process_groups(shards))
             # Tells two models with the same layer names apart. Sharded loads count alike on all ranks.
             placement.serial = next(_serials)
-        if settings.adapter is not None and settings.adapter.offload:
-            placement.offload_ratio = settings.adapter.offload_ratio
-            if settings.adapter.offload_dir is not None and device.type != "meta":
-                placement.spill = SpillFile(settings.adapter.offload_dir)
+        placement.offload_ratio = settings.offload_ratio
+        if settings.offload_dir is not None and device.type != "meta":
+            placement.spill = SpillFile(settings.offload_dir)
         return placement
 
     def own_rows(self, rows: int) -> range:

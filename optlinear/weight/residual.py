@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from optlinear.weight import ranks
-from optlinear.weight.frozen import FrozenWeight, RowReader, row_chunks
+from optlinear.weight.frozen import FrozenWeight, RowReader
 
 _PASSES = 3
 _SPARE_COLUMNS = 16
@@ -21,15 +19,9 @@ def fit_residual(weight: FrozenWeight, read: RowReader, rank: int) -> tuple[Tens
     """
 
     def errors() -> Iterator[tuple[slice, Tensor]]:
-        for start, stop in row_chunks(weight.own, weight.width):
-            held = weight.decode(weight.own_packed(start - weight.own.start, stop - weight.own.start))
+        for start, held in weight.own_chunks():
+            stop = start + len(held)
             yield slice(start, stop), read(start, stop).to(weight.device, torch.float32) - held
-
-    def total(partial: Tensor) -> Tensor:
-        if weight.placement.shards > 1:
-            ranks.current_task().meet()
-            dist.all_reduce(partial, group=weight.placement.gatherer.data_group)
-        return partial
 
     columns = min(rank + _SPARE_COLUMNS, weight.width)
     generator = torch.Generator().manual_seed(0)
@@ -39,11 +31,11 @@ def fit_residual(weight: FrozenWeight, read: RowReader, rank: int) -> tuple[Tens
         image = torch.zeros_like(basis)
         for _, error in errors():
             image.addmm_(error.T, error @ basis)
-        basis = torch.linalg.qr(total(image)).Q
+        basis = torch.linalg.qr(weight.sum_over_shards(image)).Q
     projected = basis.new_zeros(weight.rows, columns)
     for rows, error in errors():
         projected[rows] = error @ basis
-    u, s, vh = torch.linalg.svd(total(projected), full_matrices=False)
+    u, s, vh = torch.linalg.svd(weight.sum_over_shards(projected), full_matrices=False)
     kept = min(rank, len(s))
     root = s[:kept].sqrt()
     return u[:, :kept] * root, root[:, None] * (vh[:kept] @ basis.T)

@@ -34,7 +34,8 @@ class WeightView(Tensor):
 
     base: FrozenWeight
     produce: Callable[[], Tensor]
-    on_read: Callable[[], None] | None
+    # Told of each use of the values, and whether it is a product with an input.
+    on_read: Callable[[bool], None] | None
     # False for the matrix itself, True for its transpose, None for any other view.
     flipped: bool | None
     _is_param = True
@@ -47,7 +48,7 @@ class WeightView(Tensor):
         like: Tensor,
         produce: Callable[[], Tensor],
         flipped: bool | None = None,
-        on_read: Callable[[], None] | None = None,
+        on_read: Callable[[bool], None] | None = None,
     ) -> "WeightView":
         view = Tensor._make_wrapper_subclass(
             cls, like.shape, strides=like.stride(), dtype=like.dtype, device=base.device
@@ -59,13 +60,13 @@ class WeightView(Tensor):
         pass
 
     @classmethod
-    def of(cls, base: FrozenWeight, on_read: Callable[[], None] | None = None) -> "WeightView":
+    def of(cls, base: FrozenWeight, on_read: Callable[[bool], None] | None = None) -> "WeightView":
         like = torch.empty(base.rows, base.width, dtype=base.dtype, device="meta")
         return cls(base, like, base.dense, False, on_read)
 
     def read(self) -> Tensor:
         if self.on_read is not None:
-            self.on_read()
+            self.on_read(False)
         return self.produce()
 
     def _meta(self) -> Tensor:
@@ -76,7 +77,7 @@ class WeightView(Tensor):
 
     def _times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.on_read is not None:
-            self.on_read()
+            self.on_read(True)
         return linear(x, self.base, bias)
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -154,7 +154,7 @@ LAST = "base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"
 @pytest.mark.parametrize(
     ("fields", "change", "message"),
     [
-        ({"use_dora": True}, None, "use_dora"),
+        ({"use_dora": True}, None, "lora_magnitude_vector is missing"),
         ({"init_lora_weights": "pissa"}, None, "init_lora_weights"),
         ({"a_future_feature": 3}, None, "a_future_feature"),
         ({"peft_type": "IA3"}, None, "IA3"),

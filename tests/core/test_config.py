@@ -89,7 +89,6 @@ def test_peft_and_bitsandbytes_configs_are_honoured(llama):
 @pytest.mark.parametrize(
     ("lora", "quant", "field"),
     [
-        (peft.LoraConfig(use_dora=True), None, "use_dora"),
         (peft.LoraConfig(bias="all"), None, "bias"),
         (peft.LoraConfig(init_lora_weights=False), None, "init_lora_weights"),
         (peft.LoraConfig(target_modules=["q_proj"], layers_to_transform=0), None, "layers_to_transform"),

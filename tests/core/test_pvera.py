@@ -4,7 +4,18 @@ import torch
 
 import optlinear
 from optlinear import OptimizedLinear, PVeRAConfig, StateError, pvera_kl, sampling
-from tests.support import NF4, close, gradients, layers, load, logits, perturb, plain, tokens
+from tests.support import (
+    NF4,
+    close,
+    enable_checkpointing,
+    gradients,
+    layers,
+    load,
+    logits,
+    perturb,
+    plain,
+    tokens,
+)
 
 PVERA = PVeRAConfig(r=8)
 
@@ -84,7 +95,7 @@ def test_noise_and_kl_replay_under_checkpointing(llama, reentrant, loss):
         ]
 
     expected = run()
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant)
     close(run(), expected)
     assert expected[0].any()
 

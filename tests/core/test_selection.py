@@ -8,7 +8,18 @@ from torch import nn
 
 import optlinear
 from optlinear import ConfigError, Init, LoRAConfig, get_peft_regex, init_lora, report
-from tests.support import LORA, NF4, close, gradients, load, logits, perturb, plain, save_random
+from tests.support import (
+    LORA,
+    NF4,
+    close,
+    enable_checkpointing,
+    gradients,
+    load,
+    logits,
+    perturb,
+    plain,
+    save_random,
+)
 
 VLM = transformers.AutoModelForImageTextToText
 
@@ -146,7 +157,7 @@ def test_checkpointing_reaches_every_adapter_vision_towers_included(llava, reent
     assert all("projector" not in name for name in report(model).quantized)
     ids, image = torch.tensor([[5, 5, 5, 5, 7, 8, 9]]), torch.randn(1, 3, 8, 8)
     expected = gradients(model, ids, pixel_values=image)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant)
     close(gradients(model, ids, pixel_values=image), expected)
     assert all(gradient.any() for gradient in expected.values())
 

@@ -14,10 +14,21 @@ from transformers import Trainer
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig
+from optlinear.integrations.internals.engines import whole
 from optlinear.layers.sites import frozen_weights
-from optlinear.weight.partitioned import whole
 from tests.distributed.harness import run_cases
-from tests.support import NF4, close, decoded_twin, load, logits, losses, perturb, tokens, training_arguments
+from tests.support import (
+    NF4,
+    close,
+    decoded_twin,
+    enable_checkpointing,
+    load,
+    logits,
+    losses,
+    perturb,
+    tokens,
+    training_arguments,
+)
 
 LORA = LoRAConfig(4, 8)
 # With Adam's usual epsilon a gradient near zero turns rounding noise into a full step.
@@ -30,7 +41,7 @@ def build(folder, config, quant, checkpointing, shards, base="llama"):
     config = dataclasses.replace(config, base_weight_sharding=shards)
     model = perturb(load(folder / base, config, quant)).train()
     if checkpointing is not None:
-        model.activation_checkpointing_enable({"use_reentrant": checkpointing})
+        enable_checkpointing(model, checkpointing)
     return model
 
 

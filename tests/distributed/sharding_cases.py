@@ -17,6 +17,7 @@ from tests.support import (
     LORA,
     NF4,
     close,
+    enable_checkpointing,
     gpt2_config,
     gradients,
     layers,
@@ -76,7 +77,7 @@ def gathers_are_packed_prefetched_and_reuse_two_buffers(folder, output):
     for reentrant in (None, False, True):
         model, expected = pair(folder / "llama")
         if reentrant is not None:
-            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+            enable_checkpointing(model, reentrant)
         gatherer = frozen_weights(model)[0].placement.gatherer
         assert not gatherer._buffers
         gradients(model)

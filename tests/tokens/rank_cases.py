@@ -14,8 +14,8 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from optlinear import Init, LoRAConfig, load_adapter, save_adapter
 from optlinear.errors import ConfigError, DistributedError, StateError
+from optlinear.integrations.internals.engines import is_partitioned, whole
 from optlinear.tokens import add_new_tokens, fix_untrained_tokens, repair_tokens
-from optlinear.weight.partitioned import is_partitioned, whole
 from tests.tokens.tiny import EOS, IDLE
 
 DATA = [[IDLE[0] * 3, "a"], [IDLE[0] + IDLE[3]]]

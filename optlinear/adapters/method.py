@@ -1,0 +1,158 @@
+"""What an adapter method provides, and the registry through which the rest of optlinear reaches it."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from optlinear.adapters.penalty import Penalty
+from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
+from optlinear.adapters.updates import Chunks, RowUpdate, apply_all, chunks_of
+from optlinear.config import AdapterConfig
+from optlinear.errors import ConfigError
+from optlinear.weight.frozen import FrozenWeight, RowReader
+
+# `(experts, out, in)`, with one expert for a linear layer.
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A frozen layer that is about to get an adapter.
+
+    Attributes:
+        seed: Equal on all ranks. None for a model on the meta device, whose adapters need no storage.
+        start: What `Adapter.study` returned for this layer.
+    """
+
+    name: str
+    shape: Shape
+    base: FrozenWeight
+    seed: int | None
+    start: tuple[Tensor, ...] | None = None
+
+    def generator(self) -> torch.Generator | None:
+        """The layer's own CPU generator, so that its values depend neither on the rank nor on others."""
+        if self.seed is None:
+            return None
+        return torch.Generator().manual_seed(self.seed + zlib.crc32(self.name.encode()))
+
+
+class Size(NamedTuple):
+    """An adapter's trainable fp32 values, and the bytes of the frozen tensors that its layers share."""
+
+    parameters: int
+    shared_bytes: int = 0
+
+
+class Adapter(nn.Module):
+    """One layer's adapter. A method is a subclass, registered with `register_method`.
+
+    Each method has a config class of its own, so `config` is untyped here.
+
+    Attributes:
+        config_class: The configs that this method serves.
+        peft_type: Its name in `adapter_config.json`. Its keys begin with that in lower case, and `_`.
+        peft_fields: For each of PEFT's config fields that it honours, the field of `config_class`.
+        peft_reads_token_rows: Whether PEFT's version of the method can hold trained token rows.
+        fuses_base: Whether `forward` takes `y=None`, and then computes the base's product itself.
+        is_additive: Whether it only adds a term that depends on neither the base nor other adapters.
+        penalty: Set by a method that adds a term to the loss.
+        sampling: Set by a method that draws noise: whether it does so in eval mode too.
+    """
+
+    config_class: ClassVar[type[AdapterConfig]]
+    peft_type: ClassVar[str]
+    peft_fields: ClassVar[Mapping[str, str]] = {}
+    peft_reads_token_rows: ClassVar[bool] = False
+    fuses_base: ClassVar[bool] = False
+    is_additive: ClassVar[bool] = False
+
+    penalty: Penalty | None = None
+    sampling: bool | None = None
+
+    @classmethod
+    def serves(cls, config: AdapterConfig) -> bool:
+        """Whether `config` asks for this method. Of several that say so, the last registered is used."""
+        return isinstance(config, cls.config_class)
+
+    @classmethod
+    def study(cls, config: Any, name: str, base: FrozenWeight, read: RowReader) -> tuple[Tensor, ...] | None:
+        """Called just after a layer is encoded, while `read` still gives its original rows."""
+        return None
+
+    @classmethod
+    def create(cls, config: Any, targets: Sequence[Target]) -> list[Self]:
+        """A fresh adapter for each target, with fp32 parameters. With a sharded base all ranks call this."""
+        raise NotImplementedError
+
+    @classmethod
+    def size(cls, config: Any, shapes: Mapping[str, Shape]) -> Size:
+        """What `create` would make for the layers of these names, for the planner."""
+        raise NotImplementedError
+
+    def shared_tensors(self) -> tuple[Tensor, ...]:
+        """The tensors that `Size.shared_bytes` counts."""
+        return ()
+
+    def forward(self, x: Tensor, base: FrozenWeight, bias: Tensor | None, y: Tensor) -> Tensor:
+        """The layer's output for `x`, where `y` is its output so far: base, bias and earlier adapters."""
+        raise NotImplementedError
+
+    def row_update(self, original: Chunks) -> RowUpdate:
+        """What merging does to the weight. `original` yields, unmerged, the rows that it will be given."""
+        raise NotImplementedError
+
+    @classmethod
+    def config_from_peft(cls, values: dict[str, Any], notes: Mapping[str, Any]) -> AdapterConfig:
+        """The config for `values`, which are PEFT's under our names. `notes` is `optlinear.json`."""
+        return cls.config_class(**values)
+
+    @classmethod
+    def save(cls, adapters: Mapping[Slot, Self], files: AdapterFiles, value: Value) -> None:
+        """Add the adapters' tensors and config fields to `files`. Read each parameter through `value`."""
+        raise NotImplementedError
+
+    @classmethod
+    def load(cls, config: Any, slots: Sequence[Slot], stored: StoredTensors) -> list[Self]:
+        """The adapter that `stored` holds for each slot."""
+        raise NotImplementedError
+
+
+_methods: list[type[Adapter]] = []
+_Method = TypeVar("_Method", bound=type[Adapter])
+
+
+def register_method(method: _Method) -> _Method:
+    """A class decorator. `Init`, the files, the merges and the planner then accept the method's config."""
+    for name in ("config_class", "peft_type"):
+        if not hasattr(method, name):
+            raise ConfigError(f"{method.__name__} cannot be registered without a {name}.")
+    _methods.append(method)
+    return method
+
+
+def method_for(config: AdapterConfig) -> type[Adapter]:
+    method = next((method for method in reversed(_methods) if method.serves(config)), None)
+    if method is None:
+        raise ConfigError(f"No adapter method serves a {type(config).__name__}. Use register_method first.")
+    return method
+
+
+def methods_by_peft_type() -> dict[str, type[Adapter]]:
+    """For each PEFT type, the first method registered. A later one is a variant that shares its config."""
+    found: dict[str, type[Adapter]] = {}
+    for method in _methods:
+        found.setdefault(method.peft_type.upper(), method)
+    return found
+
+
+def merge_into(matrix: Tensor, adapters: Sequence[Adapter]) -> Tensor:
+    """Fold `adapters`, in order, into a dense `[rows, in]` copy of their base. Returns `matrix`."""
+    updates = [adapter.row_update(chunks_of(matrix)) for adapter in adapters]
+    for start, rows in chunks_of(matrix) if updates else ():
+        rows.copy_(apply_all(updates, rows, start))
+    return matrix

@@ -1,0 +1,1 @@
+"""What optlinear writes: one file for each kind of folder."""

@@ -1,0 +1,104 @@
+"""Writing a packed base: each rank's rows as they are held, plus the dense rest."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from optlinear.checkpoint.atomic import replacing
+from optlinear.checkpoint.files import PathLike, write_json
+from optlinear.checkpoint.merge import require_unmerged
+from optlinear.checkpoint.peft_keys import CONFIG_FILE
+from optlinear.checkpoint.readers.packed_base import FORMAT_VERSION, INDEX_FILE, STOP_FILE, PackedBase
+from optlinear.checkpoint.writers.shards import write_shards
+from optlinear.errors import CheckpointError, StateError
+from optlinear.integrations.internals.architectures import tied_keys
+from optlinear.integrations.internals.engines import is_partitioned, own_class, unwrap, whole
+from optlinear.layers.host import plain_modules
+from optlinear.layers.overlays import own_tensors
+from optlinear.layers.sites import packed_sites
+from optlinear.weight import ranks
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_FILE_BYTES = 1 << 30
+
+
+def dense_rest(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The frozen parameters and persistent buffers, with one name for each that is tied."""
+    tied = tied_keys(model)
+    found = {
+        f"{path}.{name}".lstrip("."): tensor
+        for path, module in plain_modules(model).items()
+        for own in own_tensors(module)
+        for name, tensor in own.items()
+    }
+    return ((key, t) for key, t in found.items() if key not in tied or found.get(tied[key]) is not t)
+
+
+def save_base(model: nn.Module, path: PathLike) -> None:
+    """Write the packed base and the dense rest, without adapters, for `from_pretrained` inside `Init`.
+
+    With a sharded or partitioned model every rank must call this, on a folder that all of them see.
+    """
+    model = unwrap(model)
+    sites = packed_sites(model)
+    if not sites or not hasattr(model, "config"):
+        raise StateError("save_base needs a transformers model with a frozen base, as Init makes.")
+    require_unmerged(model, "save the base")
+    placement = sites[0].host.base.placement
+    shared = placement.shards > 1 or any(map(is_partitioned, model.parameters()))
+    with ranks.alone(not shared), ExitStack() as stack:
+        task = stack.enter_context(ranks.together("save_base", {}, seconds=ranks.SAVE_SECONDS))
+        leads = not ranks.has_peers() or ranks.rank() == 0
+        rest = {key: value.cpu() for key, t in dense_rest(model) if (value := whole(t)) is not None and leads}
+        folder = stack.enter_context(_replacing_base(path)) if leads else None
+        folder = Path(task.meet(str(folder))[0])
+        files = write_shards(folder, "packed_base-dense", _unshared(rest), _FILE_BYTES) if leads else {}
+        if leads or ranks.rank() < placement.shards:
+            if not folder.is_dir():
+                raise CheckpointError(f"Rank {ranks.rank()} does not see {path}. Use a shared file system.")
+            own = ((f"{s.key}:{placement.index}", s.host.base.own_packed()) for s in sites)
+            files |= write_shards(folder, f"packed_base-part{placement.index}", own, _FILE_BYTES)
+        parts = task.meet(files)
+        if leads:
+            weights = {s.key: [s.host.base.format.spec, *s.matrix] for s in sites}
+            _write_description(model, folder, weights, placement.shards, parts)
+
+
+def _unshared(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    seen = set()
+    for key, tensor in tensors.items():
+        yield key, tensor.clone() if tensor.data_ptr() in seen else tensor
+        seen.add(tensor.data_ptr())
+
+
+def _replacing_base(path: PathLike) -> AbstractContextManager[Path]:
+    folder = Path(path)
+    foreign = (folder / "config.json").exists() and not (folder / INDEX_FILE).exists()
+    if foreign or (folder / CONFIG_FILE).exists():
+        raise CheckpointError(f"{folder} holds another model or an adapter. Give save_base its own folder.")
+    return replacing(folder, "config.json", lambda file: file.name.startswith("packed_base"))
+
+
+def _write_description(
+    model: "PreTrainedModel",
+    folder: Path,
+    weights: dict[str, list[Any]],
+    shards: int,
+    parts: list[dict[str, str]],
+) -> None:
+    weight_map = {key: name for part in parts for key, name in part.items()}
+    config = model.config.to_diff_dict()
+    config["architectures"] = [own_class(model).__name__]
+    config["transformers_weights"] = STOP_FILE
+    config["quantization_config"] = {"quant_method": PackedBase.method, "format_version": FORMAT_VERSION}
+    write_json(
+        folder / INDEX_FILE, {"metadata": {"shards": shards, "packed": weights}, "weight_map": weight_map}
+    )
+    write_json(folder / "config.json", config)
+    if getattr(model, "generation_config", None) is not None:
+        model.generation_config.to_json_file(folder / "generation_config.json")

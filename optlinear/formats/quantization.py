@@ -1,0 +1,87 @@
+"""Choosing a format from the registry, by name or by its bits."""
+
+from dataclasses import dataclass
+
+import torch
+
+from optlinear.checks import check_int, normalize
+from optlinear.errors import ConfigError
+from optlinear.formats.codebooks import CODEBOOKS
+from optlinear.formats.format import Format
+from optlinear.log import logger
+
+_DEEPSPEED_MANTISSA = 3
+
+
+def _bits(name: str) -> tuple[int, int | None]:
+    return CODEBOOKS[name].bits, CODEBOOKS[name].mantissa_bits or None
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """The number format of the frozen weights, by `format` or by `q_bits` and `mantissa_bits`.
+
+    Attributes:
+        q_bits: 8 (the default), 6, 12 or 4 bits a weight.
+        mantissa_bits: At 8 bits, 3 for E4M3 or 2 for E5M2. Other widths have one format each.
+        group_size: Weights that share a scale. None takes the format's own value.
+        format: The name of a format, such as nf4, int8 or fp8, in any case.
+    """
+
+    q_bits: int | None = None
+    mantissa_bits: int | None = None
+    group_size: int | None = None
+    q_dtype: torch.dtype = torch.uint8
+    format: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.q_bits is not None:
+            check_int("q_bits", self.q_bits, 1)
+        name = self._by_bits() if self.format is None else self._by_name()
+        for field, value in zip(("format", "q_bits", "mantissa_bits"), (name, *_bits(name)), strict=True):
+            normalize(self, field, value)
+        if self.group_size is not None:
+            normalize(self, "group_size", check_int("group_size", self.group_size, 1, 2**31 - 1))
+        if self.q_dtype != torch.uint8 and (self.q_dtype, name) != (torch.float8_e4m3fn, "fp8"):
+            raise ConfigError(f"q_dtype={self.q_dtype!r}, but packed weights are stored as torch.uint8.")
+
+    def accepts(self, stored: Format) -> bool:
+        """Whether weights that are in the quantized format `stored` already are what this asks for."""
+        names = (stored.name, CODEBOOKS[stored.name].variant_of)
+        return self.format in names and self.group_size in (None, stored.group_size)
+
+    def _by_name(self) -> str:
+        given = str(self.format).strip().lower()
+        name = next((own for own, book in CODEBOOKS.items() if given in (own, *book.aliases)), None)
+        if name is None:
+            raise ConfigError(f"format={self.format!r} is unknown. Use one of {', '.join(CODEBOOKS)}.")
+        if given == "fp8" and self.mantissa_bits == 2:
+            name = "fp8_e5m2"
+        for field, own in zip(("q_bits", "mantissa_bits"), _bits(name), strict=True):
+            if getattr(self, field) not in (None, own):
+                raise ConfigError(
+                    f"{field}={getattr(self, field)!r} contradicts format={self.format!r}. Leave it out."
+                )
+        return name
+
+    def _by_bits(self) -> str:
+        bits = 8 if self.q_bits is None else self.q_bits
+        floats = {name: book for name, book in CODEBOOKS.items() if book.mantissa_bits}
+        choices: dict[int, str] = {}
+        for name, book in floats.items():
+            if book.bits == bits:
+                choices.setdefault(book.mantissa_bits, name)
+        if not choices:
+            widths = sorted({book.bits for book in floats.values()})
+            raise ConfigError(f"q_bits={bits!r}, but it must be one of {widths}.")
+        default = next(iter(choices.values()))
+        if self.mantissa_bits is None:
+            return default
+        if self.mantissa_bits in choices:
+            return choices[self.mantissa_bits]
+        if self.mantissa_bits != _DEEPSPEED_MANTISSA:
+            raise ConfigError(
+                f"mantissa_bits={self.mantissa_bits!r}, but at {bits} bits it must be one of {list(choices)}."
+            )
+        logger.warning("mantissa_bits counts only at 8 bits, as in deepspeed.linear: using %s.", default)
+        return default

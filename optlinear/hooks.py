@@ -1,0 +1,45 @@
+"""Keeping a frozen model's hooks and patches in line with its adapters."""
+
+from torch import nn
+
+from optlinear.integrations import bookkeeping
+from optlinear.integrations.internals.architectures import is_transformers_model
+from optlinear.layers.bypass import Watch
+from optlinear.layers.frozen_host import FrozenHost
+from optlinear.layers.host import has_hook
+from optlinear.layers.overlays import Overlaid
+from optlinear.layers.record import record_of
+from optlinear.layers.sites import frozen_weights
+from optlinear.training.checkpointing import requires_grad_for_gradient_checkpointing
+from optlinear.training.kl import install_penalty_hooks
+
+
+def refresh(model: nn.Module) -> None:
+    """Call this after any change to the model's layers or adapters. Idempotent."""
+    if not frozen_weights(model):
+        return
+    requires_grad_for_gradient_checkpointing(model)
+    install_penalty_hooks(model)
+    models = [module for module in model.modules() if is_transformers_model(module)]
+    if not isinstance(model, FrozenHost):
+        _watch(model, models)
+    if models:
+        from optlinear.integrations.transformers.methods import prepare_models
+
+        prepare_models(model)
+    if any(isinstance(module, Overlaid) for module in model.modules()):
+        bookkeeping.install()
+        record = record_of(model)
+        record.patches = record.patches or bookkeeping.Installed()
+
+
+def _watch(root: nn.Module, models: list[nn.Module]) -> None:
+    """Let the layers know when `root` runs, or one of the `models` in it, which trainers also call alone."""
+    layers = [module for module in root.modules() if isinstance(module, FrozenHost)]
+    watch = next((layer.watch for layer in layers if layer.watch is not None), Watch())
+    for layer in layers:
+        layer.watch = watch
+    for module in (root, *models):
+        if not has_hook(module, watch.enter):
+            module.register_forward_pre_hook(watch.enter)
+            module.register_forward_hook(watch.leave, always_call=True)

@@ -1,0 +1,1 @@
+"""All that knows another library's internals, and every patch."""

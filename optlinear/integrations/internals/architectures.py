@@ -1,0 +1,111 @@
+"""What transformers' models say about themselves in private, or only through the names of their classes."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_ROUTER_CLASS = re.compile(r"Router|Gating$|(Moe|MoE|TopK|Topk)Gate$")
+_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice")
+# Layers that these classes call on one path, and whose weight they use directly on another.
+_ALSO_READ = {
+    "DisentangledSelfAttention": ("in_proj",),
+    "Gemma3nTextAltUp": ("correction_coefs", "prediction_coefs"),
+    "LSHSelfAttention": ("query_key", "value"),
+}
+_SLICED_BY_BLOOM = {"BloomAttention": ("dense",), "BloomMLP": ("dense_4h_to_h",)}
+# Gemma 4 looks each token up a second time, in a table with a slice for every layer.
+PER_LAYER_TABLE, PER_LAYER_VOCAB_SIZE = "embed_tokens_per_layer", "vocab_size_per_layer_input"
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is `[in, out]`."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def set_conv1d_outputs(module: Any, count: int) -> None:
+    module.nf = count
+
+
+def tied_keys(model: nn.Module) -> dict[str, str]:
+    """For each tied tensor's key, the key of the tensor that it repeats."""
+    return getattr(model, "all_tied_weights_keys", {})
+
+
+def fp32_patterns(model: "PreTrainedModel") -> set[str]:
+    """The names of the modules that the model wants to keep in fp32."""
+    return {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+
+
+def output_embedding(model: "PreTrainedModel") -> nn.Module | None:
+    try:
+        return model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def untie_embeddings(model: "PreTrainedModel") -> None:
+    """Record in the model and its config that the head no longer repeats the embedding."""
+    for config in (model.config, model.config.get_text_config()):
+        if getattr(config, "tie_word_embeddings", False):
+            config.tie_word_embeddings = False
+            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def logits_bias(module: nn.Module) -> tuple[str, Tensor] | None:
+    """The name and value of the `[1, vocabulary]` buffer that BART and its kin add to their logits."""
+    bias = module._buffers.get("final_logits_bias")
+    return None if bias is None else ("final_logits_bias", bias)
+
+
+def task_heads(model: "PreTrainedModel") -> tuple[str, ...]:
+    """The modules that a task class puts on top of its base model."""
+    if model.base_model is model or not type(model).__name__.endswith(_TASKS):
+        return ()
+    return tuple(n for n, m in model.named_children() if m is not model.base_model and list(m.parameters()))
+
+
+def peft_task_type(model: "PreTrainedModel", has_task_head: bool) -> str | None:
+    name = type(model).__name__
+    if name.endswith(("ForCausalLM", "LMHeadModel")):
+        return "CAUSAL_LM"
+    if name.endswith("ForSequenceClassification") and has_task_head:
+        return "SEQ_CLS"
+    if name.endswith("ForConditionalGeneration") and model.config.is_encoder_decoder:
+        return "SEQ_2_SEQ_LM" if model.main_input_name == "input_ids" else None
+    return None
+
+
+def is_router(module: nn.Module) -> bool:
+    return bool(_ROUTER_CLASS.search(type(module).__name__))
+
+
+def is_mamba_mixer(module: nn.Module) -> bool:
+    by_name = re.search("Mamba.*Mixer", type(module).__name__)
+    return {"A_log", "D"} <= module._parameters.keys() or bool(by_name)
+
+
+def is_rescaled_in_place(path: str, above: Sequence[Any]) -> bool:
+    """Whether one of the modules `above` the layer at `path` is an RWKV that writes to its weight."""
+    rescales = any(hasattr(module, "_rescale_layers") and module.config.rescale_every > 0 for module in above)
+    return rescales and path.endswith(("attention.output", "feed_forward.value"))
+
+
+def also_reads(owner: Any, child: str) -> bool:
+    """Whether `owner` is known to compute with the weight of `child`, though it can also call that layer."""
+    for name in (cls.__name__ for cls in type(owner).__mro__):
+        if child in _SLICED_BY_BLOOM.get(name, ()):
+            return owner.pretraining_tp > 1 and owner.slow_but_exact
+        if child in _ALSO_READ.get(name, ()):
+            return True
+    return False

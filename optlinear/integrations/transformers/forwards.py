@@ -1,0 +1,89 @@
+"""The faster head, loss and attention of a frozen transformers model. Each falls back on the model's own."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from optlinear.integrations.internals.engines import is_under_fsdp2
+from optlinear.layers.host import has_hook
+from optlinear.layers.record import record_of
+from optlinear.training.attention import attention_forward, needs_wide_attention
+from optlinear.training.logits import LazyLogits
+from optlinear.training.loss import chunked_cross_entropy, head_forward
+
+
+class _Method:
+    """A function bound to one module. Unlike a bound method it does not keep that module alive."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self.function, self.module = function, weakref.ref(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return _Method, (self.function, self.module())
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """transformers' `ForCausalLMLoss`, in chunks if nobody has read the logits."""
+    if not isinstance(logits, LazyLogits) or not logits.is_pending or logits.shape[-1] != vocab_size:
+        return ForCausalLMLoss(
+            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
+        )
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    return chunked_cross_entropy(logits, shift_labels, ignore_index, num_items_in_batch)
+
+
+def _expect_loss(model: PreTrainedModel, args: object, kwargs: dict[str, Any]) -> None:
+    if not torch.compiler.is_compiling() and (head := model.get_output_embeddings()) is not None:
+        if kwargs.get("labels") is not None and model.loss_function is causal_lm_loss:
+            record_of(head).loss_follows = (
+                "copy" if is_under_fsdp2(model) or is_under_fsdp2(head) else "share"
+            )
+
+
+def _expect_nothing(model: PreTrainedModel, args: object, output: object) -> None:
+    if not torch.compiler.is_compiling() and (head := model.get_output_embeddings()) is not None:
+        record_of(head).loss_follows = None
+
+
+def install_forwards(model: PreTrainedModel) -> None:
+    """Idempotent. A `forward` or a loss that the user has set stays."""
+    if needs_wide_attention(model.device):
+        for part in model.modules():
+            if "is_causal" in vars(part):
+                vars(part).setdefault("forward", _Method(attention_forward, part))
+    head = model.get_output_embeddings() if model.can_generate() else None
+    if head is None or (getattr(head, "original_class", None) or type(head)) is not nn.Linear:
+        return
+    vars(head).setdefault("forward", _Method(head_forward, head))
+    # Read as transformers does, without its warning for a class that has no loss_type.
+    stock = vars(model).get("_loss_function") or LOSS_MAPPING.get(
+        getattr(model, "loss_type", None), ForCausalLMLoss
+    )
+    if stock is ForCausalLMLoss:
+        model.loss_function = causal_lm_loss
+    if not has_hook(model, _expect_loss):
+        model.register_forward_pre_hook(_expect_loss, with_kwargs=True)
+        model.register_forward_hook(_expect_nothing, always_call=True)
+
+
+def restore_loss(model: PreTrainedModel) -> None:
+    if vars(model).get("_loss_function") is causal_lm_loss:
+        del model._loss_function

@@ -1,0 +1,206 @@
+"""A checkpoint as the origin of a load, for a model that `from_pretrained` has built without weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel, modeling_utils
+from transformers.utils.loading_report import log_state_dict_report
+from transformers.utils.logging import tqdm
+
+from optlinear.checkpoint.readers.reader import Reader
+from optlinear.checkpoint.sources import Source, Staging
+from optlinear.config import Settings
+from optlinear.errors import ConfigError, UnsupportedError
+from optlinear.formats import Format, dense_format
+from optlinear.integrations.internals.architectures import task_heads, tied_keys
+from optlinear.integrations.transformers.construction import take_values
+from optlinear.integrations.transformers.inspection import (
+    check_finite,
+    find_missing,
+    loading_info,
+    missing_error,
+    planned_dtype,
+    route_checkpoint,
+)
+from optlinear.integrations.transformers.routing import needed_shape, read_dense, site_rows
+from optlinear.integrations.transformers.unloaded import Filler, Vacancy, seeded_rng, set_tensor, vacancies
+from optlinear.layers.sites import Site, find_sites
+from optlinear.loading.pipeline import Load, Origin, Part, Rows, RowsOf
+from optlinear.log import is_first_rank
+from optlinear.selection.decision import Decision, decide
+from optlinear.selection.names import ancestors
+from optlinear.weight import ranks
+
+
+class Pretrained(Origin):
+    """Reads this rank's rows of each frozen weight, and all of the dense rest.
+
+    Attributes:
+        config: transformers' own settings for this load.
+        info: What `from_pretrained` reports as missing, unexpected and mismatched.
+    """
+
+    model: PreTrainedModel
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        sources: dict[str, Source],
+        reader: Reader | None,
+        config: "modeling_utils.LoadStateDictConfig",
+        load: Load,
+    ) -> None:
+        self.model, self.reader, self.config, self.load = model, reader, config, load
+        self.filler, self.staging = Filler(model, take_values(model)), Staging()
+        self.expected: Mapping[str, Tensor] = model.state_dict(keep_vars=True)
+        self.sites = {site.key: site for site in find_sites(model)}
+        self.routes = route_checkpoint(
+            model, sources, config.weight_mapping or [], reader, config.sharded_metadata
+        )
+        self.found, self.info = self.routes.sources(), loading_info(set(), self.routes.unexpected)
+        self.rows: dict[str, Rows] = {}
+
+    # Deciding
+
+    def decide(self, settings: Settings) -> Decision:
+        heads = self._check()
+        if settings.compute_dtype not in (None, self.config.dtype):
+            raise ConfigError(
+                f"bnb_4bit_compute_dtype is {settings.compute_dtype}, but layers compute in the model's "
+                f"dtype, {self.config.dtype}. Pass dtype={settings.compute_dtype} to from_pretrained."
+            )
+        if not settings.freezes and self.reader is None:
+            return Decision()
+        keep = {
+            site.name: "not in the checkpoint" for key, site in self.sites.items() if key not in self.found
+        }
+        if self.reader is not None and self.reader.settles_dense:
+            unpacked = (
+                self.sites[key] for key, s in self.found.items() if key in self.sites and not s.packed()
+            )
+            keep |= {site.name: "dense in the saved base" for site in unpacked}
+        decision = decide(self.model, settings, heads, keep)
+        self.rows = {site.key: self._rows(site, settings) for site in decision.frozen}
+        return decision
+
+    def _check(self) -> tuple[str, ...]:
+        """Only a task head may be absent or of another size. Returns the modules to train whole."""
+        heads, found, info = task_heads(self.model), self.found, self.info
+        saved_as = self.model.config.architectures or ()
+        is_new_task = type(self.model).__name__ not in saved_as
+
+        def head_of(key: str) -> str | None:
+            before, pooler, _ = f".{key}".partition(".pooler.")
+            return (
+                f"{before}.pooler"[1:]
+                if pooler
+                else next((h for h in heads if key.startswith(f"{h}.")), None)
+            )
+
+        for key, source in list(found.items()):
+            needed = needed_shape(self.sites.get(key), source, self.expected[key])
+            if tuple(source.shape) != needed:
+                if not (self.config.ignore_mismatched_sizes and head_of(key)):
+                    raise self.routes.misfit(key, source.shape, needed)
+                info.mismatched_keys.add((key, found.pop(key).shape, needed))
+        _, missing = find_missing(self.model, {*found, *(key for key, _, _ in info.mismatched_keys)})
+        if fatal := {key for key in missing if not (is_new_task and head_of(key))}:
+            raise missing_error(fatal)
+        return tuple(dict.fromkeys([*heads, *(str(head_of(key)) for key in sorted(missing))]))
+
+    def _rows(self, site: Site, settings: Settings) -> Rows:
+        source = site_rows(site, self.found[site.key])
+        packed = source.packed()
+        if packed is not None and not packed[0].is_dense:
+            _check_same_format(site, packed[0], settings)
+            return Rows(packed[1].row_reader(self.staging), packed[0], is_packed=True)
+        if source.is_quantized():
+            raise UnsupportedError(
+                f"{site.key} is quantized along another axis than this model multiplies by, so it would be "
+                "quantized twice. Load the unquantized checkpoint."
+            )
+        # Whoever quantized this checkpoint chose to spare the layer, but could not pack fused experts.
+        spared = self.reader is not None and packed is None and not site.is_experts
+        return Rows(source.row_reader(self.staging), dense_format(site.dtype) if spared else None)
+
+    # Reading
+
+    def read_dense(self, decision: Decision) -> None:
+        self.progress = tqdm(total=len(self.found), desc="Loading weights", disable=not is_first_rank())
+        for key in self.found:
+            if key in self.rows:
+                self.expected[key]._is_hf_initialized = True  # type: ignore[attr-defined]
+            else:
+                self._load_dense(key)
+                self.progress.update(1)
+        mismatched = {key for key, _, _ in self.info.mismatched_keys}
+        self.info.missing_keys = self.expected.keys() - self.found.keys() - mismatched
+        with seeded_rng(self.load.seed, self.load.device):
+            self._initialize_the_rest()
+        self.model._adjust_missing_and_unexpected_keys(self.info)
+
+    def _load_dense(self, key: str) -> None:
+        ranks.current_task().poll()
+        like = self.expected[key]
+        dtype = planned_dtype(self.config.dtype_plan, key, like)
+        tensor = read_dense(self.sites.get(key), self.found[key], dtype, self.load.device)
+        # Buffers may hold infinities by design, as masks and clipping bounds do.
+        if isinstance(like, nn.Parameter):
+            check_finite(key, tensor)
+        set_tensor(self.model, key, tensor)
+
+    def _initialize_the_rest(self) -> None:
+        """transformers' own last steps, less its ZeRO-3 and FSDP variants. Frozen layers stay on meta."""
+        model, info, device = self.model, self.info, self.load.device
+        model.mark_tied_weights_as_initialized(info)
+        unloaded: list[Vacancy] = []
+        if self.filler.has_custom_code:
+            provided = {*self.rows, *tied_keys(model)}
+            unloaded = [v for v in vacancies(model.named_modules()) if v.key not in provided]
+            for vacancy in unloaded:
+                self.filler.start(vacancy, device)
+        else:
+            # With any object for its quantizer, transformers moves the tensors under every engine.
+            missing = info.missing_and_mismatched()
+            model._move_missing_keys_from_meta_to_device(
+                missing, device_map={"": device}, device_mesh=None, hf_quantizer=self
+            )
+        model.initialize_weights()
+        model.tie_weights(missing_keys=info.missing_keys, recompute_mapping=False)
+        for vacancy in unloaded:
+            self.filler.complete(vacancy)
+        # Code written for transformers 4 initialises a module by writing to everything in it, loaded or not.
+        touched = {vacancy.key.rpartition(".")[0] for vacancy in unloaded}
+        for key in self.found.keys() - self.rows.keys():
+            if touched.intersection(ancestors(key)):
+                tensor = model.get_parameter_or_buffer(key).data
+                tensor.copy_(read_dense(self.sites.get(key), self.found[key], tensor.dtype, "cpu"))
+
+    @contextmanager
+    def read(self, part: Part) -> Iterator[RowsOf]:
+        yield lambda site: self.rows[site.key]
+        self.progress.update(len(part.sites))
+
+    def finish(self, decision: Decision) -> None:
+        self.progress.close()
+        if is_first_rank():
+            log_state_dict_report(
+                model=self.model,
+                pretrained_model_name_or_path=self.config.pretrained_model_name_or_path,
+                ignore_mismatched_sizes=True,
+                loading_info=self.info,
+                logger=modeling_utils.logger,
+            )
+
+
+def _check_same_format(site: Site, stored: Format, settings: Settings) -> None:
+    wanted = settings.quant
+    if settings.adapter is not None and (start := settings.adapter.start_from_error()) is not None:
+        raise ConfigError(f"{start} needs the original weights, and {site.key} is quantized already.")
+    if wanted is not None and not wanted.accepts(stored):
+        raise ConfigError(
+            f"{site.key} is stored as {stored.name} in groups of {stored.group_size}, but quant_config asks "
+            f"for {wanted.format} with group_size={wanted.group_size}. That would quantize it twice: leave "
+            "quant_config out, or load the unquantized checkpoint."
+        )

@@ -1,0 +1,170 @@
+"""The points inside `from_pretrained` at which a load is taken over. Outside a job each does as before."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, initialization, modeling_utils
+
+from optlinear.checkpoint.files import WeightFiles, check_index, read_header
+from optlinear.checkpoint.readers.packed_base import INDEX_FILE, STOP_FILE
+from optlinear.checkpoint.readers.reader import Reader
+from optlinear.checkpoint.sources import InMemory
+from optlinear.errors import CheckpointError
+from optlinear.integrations.patching import Function, Patch
+from optlinear.integrations.transformers import methods
+from optlinear.integrations.transformers.construction import is_custom, weights_on_meta
+from optlinear.integrations.transformers.inspection import take_reader
+from optlinear.integrations.transformers.pretrained import Pretrained
+from optlinear.integrations.transformers.unloaded import seeded_rng
+from optlinear.loading.pipeline import Load
+from optlinear.loading.scope import current_block, suspended
+
+
+@dataclass
+class Job:
+    """One `from_pretrained` call inside `Init`, and what its seams found."""
+
+    load: Load
+    reader: Reader | None = None
+    adapter_path: str | None = None
+    loaded: bool = False
+
+
+current_job: ContextVar[Job | None] = ContextVar("optlinear_job", default=None)
+
+
+@contextmanager
+def running(job: Job | None) -> Iterator[None]:
+    token = current_job.set(job)
+    try:
+        yield
+    finally:
+        current_job.reset(token)
+
+
+def _no_quantizer(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+    job.reader = take_reader(arguments["config"])
+    return None, arguments["config"], arguments["device_map"]
+
+
+def _hold_adapter(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+    """Given an adapter's folder, transformers loads its base. The adapter is then ours to load."""
+    job.adapter_path, *rest = original()
+    return None, *rest
+
+
+def _check_index(job: Job | None, original: Function, arguments: dict[str, Any]) -> Any:
+    if "metadata" not in check_index(arguments["index_filename"]):
+        raise CheckpointError(f"{arguments['index_filename']} has no metadata entry.")
+    return original()
+
+
+def _resolve_files(job: Job | None, original: Function, arguments: dict[str, Any]) -> Any:
+    if arguments.get("transformers_explicit_filename") == STOP_FILE:
+        arguments["transformers_explicit_filename"] = INDEX_FILE
+    files, metadata = original()
+    for file in files or ():
+        if file.endswith(".safetensors"):
+            read_header(file)
+    return files, metadata
+
+
+def _meta_context(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+    # For a quantized model transformers builds on meta even under ZeRO-3, and leaves `zero.Init` out.
+    arguments["is_quantized"] = True
+    contexts = [*original(), initialization.meta_device_safe_creation_ops()]
+    if not is_custom(arguments["cls"]):
+        return contexts
+    others = [context for context in contexts if not isinstance(context, torch.device)]
+    return [*others, seeded_rng(job.load.seed, torch.device("cpu")), weights_on_meta()]
+
+
+def _load(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+    model, given = arguments["model"], arguments["state_dict"]
+    if getattr(model.config, "transformers_weights", None) == STOP_FILE:
+        del model.config.transformers_weights
+    with WeightFiles(arguments["checkpoint_files"] if given is None else ()) as files:
+        sources = files.sources | {key: InMemory(tensor) for key, tensor in (given or {}).items()}
+        origin = Pretrained(model, sources, job.reader, arguments["load_config"], job.load)
+        job.load.run(origin)
+    methods.mark_models(model)
+    job.loaded = True
+    return origin.info, None
+
+
+def _already_finalized(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+    return arguments["loading_info"]
+
+
+def _seam(owner: object, name: str, parameters: str, replacement: Function) -> Patch:
+    """In a job `replacement(job, original, arguments)` runs, and may change what `original()` is given."""
+
+    def wrap(function: Function) -> Function:
+        signature = inspect.signature(function)
+
+        def seam(*args: Any, **kwargs: Any) -> Any:
+            job = current_job.get()
+            if job is None:
+                return function(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
+            return replacement(job, lambda: function(*bound.args, **bound.kwargs), bound.arguments)
+
+        return seam
+
+    return Patch(owner, name, parameters, wrap)
+
+
+def _entry(method: str, stock: Function) -> Function:
+    """Inside a block, hand the call to that block's `method`. What the model builds inside it is plain."""
+
+    def entry(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        block = current_block()
+        with suspended(), running(None):
+            return (
+                stock(cls, *args, **kwargs)
+                if block is None
+                else getattr(block, method)(stock, cls, *args, **kwargs)
+            )
+
+    return entry
+
+
+PATCHES = (
+    Patch(
+        PreTrainedModel,
+        "from_pretrained",
+        "pretrained_model_name_or_path",
+        partial(_entry, "_from_pretrained"),
+    ),
+    Patch(PreTrainedModel, "_from_config", "config", partial(_entry, "_from_config")),
+    _seam(modeling_utils, "get_hf_quantizer", "config device_map", _no_quantizer),
+    _seam(modeling_utils, "maybe_load_adapters", "", _hold_adapter),
+    _seam(modeling_utils, "get_checkpoint_shard_files", "index_filename", _check_index),
+    _seam(modeling_utils, "_get_resolved_checkpoint_files", "transformers_explicit_filename", _resolve_files),
+    _seam(PreTrainedModel, "get_init_context", "cls is_quantized", _meta_context),
+    _seam(PreTrainedModel, "_load_pretrained_model", "model state_dict checkpoint_files load_config", _load),
+    _seam(PreTrainedModel, "_finalize_model_loading", "loading_info", _already_finalized),
+)
+
+
+def resolve_files(name: str, config: PreTrainedConfig) -> tuple[list[str], dict[str, Any] | None]:
+    """The weight files of a folder or hub id, and its index's metadata, with the checks of a load."""
+    arguments = {
+        "pretrained_model_name_or_path": name,
+        "variant": None,
+        "gguf_file": None,
+        "use_safetensors": None,
+        "user_agent": None,
+        "is_remote_code": False,
+        "transformers_explicit_filename": vars(config).pop("transformers_weights", None),
+    }
+    for index in Path(name).glob("*.index.json"):
+        check_index(index)
+    return _resolve_files(None, lambda: modeling_utils._get_resolved_checkpoint_files(**arguments), arguments)

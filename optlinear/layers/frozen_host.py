@@ -1,0 +1,95 @@
+"""A module that holds a `FrozenWeight`, and carries it through torch's moves, casts and loads."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optlinear.errors import NonFiniteError, StateError
+from optlinear.layers.bypass import Watch, warn_of_bypass
+from optlinear.layers.host import AdapterHost
+from optlinear.weight import ranks
+from optlinear.weight.frozen import FrozenWeight, row_chunks
+from optlinear.weight.view import WeightView
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
+def as_rows(dense: Tensor, transposed: bool) -> Tensor:
+    """A stored weight, or a stack of them, as one `[rows, in]` matrix."""
+    return (dense.mT if transposed else dense).flatten(0, -2)
+
+
+def as_stored(rows: Tensor, stored_shape: tuple[int, ...], transposed: bool) -> Tensor:
+    """The inverse of `as_rows`."""
+    if not transposed:
+        return rows.view(stored_shape)
+    *stack, in_features, out_features = stored_shape
+    return rows.view(*stack, out_features, in_features).mT.contiguous()
+
+
+def from_first_rank(dense: Tensor, device: torch.device) -> Tensor:
+    """Rank 0's values. No engine broadcasts a frozen weight, so ranks seeded apart would differ."""
+    if not ranks.has_peers() or dense.is_meta:
+        return dense
+    ranks.current_task().meet()
+    dense = dense.detach().to(device).contiguous()
+    dist.broadcast(dense, 0)
+    return dense
+
+
+class FrozenHost(AdapterHost):
+    """A module whose weight is packed.
+
+    Attributes:
+        base: The packed weight, or None while the module still has a dense parameter.
+        stored_shape, transposed: How a plain model's state dict holds that weight.
+        watch: Tells whether the model is running. A standalone layer has none.
+    """
+
+    base: FrozenWeight | None = None
+    stored_shape: tuple[int, ...]
+    transposed = False
+    watch: Watch | None = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self.base is not None:
+            self.base.follow(fn)
+        return super()._apply(fn, recurse)
+
+    def _replicate_for_data_parallel(self) -> Self:
+        raise StateError(
+            "nn.DataParallel cannot copy a packed base. Launch with torchrun, or expose one GPU."
+        )
+
+    def note_read(self, in_product: bool) -> None:
+        """Called whenever the values of the weight's view are used."""
+        if self.active and self.base is not None:
+            warn_of_bypass(self.base.name, self.watch, in_product)
+
+    def stored_weight(self) -> Tensor:
+        """The decoded base in the plain model's layout. Every rank must call this."""
+        assert self.base is not None
+        return as_stored(self.base.dense(), self.stored_shape, self.transposed)
+
+    @torch.no_grad()
+    def load_dense(self, key: str, dense: Tensor, errors: list[str]) -> None:
+        """Fill the base for `load_state_dict`. A bad weight changes nothing."""
+        assert self.base is not None
+        if self.merged:
+            raise StateError(f"{key} has merged adapters. Call unmerge_adapters before loading weights.")
+        if tuple(dense.shape) != self.stored_shape:
+            errors.append(f"size mismatch for {key}: got {tuple(dense.shape)}, needed {self.stored_shape}.")
+            return
+        rows = as_rows(dense.produce() if isinstance(dense, WeightView) else dense, self.transposed)
+        for start, stop in row_chunks(range(len(rows)), self.base.width):
+            if not rows[start:stop].to(self.base.dtype).isfinite().all():
+                raise NonFiniteError(f"{key} holds NaN or infinite values as {self.base.dtype}.")
+        self.base.fill(lambda start, stop: rows[start:stop])
+
+    def hold(self, base: FrozenWeight, stored_shape: Sequence[int], transposed: bool) -> None:
+        self.base, self.stored_shape, self.transposed = base, tuple(stored_shape), transposed

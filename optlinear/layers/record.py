@@ -1,0 +1,96 @@
+"""The one record that optlinear keeps on modules that are not of its own classes."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+_ATTRIBUTE = "_optlinear"
+
+
+@dataclass
+class ModelState:
+    """What the post-init step decided about a model. Adapters themselves live in the layers.
+
+    Attributes:
+        dense: Why each of these sites stayed dense.
+        unadapted: Why each of these targets got no adapter.
+        task_heads: Modules that every new adapter trains and stores.
+        token_ids: Rows that every new adapter trains and stores.
+        token_changes: None if no tokenizer was ever given.
+    """
+
+    dense: dict[str, str] = field(default_factory=dict)
+    unadapted: dict[str, str] = field(default_factory=dict)
+    task_heads: tuple[str, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    token_changes: list[str] | None = None
+    tokenizer: "PreTrainedTokenizerBase | ProcessorMixin | None" = None
+    revision: str | None = None
+
+
+@dataclass
+class Record:
+    """Each field matters on one kind of module, and keeps its default on the others.
+
+    Attributes:
+        state: On the root.
+        anchor: On the root, a scalar that depends on the last output. Penalties refer to it weakly.
+        patches: On the root, an object that puts optlinear's patches in place when it is unpickled.
+        role: On a transformers model that has frozen weights: whether another such model is above it.
+        starts_packed: On such a model, whether the weight that would be its first parameter is packed.
+        ignored_on_save: On such a model, the keys that it left out of a save before it was frozen.
+        written_rows: On the embedding, the tokens whose rows a repair has set.
+        loss_follows: On the head, while a loss is to be made from its logits. "copy" means that an
+            engine will free the weight's memory before they can be read.
+    """
+
+    state: ModelState | None = None
+    anchor: Tensor | None = None
+    patches: object = None
+    role: Literal["whole", "part"] | None = None
+    starts_packed: bool = False
+    ignored_on_save: set[str] | None = None
+    written_rows: frozenset[int] = frozenset()
+    loss_follows: Literal["share", "copy"] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"anchor": None}
+
+
+def find_record(module: nn.Module) -> Record | None:
+    return module.__dict__.get(_ATTRIBUTE)
+
+
+def record_of(module: nn.Module) -> Record:
+    """The module's record, which is made on first use."""
+    if _ATTRIBUTE not in vars(module):
+        setattr(module, _ATTRIBUTE, Record())
+    return vars(module)[_ATTRIBUTE]
+
+
+def drop_record(module: nn.Module) -> None:
+    vars(module).pop(_ATTRIBUTE, None)
+
+
+def state_of(model: nn.Module) -> ModelState | None:
+    record = find_record(model)
+    return None if record is None else record.state
+
+
+def find_state(model: nn.Module) -> ModelState | None:
+    """The record of the model, or of the one that it wraps."""
+    return next((state for module in model.modules() if (state := state_of(module)) is not None), None)
+
+
+def note_tokens(
+    model: nn.Module | None, tokenizer: "PreTrainedTokenizerBase | ProcessorMixin", changes: list[str]
+) -> None:
+    """Record token repairs for `report`, and the tokenizer for `save_adapter`."""
+    state = None if model is None else find_state(model)
+    if state is not None:
+        state.tokenizer = tokenizer
+        state.token_changes = [*(state.token_changes or ()), *changes]

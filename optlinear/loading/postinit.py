@@ -1,0 +1,94 @@
+"""The post-init step: freeze what is not packed, and make the adapter."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, nn
+
+from optlinear.adapters.method import Adapter, Target, method_for
+from optlinear.config import AdapterConfig
+from optlinear.layers.host import hosts, named_adapters, plain_modules
+from optlinear.layers.overlays import Copy, attach_token_rows, overlay, own_tensors
+from optlinear.layers.pending import peek_parameters
+from optlinear.layers.record import ModelState, record_of, state_of
+from optlinear.layers.sites import Site, frozen_weights
+from optlinear.loading.pipeline import Load
+from optlinear.log import warn
+from optlinear.selection.decision import copied_modules
+from optlinear.selection.sensitive import OUTPUT_EMBEDDING, TASK_HEAD
+
+_MOST_DENSE = 0.1
+
+
+def finish(model: nn.Module, load: Load) -> None:
+    """For a model whose `load` has run."""
+    decision, config = load.decision, load.settings.adapter
+    state = record_of(model).state = state_of(model) or ModelState()
+    state.dense |= decision.dense
+    state.unadapted |= decision.unadapted
+    state.task_heads = decision.task_heads or state.task_heads
+    if not decision.frozen and not load.settings.freezes:
+        return
+    for module in plain_modules(model).values():
+        for parameter in peek_parameters(module).values():
+            parameter.requires_grad_(False)
+    if config is not None:
+        seed = None if load.device.type == "meta" else load.seed
+        create_adapter(model, "default", config, decision.targets, seed, load.starts)
+        activate(model, ["default"])
+
+
+def create_adapter(
+    model: nn.Module,
+    name: str,
+    config: AdapterConfig,
+    sites: Sequence[Site],
+    seed: int | None,
+    starts: Mapping[str, tuple[Tensor, ...] | None],
+) -> None:
+    state = state_of(model) or ModelState()
+    copied, modules = copied_modules(model, config, state.task_heads), plain_modules(model)
+    targets = [Target(site.name, site.shape, site.host.base, seed, starts.get(site.name)) for site in sites]
+    for site, adapter in zip(sites, method_for(config).create(config, targets), strict=True):
+        attach(site, name, adapter)
+    for path, group in copied.items():
+        if any(own_tensors(modules[path])):
+            overlay(modules[path], name, Copy.of(modules[path], group))
+    if state.token_ids:
+        attach_token_rows(model, name, state.token_ids)
+
+
+def attach(site: Site, name: str, adapter: Adapter) -> None:
+    site.host.adapters[name] = adapter.to(site.host.base.device).train(site.host.training)
+
+
+def activate(model: nn.Module, names: Sequence[str]) -> None:
+    """These adapters are applied and trained; the others are neither."""
+    for _, host in hosts(model):
+        host.select(names)
+    for _, _, name, adapter in named_adapters(model, nn.Module):
+        trains = name in names and not (isinstance(adapter, Copy) and adapter.group is None)
+        for parameter in adapter.parameters():
+            parameter.requires_grad_(trains and parameter.is_floating_point())
+
+
+def warn_if_mostly_dense(model: nn.Module) -> None:
+    weights, state = frozen_weights(model), state_of(model) or ModelState()
+    heads = {name for name, why in state.dense.items() if why in (TASK_HEAD, OUTPUT_EMBEDDING)}
+    heads |= {name for name in state.dense if name.rpartition(".")[2] == "lm_head"}
+    modules = plain_modules(model)
+    spared = {
+        id(p) for n, m in modules.items() if n in heads or isinstance(m, nn.Embedding) for p in m.parameters()
+    }
+    dense = {
+        id(p): (p.numel(), f"{path}.{name}")
+        for path, module in modules.items()
+        for name, p in peek_parameters(module).items()
+        if id(p) not in spared
+    }
+    count = sum(size for size, _ in dense.values())
+    total = count + sum(weight.rows * weight.width for weight in weights)
+    if count > _MOST_DENSE * total:
+        warn(
+            f"{count / total:.0%} of the parameters outside embeddings and heads stay dense: neither "
+            f"quantized nor sharded. The largest is {max(dense.values())[1]}. report(model) says why."
+        )

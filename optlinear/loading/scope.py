@@ -1,0 +1,45 @@
+"""Which `Init` block, if any, this thread is in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+from optlinear.config import Settings
+from optlinear.layers.linear import OptimizedLinear
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+
+class Block(Protocol):
+    """What the patches hand over to."""
+
+    settings: Settings
+
+    def _note_layer(self, layer: OptimizedLinear) -> None: ...
+
+    def _from_pretrained(self, stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def _from_config(
+        self, stock: Callable[..., Any], cls: type, /, config: "PreTrainedConfig", **kwargs: Any
+    ) -> "PreTrainedModel": ...
+
+
+# Innermost last. None means that the blocks beneath it are suspended.
+blocks: ContextVar[tuple[Block | None, ...]] = ContextVar("optlinear_blocks", default=())
+
+
+def current_block() -> Block | None:
+    stack = blocks.get()
+    return stack[-1] if stack else None
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Build plain modules, as outside any block."""
+    token = blocks.set((*blocks.get(), None))
+    try:
+        yield
+    finally:
+        blocks.reset(token)

@@ -1,0 +1,138 @@
+"""A plain, dense model that computes what an adapted one does: in memory, or from file to file."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from optlinear.adapters.method import merge_into
+from optlinear.checkpoint.files import PathLike
+from optlinear.context import check_transformers
+from optlinear.errors import StateError
+from optlinear.integrations.internals.architectures import (
+    is_transformers_model,
+    output_embedding,
+    untie_embeddings,
+)
+from optlinear.integrations.internals.engines import own_class, unwrap, whole
+from optlinear.integrations.internals.stock_peft import merged_by_peft
+from optlinear.layers.copying import copy_modules
+from optlinear.layers.frozen_host import as_stored
+from optlinear.layers.host import hosts, plain_modules
+from optlinear.layers.linear import OptimizedLinear
+from optlinear.layers.overlays import Overlaid
+from optlinear.layers.record import drop_record, find_record
+from optlinear.layers.sites import frozen_weights, packed_sites
+
+
+class _DenseValues:
+    """Own copies of the dense tensors as the adapters leave them. Those that are still equal stay tied."""
+
+    def __init__(self) -> None:
+        self.made: dict[tuple[int, ...], Tensor] = {}
+
+    def of(self, module: nn.Module, name: str, original: Tensor) -> Tensor:
+        overlays = module.active_adapters() if isinstance(module, Overlaid) and name == "weight" else ()
+        key = (id(original), *map(id, overlays))
+        if key not in self.made:
+            value = whole(getattr(module, name)).clone()
+            is_parameter = isinstance(original, nn.Parameter)
+            self.made[key] = nn.Parameter(value, value.is_floating_point()) if is_parameter else value
+        return self.made[key]
+
+
+def _dense_twins(model: nn.Module) -> dict[nn.Module, Any]:
+    """A twin for each module, with its own copy of every tensor that is not packed."""
+    values = _DenseValues()
+    slots = [
+        (module, table, name, tensor, values.of(module, name, tensor))
+        for module in plain_modules(model).values()
+        for table in ("_parameters", "_buffers")
+        for name, tensor in list(getattr(module, table).items())
+        if tensor is not None
+    ]
+    twins = copy_modules(model, {id(old): new for _, _, _, old, new in slots})
+    # Two ends of a tie may have parted, and one replacement for each tensor cannot say that.
+    for module, table, name, _, new in slots:
+        getattr(twins[module], table)[name] = new
+    return twins
+
+
+def _unpack(model: nn.Module, twins: dict[nn.Module, Any]) -> None:
+    """Give the twins dense weights. Linear layers keep their class, and `[out, in]`, for PEFT's own merge."""
+    experts: dict[nn.Module, dict[str, nn.Parameter]] = {}
+    for site in packed_sites(model):
+        matrix = merge_into(site.host.base.dense(), site.host.active_adapters())
+        if site.is_experts:
+            weight = nn.Parameter(as_stored(matrix, site.stored_shape, site.transposed))
+            experts.setdefault(site.module, {})[site.parameter] = weight
+        else:
+            twins[site.module].base = None
+            twins[site.module].weight = nn.Parameter(matrix)
+    for module, weights in experts.items():
+        twins[module].release(weights)
+
+
+def _make_plain(model: nn.Module) -> None:
+    for _, host in list(hosts(model)):
+        if isinstance(host, OptimizedLinear):
+            host.release(nn.Parameter(host.weight.T.contiguous()) if host.transposed else host.weight)
+        else:
+            host.stop_hosting(host.original_class)
+            host.__class__ = own_class(host)  # type: ignore[assignment]
+    module: Any
+    for module in model.modules():
+        if is_transformers_model(module) and (record := find_record(module)) and record.role == "whole":
+            from optlinear.integrations.transformers.methods import restore_model
+
+            restore_model(module)
+            # An adapter that trains its own copy of the head or the embedding has ended their tie.
+            head = output_embedding(module)
+            if head is not None and head.weight is not module.get_input_embeddings().weight:
+                untie_embeddings(module)
+    for module in model.modules():
+        drop_record(module)
+
+
+@torch.no_grad()
+def merge_and_dequantize_lora(model: nn.Module) -> Any:
+    """A new plain model whose dense weights are the decoded base plus the active adapters.
+
+    It keeps the modules, attributes and hooks that the user changed or added, and nothing of a trainer's or
+    an engine's. The live model is unchanged. With a sharded or partitioned model every rank must call this,
+    and each gets the whole.
+    """
+    model = unwrap(model)
+    if not frozen_weights(model):
+        raise StateError("The model has no frozen base to dequantize: it was not made by Init.")
+    twins = _dense_twins(model)
+    _unpack(model, twins)
+    plain = merged_by_peft(twins[model])
+    _make_plain(plain)
+    return plain.train(model.training)
+
+
+def merge_and_overwrite_lora(
+    base: PathLike,
+    adapter: PathLike,
+    output: PathLike,
+    *,
+    weights: Literal["dequantized", "original"] = "dequantized",
+    overwrite: bool = False,
+    max_shard_size: int | str = "2GB",
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write `base` (a folder or hub id) plus an `adapter` as a standard checkpoint.
+
+    Memory is bounded by one output file. The output appears whole or not at all.
+
+    Args:
+        weights: "dequantized" merges into the values that training saw, which gives the trained model's
+            logits. "original" merges into the base as it is stored.
+        overwrite: Replace the model in a folder that is not empty.
+    """
+    from optlinear.integrations.transformers.file_merge import merge_files
+
+    check_transformers()
+    return merge_files(base, adapter, output, weights, overwrite, max_shard_size, trust_remote_code)
