@@ -22,6 +22,10 @@ from optlinear.kernels import compute_dtype
 
 HELD_OUT = 20
 REPLY_TOKENS = 32
+# transformers 5.20 has only the older name, which later versions deprecate.
+CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(SFTConfig, "activation_checkpointing") else "gradient_checkpointing"
+)
 
 
 def train(args: argparse.Namespace, chats: datasets.Dataset, fixes: bool) -> tuple[Any, Any]:
@@ -37,7 +41,7 @@ def train(args: argparse.Namespace, chats: datasets.Dataset, fixes: bool) -> tup
             max_steps=args.steps,
             learning_rate=1e-3,
             per_device_train_batch_size=4,
-            activation_checkpointing=False,
+            **{CHECKPOINTING: False},
             use_cpu=device.type == "cpu",
             bf16=dtype == torch.bfloat16,
             disable_tqdm=True,

@@ -22,6 +22,10 @@ from optlinear.errors import OptlinearError
 from optlinear.kernels import compute_dtype
 
 MOST_HELD_OUT = 64
+# transformers 5.20 has only the older name, which later versions deprecate.
+CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(SFTConfig, "activation_checkpointing") else "gradient_checkpointing"
+)
 
 
 def positive(text: str) -> int:
@@ -103,7 +107,7 @@ def training_settings(args: argparse.Namespace) -> SFTConfig:
         max_length=args.max_length,
         per_device_train_batch_size=args.batch_size,
         per_device_eval_batch_size=args.batch_size,
-        activation_checkpointing=args.gradient_checkpointing,
+        **{CHECKPOINTING: args.gradient_checkpointing},
         deepspeed=args.deepspeed,
         use_cpu=device.type == "cpu",
         bf16=compute_dtype(device, torch.bfloat16) == torch.bfloat16,

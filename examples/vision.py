@@ -43,7 +43,8 @@ def main(argv: list[str] | None = None) -> None:
     batch = processor(text=f"{prompt} Crimson.", images=[image], return_tensors="pt").to(model.device)
     labels = batch.input_ids.clone()
     labels[:, :length] = -100
-    model.train().activation_checkpointing_enable()
+    # transformers 5.20 has only the older name, which later versions deprecate.
+    getattr(model.train(), "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-4)
     for step in range(args.steps):
         loss = model(**batch, labels=labels, use_cache=False).loss

@@ -157,7 +157,11 @@ class Planner:
         """A block keeps about each projection's input and output, and its norms' inputs in fp32."""
         text, blocks = self.model.config.get_text_config(), find_blocks(self.model)
         chosen = getattr(text, "num_experts_per_tok", None) or 1
-        hidden = self.model.get_input_embeddings().weight.shape[1]
+        try:
+            hidden = self.model.get_input_embeddings().weight.shape[1]
+        except (AttributeError, NotImplementedError):
+            # With no token table to say, the narrowest input is taken for the blocks' width.
+            hidden = min((site.shape[2] for site in self.decision.frozen), default=0)
         widths: dict[str | None, float] = defaultdict(lambda: 8.0 * hidden)
         for site in self.decision.frozen:
             width = (site.shape[1] + site.shape[2]) * (chosen if site.is_experts else 1)

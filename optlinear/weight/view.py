@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optlinear.errors import StateError
+from optlinear.integrations.internals.architectures import mark_initialized
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import linear
 
@@ -26,6 +27,7 @@ def refuse_write(name: str) -> NoReturn:
     )
 
 
+@mark_initialized
 class WeightView(Tensor):
     """`F.linear(x, w)` and `x @ w.T` use the packed bytes. Any other read decodes a temporary copy.
 
@@ -39,7 +41,6 @@ class WeightView(Tensor):
     # False for the matrix itself, True for its transpose, None for any other view.
     flipped: bool | None
     _is_param = True
-    _is_hf_initialized = True
 
     @staticmethod
     def __new__(

@@ -1,5 +1,11 @@
+import copy
+import ctypes
+import pickle
+
+import numpy
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -7,7 +13,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import optlinear
 from optlinear.training import loss
 from optlinear.training.logits import LazyLogits
-from tests.support import VOCAB, close, gpt2_config, llama_config, load, perturb, plain, save_random, tokens
+from tests.support import (
+    VOCAB,
+    close,
+    gpt2_config,
+    llama_config,
+    load,
+    logits,
+    perturb,
+    plain,
+    save_random,
+    tokens,
+)
 
 SMALL = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "vocab_size": VOCAB}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
@@ -115,3 +132,158 @@ def test_in_bf16_it_is_as_near_as_bf16_allows(llama, tmp_path, autocast, either_
         model(input_ids=tokens(), labels=tokens()).loss.backward()
     flat = [torch.cat([p.grad.view(-1) for p in m.parameters() if p.requires_grad]) for m in (model, exact)]
     assert (flat[0] - flat[1]).norm() < 0.05 * flat[1].norm()
+
+
+class Reversed(torch.autograd.Function):
+    """Leaves the values, and turns the gradient round."""
+
+    forward = staticmethod(lambda ctx, x, how: how(x))
+    backward = staticmethod(lambda ctx, grad: (-grad, None))
+
+
+def hooked(model, run):
+    out = run()
+    out.logits.register_hook(lambda grad: grad * (torch.arange(9)[:, None] > 3))
+    return out.loss
+
+
+def hooked_in_place(model, run):
+    out = run()
+    out.logits.register_hook(lambda grad: grad.mul_(2).clamp_(max=0.01))
+    return out.loss
+
+
+def detached(model, run):
+    out = run()
+    return out.loss + model.loss_function(out.logits.detach(), tokens(seed=1), VOCAB)
+
+
+def scaled_without_gradient(model, run):
+    out = run()
+    with torch.no_grad():
+        sharper = out.logits * 2
+    return out.loss * model.loss_function(sharper, tokens(), VOCAB)
+
+
+def two_losses(model, run):
+    out = run()
+    return 3 * out.loss + model.loss_function(out.logits / 2, tokens(seed=1), VOCAB)
+
+
+def through(how):
+    def use(model, run):
+        model.lm_head.register_forward_hook(lambda module, args, output: Reversed.apply(output, how))
+        return run().loss
+
+    return use
+
+
+def with_backward_hook(model, run):
+    model.lm_head.register_full_backward_pre_hook(lambda module, grads: (grads[0] * 3,))
+    return run().loss
+
+
+def penalised_by_own_gradient(model, run):
+    out = run()
+    (grad,) = torch.autograd.grad(out.loss, out.logits, retain_graph=True)
+    return out.loss + (grad * out.logits).sum()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(hooked, hooked_in_place, detached, scaled_without_gradient, two_losses, with_backward_hook),
+        *(
+            penalised_by_own_gradient,
+            through(lambda x: x),
+            through(lambda x: x * 2),
+            through(torch.Tensor.detach),
+        ),
+    ],
+)
+@pytest.mark.parametrize("name", ["tied", "soft-capped", "divided"])
+def test_whatever_autograd_is_asked_the_answer_is_stock_torchs(use, name, tmp_path):
+    results = []
+    for model in pair(CONFIGS[name], tmp_path):
+        total = use(model, lambda model=model: model(input_ids=tokens(), labels=tokens()))
+        total.backward()
+        results.append([total, *grads(model)])
+    close(*results, 1e-4)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_retained_gradient_is_the_stock_one(name, tmp_path):
+    results = []
+    for model in pair(CONFIGS[name], tmp_path):
+        out = model(input_ids=tokens(), labels=tokens().masked_fill(tokens() % 3 == 0, -100))
+        out.logits.retain_grad()
+        out.loss.backward()
+        results.append([torch.from_dlpack(out.logits.grad), *grads(model)])
+    close(*results)
+
+
+class ByAddress(torch.autograd.Function):
+    """As a Triton kernel does, it reads its input's memory and not its values."""
+
+    @staticmethod
+    def forward(ctx, x):
+        memory = (ctypes.c_float * x.numel()).from_address(x.data_ptr())
+        return torch.tensor(list(memory)).view(x.shape)
+
+
+def unpickled(tensor):
+    return pickle.loads(pickle.dumps(tensor))
+
+
+def without_gradient(read):
+    return torch.no_grad()(lambda x: read(torch.detach(x)))
+
+
+READS = [
+    lambda x: torch.from_dlpack(x.detach()),
+    lambda x: torch.tensor(numpy.from_dlpack(x.detach().cpu())),
+    lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())),
+    lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.data)),
+    lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.contiguous())),
+    lambda x: x.detach().share_memory_(),
+    lambda x: x.share_memory_() + 0,
+    lambda x: safetensors.torch.load(safetensors.torch.save({"x": x.detach()}))["x"],
+    lambda x: x.unsqueeze_(0)[0],
+    lambda x: torch.tensor(x.tolist()),
+    lambda x: x.to(memory_format=torch.contiguous_format, copy=True),
+    lambda x: copy.deepcopy(x.detach()),
+    *map(without_gradient, (torch.from_dlpack, lambda x: torch.tensor(numpy.asarray(x)), copy.deepcopy)),
+    *(unpickled, ByAddress.apply),
+]
+
+
+@pytest.mark.parametrize("read", READS)
+def test_every_way_to_the_logits_memory_finds_their_values(llama, read):
+    model = perturb(load(llama))
+    expected = logits(model)
+    out = model.train()(input_ids=tokens(), labels=tokens(), output_hidden_states=True)
+    out.hidden_states[-1].detach().zero_()
+    close(read(out.logits).detach(), expected)
+    assert type(out.logits.detach()) is torch.Tensor
+
+
+def test_a_write_through_a_detached_alias_reaches_the_logits_and_native_code_gets_no_null_pointer(llama):
+    out = load(llama).train()(input_ids=tokens(), labels=tokens())
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(out.logits)
+    out.logits.detach().fill_(2)
+    assert out.logits.eq(2).all() and "2." in repr(out.logits)
+
+
+@pytest.mark.parametrize("name", ["tied", "soft-capped"])
+def test_hooks_and_casts_that_read_nothing_keep_the_saving(name, tmp_path):
+    model, stock = pair(CONFIGS[name], tmp_path)
+    model.lm_head.register_full_backward_hook(lambda *args: None)
+    with LargestLogits() as seen:
+        out = model(input_ids=tokens(), labels=tokens())
+        out.logits.register_hook(lambda grad: grad)
+        assert (out.logits.double().shape, out.logits.requires_grad) == ((2, 9, VOCAB), True)
+        out.loss.backward()
+    stock(input_ids=tokens(), labels=tokens()).loss.backward()
+    assert seen.rows == 5 and out.logits.is_pending
+    close(grads(model), grads(stock))

@@ -13,6 +13,8 @@ CASES = [
     ("llama", LORA),
     ("llama", PVeRAConfig(r=8)),
     ("gpt2", LORA),
+    ("llama", LoRAConfig(4, 8, use_dora=True)),
+    ("gpt2", LoRAConfig(4, 8, use_dora=True)),
     ("tied", LoRAConfig(4, modules_to_save=["lm_head", "norm"])),
     ("mixtral", LoRAConfig(2, target_mods=["experts", "q_proj"])),
 ]

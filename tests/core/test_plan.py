@@ -17,6 +17,7 @@ CONFIGS = ROOT / "examples/configs"
         ("gpt2", LoRAConfig(4, modules_to_save=["lm_head"], offload=True, offload_ratio=0.4), None),
         ("mixtral", LoRAConfig(2, target_mods=["experts"]), NF4),
         ("llama", PVeRAConfig(r=8), NF4),
+        ("llama", LoRAConfig(4, use_dora=True), NF4),
     ],
     indirect=["base"],
 )

@@ -51,7 +51,12 @@ def fresh(base, config=LORA):
 
 @kinds
 @pytest.mark.parametrize(
-    "config", [LoRAConfig(4, lora_dropout=0.1, modules_to_save=["lm_head"]), PVeRAConfig(r=8, kl_weight=0.1)]
+    "config",
+    [
+        LoRAConfig(4, lora_dropout=0.1, modules_to_save=["lm_head"]),
+        PVeRAConfig(r=8, kl_weight=0.1),
+        LoRAConfig(4, use_dora=True),
+    ],
 )
 def test_checkpoints_hold_no_base_and_resume_exactly(kind, config, tied, tmp_path, caplog):
     options = {"max_steps": 6, "save_strategy": "steps", "save_steps": 3, "gradient_checkpointing": True}

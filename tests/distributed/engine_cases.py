@@ -28,6 +28,7 @@ from tests.support import (
     perturb,
     tokens,
     training_arguments,
+    word_tokenizer,
 )
 
 LORA = LoRAConfig(4, 8)
@@ -317,11 +318,77 @@ def bf16_case(engine, folder, output):
     close(shard_bytes(model), before, 0)
 
 
+def edited_case(engine, folder, output):
+    """Under an engine the logits stay unmade, and a merge keeps the user's changes and none of the engine's."""
+    model, one = (build(folder, LORA, NF4, False, shards) for shards in (2, 1))
+    made = []
+    for edited in (model, one):
+        edited.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+        edited.model.layers[1].register_forward_hook(lambda module, args, states: 2 * states)
+    model.lm_head.register_forward_hook(lambda module, args, result: made.append(result))
+    ids = BATCHES[0]
+    close(mean_over_ranks(ENGINES[engine](model).step(ids.chunk(2)[dist.get_rank()])), Plain(one).step(ids))
+    assert [result.is_pending for result in made] == [True]
+    merged, clean = (optlinear.merge_and_dequantize_lora(live) for live in (model, one))
+    close(logits(merged), logits(one), 1e-4)
+    for (name, ours), theirs in zip(merged.named_modules(), clean.modules(), strict=True):
+        assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys()), name
+        assert not (ours._forward_pre_hooks or ours._state_dict_pre_hooks or ours._backward_hooks), name
+
+
+def accelerate_fsdp2_case(folder, output):
+    """accelerate must see that a head and an embedding with trained rows are still one parameter."""
+    import accelerate
+    from accelerate.utils.fsdp_utils import fsdp2_prepare_model
+
+    def make(shards):
+        torch.manual_seed(0)
+        repairs = {"tokenizer": word_tokenizer(), "new_tokens": ["<new>"]}
+        return perturb(load(folder / "tied", LoRAConfig(4, 8, shards), NF4, init=repairs)).train()
+
+    class OnCpu(accelerate.Accelerator):
+        """accelerate chooses FSDP2 only on an accelerator, so this makes that one choice for it."""
+
+        def _prepare_one(self, model, **options):
+            self.state.fsdp_plugin = plugin
+            return fsdp2_prepare_model(self, model) if options.get("first_pass") else model
+
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+    )
+    model, one = make(2), Plain(make(1))
+    running = Plain(OnCpu(cpu=True).prepare(model))
+    forget_trainer()
+    assert model.get_parameter("lm_head.weight") is model.get_parameter("model.embed_tokens.weight")
+    assert hasattr(model.get_parameter("lm_head.weight"), "device_mesh")
+    for ids in BATCHES[:2]:
+        ids = ids.index_fill(1, torch.tensor([4]), 96)
+        close(mean_over_ranks(running.step(ids.chunk(2)[dist.get_rank()])), one.step(ids))
+    close(adapter_state(model), adapter_state(one.model))
+
+
+def untested_version_case(folder, output):
+    """The check of an untested transformers runs on one rank alone, under the settings of a ZeRO-3 launch."""
+    import pytest
+    from transformers.integrations import deepspeed
+
+    from optlinear.integrations.transformers import self_check
+
+    deepspeed_module()
+    held = deepspeed.HfDeepSpeedConfig(zero_config(3))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(self_check, "is_tested", lambda: os.environ["RANK"] == "0")
+        patch.setattr(self_check, "_verdicts", {})
+        model = build(folder, LORA, NF4, None, 2)
+        assert list(self_check._verdicts.values()) == [""] * dist.get_rank()
+    assert deepspeed.deepspeed_config() is held.config
+    forget_trainer()
+    close(logits(model), logits(build(folder, LORA, NF4, None, 1)))
+
+
 def dpo_case(stage, folder, output):
     import datasets
     import trl
-
-    from tests.support import word_tokenizer
 
     deepspeed_module()
     arguments = training_arguments(
@@ -345,6 +412,7 @@ WHOLE = dataclasses.replace(
     LORA, modules_to_save=["embed_tokens", "lm_head"], offload=True, offload_ratio=0.5
 )
 EXPERTS = dataclasses.replace(LORA, target_mods=["experts", "q_proj"])
+DORA = dataclasses.replace(LORA, use_dora=True)
 CASES = {}
 for quant, checkpointing in itertools.product((None, NF4), (None, False)):
     label = f"{'nf4' if quant else 'dense'} {'plain' if checkpointing is None else 'checkpointed'}"
@@ -355,8 +423,12 @@ for engine in ("ddp", "fsdp2", "zero2", "zero3"):
         engine_case, engine, WHOLE, NF4, True, "llama"
     )
     CASES[f"{engine} experts"] = partial(engine_case, engine, EXPERTS, NF4, False, "mixtral")
+    CASES[f"{engine} dora"] = partial(engine_case, engine, DORA, NF4, False, "llama")
+    CASES[f"{engine} edited"] = partial(edited_case, engine)
     CASES[f"{engine} pvera"] = partial(pvera_case, engine)
 CASES |= {f"{engine} bf16": partial(bf16_case, engine) for engine in ("fsdp2", "zero2", "zero3")}
+CASES["accelerate fsdp2 tied rows"] = accelerate_fsdp2_case
+CASES["untested version"] = untested_version_case
 CASES["trainer stage3 ungathered"] = ungathered_case
 CASES |= {f"dpo stage{stage}": partial(dpo_case, stage) for stage in (2, 3)}
 

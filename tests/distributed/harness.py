@@ -42,6 +42,7 @@ def launch(script, folder, ranks=2, launcher="torchrun", select=""):
     """The failures by case name, with an empty text for each case that passed on all ranks."""
     if not (folder / "llama").exists():
         save_random(llama_config(attention_bias=True), folder / "llama")
+        save_random(llama_config(tie_word_embeddings=True), folder / "tied")
         save_random(mixtral_config(), folder / "mixtral")
     environment = child_environment(
         GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OPTLINEAR_TIMEOUT="60"

@@ -17,6 +17,7 @@ from tests.support import (
     LORA,
     NF4,
     close,
+    decoded_twin,
     enable_checkpointing,
     gpt2_config,
     gradients,
@@ -177,6 +178,27 @@ def merging_and_stock_peft_work_on_shards(folder, output):
         pickle.dumps(model)
 
 
+def dora_equals_pefts_and_gathers_no_more_than_lora(folder, output):
+    import peft
+
+    model, expected = pair(folder / "llama", use_dora=True)
+    close(trainable(model), trainable(expected))
+    optlinear.save_adapter(model, saved := output / str(dist.get_rank()))
+    stock = peft.PeftModel.from_pretrained(decoded_twin(expected, folder / "llama"), saved, is_trainable=True)
+    ids = tokens(2, 5 + dist.get_rank(), dist.get_rank())
+    close(list(gradients(model, ids).values()), list(gradients(stock, ids).values()), 1e-4)
+    close(logits(optlinear.merge_and_dequantize_lora(model)), logits(stock), 1e-4)
+    moved = []
+    for dora in (False, True):
+        model = pair(folder / "llama", None, use_dora=dora, lora_dropout=0.1)[0]
+        gradients(model)
+        moved.append(frozen_weights(model)[0].placement.gatherer.bytes_gathered)
+    assert moved[0] == moved[1]
+    unmerged = logits(model)
+    optlinear.merge_adapters(model)
+    close(logits(model), unmerged, 1e-4)
+
+
 def loftq_finds_the_same_start(folder, output):
     model, expected = (load(folder / "llama", LoRAConfig(4, 8, n, init="loftq"), NF4) for n in ("auto", 1))
     close(logits(model), logits(expected), 1e-3)
@@ -246,6 +268,7 @@ CASES = {
         fsdp2_saves_and_loads_every_element_of_uneven_shards,
         a_bitsandbytes_checkpoint_shards,
         merging_and_stock_peft_work_on_shards,
+        dora_equals_pefts_and_gathers_no_more_than_lora,
         loftq_finds_the_same_start,
         pvera_noise_differs_between_ranks_and_layers,
         a_load_that_fails_on_one_rank_raises_on_all,

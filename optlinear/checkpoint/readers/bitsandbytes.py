@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.readers.quantized import Quantized, Repacked, pack_checked, take
 from optlinear.checkpoint.readers.reader import Reader, method_of, register_reader, unsupported
-from optlinear.checkpoint.readers.rows import Quantized, Repacked, pack_checked, take
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError
 from optlinear.formats import Format, code_values

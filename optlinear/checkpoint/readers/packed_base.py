@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from optlinear.checkpoint.files import check_version
+from optlinear.checkpoint.readers.quantized import Quantized
 from optlinear.checkpoint.readers.reader import Reader, register_reader
-from optlinear.checkpoint.readers.rows import Quantized
 from optlinear.checkpoint.sources import Joined, Source
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.formats import Format

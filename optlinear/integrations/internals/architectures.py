@@ -3,12 +3,14 @@
 import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+_Marked = TypeVar("_Marked")
 
 _ROUTER_CLASS = re.compile(r"Router|Gating$|(Moe|MoE|TopK|Topk)Gate$")
 _TASKS = ("Classification", "QuestionAnswering", "MultipleChoice")
@@ -35,6 +37,12 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def set_conv1d_outputs(module: Any, count: int) -> None:
     module.nf = count
+
+
+def mark_initialized(item: _Marked) -> _Marked:
+    """Keep transformers' initialisation away from a tensor, or from every tensor of a class."""
+    item._is_hf_initialized = True  # type: ignore[attr-defined]
+    return item
 
 
 def tied_keys(model: nn.Module) -> dict[str, str]:

@@ -13,7 +13,7 @@ from optlinear.checkpoint.sources import Source, Staging
 from optlinear.config import Settings
 from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.formats import Format, dense_format
-from optlinear.integrations.internals.architectures import task_heads, tied_keys
+from optlinear.integrations.internals.architectures import mark_initialized, task_heads, tied_keys
 from optlinear.integrations.transformers.construction import take_values
 from optlinear.integrations.transformers.inspection import (
     check_finite,
@@ -130,7 +130,7 @@ class Pretrained(Origin):
         self.progress = tqdm(total=len(self.found), desc="Loading weights", disable=not is_first_rank())
         for key in self.found:
             if key in self.rows:
-                self.expected[key]._is_hf_initialized = True  # type: ignore[attr-defined]
+                mark_initialized(self.expected[key])
             else:
                 self._load_dense(key)
                 self.progress.update(1)

@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from optlinear.checkpoint.readers.rows import Quantized
+from optlinear.checkpoint.readers.quantized import Quantized
 from optlinear.checkpoint.sources import InMemory, NotLazyError, Source, Starts
 from optlinear.errors import CheckpointError
 from optlinear.layers.frozen_host import as_stored

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from optlinear.errors import UnsupportedError
+from optlinear.integrations.internals.architectures import mark_initialized
 from optlinear.integrations.transformers.construction import is_custom
 
 
@@ -30,8 +31,7 @@ def set_tensor(model: nn.Module, key: str, value: Tensor) -> None:
     module = model.get_submodule(path)
     if name in module._parameters:
         value = value if isinstance(value, nn.Parameter) else nn.Parameter(value, value.is_floating_point())
-    value._is_hf_initialized = True  # type: ignore[attr-defined]
-    setattr(module, name, value)
+    setattr(module, name, mark_initialized(value))
 
 
 @dataclass(frozen=True)
