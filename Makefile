@@ -1,12 +1,13 @@
 # Each target makes its own virtual environment on first use.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+OLDEST := 5.20.0
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 EXTRA_demo := examples
 EXTRA_test := test
 EXTRA_benchmarks := benchmarks
 
-.PHONY: demo test test-gpu lint benchmark check-packages
+.PHONY: demo test test-oldest test-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -14,6 +15,16 @@ demo: .venv-demo/installed
 
 test: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5
+
+# The tests that meet transformers, on the oldest version that is supported.
+test-oldest: .venv-test/transformers-$(OLDEST)
+	export PYTHONPATH=$(CURDIR)/$< OMP_NUM_THREADS=1 && \
+	.venv-test/bin/python -c "import transformers; assert transformers.__version__ == '$(OLDEST)'" && \
+	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/core tests/tokens tests/faults/test_files.py \
+		tests/test_architectures.py tests/test_examples.py
+
+.venv-test/transformers-$(OLDEST): | .venv-test/installed
+	.venv-test/bin/python -m pip install -q --no-deps --target $@ transformers==$(OLDEST)
 
 test-gpu: .venv-test/installed
 	.venv-test/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device was found.')"

@@ -26,7 +26,8 @@ def load_and_generate(contender, path, device):
     def generate(count):
         return seconds(lambda: model.generate(input_ids=prompt, min_new_tokens=count, max_new_tokens=count))
 
-    generate(2)
+    # A GPU prepares its kernels anew for each length of the cache.
+    generate(2 if device == "cpu" else NEW_TOKENS)
     return result | {GENERATE: [NEW_TOKENS / generate(NEW_TOKENS)]}
 
 
@@ -35,10 +36,11 @@ def train(contender, path, device):
     growth = Growth(device)
     model = contenders.load(contender, path, device, contenders.training_dtype(device))
     short, long = (contenders.stepper(model, tokens, device) for tokens in (128, 512))
-    short()
-    result = {"Step, 128 tokens, s": [seconds(short), seconds(short)]}
+    # A GPU's steps are short and uneven, and its first few at each length prepare kernels.
+    warm_short, warm_long, timed = (1, 0, 2) if device == "cpu" else (3, 3, 10)
+    result = {"Step, 128 tokens, s": [seconds(short) for _ in range(warm_short + timed)][-timed:]}
     del short
-    result["Step, 512 tokens, s"] = [seconds(long), seconds(long)]
+    result["Step, 512 tokens, s"] = [seconds(long) for _ in range(warm_long + timed)][-timed:]
     return result | {"Peak growth, loading and training at 512 tokens, MB": [growth.peak_mb()]}
 
 

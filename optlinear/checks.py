@@ -9,7 +9,7 @@ from typing import Any
 from optlinear.errors import ConfigError
 
 
-def check_int(name: str, value: Any, low: int, high: float = math.inf) -> int:
+def check_int(name: str, value: object, low: int, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         bound = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ConfigError(f"{name}={value!r}, but it must be an integer {bound}.")
@@ -23,7 +23,7 @@ def check_number(name: str, value: Any, low: float = -math.inf, high: float = ma
         raise ConfigError(f"{name}={value!r}, but it must be a finite number{bound}.")
 
 
-def check_names(name: str, value: Any) -> tuple[str, ...]:
+def check_names(name: str, value: object) -> tuple[str, ...]:
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
     if names is None or not all(isinstance(entry, str) and entry for entry in names):
         raise ConfigError(f"{name}={value!r}, but it must be a list of non-empty strings.")
@@ -37,7 +37,7 @@ def check_regex(name: str, value: Any) -> None:
         raise ConfigError(f"{name}={value!r} is not a valid regular expression: {error}.") from None
 
 
-def check_sharding(value: Any) -> None:
+def check_sharding(value: object) -> None:
     if value != "auto" and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):
         raise ConfigError(f"base_weight_sharding={value!r}, but it must be a positive integer or 'auto'.")
 

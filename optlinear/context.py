@@ -30,7 +30,9 @@ from optlinear.weight import ranks
 from optlinear.weight.placement import default_device
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+    from optlinear.layers.record import AnyTokenizer
 
 _born_in: "weakref.WeakKeyDictionary[OptimizedLinear, Init]" = weakref.WeakKeyDictionary()
 
@@ -57,7 +59,7 @@ class Init:
         lora_config: object = None,
         quant_config: object = None,
         *,
-        tokenizer: "PreTrainedTokenizerBase | ProcessorMixin | None" = None,
+        tokenizer: "AnyTokenizer | None" = None,
         new_tokens: Iterable[str] = (),
         train_dataset: object = None,
         skip_modules: Iterable[str] = (),

@@ -130,7 +130,7 @@ def load_adapter(model: nn.Module, path: PathLike, name: str = "default") -> Non
         require_unmerged(model, f"replace {name!r}")
     stored = StoredAdapter(path)
     _require_original_base(model, stored.config)
-    formats = {site.key: site.host.base.format.spec for site in find_sites(model) if site.host is not None}
+    formats = {site.key: site.base.format.spec for site in find_sites(model) if site.host is not None}
     built = stored.build(model, formats)
     _check_fits(model, built)
     selected = selected_names(model)
@@ -163,8 +163,8 @@ def _check_fits(model: nn.Module, built: BuiltAdapter) -> None:
 
 def _fill_in_place(model: nn.Module, name: str, built: BuiltAdapter) -> bool:
     modules = plain_modules(model)
-    new = {site.host: built.linear[site.name] for site in built.targets}
-    new |= {modules[path]: adapter for path, adapter in built.overlays.items()}  # type: ignore[misc]
+    new: dict[nn.Module, nn.Module] = {site.frozen_host: built.linear[site.name] for site in built.targets}
+    new |= {modules[path]: adapter for path, adapter in built.overlays.items()}
     old = {host: host.adapters[name] for _, host in hosts(model) if name in host.adapters}
 
     def form(adapter: nn.Module) -> tuple[type, dict[str, torch.Size]]:
@@ -253,7 +253,7 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
             merge_adapters(model, merged)
 
 
-def reference_model(model: nn.Module) -> Any:
+def reference_model(model: nn.Module) -> nn.Module:
     """The base with no adapters, in eval mode, sharing its tensors with `model`: TRL's `ref_model`."""
     model = _prepare(model, "default")
     if not frozen_weights(model):

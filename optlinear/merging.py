@@ -63,7 +63,7 @@ def _unpack(model: nn.Module, twins: dict[nn.Module, Any]) -> None:
     """Give the twins dense weights. Linear layers keep their class, and `[out, in]`, for PEFT's own merge."""
     experts: dict[nn.Module, dict[str, nn.Parameter]] = {}
     for site in packed_sites(model):
-        matrix = merge_into(site.host.base.dense(), site.host.active_adapters())
+        matrix = merge_into(site.base.dense(), site.frozen_host.active_adapters())
         if site.is_experts:
             weight = nn.Parameter(as_stored(matrix, site.stored_shape, site.transposed))
             experts.setdefault(site.module, {})[site.parameter] = weight

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import nn
@@ -25,6 +25,13 @@ from optlinear.sizes import format_size, format_table, parse_size
 from optlinear.training.loss import chunk_rows
 from optlinear.weight.frozen import CHUNK_ELEMENTS
 from optlinear.weight.placement import rows_per_shard, shard_count
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+    from optlinear.checkpoint.files import PathLike
+
+    ModelSource: TypeAlias = PreTrainedModel | PreTrainedConfig | PathLike
 
 # The share of a device's memory that is not lost to the runtime and to fragmentation.
 USABLE = 0.9
@@ -110,7 +117,7 @@ class Planner:
 
     def __init__(
         self,
-        model_or_config: Any,
+        model_or_config: "ModelSource",
         settings: Settings,
         world_size: int = 1,
         *,
@@ -132,7 +139,7 @@ class Planner:
         config = read_config(model_or_config, trust_remote_code)
         self.reader = take_reader(config)
         live = isinstance(model_or_config, nn.Module)
-        self.dtype = dtype or (model_or_config.dtype if live else config.dtype) or torch.bfloat16
+        self.dtype = dtype or getattr(model_or_config if live else config, "dtype", None) or torch.bfloat16
         self.model = skeleton(
             config, self.dtype, type(model_or_config).__name__ if live else None, trust_remote_code
         )
@@ -240,7 +247,7 @@ class Planner:
 
 
 def plan(
-    model_or_config: Any,
+    model_or_config: "ModelSource",
     lora_config: object = None,
     quant_config: object = None,
     world_size: int = 1,

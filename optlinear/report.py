@@ -111,8 +111,8 @@ def report(model: nn.Module) -> Report:
         if site.host is None
         else Layer(
             site.name,
-            site.host.base.format.name,
-            tuple(site.host.adapters),
+            site.base.format.name,
+            tuple(site.adapters),
             state.unadapted.get(site.name, ""),
         )
         for site in find_sites(model)

@@ -84,7 +84,7 @@ def own_private_names():
 
 @cache
 def their_classes():
-    """The names of the classes that the other libraries define, less those that optlinear or torch has too."""
+    """The names of the other libraries' classes, less those that optlinear or torch has too."""
     files = [
         file
         for name in LIBRARIES

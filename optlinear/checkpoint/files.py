@@ -1,5 +1,6 @@
 """Opening weight and JSON files that may come from strangers: no code runs, and sizes are limited."""
 
+import io
 import json
 import os
 import re
@@ -44,7 +45,7 @@ def _no_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _too_deep(value: Any) -> bool:
+def _too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
         nested = [item for item in level if isinstance(item, dict | list)]
@@ -98,7 +99,7 @@ def _as_meant(key: str, value: Any) -> Any:
     return int(value) if is_count else value
 
 
-def write_json(path: PathLike, value: Any) -> None:
+def write_json(path: PathLike, value: object) -> None:
     Path(path).write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -138,7 +139,7 @@ class WeightFiles:
     def __init__(self, paths: Iterable[PathLike]) -> None:
         self.sources: dict[str, Source] = {}
         self.metadata: dict[str, str] = {}
-        self._file: Any = None
+        self._file: io.FileIO | None = None
         for path in map(str, paths):
             found = self._safetensors(path) if path.endswith(".safetensors") else self._pickled(path)
             if twice := sorted(found.keys() & self.sources.keys()):
@@ -153,10 +154,10 @@ class WeightFiles:
             self._file.close()
         self._file = None
 
-    def _open(self, path: str) -> Any:
+    def _open(self, path: str) -> io.FileIO:
         if self._file is None or self._file.name != path:
             self.__exit__()
-            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+            self._file = io.FileIO(path)
         return self._file
 
     def _safetensors(self, path: str) -> dict[str, Source]:

@@ -4,6 +4,7 @@ Stacking, joining, chunking and transposing a `Source` with torch's own function
 so transformers' checkpoint conversions run on them without reading a byte.
 """
 
+import io
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -135,7 +136,9 @@ class InMemory(Source):
 class InFile(Source):
     """A contiguous tensor at `offset` of the file that `open_file` returns."""
 
-    def __init__(self, open_file: Callable[[], Any], offset: int, shape: Sequence[int], dtype: torch.dtype):
+    def __init__(
+        self, open_file: Callable[[], io.FileIO], offset: int, shape: Sequence[int], dtype: torch.dtype
+    ):
         self.open_file, self.offset, self.shape, self.dtype = open_file, offset, torch.Size(shape), dtype
 
     def read_into(self, out: Tensor, starts: Starts) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from optlinear.integrations import bookkeeping
 from optlinear.integrations.patching import Function, Patch, SharedPatches
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.loading.scope import current_block, suspended
@@ -35,13 +36,15 @@ def _plain_layers(original: Function) -> Function:
 
 
 def _patches() -> list[Patch]:
-    # These take seconds to import, so `import optlinear` leaves them alone.
-    from optlinear.integrations.transformers import methods, seams, version  # noqa: F401, I001
+    # These take seconds to import, so `import optlinear` leaves them alone. The first refuses a version
+    # of transformers on which the others might not import.
+    from optlinear.integrations.transformers import seams, version  # noqa: I001
     from peft import PeftModel
     from peft.tuners.tuners_utils import BaseTuner
     from transformers import PreTrainedModel
 
     version.check_names()
+    bookkeeping.known_patches()
     return [
         Patch(nn.Linear, "__init__", "", _waiting_linear),
         Patch(PreTrainedModel, "_get_resized_lm_head", "", _plain_layers),

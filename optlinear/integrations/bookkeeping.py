@@ -40,15 +40,25 @@ def _on_registered(original: Function) -> Function:
 
 
 @cache
-def install() -> None:
+def known_patches() -> list[Patch]:
+    """Import and check each target. One that has changed gets a warning: most models never need it."""
+    found = []
     for owner, name, parameters in _BOOKKEEPERS + _DISTRIBUTED * torch.distributed.is_available():
         try:
-            install_for_good(Patch(resolve_name(owner), name, parameters, _on_registered))
+            patch = Patch(resolve_name(owner), name, parameters, _on_registered)
+            patch.replacement()
+            found.append(patch)
         except (AttributeError, ImportError, UnsupportedError):
             warn(
                 f"{owner}.{name} is not as optlinear knows it, so with modules_to_save or trained token rows "
                 "it may take an adapter's weight for the model's. Upgrade optlinear."
             )
+    return found
+
+
+def install() -> None:
+    for patch in known_patches():
+        install_for_good(patch)
 
 
 def _reinstall() -> "Installed":

@@ -1,12 +1,15 @@
 """The one record that optlinear keeps on modules that are not of its own classes."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+    # A tokenizer, or a processor that has one.
+    AnyTokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 _ATTRIBUTE = "_optlinear"
 
@@ -28,7 +31,7 @@ class ModelState:
     task_heads: tuple[str, ...] = ()
     token_ids: tuple[int, ...] = ()
     token_changes: list[str] | None = None
-    tokenizer: "PreTrainedTokenizerBase | ProcessorMixin | None" = None
+    tokenizer: "AnyTokenizer | None" = None
     revision: str | None = None
 
 
@@ -86,9 +89,7 @@ def find_state(model: nn.Module) -> ModelState | None:
     return next((state for module in model.modules() if (state := state_of(module)) is not None), None)
 
 
-def note_tokens(
-    model: nn.Module | None, tokenizer: "PreTrainedTokenizerBase | ProcessorMixin", changes: list[str]
-) -> None:
+def note_tokens(model: nn.Module | None, tokenizer: "AnyTokenizer", changes: list[str]) -> None:
     """Record token repairs for `report`, and the tokenizer for `save_adapter`."""
     state = None if model is None else find_state(model)
     if state is not None:

@@ -1,11 +1,13 @@
 """The places in a model where a matrix can be frozen and adapted, whether or not it has been yet."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from optlinear.adapters.method import Adapter
 from optlinear.integrations.internals.architectures import is_conv1d
 from optlinear.integrations.internals.engines import full_shape
 from optlinear.integrations.internals.expert_forwards import expert_layout
@@ -58,11 +60,30 @@ class Site:
         return experts * out_features, in_features
 
     @property
-    def host(self) -> Any:
+    def host(self) -> FrozenHost | None:
         """The module that holds the frozen weight, or None if this site is dense."""
         if isinstance(self.module, FusedExperts):
             return self.module.projections._modules.get(self.parameter)
         return self.module if isinstance(self.module, FrozenHost) and self.module.base is not None else None
+
+    @property
+    def frozen_host(self) -> FrozenHost:
+        """`host`, for a site that is known to be frozen."""
+        host = self.host
+        assert host is not None
+        return host
+
+    @property
+    def base(self) -> FrozenWeight:
+        """The packed weight of a frozen site."""
+        base = self.frozen_host.base
+        assert base is not None
+        return base
+
+    @property
+    def adapters(self) -> Mapping[str, Adapter]:
+        host = self.host
+        return {} if host is None else cast(Mapping[str, Adapter], host.adapters)
 
     def install(self, base: FrozenWeight) -> None:
         """Replace the dense parameter with `base`."""
@@ -73,7 +94,8 @@ class Site:
         host.hold(base, self.stored_shape, self.transposed)
 
 
-def _frozen_site(path: str, module: nn.Module, parameter: str, host: Any) -> Site:
+def _frozen_site(path: str, module: nn.Module, parameter: str, host: FrozenHost) -> Site:
+    assert host.base is not None
     return Site(path, module, parameter, host.stored_shape, host.transposed, host.base.dtype)
 
 

@@ -47,7 +47,7 @@ def create_adapter(
 ) -> None:
     state = state_of(model) or ModelState()
     copied, modules = copied_modules(model, config, state.task_heads), plain_modules(model)
-    targets = [Target(site.name, site.shape, site.host.base, seed, starts.get(site.name)) for site in sites]
+    targets = [Target(site.name, site.shape, site.base, seed, starts.get(site.name)) for site in sites]
     for site, adapter in zip(sites, method_for(config).create(config, targets), strict=True):
         attach(site, name, adapter)
     for path, group in copied.items():
@@ -58,7 +58,7 @@ def create_adapter(
 
 
 def attach(site: Site, name: str, adapter: Adapter) -> None:
-    site.host.adapters[name] = adapter.to(site.host.base.device).train(site.host.training)
+    site.frozen_host.adapters[name] = adapter.to(site.base.device).train(site.frozen_host.training)
 
 
 def activate(model: nn.Module, names: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,11 +19,20 @@ from optlinear.tokens.survey import Survey
 from optlinear.tokens.trainable import describe_training, train_rows
 from optlinear.tokens.untrained import surveys, untrained_in
 
+if TYPE_CHECKING:
+    from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
+
+    from optlinear.layers.record import AnyTokenizer
+
 METHODS = ("mean", "interpolation")
 
 
 def add_new_tokens(
-    model: Any, tokenizer: Any, new_tokens: Iterable[Any], method: str = "mean", interpolation: float = 0.5
+    model: "PreTrainedModel",
+    tokenizer: "AnyTokenizer",
+    new_tokens: Iterable["str | AddedToken"],
+    method: str = "mean",
+    interpolation: float = 0.5,
 ) -> list[int]:
     """Add tokens (strings or `AddedToken`s) and give each a trainable row in the embedding and head.
 
@@ -48,12 +57,14 @@ def add_new_tokens(
 class Addition:
     """A checked plan: the tokens to add, the id of each token that needs a row, and those to skip."""
 
-    tokens: list[Any]
+    tokens: list["str | AddedToken"]
     ids: dict[str, int]
     skipped: list[str]
     surveys: list[Survey]
 
-    def apply(self, tables: TokenTables, tokenizer: Any, share: float = 0.0) -> list[str]:
+    def apply(
+        self, tables: TokenTables, tokenizer: "PreTrainedTokenizerBase", share: float = 0.0
+    ) -> list[str]:
         """Carry it out, with `share` as the weight of the pieces. Returns a sentence for each change."""
         if self.skipped:
             logger.warning("Skipped new tokens that are known or repeated: %s.", listed(self.skipped))
@@ -69,7 +80,7 @@ class Addition:
         training = describe_training(tables, train_rows(tables, ids))
         return [f"Added {listed(self.ids)}, {place}{training}."]
 
-    def _rows(self, survey: Survey, tokenizer: Any, share: float) -> torch.Tensor:
+    def _rows(self, survey: Survey, tokenizer: "PreTrainedTokenizerBase", share: float) -> torch.Tensor:
         rows = survey.mean.repeat(len(self.ids), 1)
         for row, (text, own) in zip(rows, self.ids.items(), strict=True) if share else ():
             pieces = tokenizer.encode(text, add_special_tokens=False)
@@ -79,7 +90,9 @@ class Addition:
         return rows
 
 
-def plan_addition(tables: TokenTables, tokenizer: Any, new_tokens: Iterable[Any]) -> Addition:
+def plan_addition(
+    tables: TokenTables, tokenizer: "PreTrainedTokenizerBase", new_tokens: Iterable["str | AddedToken"]
+) -> Addition:
     """Check everything that could stop the addition, and change nothing."""
     tokens = _checked(new_tokens)
     if not tokens:
@@ -106,7 +119,7 @@ def plan_addition(tables: TokenTables, tokenizer: Any, new_tokens: Iterable[Any]
     return Addition(unknown, ids, skipped, found)
 
 
-def _checked(new_tokens: Any) -> list[Any]:
+def _checked(new_tokens: object) -> list["str | AddedToken"]:
     if isinstance(new_tokens, str | bytes | Set | Mapping) or not isinstance(new_tokens, Iterable):
         raise ConfigError(
             f"new_tokens is a {type(new_tokens).__name__}, but must be a list, whose order gives the ids. "
@@ -124,7 +137,7 @@ def _checked(new_tokens: Any) -> list[Any]:
     return tokens
 
 
-def _trial(tokenizer: Any, tokens: list[Any]) -> dict[str, int]:
+def _trial(tokenizer: "PreTrainedTokenizerBase", tokens: list["str | AddedToken"]) -> dict[str, int]:
     """The vocabulary as it will be. The tokenizer picks the ids, and adding cannot be undone."""
     trial, taken = copy.deepcopy(tokenizer), set(tokenizer.get_vocab().values())
     trial.add_tokens(copy.deepcopy(tokens))

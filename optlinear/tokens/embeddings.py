@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,9 @@ from optlinear.integrations.internals.engines import (
 from optlinear.integrations.internals.stock_peft import inside_wrappers
 from optlinear.layers.overlays import base_weight, copies
 from optlinear.layers.record import Record, find_record, record_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Table:
 class TokenTables:
     """The embedding and head of a plain, PEFT or optlinear model. `head` is None if it has none."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "PreTrainedModel") -> None:
         self.model = model = unwrap(model) if isinstance(model, nn.Module) else model
         try:
             embedding = model.get_input_embeddings()

@@ -1,7 +1,7 @@
 """Choosing a pad token that hides nothing from the loss."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -23,6 +23,11 @@ from optlinear.tokens.survey import EPS
 from optlinear.tokens.untrained import surveys, untrained_in
 from optlinear.tokens.usage import measure_usage
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from optlinear.layers.record import AnyTokenizer
+
 RESERVED = ("<|finetune_right_pad_id|>", "<pad>", "<|vision_pad|>")
 FAMILIES = ("<|reserved", "<|placeholder", "[control", "|<EXTRA_TOKENS_", "<SPECIAL_", "<unused")
 MEDIA_PADS = ("<|image_pad|>", "<|video_pad|>")
@@ -31,7 +36,9 @@ NEW_PAD = "<|PAD_TOKEN|>"
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 
 
-def patch_tokenizer(model: Any, tokenizer: Any, train_dataset: Any = None) -> tuple[Any, Any]:
+def patch_tokenizer(
+    model: "PreTrainedModel | None", tokenizer: "AnyTokenizer", train_dataset: object = None
+) -> tuple["PreTrainedModel | None", "AnyTokenizer"]:
     """Give the tokenizer a pad that is no eos, and make the model's configs agree. Returns both.
 
     A valid pad is kept. A new one is never a token that the chat template or `train_dataset` uses.
@@ -45,7 +52,7 @@ def patch_tokenizer(model: Any, tokenizer: Any, train_dataset: Any = None) -> tu
     return model, tokenizer
 
 
-def choose_pad(tables: TokenTables | None, processor: Any, used: set[int]) -> str:
+def choose_pad(tables: TokenTables | None, processor: "AnyTokenizer", used: set[int]) -> str:
     """The token to pad with. Changes nothing."""
     tokenizer, model = text_tokenizer(processor), None if tables is None else tables.model
     if tables is not None:
@@ -67,7 +74,7 @@ def choose_pad(tables: TokenTables | None, processor: Any, used: set[int]) -> st
     return token
 
 
-def set_pad(tables: TokenTables | None, tokenizer: Any, token: str) -> list[str]:
+def set_pad(tables: TokenTables | None, tokenizer: "PreTrainedTokenizerBase", token: str) -> list[str]:
     """Make `token` the pad everywhere. Returns a sentence for each change."""
     changes = []
     known = tokenizer.get_vocab().get(token)
@@ -86,7 +93,9 @@ def set_pad(tables: TokenTables | None, tokenizer: Any, token: str) -> list[str]
     return changes + _set_max_length(tables.model) + _guard_zero_pad(tables, tokenizer.pad_token_id)
 
 
-def _candidates(tables: TokenTables | None, processor: Any, vocabulary: dict[str, int]) -> Iterator[str]:
+def _candidates(
+    tables: TokenTables | None, processor: "AnyTokenizer", vocabulary: dict[str, int]
+) -> Iterator[str]:
     """In order of preference. Within a group the last id comes first: people take the first for their own."""
     tokenizer = text_tokenizer(processor)
     yield from RESERVED
@@ -104,7 +113,7 @@ def _candidates(tables: TokenTables | None, processor: Any, vocabulary: dict[str
         yield str(tokenizer.unk_token)
 
 
-def _takes_images(model: Any, processor: Any) -> bool:
+def _takes_images(model: "PreTrainedModel", processor: "AnyTokenizer") -> bool:
     settings = [processor, *nested_configs(getattr(model, "config", None))]
     names = [name for holder in settings for name, value in vars(holder).items() if value is not None]
     return any(name.startswith(("vision_config", "visual", "image_", "video_")) for name in names)
@@ -125,7 +134,7 @@ def _align_configs(tables: TokenTables, pad: int) -> bool:
     return changed
 
 
-def _set_max_length(model: Any) -> list[str]:
+def _set_max_length(model: "PreTrainedModel") -> list[str]:
     configs = [config.get_text_config() for config in text_configs(model)[:1]]
     lengths = [getattr(config, name, None) for config in configs for name in _CONTEXT_FIELDS]
     length = next((value for value in lengths if isinstance(value, int) and value > 0), None)

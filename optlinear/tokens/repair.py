@@ -1,7 +1,7 @@
 """All token repairs together, as `Init` runs them."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from optlinear.layers.record import note_tokens
 from optlinear.tokens.added import plan_addition
@@ -11,9 +11,17 @@ from optlinear.tokens.settings import text_tokenizer
 from optlinear.tokens.untrained import needed_ids, reset_untrained, rows_needed
 from optlinear.tokens.usage import measure_usage
 
+if TYPE_CHECKING:
+    from transformers import AddedToken, PreTrainedModel
+
+    from optlinear.layers.record import AnyTokenizer
+
 
 def repair_tokens(
-    model: Any, tokenizer: Any, new_tokens: Iterable[Any] = (), train_dataset: Any = None
+    model: "PreTrainedModel",
+    tokenizer: "AnyTokenizer",
+    new_tokens: Iterable["str | AddedToken"] = (),
+    train_dataset: object = None,
 ) -> None:
     """Add `new_tokens`, settle the pad, and reset the untrained tokens that are in use.
 

@@ -1,6 +1,6 @@
 """Growing the embedding and head in place."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,13 @@ from optlinear.tokens.embeddings import Table, TokenTables
 from optlinear.tokens.settings import nested_configs, text_configs
 from optlinear.tokens.survey import mean_of_rows
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 MAX_NEW_TOKENS = 100_000
 
 
-def resize_tables(model: Any, size: int) -> None:
+def resize_tables(model: "PreTrainedModel", size: int) -> None:
     """Grow the embedding and head until both have `size` rows. Larger tables are left as they are.
 
     New rows are the mean of the old ones, and new bias entries the mean bias. Modules, ties and
@@ -89,7 +92,7 @@ def _per_layer_table(tables: TokenTables) -> list[Table]:
     return []
 
 
-def _bump(holder: Any, name: str, extra: int) -> None:
+def _bump(holder: object, name: str, extra: int) -> None:
     if hasattr(holder, name):
         setattr(holder, name, getattr(holder, name) + extra)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,8 +17,13 @@ from optlinear.tokens.survey import EPS, Survey
 from optlinear.tokens.trainable import describe_training, train_rows
 from optlinear.tokens.usage import Usage, measure_usage
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-def find_untrained_tokens(model: Any, tokenizer: Any, eps: float = EPS) -> list[int]:
+    from optlinear.layers.record import AnyTokenizer
+
+
+def find_untrained_tokens(model: "PreTrainedModel", tokenizer: "AnyTokenizer", eps: float = EPS) -> list[int]:
     """The sorted ids of the tokens that are untrained in the input embedding or in the head.
 
     A row is untrained if its absolute maximum is at most `eps`, or if it belongs to an added or special
@@ -28,7 +33,7 @@ def find_untrained_tokens(model: Any, tokenizer: Any, eps: float = EPS) -> list[
     return sorted(set().union(*(untrained_in(s, tables, tokenizer) for s in surveys(tables, eps))))
 
 
-def mean_of_trained_tokens(model: Any, eps: float = EPS) -> tuple[Tensor, Tensor | None]:
+def mean_of_trained_tokens(model: "PreTrainedModel", eps: float = EPS) -> tuple[Tensor, Tensor | None]:
     """The fp32 means of the trained rows of the input embedding and of the head (None without one).
 
     Rows that are zero, or almost parallel to three others, are left out.
@@ -39,9 +44,9 @@ def mean_of_trained_tokens(model: Any, eps: float = EPS) -> tuple[Tensor, Tensor
 
 
 def fix_untrained_tokens(
-    model: Any,
-    tokenizer: Any,
-    train_dataset: Any = None,
+    model: "PreTrainedModel",
+    tokenizer: "AnyTokenizer",
+    train_dataset: object = None,
     ignored_tokenizer_names: Iterable[str] = (),
     eps: float = EPS,
     scale_by_frequency: bool = False,
@@ -71,7 +76,11 @@ def fix_untrained_tokens(
 
 
 def reset_untrained(
-    tables: TokenTables, tokenizer: Any, usage: Usage, eps: float = EPS, scale_by_frequency: bool = False
+    tables: TokenTables,
+    tokenizer: "PreTrainedTokenizerBase",
+    usage: Usage,
+    eps: float = EPS,
+    scale_by_frequency: bool = False,
 ) -> tuple[list[int], list[str]]:
     """The work of `fix_untrained_tokens`: its ids, and a sentence for each change."""
     needed = needed_ids(tables, tokenizer, usage)
@@ -105,7 +114,7 @@ def reset_untrained(
     return (waiting if grew and not reset else reset), changes
 
 
-def needed_ids(tables: TokenTables, tokenizer: Any, usage: Usage) -> set[int]:
+def needed_ids(tables: TokenTables, tokenizer: "PreTrainedTokenizerBase", usage: Usage) -> set[int]:
     """The tokens that must be learned. Of those with a role, only an eos or one in the template is."""
     strangers = sorted(i for i in usage.data if not 0 <= i < max(len(tokenizer), tables.embedding.size))
     if strangers:
@@ -130,7 +139,7 @@ def surveys(tables: TokenTables, eps: float = EPS) -> list[Survey]:
     return [Survey(table, eps) for table in tables.distinct]
 
 
-def untrained_in(survey: Survey, tables: TokenTables, tokenizer: Any) -> set[int]:
+def untrained_in(survey: Survey, tables: TokenTables, tokenizer: "PreTrainedTokenizerBase") -> set[int]:
     return survey.untrained(added_ids(tokenizer) - tables.written, len(tokenizer))
 
 

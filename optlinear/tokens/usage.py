@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import IterableDataset
@@ -14,6 +14,11 @@ from optlinear.errors import ConfigError
 from optlinear.log import logger
 from optlinear.tokens.settings import ROLES, text_tokenizer
 from optlinear.weight import ranks
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from optlinear.layers.record import AnyTokenizer
 
 STREAM_ROWS = 10_000
 
@@ -36,7 +41,7 @@ class Usage:
         return self.template | set(self.data)
 
 
-def measure_usage(tokenizer: Any, dataset: Any = None) -> Usage:
+def measure_usage(tokenizer: "AnyTokenizer", dataset: object = None) -> Usage:
     """Scan the template and the data. With a data set, every rank must call this."""
     templates = _templates(tokenizer)
     tokenizer = text_tokenizer(tokenizer)
@@ -51,7 +56,7 @@ def measure_usage(tokenizer: Any, dataset: Any = None) -> Usage:
     return usage
 
 
-def _templates(tokenizer: Any) -> list[str]:
+def _templates(tokenizer: "AnyTokenizer") -> list[str]:
     """The chat templates, the default first. A processor's own come before its tokenizer's."""
     found = getattr(tokenizer, "chat_template", None) or text_tokenizer(tokenizer).chat_template
     if isinstance(found, Mapping):
@@ -59,7 +64,7 @@ def _templates(tokenizer: Any) -> list[str]:
     return [found] if found else []
 
 
-def _template_ids(tokenizer: Any, template: str) -> set[int]:
+def _template_ids(tokenizer: "PreTrainedTokenizerBase", template: str) -> set[int]:
     """Tokens that the template's source names, and those in sample conversations that it renders."""
     source = re.sub(r"\{#.*?#\}", "", template, flags=re.DOTALL)
     ids = {i for i, token in tokenizer.added_tokens_decoder.items() if token.content in source}
@@ -77,7 +82,9 @@ def _template_ids(tokenizer: Any, template: str) -> set[int]:
     return ids - {None}
 
 
-def _render(tokenizer: Any, template: str, messages: list[Any], **options: Any) -> str | None:
+def _render(
+    tokenizer: "PreTrainedTokenizerBase", template: str, messages: list[Any], **options: Any
+) -> str | None:
     """None if the template refuses this conversation: many allow only some roles, in some orders."""
     from jinja2 import TemplateError, TemplateSyntaxError
 
@@ -91,7 +98,7 @@ def _render(tokenizer: Any, template: str, messages: list[Any], **options: Any) 
         return None
 
 
-def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def _encode(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
 
@@ -116,7 +123,7 @@ def _rows(dataset: Any, notes: list[str]) -> Iterator[Any]:
         notes.append(f"Only the first {STREAM_ROWS:,} rows of the stream were scanned for tokens.")
 
 
-def _count(rows: Iterator[Any], tokenizer: Any, template: str | None) -> Counter[int]:
+def _count(rows: Iterator[Any], tokenizer: "PreTrainedTokenizerBase", template: str | None) -> Counter[int]:
     counts: Counter[int] = Counter()
     texts: list[str] = []
     for number, row in enumerate(rows):
@@ -171,7 +178,7 @@ def _integers(value: Any) -> list[int] | None:
     return None if array.numel() and array.is_floating_point() else array.flatten().long().tolist()
 
 
-def _texts(value: Any, tokenizer: Any, template: str | None) -> Iterator[str]:
+def _texts(value: Any, tokenizer: "PreTrainedTokenizerBase", template: str | None) -> Iterator[str]:
     """Every string in a row. Conversations go through the template, where it accepts them."""
     if isinstance(value, str):
         yield value

@@ -32,7 +32,7 @@ def _before_block(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] |
     return None
 
 
-def _after_input_layer(module: nn.Module, args: Any, output: Any) -> Any:
+def _after_input_layer(module: nn.Module, args: object, output: Tensor) -> Tensor | None:
     return _tracked((output,))[0] if _is_recording(module) else None
 
 

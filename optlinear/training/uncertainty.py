@@ -52,7 +52,7 @@ def sampling(model: nn.Module, layers: Iterable[str] | str | None = None) -> Ite
 @torch.no_grad()
 def predict_with_uncertainty(
     model: nn.Module,
-    inputs: Any,
+    inputs: Tensor | Mapping[str, Any],
     samples: int = 16,
     *,
     confidence: float = 0.95,

@@ -3,7 +3,7 @@
 import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -26,8 +26,8 @@ def in_backward() -> bool:
 class _Fetch:
     identity: tuple[int, int]
     packed: Tensor
-    work: Any
-    stream: Any
+    work: "dist.Work | None"
+    stream: torch.cuda.Stream | None
 
     def wait(self) -> Tensor:
         if self.work is not None:
@@ -44,17 +44,19 @@ class Gatherer:
     request, so their histories, and with them the collectives that they start, are always the same.
     """
 
-    def __init__(self, data_group: Any = None, control_group: Any = None) -> None:
+    def __init__(
+        self, data_group: "dist.ProcessGroup | None" = None, control_group: "dist.ProcessGroup | None" = None
+    ) -> None:
         self.data_group, self.control_group = data_group, control_group
         self.capacity = 0
         self.bytes_gathered = 0
         self.prefetched = 0
         self._names: dict[int, str] = {}
         self._buffers: list[Tensor] = []
-        self._stream: Any = None
+        self._stream: torch.cuda.Stream | None = None
         self._ahead: _Fetch | None = None
         self._last: Use | None = None
-        self._next: dict[Use, Any] = {}
+        self._next: dict[Use, weakref.ref[FrozenWeight]] = {}
         self._order: dict[int, int] = {}
 
     def register(self, weight: "FrozenWeight") -> None:

@@ -93,7 +93,9 @@ def linear(x: Tensor, weight: FrozenWeight, bias: Tensor | None = None, exact: b
     return run(_Linear, x, weight, bias, exact).view(*x.shape[:-1], weight.rows)
 
 
-def _by_expert(product: Any, x: Tensor, packed: Tensor, counts: Sequence[int], width: int) -> Tensor:
+def _by_expert(
+    product: Callable[[Tensor, Tensor], Tensor], x: Tensor, packed: Tensor, counts: Sequence[int], width: int
+) -> Tensor:
     pairs = zip(x.split(list(counts)), packed.chunk(len(counts)), strict=True)
     parts = [product(widen(rows), matrix).to(x.dtype) for rows, matrix in pairs if len(rows)]
     return torch.cat(parts) if parts else x.new_empty(0, width)

@@ -4,7 +4,7 @@ import itertools
 import os
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,7 +16,10 @@ from optlinear.weight import ranks
 from optlinear.weight.gather import Gatherer
 from optlinear.weight.spill import SpillFile
 
-_groups: WeakKeyDictionary[Any, dict[int, tuple[Any, Any]]] = WeakKeyDictionary()
+if TYPE_CHECKING:
+    Groups = tuple[dist.ProcessGroup, dist.ProcessGroup | None]
+
+_groups: WeakKeyDictionary["dist.ProcessGroup | None", dict[int, "Groups"]] = WeakKeyDictionary()
 _serials = itertools.count(1)
 
 
@@ -101,7 +104,7 @@ class Placement:
         return Placement, (1, 0, self.offload_ratio)
 
 
-def _process_groups(shards: int) -> tuple[Any, Any]:
+def _process_groups(shards: int) -> "Groups":
     """This rank's group for packed bytes, and a CPU group that checks which layer comes next."""
     known = _groups.setdefault(dist.group.WORLD, {})
     if shards not in known:

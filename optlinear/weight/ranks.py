@@ -23,7 +23,7 @@ SAVE_SECONDS = 30.0
 _WAIT_SECONDS = 600.0
 _WORK_SECONDS = 24 * 3600.0
 
-_rounds: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()
+_rounds: WeakKeyDictionary["dist.ProcessGroup | None", Counter[str]] = WeakKeyDictionary()
 _alone: ContextVar[bool] = ContextVar("optlinear_alone", default=False)
 _task: ContextVar["Task | None"] = ContextVar("optlinear_task", default=None)
 
@@ -78,7 +78,7 @@ def timeout(default: float = _WAIT_SECONDS) -> float:
     return float(text)
 
 
-def exchange(purpose: str, value: Any, seconds: float = _WAIT_SECONDS) -> list[Any]:
+def exchange(purpose: str, value: object, seconds: float = _WAIT_SECONDS) -> list[Any]:
     """Every rank's JSON `value`, by rank. `purpose` names the call in errors."""
     if not has_peers():
         return [value]
@@ -113,7 +113,7 @@ class Task:
         if self.has_failed():
             raise DistributedError(_store().get(f"optlinear/{self.key}/failed").decode())
 
-    def meet(self, value: Any = None) -> list[Any]:
+    def meet(self, value: object = None) -> list[Any]:
         """Wait for all ranks and return their values, or raise the failure of one."""
         if self.key is None:
             return [value]
@@ -154,11 +154,11 @@ def current_task() -> Task:
     return _task.get() or Task("", None, 0)
 
 
-def _store() -> Any:
+def _store() -> "dist.Store":
     return dist.distributed_c10d._get_default_store()
 
 
-def _meet(purpose: str, key: str, value: Any, seconds: float, task: Task | None = None) -> list[Any]:
+def _meet(purpose: str, key: str, value: object, seconds: float, task: Task | None = None) -> list[Any]:
     store = _store()
     keys = [f"optlinear/{key}/{other}" for other in range(dist.get_world_size())]
     deadline, pause = time.monotonic() + seconds, 0.0005
@@ -188,7 +188,7 @@ def _meet(purpose: str, key: str, value: Any, seconds: float, task: Task | None 
     return values
 
 
-def _leave(store: Any, key: str) -> None:
+def _leave(store: "dist.Store", key: str) -> None:
     """Rank 0 may host the store, so it must not go on, and perhaps exit, before all have read."""
     readers = f"optlinear/{key}/read"
     if store.add(readers, 1) == dist.get_world_size():

@@ -1,5 +1,6 @@
 """Packed rows kept in a file, for a base that is larger than memory."""
 
+import io
 import os
 import tempfile
 import threading
@@ -12,7 +13,7 @@ from torch import Tensor
 from optlinear.errors import CheckpointError, ConfigError
 
 
-def read_exactly(file: Any, offset: int, out: Tensor) -> None:
+def read_exactly(file: io.FileIO, offset: int, out: Tensor) -> None:
     """Fill the contiguous CPU tensor `out` from an unbuffered file, without mapping it."""
     if out.numel() == 0:
         return

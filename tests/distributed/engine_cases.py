@@ -319,7 +319,7 @@ def bf16_case(engine, folder, output):
 
 
 def edited_case(engine, folder, output):
-    """Under an engine the logits stay unmade, and a merge keeps the user's changes and none of the engine's."""
+    """Under an engine the logits stay unmade, and a merge keeps the user's changes, not the engine's."""
     model, one = (build(folder, LORA, NF4, False, shards) for shards in (2, 1))
     made = []
     for edited in (model, one):

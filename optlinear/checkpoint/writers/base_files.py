@@ -49,7 +49,7 @@ def save_base(model: nn.Module, path: PathLike) -> None:
     if not sites or not hasattr(model, "config"):
         raise StateError("save_base needs a transformers model with a frozen base, as Init makes.")
     require_unmerged(model, "save the base")
-    placement = sites[0].host.base.placement
+    placement = sites[0].base.placement
     shared = placement.shards > 1 or any(map(is_partitioned, model.parameters()))
     with ranks.alone(not shared), ExitStack() as stack:
         task = stack.enter_context(ranks.together("save_base", {}, seconds=ranks.SAVE_SECONDS))
@@ -61,11 +61,11 @@ def save_base(model: nn.Module, path: PathLike) -> None:
         if leads or ranks.rank() < placement.shards:
             if not folder.is_dir():
                 raise CheckpointError(f"Rank {ranks.rank()} does not see {path}. Use a shared file system.")
-            own = ((f"{s.key}:{placement.index}", s.host.base.own_packed()) for s in sites)
+            own = ((f"{s.key}:{placement.index}", s.base.own_packed()) for s in sites)
             files |= write_shards(folder, f"packed_base-part{placement.index}", own, _FILE_BYTES)
         parts = task.meet(files)
         if leads:
-            weights = {s.key: [s.host.base.format.spec, *s.matrix] for s in sites}
+            weights = {s.key: [s.base.format.spec, *s.matrix] for s in sites}
             _write_description(model, folder, weights, placement.shards, parts)
 
 

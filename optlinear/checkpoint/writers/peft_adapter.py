@@ -36,10 +36,8 @@ def write_adapter(files: AdapterFiles, folder: Path) -> None:
 def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> AdapterFiles:
     """`value(parameter)` gives each parameter whole."""
     sites = find_sites(model)
-    targets = [site for site in sites if site.host is not None and name in site.host.adapters]
-    adapters = {
-        slot: site.host.adapters[name] for slot, site in zip(names.slots(targets), targets, strict=True)
-    }
+    targets = [site for site in sites if name in site.adapters]
+    adapters = {slot: site.adapters[name] for slot, site in zip(names.slots(targets), targets, strict=True)}
     methods: set[type[Adapter]] = {type(adapter) for adapter in adapters.values()}
     if len(methods) != 1:
         raise StateError(f"Adapter {name!r} must use one method throughout to be saved in PEFT's format.")
@@ -82,8 +80,8 @@ def _notes(model: "PreTrainedModel", sites: Sequence[Site]) -> dict[str, Any]:
     frozen = [site for site in sites if site.host is not None]
     formats = defaultdict(list)
     for site in frozen:
-        if not site.host.base.format.is_dense:
-            formats[site.host.base.format.spec].append(site.key)
+        if not site.base.format.is_dense:
+            formats[site.base.format.spec].append(site.key)
     notes = {
         "format_version": names.FORMAT_VERSION,
         "dtype": str(frozen[0].dtype).removeprefix("torch."),

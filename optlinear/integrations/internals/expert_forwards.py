@@ -1,6 +1,6 @@
 """transformers' fused-experts modules: recognising them, and their `forward` over packed projections."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 class _Forward:
     """Mixed into an experts module, whose `projections[name](x, counts)` multiplies rows sorted by expert."""
 
-    projections: Any
+    projections: Mapping[str, Any]
     has_bias: bool
     has_gate: bool
     num_experts: int
     hidden_size: int
     act_fn: nn.Module
-    _apply_gate: Any
-    _apply_post_expert_norm: Any
+    _apply_gate: Callable[[Tensor], Tensor]
+    _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
 
 
 class _Routed(_Forward):

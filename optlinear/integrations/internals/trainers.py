@@ -18,6 +18,7 @@ _HOOK_TABLES = (
         "_load_state_dict_post_hooks",
     ),
 )
+_HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 _HOOK_SETTERS = (
     "optlinear.",
     "deepspeed.",
@@ -54,6 +55,9 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     found["_parameters"] = dict(module._parameters.items())
     for table in _HOOK_TABLES:
         found[table] = OrderedDict(item for item in found[table].items() if not _is_theirs(item[1]))
+    kept = {*found["_forward_pre_hooks"], *found["_forward_hooks"]}
+    for table in _HOOK_FLAGS:
+        found[table] = OrderedDict(item for item in found[table].items() if item[0] in kept)
     if (forward := _own_forward(module)) is not None:
         found["forward"] = forward
     if "_gradient_checkpointing_func" in vars(module):

@@ -56,7 +56,7 @@ def _indexed(device: torch.device) -> tuple[str, int]:
     return device.type, device.index or 0
 
 
-def _only_device(device_map: Any) -> torch.device:
+def _only_device(device_map: str | int | torch.device | dict[str, Any]) -> torch.device:
     if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
         if torch.accelerator.device_count() <= 1:
             return default_device()

@@ -51,10 +51,14 @@ class Routes:
         )
 
 
+# The conversion that was run last, and its results.
+_Last = dict[Callable[[], dict[str, Tensor]], dict[str, Tensor]]
+
+
 class _Converted(Source):
     """The result of a conversion that needs values. Its group is read whole, and the last one is kept."""
 
-    def __init__(self, key: str, like: Tensor, run: Callable[[], dict[str, Tensor]], last: list[Any]) -> None:
+    def __init__(self, key: str, like: Tensor, run: Callable[[], dict[str, Tensor]], last: _Last) -> None:
         self.key, self.shape, self.dtype, self.run, self.last = key, like.shape, like.dtype, run, last
         self.quantized = False
 
@@ -62,10 +66,10 @@ class _Converted(Source):
         return self.quantized
 
     def read_into(self, out: Tensor, starts: Starts) -> None:
-        if not self.last or self.last[0] is not self.run:
+        if self.run not in self.last:
             self.last.clear()
-            self.last += [self.run, self.run()]
-        InMemory(self.last[1][self.key]).read_into(out, starts)
+            self.last[self.run] = self.run()
+        InMemory(self.last[self.run][self.key]).read_into(out, starts)
 
 
 def route(
@@ -90,7 +94,7 @@ def route(
         elif key not in routes.origins:
             routes.groups.append({key: sources[original]})
             routes.origins[key] = [original]
-    last: list[Any] = []
+    last: _Last = {}
     for key, inputs in pending.items():
         originals = [original for original, _, _ in inputs]
         try:
@@ -106,7 +110,7 @@ def route(
 
 
 def _convert(
-    model: PreTrainedModel, converter: WeightConverter, key: str, inputs: Inputs, last: list[Any]
+    model: PreTrainedModel, converter: WeightConverter, key: str, inputs: Inputs, last: _Last
 ) -> dict[str, Source]:
     def run(prepare: Callable[[Source], Any]) -> dict[str, Any]:
         own = copy.deepcopy(converter)

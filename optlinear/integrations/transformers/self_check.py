@@ -108,7 +108,7 @@ def _outcome(model: transformers.PreTrainedModel) -> dict[str, Tensor]:
     ids = torch.arange(3, 15).view(2, 6)
     output = model(input_ids=ids, labels=ids)
     tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
-    tensors |= {site.key: site.host.stored_weight() for site in packed_sites(model)}
+    tensors |= {site.key: site.frozen_host.stored_weight() for site in packed_sites(model)}
     return tensors | {"the logits": output.logits, "the loss": output.loss}
 
 
