@@ -162,6 +162,8 @@ def _check_fits(model: nn.Module, built: BuiltAdapter) -> None:
 
 
 def _fill_in_place(model: nn.Module, name: str, built: BuiltAdapter) -> bool:
+    if built.vocab_size is not None or any(site.host is None for site in built.targets):
+        return False
     modules = plain_modules(model)
     new: dict[nn.Module, nn.Module] = {site.frozen_host: built.linear[site.name] for site in built.targets}
     new |= {modules[path]: adapter for path, adapter in built.overlays.items()}
@@ -170,11 +172,7 @@ def _fill_in_place(model: nn.Module, name: str, built: BuiltAdapter) -> bool:
     def form(adapter: nn.Module) -> tuple[type, dict[str, torch.Size]]:
         return type(adapter), {key: full_shape(t) for own in own_tensors(adapter) for key, t in own.items()}
 
-    if (
-        built.vocab_size is not None
-        or old.keys() != new.keys()
-        or any(form(old[h]) != form(new[h]) for h in old)
-    ):
+    if old.keys() != new.keys() or any(form(old[h]) != form(new[h]) for h in old):
         return False
     for host, adapter in old.items():
         for held, loaded in zip(own_tensors(adapter), own_tensors(new[host]), strict=True):
