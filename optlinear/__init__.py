@@ -1,8 +1,8 @@
 """Sharded, quantized linear layers with LoRA, DoRA and PVeRA adapters. Importing this patches nothing."""
 
+from optlinear.adapter_loading import load_adapter
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.pvera import PVeRAConfig
-from optlinear.checkpoint.merge import merge_adapters, unmerge_adapters
 from optlinear.checkpoint.saving import save_adapter
 from optlinear.checkpoint.writers.base_files import save_base
 from optlinear.context import Init, init_lora
@@ -17,17 +17,18 @@ from optlinear.errors import (
 )
 from optlinear.formats import QuantizationConfig
 from optlinear.integrations.internals.stock_peft import get_lora_layer_modules
+from optlinear.integrations.peft import as_peft
 from optlinear.layers.linear import OptimizedLinear
+from optlinear.layers.merge import merge_adapters, unmerge_adapters
 from optlinear.manage import (
     adapters_disabled,
     add_adapter,
     delete_adapter,
-    load_adapter,
-    reference_model,
     set_adapter,
 )
 from optlinear.merging import merge_and_dequantize_lora, merge_and_overwrite_lora
 from optlinear.plan import Plan, plan
+from optlinear.references import reference_model
 from optlinear.report import Report, report
 from optlinear.selection.regions import get_peft_regex
 from optlinear.selection.sensitive import SKIP_QUANTIZATION_MODULES
@@ -63,6 +64,7 @@ __all__ = [
     "adapters_disabled",
     "add_adapter",
     "add_new_tokens",
+    "as_peft",
     "configure_optimizers",
     "delete_adapter",
     "find_untrained_tokens",

@@ -58,6 +58,8 @@ def _parser() -> argparse.ArgumentParser:
 
     merge = commands.add_parser("merge", help="write a base plus an adapter as a standard checkpoint")
     merge.set_defaults(run=_merge)
+    merge.add_argument("--subfolder", help="where the adapter is, inside its folder or repository")
+    merge.add_argument("--revision", help="the adapter's branch, tag or commit on the hub")
     merge.add_argument("base", help="a hub id or a folder")
     merge.add_argument("adapter")
     merge.add_argument("output")
@@ -109,7 +111,10 @@ _ADVICE = "Try more ranks, --zero-stage 3, or a shorter --seq-len."
 
 
 def _merge(args: argparse.Namespace) -> None:
-    options = {o: getattr(args, o) for o in ("weights", "overwrite", "max_shard_size", "trust_remote_code")}
+    options = {
+        o: getattr(args, o)
+        for o in ("weights", "overwrite", "max_shard_size", "trust_remote_code", "subfolder", "revision")
+    }
     print(f"Wrote {merge_and_overwrite_lora(args.base, args.adapter, args.output, **options)}")
 
 

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 
 from optlinear.checks import check_flags, check_names, check_number, check_regex, check_sharding, normalize
 from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, QuantizationConfig, dense_format, get_format
+from optlinear.peft_options import PeftOptions
 
 MAX_RANK = 16384
 
@@ -24,11 +25,11 @@ _SWITCHES = (
 Sharding = int | Literal["auto"]
 
 
-class AdapterConfig:
+class AdapterConfig(PeftOptions):
     """The base of every adapter method's config: which layers it adapts, and where their base lives.
 
     A subclass is a frozen dataclass. It declares as fields those of these settings that it offers, in its
-    own order, and gets the defaults for the rest. `LoRAConfig` describes them.
+    own order, and gets the defaults for the rest. `LoRAConfig` describes them. `PeftOptions` gives it more.
     """
 
     base_weight_sharding: Sharding = 1
@@ -44,13 +45,25 @@ class AdapterConfig:
     finetune_mlp_modules: bool = True
 
     def __post_init__(self) -> None:
-        check_flags(self, "offload", "delay_lora_init", *_SWITCHES)
-        check_sharding(self.base_weight_sharding)
-        check_number("offload_ratio", self.offload_ratio, 0, 1)
+        self._check_fields()
         if self.offload and self.offload_ratio == 0:
             raise ConfigError("offload=True with offload_ratio=0 would offload nothing. Set a ratio up to 1.")
         if not self.offload and (self.offload_ratio or self.offload_dir is not None):
             raise ConfigError("offload_ratio and offload_dir have no effect without offload=True.")
+
+    def _assigned(self, name: str, previous: object) -> None:
+        # One of `offload` and its ratio must be set before the other, so they are compared only when used.
+        self._check_fields()
+
+    def _check_fields(self) -> None:
+        check_flags(self, "offload", "delay_lora_init", *_SWITCHES)
+        check_sharding(self.base_weight_sharding)
+        check_number("offload_ratio", self.offload_ratio, 0, 1)
+        self._check_peft_options()
+        if self.target_mods is not None and self.selects_as_peft:
+            raise ConfigError(
+                "Set target_mods, or PEFT's target_modules and target_parameters, but not both."
+            )
         if self.offload_dir is not None and not isinstance(self.offload_dir, str | os.PathLike):
             raise ConfigError(f"offload_dir={self.offload_dir!r}, but it must be the path of a folder.")
         normalize(self, "modules_to_save", check_names("modules_to_save", self.modules_to_save or ()))
@@ -65,22 +78,31 @@ class AdapterConfig:
             if not getattr(self, first) and not getattr(self, second):
                 raise ConfigError(f"{first} and {second} are both False, which selects nothing.")
 
+    def with_peft_start(self, start: object) -> Self | None:
+        """This config with the start that PEFT's `init_lora_weights` names, or None if it has no such."""
+        return self if start is True else None
+
     def start_from_error(self) -> str | None:
         """The setting, if any, that starts the adapter from the base's quantization error."""
         return None
 
     def experts_obstacle(self) -> str | None:
-        """What keeps this adapter off fused experts, or None if it can go on them."""
+        """What keeps this adapter off fused experts and other bare parameters, or None."""
         return type(self).__name__.removesuffix("Config")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything that decides how a model's linear layers are held."""
+    """Everything that decides how a model's linear layers are held.
+
+    Attributes:
+        unquantized: bitsandbytes' skip list. Unlike `skip_modules` these can still be targets.
+    """
 
     adapter: AdapterConfig | None = None
     quant: QuantizationConfig | None = None
     skip_modules: tuple[str, ...] = ()
+    unquantized: tuple[str, ...] = ()
     sharding: Sharding = 1
     device: torch.device | None = None
     compute_dtype: torch.dtype | None = None
@@ -104,7 +126,8 @@ class Settings:
 
     def facts(self) -> dict[str, str]:
         """What must be equal on all ranks. Paths and devices may differ."""
-        facts = {"skip_modules": repr(self.skip_modules), "adapter": type(self.adapter).__name__}
+        facts = {"skip_modules": repr(self.skip_modules), "llm_int8_skip_modules": repr(self.unquantized)}
+        facts["adapter"] = type(self.adapter).__name__
         for config in (self.adapter, self.quant):
             if config is not None:
                 facts.update({name: repr(value) for name, value in vars(config).items()})

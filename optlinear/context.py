@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import torch
 from torch import nn
 
+from optlinear.adapter_loading import load_adapter
+from optlinear.checks import check_names
 from optlinear.config import Settings, Sharding
 from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import make_settings
@@ -19,12 +21,12 @@ from optlinear.integrations.internals.engines import unwrap
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.record import find_state, state_of
 from optlinear.layers.sites import find_sites, frozen_weights
+from optlinear.layers.token_rows import attach_named_rows, named_rows
 from optlinear.loading import postinit
 from optlinear.loading.existing import freeze_existing, waiting_layers
 from optlinear.loading.pipeline import Load, Step, loading
 from optlinear.loading.scope import blocks, current_block, suspended
 from optlinear.log import warn
-from optlinear.manage import load_adapter
 from optlinear.tokens import repair_tokens
 from optlinear.weight import ranks
 from optlinear.weight.placement import default_device
@@ -42,7 +44,7 @@ class Init:
 
     Args:
         lora_config: A `LoRAConfig` or `PVeRAConfig`: ours, DeepSpeed's or PEFT's.
-        quant_config: A `QuantizationConfig`, ours or DeepSpeed's, or a 4-bit `BitsAndBytesConfig`.
+        quant_config: A `QuantizationConfig`, ours or DeepSpeed's, or a `BitsAndBytesConfig`.
         tokenizer: With it the pad token and untrained tokens are repaired, and `new_tokens` are added.
         train_dataset: Untrained tokens that it uses are repaired too.
         skip_modules: More modules to leave dense, by whole name segments.
@@ -67,9 +69,10 @@ class Init:
         device: torch.device | str | int | None = None,
         local: bool = False,
     ) -> None:
-        self.settings = make_settings(
-            lora_config, quant_config, skip_modules, base_weight_sharding, device, local
-        )
+        skipped = check_names("skip_modules", skip_modules)
+        self._arguments = (lora_config, quant_config, skipped, base_weight_sharding, device, local)
+        # A wrong setting fails here, before the block.
+        _ = self.settings
         if isinstance(new_tokens, str):
             raise ConfigError(f"new_tokens={new_tokens!r}, but it must be a list of strings.")
         self.tokenizer, self.new_tokens, self.train_dataset = tokenizer, tuple(new_tokens), train_dataset
@@ -77,7 +80,16 @@ class Init:
             raise ConfigError("new_tokens and train_dataset have no effect without tokenizer=.")
         self._new_layers: weakref.WeakSet[OptimizedLinear] = weakref.WeakSet()
 
+    @property
+    def settings(self) -> Settings:
+        """Read from the configs anew for each model, since their fields can be assigned."""
+        return make_settings(*self._arguments)
+
     def __enter__(self) -> Self:
+        from optlinear.integrations import ecosystem
+
+        # First, since the block's own patches restore what they found when it ends.
+        ecosystem.install()
         PATCHES.acquire()
         blocks.set((*blocks.get(), self))
         return self
@@ -122,9 +134,10 @@ class Init:
             postinit.finish(model, load)
         if (state := state_of(model)) is not None and kwargs.get("revision") not in (None, "main"):
             state.revision = str(kwargs["revision"])
+        name = kwargs.get("adapter_name", "default")
         if job.adapter_path is not None:
-            load_adapter(model, job.adapter_path, kwargs.get("adapter_name", "default"))
-        self._complete(model, settings)
+            load_adapter(model, job.adapter_path, name, **job.adapter_options)
+        self._complete(model, settings, is_fresh=job.adapter_path is None or name != "default")
         return result
 
     def _from_config(
@@ -145,26 +158,34 @@ class Init:
         self._complete(origin.model, settings)
         return origin.model
 
-    def _complete(self, model: nn.Module, settings: Settings) -> None:
+    def _complete(self, model: nn.Module, settings: Settings, is_fresh: bool = True) -> None:
         refresh(model)
         if self.tokenizer is not None:
             with ranks.alone(settings.local):
                 repair_tokens(model, self.tokenizer, self.new_tokens, self.train_dataset)
             refresh(model)
+        # Only now, because they may be the rows of the new tokens.
+        if is_fresh and (config := settings.adapter) is not None and config.trainable_token_indices:
+            attach_named_rows(
+                "default", named_rows(model, config.tokens_by_table(), config.ensure_weight_tying)
+            )
+            postinit.activate(model, ["default"])
+            refresh(model)
         if settings.quant is not None or settings.sharding != 1:
             postinit.warn_if_mostly_dense(model)
+
+
+class _Freezing(Init):
+    @property
+    def settings(self) -> Settings:
+        return dataclasses.replace(super().settings, frozen=True)
 
 
 def check_transformers() -> None:
     """Refuse a version of transformers that the tests have not seen, if it loads differently."""
     from optlinear.integrations.transformers.self_check import check_behaviour
 
-    def freezing() -> Init:
-        block = Init(device="cpu", local=True)
-        block.settings = dataclasses.replace(block.settings, frozen=True)
-        return block
-
-    check_behaviour(freezing)
+    check_behaviour(lambda: _Freezing(device="cpu", local=True))
 
 
 def init_lora(model: nn.Module) -> nn.Module:

@@ -9,8 +9,16 @@ class ConfigError(OptlinearError, ValueError):
     """A setting or argument is wrong, or cannot be honoured."""
 
 
+class NotOursError(ConfigError):
+    """A PEFT config asks for something that only stock PEFT does."""
+
+
 class CheckpointError(OptlinearError, ValueError):
     """A stored model or adapter is damaged, incomplete or does not fit the model."""
+
+
+class NotOursFileError(CheckpointError, NotOursError):
+    """A stored adapter needs something that only stock PEFT does."""
 
 
 class NonFiniteError(CheckpointError):

@@ -8,62 +8,94 @@ import torch
 
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.method import method_for, methods_by_peft_type
+from optlinear.assignable import snapshot
 from optlinear.checks import check_names, check_sharding
 from optlinear.config import AdapterConfig, Settings, Sharding
-from optlinear.errors import ConfigError
+from optlinear.errors import ConfigError, NotOursError
 from optlinear.formats import QuantizationConfig
 from optlinear.integrations.internals import configs
+from optlinear.peft_options import PEFT_DEFAULT
 
 # PEFT fields that describe the file, follow from the model, or count only with a refused field.
 _DESCRIPTIVE = {
     *("task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
 }
-_SELECTING = ("target_modules", "target_parameters", "modules_to_save")
-_NEUTRAL = {"bias": "none", "init_lora_weights": True, "init_weights": True}
+# These only chose an adapter's first values, and left the base as it was.
+_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_STARTS = ("init_lora_weights", "init_weights")
+_SELECTING = (
+    "target_modules",
+    "target_parameters",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+)
+_TRAINED_TOO = ("modules_to_save", "bias", "ensure_weight_tying")
+_TOKENS = "trainable_token_indices"
+ON_TOP = "To use it, load the model inside Init with no adapter, and use PEFT on top of that."
 _BNB_DEFAULTS = {
     "llm_int8_threshold": 6.0,
     "llm_int8_enable_fp32_cpu_offload": False,
     "llm_int8_has_fp16_weight": False,
-    "bnb_4bit_quant_storage": torch.uint8,
 }
 
 
-def from_peft_fields(
-    fields: Mapping[str, Any], handled: Iterable[str] = (), notes: Mapping[str, Any] | None = None
+def _from_peft_fields(
+    fields: Mapping[str, Any], passed_on: Iterable[str], handled: Iterable[str], notes: Mapping[str, Any]
 ) -> AdapterConfig:
-    """The config that PEFT's `fields` describe, without its targets. The caller honours `handled`."""
-    kind, methods = (
-        str(getattr(fields.get("peft_type"), "value", fields.get("peft_type"))),
-        methods_by_peft_type(),
-    )
+    """The config for PEFT's `fields`. It gets those that are `passed_on`; the caller honours `handled`."""
+    kind = str(getattr(fields.get("peft_type"), "value", fields.get("peft_type")))
+    methods = methods_by_peft_type()
     if (method := methods.get(kind.upper())) is None:
-        raise ConfigError(
-            f"peft_type={kind} is not implemented: only {' and '.join(methods)} are. For other methods load "
-            "the model inside Init with no adapter, and use PEFT on top of it."
-        )
-    names = method.peft_fields
-    known = {*names, *_DESCRIPTIVE, *_SELECTING, *handled}
+        raise NotOursError(f"peft_type={kind} is not implemented: only {' and '.join(methods)} are. {ON_TOP}")
+    names = {**method.peft_fields, **{name: name for name in passed_on if fields.get(name) is not None}}
     for name, value in fields.items():
         unset = value is None or value is False or value in ({}, [])
-        if name not in known and not (value == _NEUTRAL[name] if name in _NEUTRAL else unset):
-            raise ConfigError(
-                f"PEFT's {name}={value!r} is not implemented. Remove it, or load the model inside Init "
-                "with no adapter and use PEFT on top of it."
-            )
-    values = {ours: fields[name] for name, ours in names.items() if name in fields}
-    if fields.get("modules_to_save"):
-        values["modules_to_save"] = fields["modules_to_save"]
-    return method.config_from_peft(values, notes or {})
+        if name not in {*names, *_DESCRIPTIVE, *handled} and not unset:
+            raise NotOursError(f"PEFT's {name}={value!r} is not implemented. {ON_TOP}")
+    return method.config_from_peft({ours: fields[n] for n, ours in names.items() if n in fields}, notes)
+
+
+def _refuse_rewritten_base(fields: Mapping[str, Any], advice: str) -> None:
+    for name in _STARTS:
+        if fields.get(name) not in (None, *_HARMLESS_STARTS):
+            raise ConfigError(f"PEFT's {name}={fields[name]!r} is not implemented. {advice}")
+
+
+def from_adapter_file(fields: Mapping[str, Any], notes: Mapping[str, Any]) -> AdapterConfig:
+    """The config that an `adapter_config.json` describes, without its targets and its start."""
+    _refuse_rewritten_base(
+        fields,
+        "Such a start can rewrite the base, and the adapter then fits no other. Load and merge it with PEFT "
+        "outside Init, and use the merged model as the base.",
+    )
+    return _from_peft_fields(fields, _TRAINED_TOO, (*_SELECTING, *_STARTS, _TOKENS, "eva_config"), notes)
+
+
+def _from_peft_config(value: Any) -> AdapterConfig:
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    _refuse_rewritten_base(
+        fields,
+        "Such a start can rewrite the base, which is frozen here. Use True, False or 'gaussian'. For LoftQ "
+        "give Init optlinear.LoRAConfig(init='loftq').",
+    )
+    if fields.get("target_modules") is None:
+        fields["target_modules"] = PEFT_DEFAULT
+    config = _from_peft_fields(fields, (*_SELECTING, *_TRAINED_TOO, _TOKENS), _STARTS, {})
+    start = next((fields[name] for name in _STARTS if fields.get(name) is not None), True)
+    if (started := config.with_peft_start(start)) is None:
+        raise NotOursError(f"PEFT's init_lora_weights={start!r} is not implemented. {ON_TOP}")
+    return started
 
 
 def adapter_config(value: Any) -> AdapterConfig | None:
-    """`value` is None, or an adapter's config: ours, DeepSpeed's or PEFT's."""
+    """A checked copy of `value`, which is None or an adapter's config: ours, DeepSpeed's or PEFT's."""
     if value is None:
         return None
     if isinstance(value, AdapterConfig):
         method_for(value)
-        return value
+        return snapshot(value)
     if configs.is_deepspeed_lora(value):
         return LoRAConfig(**vars(value))
     if not configs.is_peft(value):
@@ -71,18 +103,12 @@ def adapter_config(value: Any) -> AdapterConfig | None:
             f"lora_config is a {type(value).__name__}, but it must be a LoRAConfig or PVeRAConfig from "
             "optlinear, DeepSpeed or PEFT."
         )
-    config = from_peft_fields({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
-    targets = None if value.target_modules == "all-linear" else value.target_modules
-    if parameters := getattr(value, "target_parameters", None):
-        if isinstance(value.target_modules, str):
-            raise ConfigError("target_parameters needs target_modules to be a list, not a string.")
-        targets = {*(targets or ()), *parameters}
-    return dataclasses.replace(config, target_mods=targets)  # type: ignore[type-var]
+    return _from_peft_config(value)
 
 
 def with_quantization(settings: Settings, value: Any) -> Settings:
     if value is None or isinstance(value, QuantizationConfig):
-        return dataclasses.replace(settings, quant=value)
+        return dataclasses.replace(settings, quant=value and snapshot(value))
     if configs.is_deepspeed_quantization(value):
         mantissa = value.mantissa_bits if value.q_bits == 8 else None
         quant = QuantizationConfig(value.q_bits, mantissa, value.group_size, value.q_dtype)
@@ -90,22 +116,30 @@ def with_quantization(settings: Settings, value: Any) -> Settings:
     if not configs.is_bitsandbytes(value):
         raise ConfigError(
             f"quant_config is a {type(value).__name__}, but it must be a QuantizationConfig from optlinear "
-            "or DeepSpeed, or a 4-bit BitsAndBytesConfig."
+            "or DeepSpeed, or a BitsAndBytesConfig."
         )
-    if not value.load_in_4bit:
-        raise ConfigError(
-            f"BitsAndBytesConfig has load_in_4bit=False and load_in_8bit={value.load_in_8bit}; only 4 bits "
-            "can be honoured. For 8 bits use QuantizationConfig(format='int8')."
-        )
+    return _with_bitsandbytes(settings, value)
+
+
+def _with_bitsandbytes(settings: Settings, value: Any) -> Settings:
+    """`bnb_4bit_quant_storage` lets FSDP split bitsandbytes' weights, and has nothing to do here."""
+    if not value.load_in_4bit and not value.load_in_8bit:
+        raise ConfigError("BitsAndBytesConfig has neither load_in_4bit nor load_in_8bit. Set one of them.")
     for name, default in _BNB_DEFAULTS.items():
-        if getattr(value, name) != default:
-            raise ConfigError(f"BitsAndBytesConfig's {name}={getattr(value, name)} cannot be honoured.")
+        # The threshold keeps large inputs unquantized at 8 bits. Here no input is ever quantized.
+        if getattr(value, name) != default and not (value.load_in_8bit and name == "llm_int8_threshold"):
+            raise ConfigError(
+                f"BitsAndBytesConfig's {name}={getattr(value, name)} cannot be honoured. Leave it out."
+            )
+    spared = check_names("llm_int8_skip_modules", value.llm_int8_skip_modules or ())
+    settings = dataclasses.replace(settings, unquantized=spared)
+    if value.load_in_8bit:
+        return dataclasses.replace(settings, quant=QuantizationConfig(format="int8"))
     # Double quantization asks for smaller scales: groups of 64 halve them.
     group_size = 64 if value.bnb_4bit_use_double_quant else None
     return dataclasses.replace(
         settings,
         quant=QuantizationConfig(format=value.bnb_4bit_quant_type, group_size=group_size),
-        skip_modules=(*settings.skip_modules, *(value.llm_int8_skip_modules or ())),
         # float32 is also what an unset field reads as.
         compute_dtype=None if value.bnb_4bit_compute_dtype == torch.float32 else value.bnb_4bit_compute_dtype,
     )

@@ -8,15 +8,17 @@ from optlinear.layers.bypass import Watch
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import has_hook
 from optlinear.layers.overlays import Overlaid
+from optlinear.layers.parameters import ParameterHost
 from optlinear.layers.record import record_of
-from optlinear.layers.sites import frozen_weights
+from optlinear.layers.sites import is_prepared
 from optlinear.training.checkpointing import requires_grad_for_gradient_checkpointing
+from optlinear.training.idle import guard_against_idling
 from optlinear.training.kl import install_penalty_hooks
 
 
 def refresh(model: nn.Module) -> None:
     """Call this after any change to the model's layers or adapters. Idempotent."""
-    if not frozen_weights(model):
+    if not is_prepared(model):
         return
     requires_grad_for_gradient_checkpointing(model)
     install_penalty_hooks(model)
@@ -24,10 +26,15 @@ def refresh(model: nn.Module) -> None:
     if not isinstance(model, FrozenHost):
         _watch(model, models)
     if models:
+        from optlinear.integrations import ecosystem
         from optlinear.integrations.transformers.methods import prepare_models
 
         prepare_models(model)
-    if any(isinstance(module, Overlaid) for module in model.modules()):
+        guard_against_idling([inner for inner in models if is_prepared(inner)])
+        ecosystem.install()
+        for inner in models:
+            record_of(inner).ecosystem = ecosystem.Recognised()
+    if any(isinstance(module, Overlaid | ParameterHost) for module in model.modules()):
         bookkeeping.install()
         record = record_of(model)
         record.patches = record.patches or bookkeeping.Installed()

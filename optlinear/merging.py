@@ -1,5 +1,7 @@
 """A plain, dense model that computes what an adapted one does: in memory, or from file to file."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,15 +17,15 @@ from optlinear.integrations.internals.architectures import (
     output_embedding,
     untie_embeddings,
 )
-from optlinear.integrations.internals.engines import own_class, unwrap, whole
+from optlinear.integrations.internals.engines import own_class, unwrap, whole, without_values
 from optlinear.integrations.internals.stock_peft import merged_by_peft
 from optlinear.layers.copying import copy_modules
 from optlinear.layers.frozen_host import as_stored
-from optlinear.layers.host import hosts, plain_modules
+from optlinear.layers.host import AdapterHost, hosts, plain_modules
 from optlinear.layers.linear import OptimizedLinear
-from optlinear.layers.overlays import Overlaid
+from optlinear.layers.overlays import acting_on, identity, own_tensors
 from optlinear.layers.record import drop_record, find_record
-from optlinear.layers.sites import frozen_weights, packed_sites
+from optlinear.layers.sites import Site, is_prepared, packed_sites
 
 
 class _DenseValues:
@@ -33,8 +35,7 @@ class _DenseValues:
         self.made: dict[tuple[int, ...], Tensor] = {}
 
     def of(self, module: nn.Module, name: str, original: Tensor) -> Tensor:
-        overlays = module.active_adapters() if isinstance(module, Overlaid) and name == "weight" else ()
-        key = (id(original), *map(id, overlays))
+        key = (id(original), *identity(acting_on(module, name), name))
         if key not in self.made:
             value = whole(getattr(module, name)).clone()
             is_parameter = isinstance(original, nn.Parameter)
@@ -56,6 +57,9 @@ def _dense_twins(model: nn.Module) -> dict[nn.Module, Any]:
     # Two ends of a tie may have parted, and one replacement for each tensor cannot say that.
     for module, table, name, _, new in slots:
         getattr(twins[module], table)[name] = new
+    for twin in twins.values():
+        for name in twin.added_children() if isinstance(twin, AdapterHost) else ():
+            del twin._modules[name]
     return twins
 
 
@@ -63,11 +67,10 @@ def _unpack(model: nn.Module, twins: dict[nn.Module, Any]) -> None:
     """Give the twins dense weights. Linear layers keep their class, and `[out, in]`, for PEFT's own merge."""
     experts: dict[nn.Module, dict[str, nn.Parameter]] = {}
     for site in packed_sites(model):
-        matrix = merge_into(site.base.dense(), site.frozen_host.active_adapters())
         if site.is_experts:
-            weight = nn.Parameter(as_stored(matrix, site.stored_shape, site.transposed))
-            experts.setdefault(site.module, {})[site.parameter] = weight
+            experts.setdefault(site.module, {})[site.parameter] = nn.Parameter(_merged_weight(site))
         else:
+            matrix = merge_into(site.base.dense(), site.frozen_host.active_adapters())
             twins[site.module].base = None
             twins[site.module].weight = nn.Parameter(matrix)
     for module, weights in experts.items():
@@ -104,13 +107,47 @@ def merge_and_dequantize_lora(model: nn.Module) -> Any:
     and each gets the whole.
     """
     model = unwrap(model)
-    if not frozen_weights(model):
+    if not is_prepared(model):
         raise StateError("The model has no frozen base to dequantize: it was not made by Init.")
     twins = _dense_twins(model)
     _unpack(model, twins)
     plain = merged_by_peft(twins[model])
     _make_plain(plain)
     return plain.train(model.training)
+
+
+@torch.no_grad()
+def merged_tensors(
+    model: nn.Module, buffers: bool = False, values: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """The parameters that `merge_and_dequantize_lora` would give, by name, made one at a time.
+
+    With a sharded or partitioned model every rank must go through all of them.
+
+    Args:
+        buffers: Also give the buffers that a state dict has.
+        values: With False, give meta tensors. No other rank is then involved.
+    """
+    model, seen = unwrap(model), set()
+    packed = defaultdict(list)
+    for site in packed_sites(model):
+        packed[site.path].append(site)
+    for path, module in plain_modules(model).items():
+        for site in packed[path]:
+            yield site.key, _merged_weight(site) if values else site.without_values()
+        parameters, persistent = own_tensors(module)
+        for name, tensor in (parameters | (persistent if buffers else {})).items():
+            if (key := (id(tensor), *identity(acting_on(module, name), name))) not in seen:
+                seen.add(key)
+                yield (
+                    f"{path}.{name}" if path else name,
+                    whole(getattr(module, name)) if values else without_values(tensor),
+                )
+
+
+def _merged_weight(site: Site) -> Tensor:
+    matrix = merge_into(site.base.dense(), site.frozen_host.active_adapters())
+    return as_stored(matrix, site.stored_shape, site.transposed)
 
 
 def merge_and_overwrite_lora(
@@ -122,6 +159,8 @@ def merge_and_overwrite_lora(
     overwrite: bool = False,
     max_shard_size: int | str = "2GB",
     trust_remote_code: bool = False,
+    subfolder: str | None = None,
+    revision: str | None = None,
 ) -> Path:
     """Write `base` (a folder or hub id) plus an `adapter` as a standard checkpoint.
 
@@ -131,8 +170,11 @@ def merge_and_overwrite_lora(
         weights: "dequantized" merges into the values that training saw, which gives the trained model's
             logits. "original" merges into the base as it is stored.
         overwrite: Replace the model in a folder that is not empty.
+        subfolder, revision: Where the adapter is in its folder or repository.
     """
     from optlinear.integrations.transformers.file_merge import merge_files
 
     check_transformers()
-    return merge_files(base, adapter, output, weights, overwrite, max_shard_size, trust_remote_code)
+    return merge_files(
+        base, adapter, output, weights, overwrite, max_shard_size, trust_remote_code, subfolder, revision
+    )

@@ -18,8 +18,10 @@ from optlinear.formats import Format, QuantizationConfig, dense_format
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.integrations.internals.architectures import task_heads
 from optlinear.layers.host import plain_modules
+from optlinear.layers.overlays import base_weight
 from optlinear.layers.sites import Site
-from optlinear.selection.decision import Decision, copied_modules, decide
+from optlinear.layers.token_rows import named_rows
+from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.sizes import format_size, format_table, parse_size
 from optlinear.training.loss import chunk_rows
@@ -151,13 +153,17 @@ class Planner:
 
     def _adapter_bytes(self) -> tuple[int, int, int]:
         """Trainable parameters, their bytes, and the bytes of the frozen tensors that its layers share."""
-        config, targets = self.settings.adapter, self.decision.targets
+        config, targets = self.decision.config, self.decision.targets
         if config is None:
             return 0, 0, 0
         count, shared = method_for(config).size(config, {site.name: site.shape for site in targets})
         modules = plain_modules(self.model)
         paths = copied_modules(self.model, config, self.decision.task_heads)
         copies = [p for path in paths for p in modules[path].parameters(recurse=False)]
+        copies = list(dict.fromkeys(copies)) if config.ensure_weight_tying else copies
+        count += sum(bias.numel() for bias in {*biased_modules(self.model, config, targets, paths).values()})
+        rows = named_rows(self.model, config.tokens_by_table(), config.ensure_weight_tying)
+        count += sum(len(ids) * base_weight(tables[0]).shape[1] for tables, ids in rows)
         return count + sum(p.numel() for p in copies), 4 * count + sum(p.nbytes for p in copies), shared
 
     def _activation_bytes(self) -> int:

@@ -12,6 +12,7 @@ from optlinear.integrations.internals.engines import full_shape, held_bytes, unw
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, named_adapters, selected_names
 from optlinear.layers.record import ModelState, find_state
 from optlinear.layers.sites import find_sites, frozen_weights
+from optlinear.selection.candidates import find_candidates
 from optlinear.sizes import format_size, format_table
 
 
@@ -106,8 +107,11 @@ def report(model: nn.Module) -> Report:
     """What was quantized, adapted and skipped, and why; bytes held; the kernel; and token repairs."""
     model = unwrap(model)
     state = find_state(model) or ModelState()
+    sites = find_sites(model)
+    known = {site.key for site in sites}
+    sites += [site for site in find_candidates(model) if site.adapters and site.key not in known]
     layers = tuple(
-        Layer(site.name, None, (), state.dense.get(site.name, "not frozen"))
+        Layer(site.name, None, tuple(site.adapters), state.dense.get(site.name, "not frozen"))
         if site.host is None
         else Layer(
             site.name,
@@ -115,7 +119,7 @@ def report(model: nn.Module) -> Report:
             tuple(site.adapters),
             state.unadapted.get(site.name, ""),
         )
-        for site in find_sites(model)
+        for site in sites
     )
     weights, parameters = frozen_weights(model), list(model.parameters())
     owned = adapter_tensor_ids(model)

@@ -1,5 +1,6 @@
 """Checkpoints in other libraries' quantized formats, with the weights that those libraries decode."""
 
+import copy
 import json
 
 import torch
@@ -11,6 +12,15 @@ def _write(source, folder, tensors, quantization):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((source / "config.json").read_text()) | {"quantization_config": quantization}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def _decoded_by_bitsandbytes(weight):
+    """As one long row: its AVX-512 kernel takes the wrong scale for a block that spans two rows."""
+    import bitsandbytes
+
+    state = copy.copy(weight.quant_state)
+    state.shape = torch.Size([1, state.shape.numel()])
+    return bitsandbytes.functional.dequantize_4bit(weight.data, state).reshape(weight.quant_state.shape)
 
 
 def save_bitsandbytes(source, folder, kind, double, storage=torch.uint8, dtype=torch.float32):
@@ -29,7 +39,7 @@ def save_bitsandbytes(source, folder, kind, double, storage=torch.uint8, dtype=t
     )
     model.save_pretrained(folder)
     return {
-        name: bitsandbytes.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
+        name: _decoded_by_bitsandbytes(module.weight)
         for name, module in model.named_modules()
         if isinstance(module, bitsandbytes.nn.Linear4bit)
     }

@@ -15,15 +15,20 @@ from tests.support import ROOT
 
 # A row imports only itself and the rows above it.
 ROWS = [
-    {"errors", "log", "sizes", "checks"},
+    {"errors", "log", "sizes", "checks", "assignable", "peft_options"},
     *({name} for name in ("internals", "formats", "config", "kernels", "weight", "adapters", "foreign")),
     *(
         {name}
         for name in ("layers", "selection", "tokens", "checkpoint", "loading", "training", "integrations")
     ),
-    {"hooks", "manage", "context", "merging", "report", "plan", "cli", "__init__", "__main__"},
+    {"hooks", "manage", "adapter_loading", "references", "merging", "report", "plan", "ecosystem"}
+    | {"context", "cli", "__init__", "__main__"},
 ]
 LEVELS = {name: level for level, row in enumerate(ROWS) for name in row}
+# The parts of integrations/ that are rows of their own.
+INTEGRATIONS = {"internals": "internals"} | dict.fromkeys(
+    ("ecosystem", "peft", "trl", "resuming"), "ecosystem"
+)
 LIBRARIES = ("transformers", "peft", "trl", "deepspeed", "accelerate", "bitsandbytes")
 ENGINE_MODULES = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.parallel")
 # Internals of other libraries that no underscore marks.
@@ -40,7 +45,8 @@ OUTSIDE = {path: tree for path, tree in TREES.items() if path.parts[0] != "integ
 
 
 def part_of(names):
-    return "internals" if tuple(names[:2]) == ("integrations", "internals") else names[0].removesuffix(".py")
+    first, second, *_ = (name.removesuffix(".py") for name in (*names, ""))
+    return INTEGRATIONS.get(second, first) if first == "integrations" else first
 
 
 def imported(tree):

@@ -20,7 +20,7 @@ from optlinear.adapters.method import Shape, Size, Target, register_method
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, RowUpdate
 from optlinear.config import AdapterConfig
-from optlinear.integrations.internals.engines import whole
+from optlinear.integrations.internals.engines import unsharded, whole
 from optlinear.weight.frozen import FrozenWeight, row_chunks
 from optlinear.weight.matmul import linear
 
@@ -53,7 +53,7 @@ class _Rescaled(RowUpdate):
 class DoRA(LoRA):
     """One layer's DoRA. `V` is never built: its norms come from one more product, with the rows of A."""
 
-    is_additive = False
+    is_additive = can_grow = False
 
     def __init__(self, config: LoRAConfig, name: str, a: Tensor, b: Tensor, experts: int = 1) -> None:
         super().__init__(config, name, a, b, experts)
@@ -61,6 +61,7 @@ class DoRA(LoRA):
         # The squared norms of the base's rows, and the state of the base that they are valid for.
         self._base_squares = b.new_empty(0)
         self._measured: tuple[int, torch.dtype] | None = None
+        self._first_magnitudes: Tensor | None = None
 
     @classmethod
     def serves(cls, config: AdapterConfig) -> bool:
@@ -68,14 +69,17 @@ class DoRA(LoRA):
 
     @classmethod
     def create(cls, config: LoRAConfig, targets: Sequence[Target]) -> list[Self]:
-        """The magnitudes start at the norms of the decoded rows, so the layer starts as its base."""
+        """The magnitudes start at the norms of the rows of `V`, so that they rescale nothing yet."""
         made = super().create(config, targets)
         for dora, target in zip(made, targets, strict=True):
             if target.seed is not None:
+                drawn = None if LoRA.is_neutral(dora) else LoRA.row_update(dora, ())
                 squares = torch.zeros(target.base.rows, dtype=torch.float32, device=target.base.device)
                 for start, rows in target.base.own_chunks():
+                    rows = rows if drawn is None else drawn.apply(rows.float(), start)
                     squares[start : start + len(rows)] = _squares(rows)
                 dora.lora_magnitude_vector.data = target.base.sum_over_shards(squares).sqrt().cpu()
+                dora._first_magnitudes = dora.lora_magnitude_vector.detach().clone()
         return made
 
     @classmethod
@@ -123,6 +127,21 @@ class DoRA(LoRA):
         return self._base_squares + torch.addmm(crossed, b, gram, beta=2, out=torch.empty_like(b)).mul_(
             b
         ).sum(1)
+
+    def term_factors(self) -> None:
+        return None
+
+    def adapted_weight(self, weight: Tensor) -> Tensor:
+        direction = super().adapted_weight(weight)
+        return direction * _gain(unsharded(self.lora_magnitude_vector), _squares(direction.detach()))[:, None]
+
+    def is_neutral(self) -> bool:
+        first, now = self._first_magnitudes, self.lora_magnitude_vector
+        return super().is_neutral() and first is not None and torch.equal(first.to(now), now)
+
+    @classmethod
+    def join(cls, shape: Shape, parts: Mapping[tuple[int, int], Self]) -> None:
+        return None
 
     def row_update(self, original: Chunks) -> RowUpdate:
         direction, magnitude = super().row_update(original), whole(self.lora_magnitude_vector)

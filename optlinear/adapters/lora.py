@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -16,14 +16,18 @@ from optlinear.adapters.fused import add_product, dropout_mask, input_gradient
 from optlinear.adapters.method import Adapter, Shape, Size, Target, register_method
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
+from optlinear.assignable import config_class
 from optlinear.checks import check_dropout, check_flags, check_int, check_number, check_regex, normalize
 from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.engines import whole
+from optlinear.integrations.internals.engines import unsharded, whole
 from optlinear.weight import scratch
 from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
 from optlinear.weight.residual import fit_residual
+
+_STARTS = ("zero", "gaussian", "random", "loftq")
+_PEFT_STARTS = {True: "zero", "gaussian": "gaussian", False: "random"}
 
 Patterns = Mapping[str, Any] | tuple[tuple[str, Any], ...]
 
@@ -43,11 +47,14 @@ def _look_up(patterns: Patterns, name: str, default: Any) -> Any:
     return next(matches, default)
 
 
-@dataclass(frozen=True)
-class LoRAConfig(AdapterConfig):
+@config_class(r="lora_r")
+class LoRAConfig(AdapterConfig):  # type: ignore[misc]
     """A LoRA adapter, `y = base(x) + (alpha / r) * B @ A @ dropout(x)`, and where the base lives.
 
+    Fields can be assigned until the config is used. `PeftOptions` describes those that come from PEFT.
+
     Attributes:
+        lora_r: The rank. `r` is another name for it.
         base_weight_sharding: The number of ranks that share one copy of the base, or "auto" for all.
         offload, offload_ratio: Keep that share of the base in host memory, or in `offload_dir`.
         delay_lora_init: A standalone `OptimizedLinear` waits for `init_lora`.
@@ -55,7 +62,8 @@ class LoRAConfig(AdapterConfig):
         use_rslora: Scale by `alpha / sqrt(r)`.
         modules_to_save: Dense modules of which the adapter trains and stores its own copy.
         rank_pattern, alpha_pattern: Other values for names that end in these regexes, as in PEFT.
-        init: "loftq" starts the adapter at a truncated SVD of the quantization error.
+        init: "zero" and "gaussian" start with B at zero, and A uniform or normal. "random" draws B too.
+            "loftq" starts at a truncated SVD of the quantization error.
         use_dora: Also train the length of each of the weight's rows, as PEFT's DoRA does.
     """
 
@@ -73,15 +81,15 @@ class LoRAConfig(AdapterConfig):
     offload_dir: str | os.PathLike[str] | None = None
     rank_pattern: Patterns = ()
     alpha_pattern: Patterns = ()
-    init: Literal["zero", "loftq"] = "zero"
+    init: Literal["zero", "gaussian", "random", "loftq"] = "zero"
     finetune_vision_layers: bool = True
     finetune_language_layers: bool = True
     finetune_attention_modules: bool = True
     finetune_mlp_modules: bool = True
     use_dora: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_fields(self) -> None:
+        super()._check_fields()
         check_flags(self, "use_rslora", "use_dora")
         check_dropout("lora_dropout", self.lora_dropout)
         normalize(self, "lora_r", check_int("lora_r", self.lora_r, 1, MAX_RANK))
@@ -93,12 +101,15 @@ class LoRAConfig(AdapterConfig):
             check_number("lora_alpha", alpha)
             if alpha <= 0:
                 raise ConfigError(f"lora_alpha={alpha!r}, but it must be positive.")
-        if self.init not in ("zero", "loftq"):
-            raise ConfigError(f"init={self.init!r}, but it must be 'zero' or 'loftq'.")
+        if self.init not in _STARTS:
+            raise ConfigError(f"init={self.init!r}, but it must be one of {_STARTS}.")
         if self.use_dora and self.init == "loftq":
             raise ConfigError(
                 "use_dora=True cannot have init='loftq': PEFT's format has no way to store the two together."
             )
+
+    def with_peft_start(self, start: Any) -> Self | None:
+        return dataclasses.replace(self, init=_PEFT_STARTS[start]) if start in _PEFT_STARTS else None  # type: ignore[arg-type]
 
     def start_from_error(self) -> str | None:
         return "init='loftq'" if self.init == "loftq" else None
@@ -188,7 +199,7 @@ class LoRA(Adapter):
         name: name
         for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
     }
-    peft_reads_token_rows = fuses_base = is_additive = True
+    peft_reads_token_rows = fuses_base = is_additive = adapts_embeddings = can_grow = True
 
     def __init__(self, config: LoRAConfig, name: str, a: Tensor, b: Tensor, experts: int = 1) -> None:
         super().__init__()
@@ -210,15 +221,16 @@ class LoRA(Adapter):
 
     @classmethod
     def create(cls, config: LoRAConfig, targets: Sequence[Target]) -> list[Self]:
-        """A is Kaiming-uniform and B zero, unless `study` found a start."""
+        """As PEFT starts them, unless `study` found a start."""
         made = []
         for target in targets:
             (experts, out_features, in_features), generator = target.shape, target.generator()
             rank, device = config.rank_for(target.name) * experts, "meta" if generator is None else "cpu"
             a = torch.empty(rank, in_features, dtype=torch.float32, device=device)
+            b = a.new_zeros(out_features, rank)
             if generator is not None:
-                nn.init.kaiming_uniform_(a, a=math.sqrt(5), generator=generator)
-            made.append(cls(config, target.name, a, a.new_zeros(out_features, rank), experts))
+                _draw(a, b, config, target, generator)
+            made.append(cls(config, target.name, a, b, experts))
             if target.start is not None:
                 made[-1]._start_at(target.start[0].cpu(), target.start[1].cpu())
         return made
@@ -282,6 +294,28 @@ class LoRA(Adapter):
         b = (whole(self.lora_B).float() * self.scale).view(-1, self.r, self.experts)
         return list(zip(b.permute(2, 0, 1).contiguous(), a, strict=True))
 
+    def term_factors(self) -> tuple[Tensor, Tensor] | None:
+        return self._live_factors() if self.experts == 1 else None
+
+    def _live_factors(self) -> tuple[Tensor, Tensor]:
+        return unsharded(self.lora_B).float() * self.scale, unsharded(self.lora_A).to(
+            torch.float32, copy=True
+        )
+
+    def adapted_weight(self, weight: Tensor) -> Tensor:
+        b, a = self._live_factors()
+        b, a = b.view(-1, self.r, self.experts).permute(2, 0, 1), a.view(self.experts, self.r, -1)
+        return torch.baddbmm(weight.unflatten(0, (self.experts, -1)), b, a).flatten(0, 1)
+
+    def is_neutral(self) -> bool:
+        return not (self.lora_A.any() and self.lora_B.any())
+
+    def grow(self, outputs: int, inputs: int) -> None:
+        trains = self.lora_A.requires_grad
+        self.lora_A = nn.Parameter(F.pad(self.lora_A.detach(), (0, inputs)), trains)
+        self.lora_B = nn.Parameter(F.pad(self.lora_B.detach(), (0, 0, 0, outputs)), trains)
+        self.out_features += outputs
+
     def row_update(self, original: Chunks) -> RowUpdate:
         return LowRank(self._all_factors())
 
@@ -306,7 +340,7 @@ class LoRA(Adapter):
                 rank *= 2
                 files.notes["loftq"] = True
             a, b = _flip(a, b, lora.experts) if slot.flipped else (a, b)
-            files.tensors |= {f"{slot.prefix}.lora_A.weight": a, f"{slot.prefix}.lora_B.weight": b}
+            files.tensors |= zip(_keys(slot), (a, b), strict=True)
             unchanged = rank == lora.r and lora.config.use_rslora == config.use_rslora
             ranks[slot.name] = rank
             alphas[slot.name] = lora.alpha if unchanged else lora.scale * _divisor(config, rank)
@@ -327,27 +361,70 @@ class LoRA(Adapter):
             if slot.flipped:
                 out_features, in_features = in_features, out_features
             rank = config.rank_for(slot.name) * experts
-            a = stored.take(f"{slot.prefix}.lora_A.weight", (rank, in_features))
-            b = stored.take(f"{slot.prefix}.lora_B.weight", (out_features, rank))
+            a = stored.take(_keys(slot)[0], (rank, in_features))
+            b = stored.take(_keys(slot)[1], (out_features, rank))
             a, b = _flip(a, b, experts) if slot.flipped else (a, b)
             lora = cls(config, slot.name, a, b, experts)
             made.append(lora._with_start() if stored.notes.get("loftq") and slot.same_format else lora)
         return made
 
+    @classmethod
+    def join(cls, shape: Shape, parts: Mapping[tuple[int, int], Self]) -> Self | None:
+        """An expert's ranks add up, and each part's B fills only its own rows."""
+        (experts, out_features, in_features), first = shape, next(iter(parts.values()))
+        used = [0] * experts
+        places = []
+        for (expert, row), part in sorted(parts.items()):
+            places.append(
+                (
+                    expert,
+                    slice(row, row + part.out_features),
+                    slice(used[expert], used[expert] + part.r),
+                    part,
+                )
+            )
+            used[expert] += part.r
+        rank = max(used)
+        a, b = torch.zeros(experts, rank, in_features), torch.zeros(out_features, rank, experts)
+        for expert, rows, ranks, part in places:
+            a[expert, ranks] = part.lora_A.detach()
+            b[rows, ranks, expert] = part.lora_B.detach() * (part.scale / first.scale)
+        return cls(first._config_at(rank), "", a.flatten(0, 1), b.flatten(1), experts)
+
+    def _config_at(self, rank: int) -> LoRAConfig:
+        """The config of a LoRA with this scale and another rank."""
+        alpha = self.scale * _divisor(self.config, rank)
+        return dataclasses.replace(
+            self.config, lora_r=rank, lora_alpha=alpha, rank_pattern=(), alpha_pattern=()
+        )
+
     def _with_start(self) -> Self:
         """Undo the export of a LoftQ start, for the same quantized base that it was made for."""
         rank = self.r // 2
-        alpha = self.scale * _divisor(self.config, rank)
-        config = dataclasses.replace(
-            self.config, lora_r=rank, lora_alpha=alpha, rank_pattern=(), alpha_pattern=()
-        )
         a, b = self.lora_A.detach(), self.lora_B.detach()
-        lora = type(self)(config, "", a[:rank].clone(), b[:, :rank].clone())
+        lora = type(self)(self._config_at(rank), "", a[:rank].clone(), b[:, :rank].clone())
         lora.start = (a[rank:].clone(), -b[:, rank:])
         return lora
 
     def extra_repr(self) -> str:
         return f"r={self.r}, scale={self.scale:g}" + (f", experts={self.experts}" if self.experts > 1 else "")
+
+
+def _draw(a: Tensor, b: Tensor, config: LoRAConfig, target: Target, generator: torch.Generator) -> None:
+    """Fill A, and B where it does not start at zero. On an embedding it is A that does."""
+    if target.is_embedding:
+        b.normal_(generator=generator)
+        a.normal_(generator=generator) if config.init == "random" else a.zero_()
+    elif config.init == "gaussian":
+        a.normal_(std=1 / config.rank_for(target.name), generator=generator)
+    else:
+        for factor in (a, b) if config.init == "random" else (a,):
+            nn.init.kaiming_uniform_(factor, a=math.sqrt(5), generator=generator)
+
+
+def _keys(slot: Slot) -> tuple[str, str]:
+    form = "{}.lora_embedding_{}" if slot.is_embedding else "{}.lora_{}.weight"
+    return form.format(slot.prefix, "A"), form.format(slot.prefix, "B")
 
 
 def _divisor(config: LoRAConfig, rank: int) -> float:

@@ -12,7 +12,7 @@ from optlinear.adapters.penalty import Penalty
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, RowUpdate, apply_all, chunks_of
 from optlinear.config import AdapterConfig
-from optlinear.errors import ConfigError
+from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.weight.frozen import FrozenWeight, RowReader
 
 # `(experts, out, in)`, with one expert for a linear layer.
@@ -26,6 +26,7 @@ class Target:
     Attributes:
         seed: Equal on all ranks. None for a model on the meta device, whose adapters need no storage.
         start: What `Adapter.study` returned for this layer.
+        is_embedding: The layer is a token table, taken as a linear layer on one-hot inputs.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Target:
     base: FrozenWeight
     seed: int | None
     start: tuple[Tensor, ...] | None = None
+    is_embedding: bool = False
 
     def generator(self) -> torch.Generator | None:
         """The layer's own CPU generator, so that its values depend neither on the rank nor on others."""
@@ -60,6 +62,9 @@ class Adapter(nn.Module):
         peft_reads_token_rows: Whether PEFT's version of the method can hold trained token rows.
         fuses_base: Whether `forward` takes `y=None`, and then computes the base's product itself.
         is_additive: Whether it only adds a term that depends on neither the base nor other adapters.
+        adapts_embeddings: Whether it can go on an embedding. It then needs `adapted_weight`.
+        can_grow: Whether it has `grow`, so that tokens can be added to a table that it is on.
+        peft_order: The names of its parameters in the order of PEFT's, where that differs.
         penalty: Set by a method that adds a term to the loss.
         sampling: Set by a method that draws noise: whether it does so in eval mode too.
     """
@@ -70,9 +75,25 @@ class Adapter(nn.Module):
     peft_reads_token_rows: ClassVar[bool] = False
     fuses_base: ClassVar[bool] = False
     is_additive: ClassVar[bool] = False
+    adapts_embeddings: ClassVar[bool] = False
+    can_grow: ClassVar[bool] = False
+    peft_order: ClassVar[tuple[str, ...]] = ()
 
     penalty: Penalty | None = None
     sampling: bool | None = None
+
+    @property
+    def dropout(self) -> float:
+        """The share of inputs that it drops in training."""
+        module: Any = self._modules.get("input_dropout")
+        return 0.0 if module is None else module.p
+
+    @dropout.setter
+    def dropout(self, probability: float) -> None:
+        # Never called. Trainers switch dropout off by looking for this class, and setting its `p`.
+        self._modules.pop("input_dropout", None)
+        if probability:
+            self.input_dropout = nn.Dropout(probability)
 
     @classmethod
     def serves(cls, config: AdapterConfig) -> bool:
@@ -102,6 +123,28 @@ class Adapter(nn.Module):
         """The layer's output for `x`, where `y` is its output so far: base, bias and earlier adapters."""
         raise NotImplementedError
 
+    def term_factors(self) -> tuple[Tensor, Tensor] | None:
+        """Differentiable fp32 `(left [out, r], right [r, in])`, if adding their product is all it does."""
+        return None
+
+    def adapted_weight(self, weight: Tensor) -> Tensor:
+        """A dense fp32 `[rows, in]` weight with this adapter, differentiable, for code that reads it."""
+        if (factors := self.term_factors()) is None:
+            raise UnsupportedError(
+                f"{type(self).__name__} cannot be applied to the weight of a module that stays dense. Leave "
+                "that module out of the targets."
+            )
+        return torch.addmm(weight, *factors)
+
+    def is_neutral(self) -> bool:
+        """Whether it is known to change nothing yet."""
+        factors = self.term_factors()
+        return factors is not None and not all(factor.any() for factor in factors)
+
+    def grow(self, outputs: int, inputs: int) -> None:
+        """Make room for that many more of each, on which it has no effect yet."""
+        raise NotImplementedError
+
     def row_update(self, original: Chunks) -> RowUpdate:
         """What merging does to the weight. `original` yields, unmerged, the rows that it will be given."""
         raise NotImplementedError
@@ -120,6 +163,11 @@ class Adapter(nn.Module):
     def load(cls, config: Any, slots: Sequence[Slot], stored: StoredTensors) -> list[Self]:
         """The adapter that `stored` holds for each slot."""
         raise NotImplementedError
+
+    @classmethod
+    def join(cls, shape: Shape, parts: Mapping[tuple[int, int], Self]) -> Self | None:
+        """One adapter for layers that are now fused, from theirs by expert and first row, if there is one."""
+        return None
 
 
 _methods: list[type[Adapter]] = []

@@ -5,6 +5,7 @@ z = mu + eps * exp(logvar / 2)   in training or when sampling; otherwise mu
 y = base(x) + lambda_b * (B @ z)
 """
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -18,10 +19,11 @@ from optlinear.adapters.method import Adapter, Shape, Size, Target, register_met
 from optlinear.adapters.penalty import Debt, Penalty
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
+from optlinear.assignable import config_class
 from optlinear.checks import check_dropout, check_flags, check_int, check_number, normalize
 from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import StateError
-from optlinear.integrations.internals.engines import whole
+from optlinear.integrations.internals.engines import unsharded, whole
 from optlinear.weight import ranks, scratch
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.gather import in_backward
@@ -32,14 +34,15 @@ MAX_LOGVAR = 16.0
 _PAIR_KEYS = ("base_model.pvera_A", "base_model.pvera_B")
 
 
-@dataclass(frozen=True)
-class PVeRAConfig(AdapterConfig):
+@config_class()
+class PVeRAConfig(AdapterConfig):  # type: ignore[misc]
     """A PVeRA adapter: two trained vectors a layer around one frozen random pair that all layers share.
 
     Attributes:
         save_projection: Store the pair; otherwise it is drawn again from `projection_prng_key`.
         kl_weight: Adds that multiple of `pvera_kl(model)` to the training loss.
         generator_seed: Seeds sampling at inference. Training noise follows `torch.manual_seed`.
+        init_weights: False starts `lambda_b` at one and `lambda_d` at random, which changes the model.
 
     The other fields are `LoRAConfig`'s.
     """
@@ -64,10 +67,14 @@ class PVeRAConfig(AdapterConfig):
     finetune_language_layers: bool = True
     finetune_attention_modules: bool = True
     finetune_mlp_modules: bool = True
+    init_weights: bool = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_flags(self, "save_projection", "sample_at_inference")
+    def with_peft_start(self, start: object) -> Self | None:
+        return dataclasses.replace(self, init_weights=start) if isinstance(start, bool) else None
+
+    def _check_fields(self) -> None:
+        super()._check_fields()
+        check_flags(self, "save_projection", "sample_at_inference", "init_weights")
         check_dropout("pvera_dropout", self.pvera_dropout)
         normalize(self, "r", check_int("r", self.r, 1, MAX_RANK))
         check_number("d_initial", self.d_initial)
@@ -248,12 +255,14 @@ class PVeRA(Adapter):
         )
     }
     fuses_base = is_additive = True
+    peft_order = ("pvera_lambda_b", "pvera_lambda_d")
     penalty: Penalty
 
     def __init__(self, config: PVeRAConfig, projection: Projection, out_features: int, in_features: int):
         super().__init__()
         self.config, self.projection, self.r = config, projection, config.r
         self.layer = _Layer(projection, out_features, in_features, config.r, config.pvera_dropout)
+        self.dropout = config.pvera_dropout
         self.penalty, self.sampling = Penalty(config.kl_weight), config.sample_at_inference
         self.pvera_lambda_d = nn.Parameter(projection.a.new_full((2 * config.r,), config.d_initial))
         self.pvera_lambda_b = nn.Parameter(projection.a.new_zeros(out_features))
@@ -261,7 +270,11 @@ class PVeRA(Adapter):
     @classmethod
     def create(cls, config: PVeRAConfig, targets: Sequence[Target]) -> list[Self]:
         projection = Projection.draw(config, *_widest([t.shape for t in targets]), targets[0].base.dtype)
-        return [cls(config, projection, *target.shape[1:]) for target in targets]
+        made = [cls(config, projection, *target.shape[1:]) for target in targets]
+        for adapter, target in zip(made, targets, strict=True) if not config.init_weights else ():
+            nn.init.ones_(adapter.pvera_lambda_b)
+            nn.init.normal_(adapter.pvera_lambda_d, generator=target.generator())
+        return made
 
     @classmethod
     def size(cls, config: PVeRAConfig, shapes: Mapping[str, Shape]) -> Size:
@@ -277,6 +290,8 @@ class PVeRA(Adapter):
     ) -> Tensor:
         if y is not None:
             base = bias = None
+        if self.layer.dropout != self.dropout:
+            self.layer = dataclasses.replace(self.layer, dropout=self.dropout)
         layer, training = self.layer, self.training
         mask = dropout_mask(x, layer.dropout, training)
         eps = self._noise(x) if training or self.sampling else None
@@ -299,7 +314,14 @@ class PVeRA(Adapter):
 
     def factors(self, expert: int = 0) -> tuple[Tensor, Tensor]:
         """fp32 `(left [out, r], right [r, in])`, whose product is the mean term as a weight."""
-        lambda_d, lambda_b = whole(self.pvera_lambda_d).float(), whole(self.pvera_lambda_b).float()
+        return self._mean_factors(whole(self.pvera_lambda_d).float(), whole(self.pvera_lambda_b).float())
+
+    def term_factors(self) -> tuple[Tensor, Tensor]:
+        return self._mean_factors(
+            unsharded(self.pvera_lambda_d).float(), unsharded(self.pvera_lambda_b).float()
+        )
+
+    def _mean_factors(self, lambda_d: Tensor, lambda_b: Tensor) -> tuple[Tensor, Tensor]:
         a = self.projection.a[: self.r, : self.layer.in_features].to(lambda_d)
         b = self.projection.b[: self.layer.out_features].to(lambda_d)
         return lambda_b[:, None] * b, lambda_d[: self.r, None] * a

@@ -18,8 +18,9 @@ class Slot:
     Attributes:
         shape: `(experts, out, in)`, with one expert for a linear layer.
         prefix: What the layer's keys begin with.
-        flipped: PEFT takes these experts' inputs for their outputs.
+        flipped: In the files this layer's inputs and outputs have changed places.
         same_format: On loading, whether the base is quantized just as it was in training.
+        is_embedding: The layer is a token table, whose inputs are the tokens.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Slot:
     prefix: str
     flipped: bool = False
     same_format: bool = False
+    is_embedding: bool = False
 
 
 @dataclass

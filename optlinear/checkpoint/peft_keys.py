@@ -1,5 +1,6 @@
 """The names in PEFT's adapter files, and in the file of our own that sits beside them."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from optlinear.adapters.stored import Slot
@@ -20,12 +21,18 @@ def key(*parts: str) -> str:
 
 
 def slots(targets: Sequence[Site]) -> list[Slot]:
-    """PEFT wraps an experts module once for each adapted parameter, the first innermost."""
-    found = []
-    for position, site in enumerate(targets):
-        depth = sum(later.module is site.module for later in targets[position + 1 : position + 3])
+    """PEFT wraps a module once for each adapted parameter, the first innermost."""
+    found, later = [], Counter(site.path for site in targets)
+    for site in targets:
+        later[site.path] -= 1
+        prefix = key(site.path, *["base_layer"] * later[site.path])
         flipped = site.is_experts and site.transposed != peft_sees_transposed(site.module)
         found.append(
-            Slot(site.name, site.shape, site.dtype, key(site.path, *["base_layer"] * depth), flipped)
+            Slot(site.name, site.shape, site.dtype, prefix, flipped, False, site.kind == "embedding")
         )
     return found
+
+
+def bias_key(path: str, targets: Sequence[Site]) -> str:
+    """A trained bias is inside whatever PEFT has wrapped its module in."""
+    return key(path, *["base_layer" for site in targets if site.path == path], "bias")

@@ -1,233 +1,310 @@
-"""PEFT's adapter files, checked against a model and turned into adapters. The model is not changed."""
+"""A stored adapter, checked against a model and turned into its parts. The model is not changed."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from optlinear.adapters.method import Adapter, method_for
+from optlinear.adapters.mirror import Mirror
 from optlinear.adapters.rows import TokenRows
+from optlinear.adapters.stored import Slot
 from optlinear.checkpoint import peft_keys as names
-from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, read_json, read_typed_config
-from optlinear.checkpoint.hub import local_folder
-from optlinear.checkpoint.sources import Source
-from optlinear.checks import check_int, check_names, check_regex
-from optlinear.errors import CheckpointError, ConfigError, NonFiniteError
-from optlinear.foreign import from_peft_fields
-from optlinear.integrations.internals.engines import full_shape
-from optlinear.integrations.internals.stock_peft import MATCHING_FIELDS, matched_modules
+from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.adapter_tensors import AdapterTensors
+from optlinear.errors import CheckpointError, NotOursFileError
+from optlinear.foreign import ON_TOP
+from optlinear.integrations.internals.engines import full_shape, whole
+from optlinear.integrations.internals.peft_targets import matched_modules, matched_parameters
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import plain_modules
-from optlinear.layers.overlays import Copy, base_weight, own_tensors, token_tables
-from optlinear.layers.sites import Site, find_sites
+from optlinear.layers.overlays import Copy, base_weight, own_tensors
+from optlinear.layers.parameters import OwnBias
+from optlinear.layers.sites import Site
+from optlinear.layers.token_rows import input_embedding, tied_to_embedding, token_tables
+from optlinear.peft_options import ALL_LINEAR
+from optlinear.selection.candidates import find_candidates
+from optlinear.selection.decision import biased_modules
 from optlinear.selection.names import ancestors, ends_with
+from optlinear.selection.sensitive import dense_obstacle
 from optlinear.tokens import MAX_NEW_TOKENS
-from optlinear.tokens.settings import generation_configs, text_configs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# These only chose the first values, and left the base as it was.
-_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-
 
 @dataclass
 class BuiltAdapter:
-    """Adapters by site name, overlays by module path, and the rows that the token tables must grow to."""
+    """Adapters by site name, overlays and biases by module path, and the size that the tables must reach."""
 
-    targets: list[Site]
+    targets: list[Site] = field(default_factory=list)
     linear: dict[str, Adapter] = field(default_factory=dict)
     overlays: dict[str, nn.Module] = field(default_factory=dict)
+    biases: dict[str, OwnBias] = field(default_factory=dict)
     vocab_size: int | None = None
 
 
-class StoredAdapter:
-    def __init__(self, path: PathLike) -> None:
-        self.folder = folder = local_folder(path, ["adapter_*", "*.json", "*.jinja", "*.txt"])
-        weights = next((f for f in (names.WEIGHTS_FILE, names.PICKLED_FILE) if (folder / f).exists()), None)
-        if weights is None or not (folder / names.CONFIG_FILE).exists():
-            raise CheckpointError(f"{folder} must hold {names.CONFIG_FILE} and {names.WEIGHTS_FILE}.")
-        self.weights = folder / weights
-        self.fields = read_typed_config(folder / names.CONFIG_FILE)
-        self.notes: dict[str, Any] = {}
-        if (folder / names.NOTES_FILE).exists():
-            self.notes = read_json(folder / names.NOTES_FILE)
-            check_version(self.notes, names.FORMAT_VERSION, folder / names.NOTES_FILE)
-        handled = [*MATCHING_FIELDS, "trainable_token_indices"]
-        for start in ("init_lora_weights", "init_weights"):
-            handled += [start, "eva_config"] if self.fields.get(start, True) in _HARMLESS_STARTS else []
-        try:
-            for name in ("vocab_size", "pad_token_id"):
-                check_int(name, self.notes.get(name) or 0, 0)
-            self.config = from_peft_fields(self.fields, handled, self.notes)
-            for name in ("target_modules", "target_parameters", "exclude_modules"):
-                value = self.fields.get(name) or ()
-                (check_regex if isinstance(value, str) else _list_of_strings)(name, value)
-        except ConfigError as error:
-            raise CheckpointError(f"{folder / names.CONFIG_FILE}: {error}") from None
-
-    def build(self, model: nn.Module, formats: dict[str, str]) -> BuiltAdapter:
-        """`formats` has the spec of each weight, by key, that the adapter will find quantized."""
-        with WeightFiles([self.weights]) as files:
-            reader = _Unpacker(self, model, files.sources)
-            built = BuiltAdapter(reader.targets())
-            reader.read_linear(built, formats)
-            reader.read_overlays(built)
-        if files.sources:
-            raise CheckpointError(
-                f"{self.weights} holds {len(files.sources)} tensor(s) with no place in this model, such as "
-                f"{', '.join(sorted(files.sources)[:3])}. It is for another model, or uses a PEFT feature "
-                "that is not implemented."
-            )
-        return built
-
-    def apply_pad(self, model: "PreTrainedModel") -> None:
-        """Give the model the pad id that training used: a classifier finds its last token by it."""
-        if (pad := self.notes.get("pad_token_id")) is not None:
-            for config in (*text_configs(model), *generation_configs(model)):
-                config.pad_token_id = pad
-
-    def trained_formats(self) -> dict[str, str]:
-        """The spec of each weight, by key, that was quantized in training."""
-        try:
-            return {key: spec for spec, keys in self.notes.get("formats", {}).items() for key in keys}
-        except (AttributeError, TypeError):
-            raise CheckpointError(f"formats in {self.folder / names.NOTES_FILE} is damaged.") from None
+def build_adapter(stored: StoredAdapter, model: nn.Module, formats: Mapping[str, str]) -> BuiltAdapter:
+    """`formats` has the spec of each weight, by key, that the adapter will find quantized."""
+    with stored.sources() as sources:
+        tensors = AdapterTensors(stored, sources, model)
+        built = _Builder(stored, tensors, model).build(formats)
+    tensors.require_all_taken()
+    return built
 
 
-def _list_of_strings(name: str, value: object) -> None:
-    if value != [""]:
-        check_names(name, value)
+class _Builder:
+    def __init__(self, stored: StoredAdapter, tensors: AdapterTensors, model: "PreTrainedModel") -> None:
+        self.stored, self.fields, self.config, self.tensors = stored, stored.fields, stored.config, tensors
+        self.model, self.modules, self.built = model, plain_modules(model), BuiltAdapter()
+        paths = {module: path for path, module in self.modules.items()}
+        # For each token table, all that share its weight.
+        self.tables = {
+            paths[m]: [paths[other] for other in tied] for tied in token_tables(model) for m in tied
+        }
+        self.embedding = paths.get(input_embedding(model))
+        self.kept_tied = (
+            [paths[m] for m in tied_to_embedding(model)] if self.config.ensure_weight_tying else []
+        )
+        self.indices = self._token_indices()
+        self.growth = self._growth()
 
+    def build(self, formats: Mapping[str, str]) -> BuiltAdapter:
+        candidates = [self._grown_site(site) for site in find_candidates(self.model)]
+        if self.tensors.moved:
+            self._read_moved(candidates)
+        else:
+            self._read_linear(self._targets(candidates), formats)
+        for site in self.built.targets:
+            if site.host is None and (why := dense_obstacle(site, self.modules)) is not None:
+                raise CheckpointError(f"The adapter targets {site.name}, which cannot have one: {why}.")
+        self._tie_adapters()
+        groups = self._groups()
+        self._read_biases(groups)
+        self._read_copies(groups)
+        self._read_rows()
+        return self.built
 
-class _Unpacker:
-    """Takes an adapter's tensors out of its file. It is the `StoredTensors` that a method reads."""
+    # The method's own tensors
 
-    def __init__(self, stored: StoredAdapter, model: "PreTrainedModel", sources: dict[str, Source]) -> None:
-        self.stored, self.fields, self.model, self.sources = stored, stored.fields, model, sources
-        self.modules, self.notes = plain_modules(model), stored.notes
+    def _grown_site(self, site: Site) -> Site:
+        if site.path not in self.tables:
+            return site
+        rows, width = site.stored_shape
+        return dataclasses.replace(site, stored_shape=(rows + self.growth, width))
 
-    def shape_of(self, key: str) -> tuple[int, ...] | None:
-        return tuple(self.sources[key].shape) if key in self.sources else None
-
-    def take(self, key: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-        if key not in self.sources:
-            raise CheckpointError(f"{key} is missing from {self.stored.weights}.")
-        source = self.sources.pop(key)
-        if tuple(source.shape) != tuple(shape):
-            raise CheckpointError(
-                f"{key} has shape {tuple(source.shape)}, but this model and {names.CONFIG_FILE} need "
-                f"{tuple(shape)}."
-            )
-        tensor = source.read(dtype)
-        if not tensor.isfinite().all():
-            raise NonFiniteError(f"{key} in {self.stored.weights} holds NaN or infinite values.")
-        return tensor
-
-    def targets(self) -> list[Site]:
-        sites, wanted = find_sites(self.model), self.fields.get("target_modules")
-        parameters = self.fields.get("target_parameters") or ()
-        if (wanted is None and not parameters) or wanted == "all-linear":
-            own = f".{method_for(self.stored.config).peft_type.lower()}_"
-            stems = {key.rpartition(own)[0] for key in self.sources if own in key}
-            matched = {site.name for site in sites if names.key(site.path) in stems}
+    def _targets(self, candidates: list[Site]) -> list[Site]:
+        wanted, parameters = self.fields.get("target_modules"), self.fields.get("target_parameters") or ()
+        if (wanted is None and not parameters) or wanted == ALL_LINEAR:
+            paths = set(self.tensors.adapted) & self.modules.keys()
+            paths -= {site.path for site in candidates if site.is_experts}
         else:
             try:
-                matched = matched_modules(self.fields, self.modules)
+                paths = matched_modules(self.fields, self.tensors.modules)
             except Exception as error:
                 raise CheckpointError(
                     f"The targets in {names.CONFIG_FILE} are malformed: {error!r}"
                 ) from None
-        matched |= {s.name for s in sites if s.is_experts and any(ends_with(s.name, p) for p in parameters)}
-        if others := sorted(matched - {site.name for site in sites}):
+            paths |= {*self.kept_tied} & {*self.tensors.adapted}
+        keys = matched_parameters(parameters, (s.key for s in candidates if s.kind != "embedding"))
+        keys |= {f"{path}.weight" for path in paths}
+        targets = [site for site in candidates if site.key in keys]
+        if others := sorted(paths - {site.path for site in targets}):
             kind = type(self.modules[others[0]]).__name__
-            raise CheckpointError(
-                f"The adapter targets {others[0]}, a {kind}; only linear layers can be adapted."
+            raise NotOursFileError(
+                f"The adapter targets {others[0]}, a {kind}; only linear layers, embeddings and other "
+                f"matrices can be adapted. {ON_TOP}"
             )
-        if not matched:
+        if not targets:
             raise CheckpointError(
                 f"The adapter's targets {wanted or parameters} match no layer of this model."
             )
-        return [site for site in sites if site.name in matched]
+        return targets
 
-    def read_linear(self, built: BuiltAdapter, formats: dict[str, str]) -> None:
-        config, trained = self.stored.config, self.stored.trained_formats()
+    def _load(self, slots: list[Slot]) -> list[Adapter]:
+        method = method_for(self.config)
+        if not method.adapts_embeddings and (slot := next((s for s in slots if s.is_embedding), None)):
+            raise CheckpointError(
+                f"The adapter targets the embedding {slot.name}, as {method.__name__} cannot."
+            )
+        return method.load(self.config, slots, self.tensors)
+
+    def _read_linear(self, targets: list[Site], formats: Mapping[str, str]) -> None:
+        trained = self.stored.trained_formats()
         slots = [
             dataclasses.replace(slot, same_format=formats.get(site.key, "") == trained.get(site.key))
-            for slot, site in zip(names.slots(built.targets), built.targets, strict=True)
+            for slot, site in zip(names.slots(targets), targets, strict=True)
         ]
-        adapters = method_for(config).load(config, slots, self)
-        built.linear = {slot.name: adapter for slot, adapter in zip(slots, adapters, strict=True)}
+        self.built.targets = targets
+        self.built.linear = {site.name: made for site, made in zip(targets, self._load(slots), strict=True)}
 
-    def read_overlays(self, built: BuiltAdapter) -> None:
-        tables = token_tables(self.model) if hasattr(self.model, "get_input_embeddings") else []
-        paths = {module: path for path, module in self.modules.items()}
-        tied = {paths[module]: [paths[m] for m in group] for group in tables for module in group}
-        indices = self._token_indices(tied)
-        present, growth = self._growth(tied, indices)
-        built.vocab_size = present + growth if growth else None
-        saved = self.stored.config.modules_to_save
-        for path, module in self.modules.items():
-            group = next((p for p in (*ancestors(path), path) if any(ends_with(p, s) for s in saved)), None)
-            if group is not None and isinstance(module, FrozenHost):
+    def _read_moved(self, candidates: list[Site]) -> None:
+        """The config's targets are old names too, so the tensors alone say what is adapted."""
+        by_key, places, slots = {site.key: site for site in candidates}, [], []
+        for path in self.tensors.adapted:
+            key, expert, part, parts = self.tensors.moved.get(path) or (f"{path}.weight", 0, 0, None)
+            if (site := by_key.get(key)) is None:
+                continue
+            experts, outputs, inputs = site.shape
+            if parts is not None and (not parts or site.transposed or outputs % parts or expert >= experts):
                 raise CheckpointError(
-                    f"The adapter's modules_to_save covers {path}, which is frozen and packed. Name it in "
-                    "Init's skip_modules."
+                    f"The adapter is for {path}, which transformers now rearranges into {key} in a way that "
+                    "an adapter cannot follow. Merge it with the versions that it was trained with."
                 )
-            if group is not None or (path in tied and names.key(path, "weight") in self.sources):
-                rows = growth if path in tied else 0
-                parameters, buffers = (
-                    {n: self.take(names.key(path, n), _grown(t, rows), t.dtype) for n, t in own.items()}
-                    for own in own_tensors(module)
-                )
-                if parameters or buffers:
-                    built.overlays[path] = Copy(parameters, buffers, group)
-        for path, ids in indices.items():
-            width = full_shape(base_weight(self.modules[path]))[1]
-            built.overlays[path] = TokenRows(
-                ids, self.take(names.key(path, names.TOKEN_ROWS), (len(ids), width))
+            shape = site.shape if parts is None else (1, outputs // parts, inputs)
+            slots.append(
+                Slot(path, shape, site.dtype, names.key(path), is_embedding=site.kind == "embedding")
             )
-        for path, overlay in list(built.overlays.items()):
-            if isinstance(overlay, TokenRows) or overlay.group is None:
-                built.overlays = dict.fromkeys(tied[path], overlay) | built.overlays
+            places.append((key, None if parts is None else (expert, part * shape[1])))
+        found: dict[str, dict] = defaultdict(dict)
+        for (key, position), adapter in zip(places, self._load(slots) if slots else (), strict=True):
+            found[key][position] = adapter
+        self.built.targets = [site for site in candidates if site.key in found]
+        for site in self.built.targets:
+            parts_of_site, method = found[site.key], method_for(self.config)
+            joined = parts_of_site[None] if None in parts_of_site else method.join(site.shape, parts_of_site)
+            if joined is None:
+                raise CheckpointError(
+                    f"The adapter is for layers that are now fused into {site.key}, and {method.__name__} "
+                    "cannot be fused. Merge it with the versions that it was trained with."
+                )
+            self.built.linear[site.name] = joined
 
-    def _token_indices(self, tied: dict[str, list[str]]) -> dict[str, list[int]]:
+    @torch.no_grad()
+    def _tie_adapters(self) -> None:
+        """With `ensure_weight_tying`, PEFT stores the embedding's adapter again for each table tied to it."""
+        linear = self.built.linear
+        source = linear.get(self.kept_tied[0]) if self.kept_tied else None
+        for path in self.kept_tied[1:] if source is not None and source.is_additive else ():
+            shared = source if isinstance(self.modules[path], nn.Embedding) else Mirror(source)  # type: ignore[arg-type]
+            if path in linear and _adds_the_same(linear[path], shared):  # type: ignore[arg-type]
+                linear[path] = shared  # type: ignore[assignment]
+
+    # What is trained beside them
+
+    def _groups(self) -> dict[str, str]:
+        """For each module that the adapter holds whole, the outermost one that its config names."""
+        saved, groups = self.tensors.modules_to_save, {}
+        for path in self.modules:
+            named = (p for p in (*ancestors(path), path) if any(ends_with(p, entry) for entry in saved))
+            if (group := next(named, None)) is not None:
+                groups[path] = group
+        if groups.keys() & self.kept_tied:
+            groups = {path: path for path in self.kept_tied} | groups
+        if packed := [path for path in groups if isinstance(self.modules[path], FrozenHost)]:
+            raise NotOursFileError(
+                f"The adapter's modules_to_save covers {packed[0]}, which is frozen and packed. Name "
+                f"{groups[packed[0]].rpartition('.')[2]!r} in Init's skip_modules."
+            )
+        return groups
+
+    def _take_like(self, path: str, name: str, like: Tensor, dtype: torch.dtype) -> Tensor:
+        shape = tuple(full_shape(like))
+        shape = (shape[0] + self.growth, *shape[1:]) if shape and path in self.tables else shape
+        return self.tensors.take(names.key(path, name), shape, dtype)
+
+    def _read_biases(self, groups: Mapping[str, str]) -> None:
+        shared: dict[int, OwnBias] = {}
+        for path, bias in biased_modules(self.model, self.config, self.built.targets, groups).items():
+            values = self._take_like(path, "bias", bias, torch.float32)
+            self.built.biases[path] = shared.setdefault(id(bias), OwnBias(values))
+
+    def _read_copies(self, groups: Mapping[str, str]) -> None:
+        overlays = self.built.overlays
+        for path, group in groups.items():
+            parameters, buffers = own_tensors(self.modules[path])
+            if path in self.kept_tied[1:] and names.key(path, "weight") not in self.tensors.left:
+                del parameters["weight"]
+            if path in self.kept_tied[1:] and names.key(path, "bias") not in self.tensors.left:
+                parameters.pop("bias", None)
+            taken = [
+                {n: self._take_like(path, n, t, t.dtype) for n, t in own.items()}
+                for own in (parameters, buffers)
+            ]
+            if any(taken) or path in self.kept_tied:
+                overlays[path] = Copy(taken[0], taken[1], group)
+        for path in self.kept_tied[1:] if groups.keys() & self.kept_tied else ():
+            first = overlays[self.kept_tied[0]].weight
+            if torch.equal(getattr(overlays[path], "weight", first), first):  # type: ignore[arg-type]
+                overlays[path].weight = first
+        untrained = {path: self._saved_table(path) for path in self.tables if path not in groups}
+        for path, copy in untrained.items():
+            if copy is not None:
+                overlays.update(
+                    {other: untrained[other] or copy for other in self.tables[path] if other in untrained}
+                )
+
+    def _saved_table(self, path: str) -> Copy | None:
+        """A table that PEFT stored without training it, unless the model has those values already."""
+        own = {
+            n: t
+            for n, t in own_tensors(self.modules[path])[0].items()
+            if names.key(path, n) in self.tensors.left
+        }
+        taken = {name: self._take_like(path, name, like, like.dtype) for name, like in own.items()}
+        same = (not t.is_meta and torch.equal(whole(t).cpu(), taken[name]) for name, t in own.items())
+        return None if all(same) else Copy(taken, {}, None)
+
+    def _read_rows(self) -> None:
+        rows = {}
+        for path, ids in self.indices.items():
+            width = full_shape(base_weight(self.modules[path]))[1]
+            rows[path] = TokenRows(
+                ids, self.tensors.take(names.key(path, names.TOKEN_ROWS), (len(ids), width))
+            )
+        if self.embedding in rows:
+            rows = dict.fromkeys(self.tables[self.embedding], rows[self.embedding]) | rows
+        overlays = self.built.overlays
+        for path, own in rows.items():
+            if isinstance(held := overlays.get(path), Copy) and held.group is None:
+                # Only one of the two can be on a table, so the rows go into the stored one.
+                table = held.get_parameter("weight").data
+                table[list(own.ids)] = own.token_rows.detach().to(table)
+            elif held is None:
+                overlays[path] = own
+
+    def _token_indices(self) -> dict[str, list[int]]:
         given = self.fields.get("trainable_token_indices") or self.stored.notes.get("trainable_token_indices")
         if not given:
             return {}
-        if not isinstance(given, dict):
-            embedding = self.model.get_input_embeddings() if tied else None
-            given = {next((path for path in tied if self.modules[path] is embedding), "embedding"): given}
         indices: dict[str, list[int]] = {}
-        for suffix, ids in given.items():
-            paths = [path for path in tied if ends_with(path, suffix)]
+        for suffix, ids in (
+            given if isinstance(given, dict) else {self.embedding or "embedding": given}
+        ).items():
+            paths = [path for path in self.tables if ends_with(path, suffix)]
             valid = isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)
             if not paths or not valid or not ids or len(set(ids)) < len(ids):
                 raise CheckpointError(
                     f"trainable_token_indices for {suffix!r} must be distinct token ids, for this model's "
                     "embedding or head."
                 )
-            stored = [path for path in paths if names.key(path, names.TOKEN_ROWS) in self.sources]
-            if stored or not any(names.key(p, names.TOKEN_ROWS) in self.sources for p in tied[paths[0]]):
-                indices |= dict.fromkeys(stored or paths[:1], ids)
+            stored = [p for p in self.tables[paths[0]] if names.key(p, names.TOKEN_ROWS) in self.tensors.left]
+            indices |= dict.fromkeys([path for path in paths if path in stored] if stored else paths[:1], ids)
         return indices
 
-    def _growth(self, tied: dict[str, list[str]], indices: dict[str, list[int]]) -> tuple[int, int]:
-        """The rows of the smallest token table, and how many every table must gain."""
-        rows = {path: full_shape(base_weight(self.modules[path]))[0] for path in tied}
+    def _growth(self) -> int:
+        """How many rows every token table must gain."""
+        rows = {path: full_shape(base_weight(self.modules[path]))[0] for path in self.tables}
         present = min(rows.values(), default=0)
-        stored = {path: self.sources.get(names.key(path, "weight")) for path in tied}
-        needs = [max(ids) + 1 - rows[path] for path, ids in indices.items()]
-        needs += [table.shape[0] - rows[path] for path, table in stored.items() if table and table.ndim]
-        growth = max(0, (self.stored.notes.get("vocab_size") or 0) - present, *needs) if tied else 0
+        stored = {path: self.tensors.shape_of(names.key(path, "weight")) for path in rows}
+        needs = [max(ids) + 1 - rows[path] for path, ids in self.indices.items()]
+        needs += [shape[0] - rows[path] for path, shape in stored.items() if shape]
+        growth = max(0, (self.stored.notes.get("vocab_size") or 0) - present, *needs) if rows else 0
         if growth > MAX_NEW_TOKENS:
             raise CheckpointError(f"The adapter adds {growth} tokens, past the limit of {MAX_NEW_TOKENS}.")
-        return present, growth
+        self.built.vocab_size = present + growth if growth else None
+        return growth
 
 
-def _grown(tensor: Tensor, growth: int) -> tuple[int, ...]:
-    shape = tuple(full_shape(tensor))
-    return (shape[0] + growth, *shape[1:]) if shape else shape
+def _adds_the_same(first: Adapter, second: Adapter) -> bool:
+    """Compared on one input, since the terms themselves are as large as the table."""
+    pairs = [adapter.term_factors() for adapter in (first, second)]
+    if pairs[0] is None or pairs[1] is None:
+        return False
+    probe = torch.arange(pairs[0][1].shape[1], dtype=torch.float64).sin()
+    outputs = [left.double() @ (right.double() @ probe) for left, right in (pairs[0], pairs[1])]
+    return torch.allclose(outputs[0], outputs[1], rtol=1e-5, atol=1e-6 * float(outputs[0].abs().max()))

@@ -1,6 +1,6 @@
 """Writing adapter folders, for users and for `Trainer`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +10,41 @@ from optlinear.adapters.stored import Value
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike
-from optlinear.checkpoint.merge import resolve_names
 from optlinear.checkpoint.writers.peft_adapter import export_adapter, write_adapter
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import CheckpointError, ConfigError, StateError
+from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
-from optlinear.layers.host import adapter_names, adapter_tensor_ids
-from optlinear.layers.record import find_state
+from optlinear.integrations.internals.stock_peft import has_stock_adapters
+from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, selected_names
+from optlinear.layers.merge import resolve_names
+from optlinear.layers.record import find_state, state_of
 from optlinear.log import warn
 from optlinear.weight import ranks
 
 RESUME_FILE = "model.safetensors"
 _NOT_TRAINER: Any = object()
+# An adapter is one small file, and transformers itself no longer calls a `save_function`.
+_MOOT = ("max_shard_size", "save_function", "save_original_format")
+_HONOURED = {
+    "safe_serialization": (True, None),
+    "save_peft_format": (True,),
+    "save_embedding_layers": ("auto", False),
+}
+STACKED = (
+    "This model has both optlinear's and stock PEFT's adapters, and no adapter file can hold the two. Save "
+    "it whole with optlinear.merge_and_dequantize_lora(model).save_pretrained(path)."
+)
 
 
 def save_adapter(model: nn.Module, path: PathLike, name: str | None = None) -> None:
     """Write the active adapter, or `name`, as a folder that stock PEFT opens. The save is atomic.
 
-    Under ZeRO-3 or FSDP2 every rank must call this, and rank 0 writes. Otherwise any rank may.
+    Under ZeRO-3 or FSDP2 every rank must call this, and rank 0 writes. Otherwise any rank may. Given a
+    module that wraps one transformers model, it writes that model's adapter.
     """
     model = unwrap(model)
-    _require_adapters(model)
+    require_savable(model)
     chosen = resolve_names(model, name)
     chosen = chosen or adapter_names(model)
     if len(chosen) != 1:
@@ -43,6 +57,7 @@ def save_pretrained(
     save_directory: PathLike,
     is_main_process: bool = True,
     state_dict: Mapping[str, Tensor] | None = _NOT_TRAINER,
+    selected_adapters: Iterable[str] | None = None,
     **options: object,
 ) -> None:
     """Write every adapter as PEFT does: "default", or the only one, at the top and others in subfolders.
@@ -50,13 +65,19 @@ def save_pretrained(
     `Trainer` passes `state_dict`. It resumes from `model.safetensors`, so then that is written too, with
     the trained tensors under their live names.
     """
-    _require_adapters(model)
-    # An adapter is one small safetensors file, so these ask for nothing that is not done anyway.
-    refused = {k: v for k, v in options.items() if k not in ("max_shard_size", "safe_serialization") and v}
-    if refused or options.get("safe_serialization") is False:
-        raise ConfigError(f"save_pretrained writes an adapter as safetensors, and cannot honour {options}.")
-    known = adapter_names(model)
-    top = "default" if "default" in known else known[0]
+    require_savable(model)
+    refused = {
+        name: value
+        for name, value in options.items()
+        if name not in _MOOT and value not in _HONOURED.get(name, (None, False))
+    }
+    if refused:
+        raise ConfigError(
+            f"save_pretrained writes an adapter as safetensors, and cannot honour {refused}. Leave that out."
+        )
+    known = adapter_names(model) if selected_adapters is None else resolve_names(model, selected_adapters)
+    # As in PEFT, an adapter that was asked for by name is found in a subfolder of that name.
+    top = "default" if "default" in known or selected_adapters is not None else known[0]
     folders = {"" if name == top else name: name for name in known}
     if state_dict is _NOT_TRAINER:
         _save(model, Path(save_directory), folders, writes=is_main_process)
@@ -65,7 +86,7 @@ def save_pretrained(
     elif not is_main_process:
         return
     elif state_dict:
-        _save(model, Path(save_directory), folders, resumable=True, value=_from(state_dict, model))
+        _save(model, Path(save_directory), folders, resumable=True, value=given_values(state_dict, model))
     else:
         warn(
             f"No adapter was written to {save_directory}: ZeRO-3 did not gather it. DeepSpeed's own "
@@ -74,12 +95,25 @@ def save_pretrained(
         )
 
 
-def _require_adapters(model: nn.Module) -> None:
+def require_savable(model: nn.Module) -> None:
+    if has_stock_adapters(model) and selected_names(model):
+        raise StateError(STACKED)
+    if has_stock_adapters(model):
+        raise StateError("This model's adapters are stock PEFT's. Use the PeftModel's own save_pretrained.")
     if not adapter_names(model):
         raise StateError(
             "The model has no adapter to save. For its packed base use optlinear.save_base(model, path); for "
             "a standard checkpoint use merge_and_dequantize_lora(model).save_pretrained(path)."
         )
+
+
+def wrapped_model(model: nn.Module) -> nn.Module:
+    """The one transformers model that holds all of a wrapper's adapters, or else `model` itself."""
+    if state_of(model) is not None or is_transformers_model(model):
+        return model
+    count = len(list(hosts(model)))
+    inner = (m for m in model.modules() if is_transformers_model(m) and state_of(m) is not None)
+    return next((m for m in inner if len(list(hosts(m))) == count), model)
 
 
 def trained_state(model: nn.Module) -> dict[str, Tensor]:
@@ -91,7 +125,7 @@ def trained_state(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _from(state_dict: Mapping[str, Tensor], model: nn.Module) -> Value:
+def given_values(state_dict: Mapping[str, Tensor], model: nn.Module) -> Value:
     keys = {id(tensor): key for key, tensor in trained_state(model).items()}
 
     def value(parameter: Tensor) -> Tensor:
@@ -116,11 +150,21 @@ def _save(
     shared = value is None and any(map(is_partitioned, trained.values()))
     read = value or whole
     with ranks.alone(not shared), ranks.together("Saving an adapter", adapters, seconds=ranks.SAVE_SECONDS):
-        exported = {subfolder: export_adapter(model, name, read) for subfolder, name in adapters.items()}
+        inner = wrapped_model(model)
+        exported = {subfolder: export_adapter(inner, name, read) for subfolder, name in adapters.items()}
+        # A checkpoint of Trainer's must stay one.
+        is_checkpoint = all((folder / file).exists() for file in (RESUME_FILE, "trainer_state.json"))
+        resumable = resumable or any(ranks.exchange("Saving into a checkpoint", is_checkpoint))
         live = {key: read(tensor).clone() for key, tensor in trained.items()} if resumable else {}
         if not writes or (ranks.has_peers() and ranks.rank() != 0):
             return
         _check_destination(folder)
+        if any("trainable_token_indices" in files.notes for files in exported.values()):
+            warn(
+                "The adapter has trained token rows, which PEFT cannot read with this method, or beside an "
+                "adapter on the same table: it would leave them out. optlinear's load_adapter and merging "
+                "read them."
+            )
         owned = adapter_tensor_ids(model)
         if loose := [key for key, p in trained.items() if p.requires_grad and id(p) not in owned]:
             warn(f"{loose[:3]} are trainable but are not saved with the adapter. Use modules_to_save.")

@@ -1,9 +1,8 @@
 """Choosing a format from the registry, by name or by its bits."""
 
-from dataclasses import dataclass
-
 import torch
 
+from optlinear.assignable import config_class
 from optlinear.checks import check_int, normalize
 from optlinear.errors import ConfigError
 from optlinear.formats.codebooks import CODEBOOKS
@@ -17,7 +16,7 @@ def _bits(name: str) -> tuple[int, int | None]:
     return CODEBOOKS[name].bits, CODEBOOKS[name].mantissa_bits or None
 
 
-@dataclass(frozen=True)
+@config_class()
 class QuantizationConfig:
     """The number format of the frozen weights, by `format` or by `q_bits` and `mantissa_bits`.
 
@@ -44,6 +43,16 @@ class QuantizationConfig:
             normalize(self, "group_size", check_int("group_size", self.group_size, 1, 2**31 - 1))
         if self.q_dtype != torch.uint8 and (self.q_dtype, name) != (torch.float8_e4m3fn, "fp8"):
             raise ConfigError(f"q_dtype={self.q_dtype!r}, but packed weights are stored as torch.uint8.")
+
+    def _assigned(self, name: str, previous: object) -> None:
+        """The format and its bits follow from each other, so the field that was set last decides."""
+        follows: dict[str, tuple[str, ...]]
+        follows = {"format": ("q_bits", "mantissa_bits"), "q_bits": ("format", "mantissa_bits")}
+        if name == "mantissa_bits" and previous is not None:
+            follows[name] = ("format",)
+        for field in follows.get(name, ()) if getattr(self, name) != previous else ():
+            normalize(self, field, None)
+        self.__post_init__()
 
     def accepts(self, stored: Format) -> bool:
         """Whether weights that are in the quantized format `stored` already are what this asks for."""

@@ -14,12 +14,12 @@ from optlinear.loading.scope import current_block, suspended
 def _waiting_linear(original: Function) -> Function:
     def __init__(self: nn.Linear, *args: Any, **kwargs: Any) -> None:
         block = current_block()
-        if block is None or type(self) is not nn.Linear or not block.settings.freezes:
+        if block is None or type(self) is not nn.Linear or not (settings := block.settings).freezes:
             return original(self, *args, **kwargs)
         rng_state = torch.get_rng_state()
         original(self, *args, **kwargs)
         layer = OptimizedLinear.adopt(self)
-        layer.wait(block.settings, rng_state)
+        layer.wait(settings, rng_state)
         block._note_layer(layer)
 
     return __init__

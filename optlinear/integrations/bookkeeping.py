@@ -12,7 +12,7 @@ import torch
 
 from optlinear.errors import UnsupportedError
 from optlinear.integrations.patching import Function, Patch, install_for_good
-from optlinear.layers.overlays import registered_tensors
+from optlinear.layers.parameters import registered_tensors
 from optlinear.log import warn
 
 # Owner, attribute, and the parameters that it must have.

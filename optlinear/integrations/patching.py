@@ -5,9 +5,13 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
+from types import FunctionType, ModuleType
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from optlinear.errors import UnsupportedError
+from optlinear.log import warn
 
 Function = Callable[..., Any]
 
@@ -29,29 +33,93 @@ class Patch:
     parameters: str
     wrap: Callable[[Function], Function]
 
-    def replacement(self) -> object:
-        """The new attribute. Raises `UnsupportedError` if the original has gone, or takes other arguments."""
+    def original(self) -> Function:
+        """Raises `UnsupportedError` if the function has gone, or takes other arguments."""
         held = vars(self.owner).get(self.name)
         function = held.fget if isinstance(held, property) else getattr(held, "__func__", held)
         if (
             not callable(function)
             or not {*self.parameters.split()} <= inspect.signature(function).parameters.keys()
         ):
-            library = getattr(self.owner, "__module__", self.owner.__name__).partition(".")[0]
-            raise UnsupportedError(
-                f"This version of {library} has changed {self.owner.__name__}.{self.name}, which optlinear "
-                f"relies on. Upgrade optlinear, or install an earlier {library}."
-            )
+            raise self.changed()
+        return function
+
+    def changed(self) -> UnsupportedError:
+        library = getattr(self.owner, "__module__", self.owner.__name__).partition(".")[0]
+        return UnsupportedError(
+            f"This version of {library} has changed {self.owner.__name__}.{self.name}, which optlinear "
+            f"relies on. Upgrade optlinear, or install an earlier {library}."
+        )
+
+    def replacement(self) -> object:
+        """The new attribute."""
+        held, function = vars(self.owner).get(self.name), self.original()
         new = wraps(function)(self.wrap(function))
         return type(held)(new) if isinstance(held, classmethod | staticmethod | property) else new
+
+    def apply(self) -> None:
+        setattr(self.owner, self.name, self.replacement())
+
+
+class Redirect(Patch):
+    """For a function that people import by name. It is changed in place, so import order does not matter."""
+
+    def original(self) -> Function:
+        function = inspect.unwrap(super().original())
+        if not isinstance(function, FunctionType) or function.__closure__:
+            raise self.changed()
+        return function
+
+    def apply(self) -> None:
+        function: Any = self.original()
+        before = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+        before.__kwdefaults__ = function.__kwdefaults__
+        function.__signature__ = inspect.signature(function)
+        function.__kwdefaults__ = {"_optlinear": self.wrap(before)}
+        function.__code__, function.__defaults__ = _relay.__code__, None
+
+
+def _relay(*args: Any, _optlinear: Function, **kwargs: Any) -> Any:
+    return _optlinear(*args, **kwargs)
 
 
 def install_for_good(patch: Patch) -> None:
     """For a patch that leaves every model but ours as it was. Idempotent."""
     with _lock:
         if (patch.owner, patch.name) not in _lasting:
-            setattr(patch.owner, patch.name, patch.replacement())
+            patch.apply()
             _lasting.add((patch.owner, patch.name))
+
+
+def install_on_import(name: str, make: Callable[[Any], Sequence[Patch]]) -> None:
+    """Patch the module `name` for good: now if it is imported, and otherwise as soon as it is.
+
+    A target that has changed gets a warning, since the import may be for a model that is not ours.
+    """
+
+    def install(module: ModuleType) -> None:
+        try:
+            patches = make(module)
+            for patch in patches:
+                patch.original()
+        except (AttributeError, UnsupportedError) as error:
+            warn(f"{name} is not as optlinear knows it, and may mishandle a model that Init made. {error}")
+            return
+        for patch in patches:
+            install_for_good(patch)
+
+    register_post_import_hook(install, name)
+
+
+def is_installed(owner: object, name: str) -> bool:
+    return (owner, name) in _lasting
+
+
+def given_arguments(function: Function, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call by name, with the defaults. A wrong call is left for the function to refuse."""
+    parameters = inspect.signature(function).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    return defaults | dict(zip(parameters, args, strict=False)) | kwargs
 
 
 class SharedPatches:

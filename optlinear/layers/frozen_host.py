@@ -1,12 +1,13 @@
 """A module that holds a `FrozenWeight`, and carries it through torch's moves, casts and loads."""
 
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optlinear.adapters.method import merge_into
 from optlinear.errors import NonFiniteError, StateError
 from optlinear.layers.bypass import Watch, warn_of_bypass
 from optlinear.layers.host import AdapterHost
@@ -75,6 +76,38 @@ class FrozenHost(AdapterHost):
         """The decoded base in the plain model's layout. Every rank must call this."""
         assert self.base is not None
         return as_stored(self.base.dense(), self.stored_shape, self.transposed)
+
+    def merge(self, safe_merge: bool = False, adapter_names: Iterable[str] | None = None) -> None:
+        """`merge_adapters` for this one layer."""
+        from optlinear.layers.merge import merge_adapters
+
+        merge_adapters(self, adapter_names, safe_merge)
+
+    def unmerge(self) -> None:
+        """`unmerge_adapters` for this one layer."""
+        from optlinear.layers.merge import unmerge_adapters
+
+        unmerge_adapters(self)
+
+    @torch.no_grad()
+    def get_delta_weight(self, adapter: str = "default") -> Tensor:
+        """What merging `adapter` adds to the weight: fp32, in the shape of `weight` or of the fused experts.
+
+        For DoRA that includes the rescaling, so with a sharded base every rank must call this.
+        """
+        from optlinear.layers.merge import require_unmerged, resolve_names
+
+        own: Any = self.adapters[resolve_names(self, adapter)[0]]
+        assert self.base is not None
+        if own.is_additive:
+            before = torch.zeros(
+                self.base.rows, self.base.width, dtype=torch.float32, device=self.base.device
+            )
+        else:
+            require_unmerged(self, "find what an adapter that rescales the base adds")
+            before = self.base.dense().float()
+        delta = merge_into(before.clone(), [own]).sub_(before)
+        return as_stored(delta, self.stored_shape, self.transposed) if len(self.stored_shape) == 3 else delta
 
     @torch.no_grad()
     def load_dense(self, key: str, dense: Tensor, errors: list[str]) -> None:

@@ -18,6 +18,7 @@ class AdapterHost(nn.Module):
         selected: Its adapters that `set_adapter` switched on.
         merged: For each merged adapter, what undoes the merge.
         active: The adapters that `forward` applies.
+        is_added: It is no module of the plain model, but a child that optlinear gave to one.
     """
 
     adapters: nn.ModuleDict
@@ -26,6 +27,7 @@ class AdapterHost(nn.Module):
     disabled = False
     merged: dict[str, object]
     original_class: Any = None
+    is_added = False
 
     def start_hosting(self) -> None:
         self.adapters = nn.ModuleDict()
@@ -50,13 +52,24 @@ class AdapterHost(nn.Module):
 
     def excuse_absent_adapters(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Let a strict load of a plain model's weights pass: adapters that it lacks keep their values."""
-        prefix += "adapters."
-        if not any(key.startswith(prefix) for key in state_dict):
-            state_dict.update(self.adapters.state_dict(prefix=prefix))
+        own = f"{prefix}adapters."
+        if not any(key.startswith(own) for key in state_dict):
+            state_dict.update(self.adapters.state_dict(prefix=own))
+        for name, child in self.added_children().items():
+            child.excuse_absent_adapters(state_dict, f"{prefix}{name}.")
+
+    def added_children(self) -> dict[str, "AdapterHost"]:
+        return {n: m for n, m in self._modules.items() if isinstance(m, AdapterHost) and m.is_added}
 
 
-def plain_modules(model: nn.Module) -> dict[str, Any]:
-    """Modules by the names that the plain model has: without adapters, and without torch's wrappers."""
+class DenseHost(AdapterHost):
+    """A host on dense parameters. It has nothing to fold an adapter into, so a merged one simply stays on."""
+
+    def refresh(self) -> None:
+        self.active = () if self.disabled else tuple(dict.fromkeys((*self.merged, *self.selected)))
+
+
+def _outside_adapters(model: nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {}
     adapters: set[int] = set()
     for name, module in model.named_modules():
@@ -67,10 +80,14 @@ def plain_modules(model: nn.Module) -> dict[str, Any]:
     return found
 
 
+def plain_modules(model: nn.Module) -> dict[str, Any]:
+    """Modules by the names that the plain model has: without adapters, and without torch's wrappers."""
+    modules = _outside_adapters(model).items()
+    return {name: m for name, m in modules if not (isinstance(m, AdapterHost) and m.is_added)}
+
+
 def hosts(model: nn.Module) -> Iterator[tuple[str, AdapterHost]]:
-    return (
-        (name, module) for name, module in plain_modules(model).items() if isinstance(module, AdapterHost)
-    )
+    return ((name, m) for name, m in _outside_adapters(model).items() if isinstance(m, AdapterHost))
 
 
 def named_adapters(model: nn.Module, kind: type[_Kind]) -> Iterator[tuple[str, AdapterHost, str, _Kind]]:

@@ -12,6 +12,8 @@ from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import make_settings
 from optlinear.layers.frozen_host import FrozenHost, draw_seed, from_first_rank
 from optlinear.layers.host import extended_class
+from optlinear.layers.overlays import adapt_parameter
+from optlinear.layers.parameters import OwnBias, active_host, wants_registered
 from optlinear.layers.pending import ReplayedParameters
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight
@@ -123,11 +125,16 @@ class OptimizedLinear(FrozenHost, nn.Linear):
                 start = None if seed is None else method.study(config, "", base, lambda a, b: rows[a:b])
                 (adapter,) = method.create(config, [Target("", (1, *shape), base, seed, start)])
             if self.bias is not None:
-                self.bias = nn.Parameter(from_first_rank(self.bias, device).to(device), requires_grad=False)
+                self.register_parameter(
+                    "bias", nn.Parameter(from_first_rank(self.bias, device).to(device), False)
+                )
         self.hold(base, shape, False)
         if adapter is not None:
             self.adapters["default"] = adapter.to(device).train(self.training)
             self.select(["default"])
+            if self.bias is not None and settings.adapter.bias != "none":  # type: ignore[union-attr]
+                adapt_parameter(self, "bias", "default", OwnBias(self.bias))
+                self.added_children()["adapted_bias"].select(["default"])
 
     def forward(self, input: Tensor) -> Tensor:
         base = self.base
@@ -161,10 +168,19 @@ class OptimizedLinear(FrozenHost, nn.Linear):
             raise AttributeError("weight")
         return self._parameters["weight"]
 
+    @property
+    def bias(self) -> Any:  # type: ignore[override]
+        if "bias" not in self._parameters:
+            raise AttributeError("bias")
+        bias, host = self._parameters["bias"], active_host(self, "bias")
+        return bias if host is None or bias is None or wants_registered() else host.value(bias)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and self.base is not None:
+        if name != "weight" or self.base is None:
+            super().__setattr__(name, value)
+        # PEFT hands a layer its own weight back when it unloads an adapter.
+        elif not (isinstance(value, WeightView) and value.base is self.base and value.flipped is False):
             refuse_write(self.base.name)
-        super().__setattr__(name, value)
 
     def full_weight(self) -> Tensor:
         """The dense base, `[out, in]`, without adapters. With a sharded base every rank must call this."""

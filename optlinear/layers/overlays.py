@@ -1,37 +1,29 @@
-"""Adapters on dense modules: trainable copies of their parameters, or of a few token rows.
+"""Adapters on dense modules: trainable copies of their parameters, a few token rows, or a method's own.
 
 The frozen originals stay in place, so adapters can be switched, disabled and deleted.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optlinear.adapters.method import Adapter
 from optlinear.adapters.rows import TokenRows, patch_embeddings, patch_logits
-from optlinear.integrations.internals.engines import full_shape, is_under_zero3, unsharded, unwrap, whole
-from optlinear.layers.host import AdapterHost, extended_class, named_adapters, selected_names
-from optlinear.layers.record import find_state
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-_bookkeeping: ContextVar[bool] = ContextVar("optlinear_bookkeeping", default=False)
-
-
-@contextmanager
-def registered_tensors() -> Iterator[None]:
-    """Inside the block `module.weight` is the frozen original, for code that ties, shards or looks it up."""
-    token = _bookkeeping.set(True)
-    try:
-        yield
-    finally:
-        _bookkeeping.reset(token)
+from optlinear.integrations.internals.architectures import is_conv1d
+from optlinear.integrations.internals.engines import is_under_zero3, unsharded, whole
+from optlinear.layers.frozen_host import as_rows
+from optlinear.layers.host import AdapterHost, DenseHost, extended_class
+from optlinear.layers.parameters import (
+    ParameterHost,
+    active_host,
+    child_name,
+    parameter_host,
+    registered_tensors,
+    wants_registered,
+)
+from optlinear.weight.frozen import FrozenWeight
 
 
 class Copy(nn.Module):
@@ -71,12 +63,8 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]
     return {n: p for n, p in module._parameters.items() if p is not None}, buffers
 
 
-class Overlaid(AdapterHost):
+class Overlaid(DenseHost):
     """Mixed into a dense module. Reading a parameter gives the active adapter's version of it."""
-
-    def refresh(self) -> None:
-        # There is nothing to fold in: a merged overlay simply stays on.
-        self.active = () if self.disabled else tuple(dict.fromkeys((*self.merged, *self.selected)))
 
     def active_copy(self) -> Copy | None:
         return next((a for a in self.active_adapters() if isinstance(a, Copy)), None)
@@ -90,17 +78,24 @@ class Overlaid(AdapterHost):
         values = [unsharded(row(weight.dtype)) for row in rows]
         return torch.cat([row.index(weight.device) for row in rows]), torch.cat(values)
 
+    def table(self, name: str = "weight") -> Tensor:
+        """A parameter or buffer of the module, or the active adapter's copy of it."""
+        copy = self.active_copy()
+        return copy.read(name) if copy is not None and hasattr(copy, name) else super().__getattr__(name)  # type: ignore[return-value]
+
+    def with_rows(self, table: Tensor) -> Tensor:
+        rows = self.active_rows()
+        return table if rows is None else whole(table).index_copy(0, *rows)
+
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
-        if not isinstance(value, Tensor) or not self.active:
+        if not isinstance(value, Tensor):
             return value
-        if not torch.compiler.is_compiling() and _bookkeeping.get():
+        host = active_host(self, name)
+        if (host is None and not self.active) or wants_registered():
             return value
-        if (copy := self.active_copy()) is not None:
-            return copy.read(name) if hasattr(copy, name) else value
-        if name == "weight" and (rows := self.active_rows()) is not None:
-            return whole(value).index_copy(0, *rows)
-        return value
+        value = self.with_rows(self.table()) if name == "weight" else self.table(name)
+        return value if host is None else host.value(value)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         with registered_tensors():
@@ -119,30 +114,92 @@ class Overlaid(AdapterHost):
 class _PatchedEmbedding(nn.Embedding):
     """Sits just above torch's class, so a subclass that scales `super().forward` needs no whole copy."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        rows = self.active_rows()  # type: ignore[operator]
-        if rows is None or self.max_norm is not None:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        rows, host = self.active_rows(), active_host(self, "weight")
+        needs_whole = host is not None and not all(a.is_additive for a in host.active_adapters())
+        if (rows is None and host is None) or needs_whole or self.max_norm is not None:
             return super().forward(input)
-        return patch_embeddings(F.embedding(input, base_weight(self), self.padding_idx), input, *rows)
+        embedded = F.embedding(input, self.table(), self.padding_idx)
+        embedded = embedded if rows is None else patch_embeddings(embedded, input, *rows)
+        return embedded if host is None else host.add_to_embeddings(embedded, input)
+
+
+def _linear_forward(module: Any, x: Tensor, stock: Callable[[Tensor], Tensor], transposed: bool) -> Tensor:
+    rows, host = module.active_rows(), active_host(module, "weight")
+    if rows is None and host is None:
+        return stock(x)
+    table, bias = module.table(), module.bias
+    y = F.linear(x, as_rows(table, transposed), bias)
+    if rows is not None:
+        y = patch_logits(y, x, rows[0], rows[1], bias)
+    for adapter in () if host is None else host.active_adapters():
+        matrix = as_rows(table if adapter.is_additive else module.with_rows(table), transposed)
+        y = adapter(x, None if adapter.is_additive else FrozenWeight.over("weight", matrix), bias, y)
+    return y
 
 
 class _PatchedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        rows = self.active_rows()  # type: ignore[operator]
-        if rows is None:
-            return super().forward(input)
-        return patch_logits(F.linear(input, base_weight(self), self.bias), input, rows[0], rows[1], self.bias)
+        return _linear_forward(self, input, super().forward, False)
+
+
+class _PatchedConv1D(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _linear_forward(self, x, super().forward, True)
 
 
 _PATCHED = ((_PatchedEmbedding, nn.Embedding), (_PatchedLinear, nn.Linear))
 
 
-def overlay(module: Any, name: str, adapter: nn.Module) -> None:
+def _start_overlaying(module: Any) -> None:
     if not isinstance(module, Overlaid):
         inserted = next((pair for pair in _PATCHED if isinstance(module, pair[1])), None)
+        inserted = (_PatchedConv1D, type(module)) if is_conv1d(module) else inserted  # type: ignore[assignment]
         module.__class__ = extended_class(Overlaid, type(module), inserted)
         module.start_hosting()
+
+
+def overlay(module: Any, name: str, adapter: nn.Module) -> None:
+    """Give adapter `name` a `Copy` of the module, or `TokenRows` in it."""
+    _start_overlaying(module)
     module.adapters[name] = adapter.to(next(module.parameters(), torch.empty(0)).device)
+
+
+def adapt_parameter(
+    module: Any, parameter: str, name: str, adapter: nn.Module, transposed: bool = False
+) -> None:
+    """Put an `Adapter` on a dense weight, or an `OwnBias` on a bias."""
+    if not isinstance(module, AdapterHost):
+        _start_overlaying(module)
+    if (host := parameter_host(module, parameter)) is None:
+        module.add_module(child_name(parameter), host := ParameterHost(transposed).train(module.training))
+    host.adapters[name] = adapter.to(module._parameters[parameter].device).train(module.training)
+
+
+def drop_empty_hosts(module: AdapterHost) -> None:
+    """Remove what a module no longer needs, now that an adapter has gone."""
+    for name, child in module.added_children().items():
+        if not child.adapters:
+            del module._modules[name]
+    if isinstance(module, Overlaid) and not module.adapters and not module.added_children():
+        module.stop_hosting(module.original_class)
+
+
+def identity(adapters: Iterable[nn.Module | None], name: str) -> tuple[int, ...]:
+    """Equal for two sets of adapters if they do the same to the parameter `name`, so that a tie holds."""
+    found = []
+    for adapter in adapters:
+        if isinstance(adapter, Copy):
+            found += [id(getattr(adapter, name))] if hasattr(adapter, name) else []
+        elif adapter is not None and (name == "weight" or not isinstance(adapter, TokenRows)):
+            found += map(id, adapter.parameters())
+    return tuple(found)
+
+
+def acting_on(module: nn.Module, name: str) -> list[nn.Module]:
+    """The active adapters that may change one dense parameter of `module`."""
+    hosts = (module if isinstance(module, Overlaid) else None, parameter_host(module, name))
+    return [adapter for host in hosts if host is not None for adapter in host.active_adapters()]
 
 
 def base_weight(module: nn.Module) -> nn.Parameter:
@@ -153,44 +210,3 @@ def base_weight(module: nn.Module) -> nn.Parameter:
 def copies(module: nn.Module) -> list[nn.Module]:
     adapters = module.adapters.values() if isinstance(module, Overlaid) else ()
     return [adapter for adapter in adapters if isinstance(adapter, Copy)]
-
-
-def token_tables(model: "PreTrainedModel") -> list[list[nn.Module]]:
-    """The embedding and the head, each with all the modules that are tied to it."""
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    weights = {id(base_weight(end)): None for end in ends if end is not None}
-    tables: list[nn.Module] = [
-        m for m in model.modules() if isinstance(m, nn.Embedding | nn.Linear) and "weight" in m._parameters
-    ]
-    return [tied for key in weights if (tied := [m for m in tables if id(m._parameters["weight"]) == key])]
-
-
-def attach_token_rows(model: nn.Module, name: str, ids: Iterable[int]) -> None:
-    """Give adapter `name` these rows too. Rows that it has keep their trained values."""
-    for tied in token_tables(model):
-        held = {m: m.adapters[name] if isinstance(m, Overlaid) and name in m.adapters else None for m in tied}
-        modules = [m for m in tied if not isinstance(held[m], Copy)]
-        old = next((a for a in held.values() if isinstance(a, TokenRows)), None)
-        known = () if old is None else old.ids
-        # The head can be shorter than the embedding.
-        new = sorted(i for i in set(ids) - set(known) if i < full_shape(base_weight(tied[0]))[0])
-        if modules and new:
-            values = whole(base_weight(modules[0]))[new].float()
-            rows = TokenRows(
-                [*known, *new], values if old is None else torch.cat([whole(old.token_rows), values])
-            )
-            for module in modules:
-                overlay(module, name, rows)
-
-
-def train_token_rows(model: nn.Module, ids: Iterable[int]) -> None:
-    """Make these rows of the embedding and the head trainable in each of the model's adapters."""
-    model, ids = unwrap(model), [int(i) for i in ids]
-    if (state := find_state(model)) is not None:
-        state.token_ids = tuple(sorted({*state.token_ids, *ids}))
-    selected = selected_names(model)
-    for name in dict.fromkeys(name for _, _, name, _ in named_adapters(model, Adapter)):
-        attach_token_rows(model, name, ids)
-    for _, host, name, rows in named_adapters(model, TokenRows):
-        rows.requires_grad_(name in selected)
-        host.select(selected)

@@ -1,7 +1,7 @@
 """The one record that optlinear keeps on modules that are not of its own classes."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
@@ -14,6 +14,14 @@ if TYPE_CHECKING:
 _ATTRIBUTE = "_optlinear"
 
 
+class ShownConfig(NamedTuple):
+    """A PEFT config, with the `id` of each part of its adapter and with its fields when it was made."""
+
+    config: Any
+    adapter_ids: tuple[int, ...]
+    fields: dict[str, Any]
+
+
 @dataclass
 class ModelState:
     """What the post-init step decided about a model. Adapters themselves live in the layers.
@@ -24,6 +32,10 @@ class ModelState:
         task_heads: Modules that every new adapter trains and stores.
         token_ids: Rows that every new adapter trains and stores.
         token_changes: None if no tokenizer was ever given.
+        shown_configs: The PEFT config that `model.peft_config` last gave for each adapter.
+        reference_copies: For each frozen adapter that TRL compares against, the one that it was made from.
+        policy: While those copies are switched on, the adapters that they stand in for.
+        is_reference: Whether `reference_model` made this model.
     """
 
     dense: dict[str, str] = field(default_factory=dict)
@@ -33,6 +45,10 @@ class ModelState:
     token_changes: list[str] | None = None
     tokenizer: "AnyTokenizer | None" = None
     revision: str | None = None
+    shown_configs: dict[str, "ShownConfig"] = field(default_factory=dict)
+    reference_copies: dict[str, str] = field(default_factory=dict)
+    policy: tuple[str, ...] = ()
+    is_reference: bool = False
 
 
 @dataclass
@@ -43,6 +59,8 @@ class Record:
         state: On the root.
         anchor: On the root, a scalar that depends on the last output. Penalties refer to it weakly.
         patches: On the root, an object that puts optlinear's patches in place when it is unpickled.
+        ecosystem: On a transformers model, the same for the patches of PEFT and the trainers.
+        idle: On a transformers model, the guard against a run in which nothing can train.
         role: On a transformers model that has frozen weights: whether another such model is above it.
         starts_packed: On such a model, whether the weight that would be its first parameter is packed.
         ignored_on_save: On such a model, the keys that it left out of a save before it was frozen.
@@ -54,6 +72,8 @@ class Record:
     state: ModelState | None = None
     anchor: Tensor | None = None
     patches: object = None
+    ecosystem: object = None
+    idle: object = None
     role: Literal["whole", "part"] | None = None
     starts_packed: bool = False
     ignored_on_save: set[str] | None = None

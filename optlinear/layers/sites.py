@@ -2,30 +2,33 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
 
 from optlinear.adapters.method import Adapter
 from optlinear.integrations.internals.architectures import is_conv1d
-from optlinear.integrations.internals.engines import full_shape
+from optlinear.integrations.internals.engines import full_shape, whole
 from optlinear.integrations.internals.expert_forwards import expert_layout
 from optlinear.layers.experts import FusedExperts, adopt_experts
-from optlinear.layers.frozen_host import FrozenHost
-from optlinear.layers.host import plain_modules
+from optlinear.layers.frozen_host import FrozenHost, as_rows
+from optlinear.layers.host import AdapterHost, plain_modules
 from optlinear.layers.linear import OptimizedLinear
+from optlinear.layers.overlays import adapt_parameter
+from optlinear.layers.parameters import ParameterHost, parameter_host
 from optlinear.layers.pending import peek_parameters
 from optlinear.weight.frozen import FrozenWeight
 
 
 @dataclass(frozen=True)
 class Site:
-    """A linear layer, or one fused parameter of an experts module.
+    """A linear layer, or one fused parameter of an experts module. For an adapter, also another dense matrix.
 
     Attributes:
         path: The module's dotted name.
         stored_shape: As in a plain state dict: `[out, in]`, `[experts, out, in]`, or `transposed`.
+        kind: Set for a matrix that can have an adapter but is never frozen.
     """
 
     path: str
@@ -34,10 +37,16 @@ class Site:
     stored_shape: tuple[int, ...]
     transposed: bool
     dtype: torch.dtype
+    kind: Literal["embedding", "parameter"] | None = None
 
     @property
     def is_experts(self) -> bool:
         return len(self.stored_shape) == 3
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether PEFT knows it by the parameter's name, and not by its module's."""
+        return self.is_experts or self.kind == "parameter"
 
     @property
     def key(self) -> str:
@@ -46,7 +55,7 @@ class Site:
     @property
     def name(self) -> str:
         """What targets are matched against."""
-        return self.key if self.is_experts else self.path
+        return self.key if self.is_parameter else self.path
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -81,9 +90,29 @@ class Site:
         return base
 
     @property
+    def adapter_host(self) -> AdapterHost | None:
+        return parameter_host(self.module, self.parameter) if self.host is None else self.host
+
+    @property
     def adapters(self) -> Mapping[str, Adapter]:
-        host = self.host
+        host = self.adapter_host
         return {} if host is None else cast(Mapping[str, Adapter], host.adapters)
+
+    def without_values(self) -> torch.Tensor:
+        return torch.empty(self.stored_shape, dtype=self.dtype, device="meta")
+
+    def as_frozen(self) -> FrozenWeight:
+        """`base`, or for a dense site its present values in that form."""
+        if self.host is not None:
+            return self.base
+        dense = whole(self.module._parameters[self.parameter])
+        return FrozenWeight.over(self.key, as_rows(dense, self.transposed))
+
+    def attach(self, name: str, adapter: Adapter) -> None:
+        if (host := self.host) is None:
+            adapt_parameter(self.module, self.parameter, name, adapter, self.transposed)
+        else:
+            host.adapters[name] = adapter.to(self.base.device).train(host.training)
 
     def install(self, base: FrozenWeight) -> None:
         """Replace the dense parameter with `base`."""
@@ -123,6 +152,14 @@ def find_sites(model: nn.Module) -> list[Site]:
 
 def packed_sites(model: nn.Module) -> list[Site]:
     return [site for site in find_sites(model) if site.host is not None]
+
+
+def is_prepared(model: nn.Module) -> bool:
+    """Whether the model has a frozen weight, or failing that an adapter on a dense one."""
+    return any(
+        isinstance(m, ParameterHost) or (isinstance(m, FrozenHost) and m.base is not None)
+        for m in model.modules()
+    )
 
 
 def frozen_weights(model: nn.Module) -> list[FrozenWeight]:

@@ -113,7 +113,7 @@ class Load:
 
     def _encode(self, site: Site, rows: Rows) -> None:
         ranks.current_task().poll()
-        fmt, config = rows.format or self.settings.format_for(site.dtype), self.settings.adapter
+        fmt, config = rows.format or self.settings.format_for(site.dtype), self.decision.config
         base = FrozenWeight(site.key, site.matrix, fmt, site.dtype, self.device, self.placement)
         self.bases[site.name] = base
         if rows.is_packed:

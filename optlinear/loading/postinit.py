@@ -4,16 +4,20 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from optlinear.adapters.method import Adapter, Target, method_for
+from optlinear.adapters.method import Target, method_for
+from optlinear.adapters.mirror import Mirror
 from optlinear.config import AdapterConfig
+from optlinear.integrations.internals.engines import whole
 from optlinear.layers.host import hosts, named_adapters, plain_modules
-from optlinear.layers.overlays import Copy, attach_token_rows, overlay, own_tensors
+from optlinear.layers.overlays import Copy, adapt_parameter, overlay, own_tensors
+from optlinear.layers.parameters import OwnBias
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import ModelState, record_of, state_of
 from optlinear.layers.sites import Site, frozen_weights
+from optlinear.layers.token_rows import attach_token_rows, tied_to_embedding
 from optlinear.loading.pipeline import Load
 from optlinear.log import warn
-from optlinear.selection.decision import copied_modules
+from optlinear.selection.decision import biased_modules, copied_modules
 from optlinear.selection.sensitive import OUTPUT_EMBEDDING, TASK_HEAD
 
 _MOST_DENSE = 0.1
@@ -21,7 +25,7 @@ _MOST_DENSE = 0.1
 
 def finish(model: nn.Module, load: Load) -> None:
     """For a model whose `load` has run."""
-    decision, config = load.decision, load.settings.adapter
+    decision = load.decision
     state = record_of(model).state = state_of(model) or ModelState()
     state.dense |= decision.dense
     state.unadapted |= decision.unadapted
@@ -31,9 +35,9 @@ def finish(model: nn.Module, load: Load) -> None:
     for module in plain_modules(model).values():
         for parameter in peek_parameters(module).values():
             parameter.requires_grad_(False)
-    if config is not None:
+    if decision.config is not None:
         seed = None if load.device.type == "meta" else load.seed
-        create_adapter(model, "default", config, decision.targets, seed, load.starts)
+        create_adapter(model, "default", decision.config, decision.targets, seed, load.starts)
         activate(model, ["default"])
 
 
@@ -47,18 +51,31 @@ def create_adapter(
 ) -> None:
     state = state_of(model) or ModelState()
     copied, modules = copied_modules(model, config, state.task_heads), plain_modules(model)
-    targets = [Target(site.name, site.shape, site.base, seed, starts.get(site.name)) for site in sites]
+    tied = tied_to_embedding(model) if config.ensure_weight_tying else []
+    targets = [
+        Target(site.name, site.shape, site.as_frozen(), seed, starts.get(site.name), site.kind == "embedding")
+        for site in sites
+    ]
     for site, adapter in zip(sites, method_for(config).create(config, targets), strict=True):
-        attach(site, name, adapter)
-    for path, group in copied.items():
-        if any(own_tensors(modules[path])):
-            overlay(modules[path], name, Copy.of(modules[path], group))
+        site.attach(name, adapter)
+        for module in tied[1:] if site.module in tied else ():
+            is_embedding = isinstance(module, nn.Embedding)
+            adapt_parameter(
+                module, "weight", name, adapter if is_embedding else Mirror(adapter), is_embedding
+            )
+    copies = {
+        modules[p]: Copy.of(modules[p], group) for p, group in copied.items() if any(own_tensors(modules[p]))
+    }
+    for module, copy in copies.items():
+        if module in tied:
+            copy.weight = copies[tied[0]].weight
+        overlay(module, name, copy)
+    biases = biased_modules(model, config, sites, copied)
+    own = {id(bias): OwnBias(whole(bias)) for bias in biases.values()}
+    for path, bias in biases.items():
+        adapt_parameter(modules[path], "bias", name, own[id(bias)])
     if state.token_ids:
         attach_token_rows(model, name, state.token_ids)
-
-
-def attach(site: Site, name: str, adapter: Adapter) -> None:
-    site.frozen_host.adapters[name] = adapter.to(site.base.device).train(site.frozen_host.training)
 
 
 def activate(model: nn.Module, names: Sequence[str]) -> None:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 class Block(Protocol):
     """What the patches hand over to."""
 
-    settings: Settings
+    @property
+    def settings(self) -> Settings: ...
 
     def _note_layer(self, layer: OptimizedLinear) -> None: ...
 

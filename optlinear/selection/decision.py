@@ -1,27 +1,33 @@
 """The whole choice for one model: what is frozen, what stays dense, and what is adapted."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from optlinear.config import AdapterConfig, Settings
-from optlinear.errors import ConfigError
+from optlinear.errors import NotOursError
+from optlinear.integrations.internals.architectures import is_spared
 from optlinear.layers.host import plain_modules
+from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site, find_sites
+from optlinear.layers.token_rows import tied_to_embedding
 from optlinear.log import warn
 from optlinear.selection.names import ancestors, first_match, has_segments
-from optlinear.selection.sensitive import TASK_HEAD, sensitive_sites
+from optlinear.selection.sensitive import SPARED, TASK_HEAD, sensitive_sites
 from optlinear.selection.targets import check_module_names, choose_targets
 
 
 @dataclass
 class Decision:
+    """`config` is the one to make the adapter from."""
+
     frozen: list[Site] = field(default_factory=list)
     targets: list[Site] = field(default_factory=list)
     dense: dict[str, str] = field(default_factory=dict)
     unadapted: dict[str, str] = field(default_factory=dict)
     task_heads: tuple[str, ...] = ()
+    config: AdapterConfig | None = None
 
 
 def decide(
@@ -32,32 +38,63 @@ def decide(
 ) -> Decision:
     """Needs no weights, so a wrong target fails before any is read."""
     config, heads = settings.adapter, tuple(task_heads)
-    trained = () if config is None else tuple(config.modules_to_save)
-    check_module_names(model, "modules_to_save", trained)
     for pattern in settings.skip_modules:
         if not any(has_segments(name, pattern) for name in plain_modules(model)):
             warn(f"skip_modules names {pattern!r}, which matches no module of {type(model).__name__}.")
     sites = [site for site in find_sites(model) if site.host is None]
-    dense = {**(keep_dense or {}), **sensitive_sites(model, sites, settings.skip_modules, trained)}
+    trained = () if config is None else config.modules_to_save
+    dense = {site.name: SPARED for site in sites if _is_in_skip_list(site, settings.unquantized)}
+    dense |= {**(keep_dense or {}), **sensitive_sites(model, sites, settings.skip_modules, trained)}
     dense |= {site.name: TASK_HEAD for site in sites if {*ancestors(site.path), site.path} & set(heads)}
     decision = Decision([site for site in sites if site.name not in dense], dense=dense, task_heads=heads)
     if config is not None:
-        decision.targets, decision.unadapted = choose_targets(model, sites, dense, config)
+        choice = choose_targets(model, sites, dense, config, copied_modules(model, config, heads))
+        decision.targets, decision.unadapted, decision.config = (
+            choice.targets,
+            choice.unadapted,
+            choice.config,
+        )
     return decision
+
+
+def _is_in_skip_list(site: Site, skip_list: Sequence[str]) -> bool:
+    return bool(skip_list) and (
+        first_match(site.path, skip_list) is not None or is_spared(site.path, skip_list)
+    )
 
 
 def copied_modules(model: nn.Module, config: AdapterConfig, task_heads: Iterable[str]) -> dict[str, str]:
     """For each module that an adapter trains whole, the outermost module that was named."""
-    check_module_names(model, "modules_to_save", config.modules_to_save)
-    heads, groups = set(task_heads), {}
-    for path in plain_modules(model):
+    if not config.selects_as_peft:
+        check_module_names(model, "modules_to_save", config.modules_to_save)
+    heads, groups, modules = set(task_heads), {}, plain_modules(model)
+    for path in modules:
         named = (p for p in (*ancestors(path), path) if p in heads or first_match(p, config.modules_to_save))
         if (group := next(named, None)) is not None:
             groups[path] = group
+    tied = tied_to_embedding(model) if config.ensure_weight_tying else []
+    if any(modules[path] in tied for path in groups):
+        groups = {path: path for path, module in modules.items() if module in tied} | groups
     for site in find_sites(model):
         if site.path in groups and site.host is not None:
-            raise ConfigError(
+            raise NotOursError(
                 f"modules_to_save covers {site.name}, which is frozen and packed. Name it in Init's "
                 "skip_modules, so that it stays dense."
             )
     return groups
+
+
+def biased_modules(
+    model: nn.Module, config: AdapterConfig, targets: Iterable[Site], copied: Collection[str]
+) -> dict[str, nn.Parameter]:
+    """The biases that an adapter trains its own version of, by their modules' paths."""
+    if config.bias == "none":
+        return {}
+    adapted = {site.path for site in targets}
+    return {
+        path: bias
+        for path, module in plain_modules(model).items()
+        if (bias := peek_parameters(module).get("bias")) is not None
+        and path not in copied
+        and (config.bias == "all" or path in adapted)
+    }

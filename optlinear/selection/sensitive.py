@@ -1,22 +1,23 @@
-"""The modules that stay dense and get no adapter, each with its reason."""
+"""The modules that stay dense, each with its reason. They get an adapter only if a config names them."""
 
-import copy
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from optlinear.integrations.internals import architectures
+from optlinear.integrations.internals.engines import own_class
 from optlinear.integrations.internals.expert_forwards import expert_layout
 from optlinear.layers.host import plain_modules
 from optlinear.layers.linear import OptimizedLinear
+from optlinear.layers.overlays import Overlaid
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site
 from optlinear.selection.direct_reads import direct_reader, reads
 from optlinear.selection.names import ancestors, first_match
-from optlinear.selection.structure import block_of, find_blocks
+from optlinear.selection.structure import block_of, find_blocks, has_parts
 
 SKIP_QUANTIZATION_MODULES = [
     "lm_head",
@@ -30,6 +31,8 @@ SKIP_QUANTIZATION_MODULES = [
 ]
 
 OUTPUT_EMBEDDING, TASK_HEAD = "output embedding", "task head"
+IN_SKIP_MODULES, SPARED = "is in skip_modules", "in llm_int8_skip_modules"
+_RESCALED = "RWKV rescales it in place"
 
 _ROUTER_NAME = re.compile(r"(.*_)?(gate|gating|wg)")
 _PROJECTOR_NAME = re.compile(r"merger|projector|connector|(^|[._])heads?($|\.)")
@@ -54,13 +57,13 @@ class _Judge:
     def reason(self, site: Site) -> str | None:
         # Fused parameters of one module are held alike, so they are judged by the module's path.
         for patterns, why in (
-            (self.skip_modules, "in skip_modules"),
-            (self.trained, "trained whole, in modules_to_save"),
-            (SKIP_QUANTIZATION_MODULES, "in SKIP_QUANTIZATION_MODULES"),
-            (self.fp32, "among the modules that the model keeps in fp32"),
+            (self.skip_modules, IN_SKIP_MODULES),
+            (self.trained, "is trained whole, in modules_to_save"),
+            (SKIP_QUANTIZATION_MODULES, "is in SKIP_QUANTIZATION_MODULES"),
+            (self.fp32, "is among the modules that the model keeps in fp32"),
         ):
             if (pattern := first_match(site.path, patterns)) is not None:
-                return f"{pattern} is {why}"
+                return f"{pattern} {why}"
         if id(site.module) in self.heads:
             return OUTPUT_EMBEDDING
         weight = peek_parameters(site.module).get(site.parameter)
@@ -75,7 +78,7 @@ class _Judge:
         if any(map(architectures.is_mamba_mixer, above)):
             return "part of a Mamba mixer"
         if architectures.is_rescaled_in_place(site.path, above):
-            return "RWKV rescales it in place"
+            return _RESCALED
         leaf = site.path.rpartition(".")[2]
         beside_experts = bool(above) and any("expert" in name for name in above[-1]._modules)
         if (
@@ -90,11 +93,10 @@ class _Judge:
         return None
 
     def _by_class(self, site: Site) -> str | None:
-        module = site.module
         if site.host is not None:
             return None
-        if set(peek_parameters(module)) - {"weight", "bias"} or not _computes_plain_linear(site):
-            return f"{type(module).__name__} is more than a linear map"
+        if not is_plain_linear(site):
+            return f"{type(site.module).__name__} is more than a linear map"
         # A packed Conv1D shows its weight as [out, in], which a reader would not expect.
         return direct_reader(site, self.modules, even_if_called=True) if site.transposed else None
 
@@ -110,26 +112,38 @@ def _own_expert_code(site: Site) -> str | None:
 
 
 @torch.no_grad()
-def _computes_plain_linear(site: Site) -> bool:
+def is_plain_linear(site: Site) -> bool:
     """Run a small twin of the layer. Only on a plain `x @ W.T + b` can an adapter be added and merged."""
     module = site.module
-    if isinstance(module, OptimizedLinear) or type(module).forward is nn.Linear.forward:
+    cls = module.original_class if isinstance(module, Overlaid) else own_class(module)
+    if set(peek_parameters(module)) - {"weight", "bias"}:
+        return False
+    if isinstance(module, OptimizedLinear) or cls.forward is nn.Linear.forward:
         return True
     values = torch.arange(64, dtype=torch.float32, device="cpu").sin() * 40
     weight, x = values[:24].view(4, 6), values[24:60].view(2, 3, 6)
-    bias = None if module.bias is None else values[60:]
-    twin = copy.copy(module)
+    bias = None if module._parameters.get("bias") is None else values[60:]
+    twin = object.__new__(cls)
+    vars(twin).update(vars(module))
     twin._parameters = {"weight": weight.T if site.transposed else weight, "bias": bias}
     twin.training, twin.out_features, twin.in_features = False, 4, 6
     if site.transposed:
         architectures.set_conv1d_outputs(twin, 4)
     try:
-        return not module._modules and torch.allclose(
-            type(module).forward(twin, x), nn.functional.linear(x, weight, bias), rtol=1e-4, atol=1e-2
+        return not has_parts(module) and torch.allclose(
+            cls.forward(twin, x), nn.functional.linear(x, weight, bias), rtol=1e-4, atol=1e-2
         )
     except Exception:
         # Whatever it needs beyond a weight and a bias, a plain linear map does not.
         return False
+
+
+def dense_obstacle(site: Site, modules: Mapping[str, nn.Module]) -> str | None:
+    """Why a dense site cannot have an adapter even if it is named, or None."""
+    if 0 in site.stored_shape:
+        return "empty"
+    above = [modules[path] for path in ancestors(site.path)]
+    return _RESCALED if architectures.is_rescaled_in_place(site.path, above) else None
 
 
 def sensitive_sites(

@@ -6,8 +6,9 @@ from optlinear.layers.host import AdapterHost
 from optlinear.selection.names import ancestors
 
 
-def _has_parts(module: nn.Module) -> bool:
-    return any(not (isinstance(module, AdapterHost) and name == "adapters") for name in module._modules)
+def has_parts(module: nn.Module) -> bool:
+    ours = ("adapters", *module.added_children()) if isinstance(module, AdapterHost) else ()
+    return any(name not in ours for name in module._modules)
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -22,7 +23,7 @@ def find_blocks(model: nn.Module, path: str = "") -> dict[str, nn.Module]:
     is_stack = _is_stack(model)
     for name, child in model.named_children():
         child_path = f"{path}.{name}" if path else name
-        if is_stack and _has_parts(child) and not isinstance(child, nn.ModuleList):
+        if is_stack and has_parts(child) and not isinstance(child, nn.ModuleList):
             blocks[child_path] = child
         else:
             blocks |= find_blocks(child, child_path)

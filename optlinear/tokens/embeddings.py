@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from optlinear.errors import ConfigError, StateError
+from optlinear.errors import ConfigError, StateError, UnsupportedError
 from optlinear.integrations.internals.engines import (
     assign,
     full_shape,
@@ -18,6 +18,7 @@ from optlinear.integrations.internals.engines import (
 )
 from optlinear.integrations.internals.stock_peft import inside_wrappers
 from optlinear.layers.overlays import base_weight, copies
+from optlinear.layers.parameters import parameter_host
 from optlinear.layers.record import Record, find_record, record_of
 
 if TYPE_CHECKING:
@@ -44,6 +45,18 @@ class Table:
     @property
     def size(self) -> int:
         return full_shape(self.weight)[0]
+
+    def require_adaptable(self, growing: bool) -> None:
+        """Raise if an adapter on the table could not follow a change to its rows, or to their number."""
+        host = parameter_host(self.layer, "weight")
+        adapters: Any = () if host is None else host.adapters.values()
+        for adapter in adapters:
+            if not (adapter.can_grow if growing else adapter.is_additive):
+                raise UnsupportedError(
+                    f"Token rows must change, but the embedding or head has a {type(adapter).__name__} "
+                    "adapter that was made for the old ones. Give Init the tokenizer and no adapter, then "
+                    "call optlinear.add_adapter."
+                )
 
 
 class TokenTables:
@@ -98,8 +111,10 @@ class TokenTables:
         """Set rows of `table`, and of each copy of it that has not yet trained them."""
         if not ids:
             return
-        before = read_rows(table.weight, ids)
         sharing = [other for other in self if other.weight is table.weight]
+        for other in sharing:
+            other.require_adaptable(growing=False)
+        before = read_rows(table.weight, ids)
         for copy in (copy for other in sharing for copy in other.copies):
             write_rows(base_weight(copy), ids, rows, only_if=before)
         write_rows(table.weight, ids, rows)

@@ -1,6 +1,6 @@
 """Growing the embedding and head in place."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from optlinear.integrations.internals.architectures import PER_LAYER_TABLE, PER_
 from optlinear.integrations.internals.engines import is_dtensor, is_under_zero3, succeed, whole
 from optlinear.integrations.internals.stock_peft import is_adapted_layer
 from optlinear.layers.overlays import base_weight
+from optlinear.layers.parameters import OwnBias, parameter_host
 from optlinear.tokens.embeddings import Table, TokenTables
 from optlinear.tokens.settings import nested_configs, text_configs
 from optlinear.tokens.survey import mean_of_rows
@@ -39,6 +40,7 @@ def resize_tables(model: "PreTrainedModel", size: int) -> None:
     for parameter in {id(p): p for p in parameters if p is not None}.values():
         _grow(tables.model, parameter, extra)
 
+    _grow_adapters(tables.model, holders, extra)
     for layer in holders:
         _bump(layer, "num_embeddings" if isinstance(layer, nn.Embedding) else "out_features", extra)
     configs = text_configs(tables.model)
@@ -71,6 +73,7 @@ def check_growth(tables: TokenTables, size: int) -> int:
             "Check that the tokenizer or adapter belongs to this model."
         )
     for table in tables:
+        table.require_adaptable(growing=True)
         if is_dtensor(table.weight) or is_under_zero3(table.layer):
             raise StateError(
                 f"The vocabulary must grow {growth}, but a training engine already manages its tables. "
@@ -82,6 +85,17 @@ def check_growth(tables: TokenTables, size: int) -> int:
                 "for the old one. Add the tokens before calling `get_peft_model`."
             )
     return extra
+
+
+def _grow_adapters(model: nn.Module, tables: list[nn.Module], extra: int) -> None:
+    """The adapters on the tables' weights, and the adapters' own versions of their biases."""
+    hosts = [host for table in tables for name in ("weight", "bias") if (host := parameter_host(table, name))]
+    adapters: dict[Any, bool] = {a: host.transposed for host in hosts for a in host.adapters.values()}
+    for adapter, is_embedding in adapters.items():
+        if isinstance(adapter, OwnBias):
+            _grow(model, adapter.bias, extra)
+        else:
+            adapter.grow(*((0, extra) if is_embedding else (extra, 0)))
 
 
 def _per_layer_table(tables: TokenTables) -> list[Table]:

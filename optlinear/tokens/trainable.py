@@ -5,7 +5,7 @@ from torch import nn
 from optlinear.integrations.internals import peft_tokens
 from optlinear.integrations.internals.engines import full_shape
 from optlinear.integrations.internals.stock_peft import stock_configs
-from optlinear.layers.overlays import train_token_rows
+from optlinear.layers.token_rows import train_token_rows
 from optlinear.log import logger
 from optlinear.tokens.embeddings import TokenTables
 

@@ -50,12 +50,15 @@ def fix_untrained_tokens(
     ignored_tokenizer_names: Iterable[str] = (),
     eps: float = EPS,
     scale_by_frequency: bool = False,
+    *,
+    IGNORED_TOKENIZER_NAMES: Iterable[str] = (),
 ) -> list[int]:
     """Reset the untrained tokens that the chat template or the data uses, and make their rows trainable.
 
     Each untrained row becomes its table's trained mean. With `scale_by_frequency` that is multiplied by
     the token's count in the data over the highest count among the repaired tokens. Nothing is done if
-    the tokenizer's `name_or_path` is in `ignored_tokenizer_names`. With a data set, call this on all ranks.
+    the tokenizer's or the model's `name_or_path` is in `ignored_tokenizer_names`, which can also be spelled
+    in capitals. With a data set, call this on all ranks.
 
     Returns the sorted ids that were reset or newly made trainable: none on a second call.
     """
@@ -63,12 +66,12 @@ def fix_untrained_tokens(
     _check_eps(eps)
     if scale_by_frequency and train_dataset is None:
         raise ConfigError("scale_by_frequency=True needs token counts. Pass `train_dataset`.")
-    ignored = (
-        [ignored_tokenizer_names] if isinstance(ignored_tokenizer_names, str) else ignored_tokenizer_names
-    )
-    if name in ignored:
-        note_tokens(model, tokenizer, [f"Untrained tokens were left alone: tokenizer {name!r} is ignored."])
-        return []
+    lists = (ignored_tokenizer_names, IGNORED_TOKENIZER_NAMES)
+    ignored = [entry for names in lists for entry in ([names] if isinstance(names, str) else names)]
+    for kind, own in (("tokenizer", name), ("model", getattr(tables.model, "name_or_path", None))):
+        if own in ignored:
+            note_tokens(model, tokenizer, [f"Untrained tokens were left alone: {kind} {own!r} is ignored."])
+            return []
     usage = measure_usage(tokenizer, train_dataset)
     ids, changes = reset_untrained(tables, text_tokenizer(tokenizer), usage, eps, scale_by_frequency)
     note_tokens(model, tokenizer, usage.notes + changes)

@@ -9,7 +9,7 @@ from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import unwrap
 from optlinear.layers.host import has_hook
 
-_INPUT_LAYERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+INPUT_LAYERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def _tracked(values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -49,5 +49,5 @@ def requires_grad_for_gradient_checkpointing(model: nn.Module) -> None:
         if not has_hook(module, _before_block):
             module.register_forward_pre_hook(_before_block)
     for module in () if known else model.modules():
-        if isinstance(module, _INPUT_LAYERS) and not has_hook(module, _after_input_layer):
+        if isinstance(module, INPUT_LAYERS) and not has_hook(module, _after_input_layer):
             module.register_forward_hook(_after_input_layer)

@@ -15,7 +15,7 @@ from optlinear.adapters.penalty import Debt, Penalty
 from optlinear.errors import StateError
 from optlinear.integrations.internals.engines import unwrap
 from optlinear.integrations.internals.trainers import change_log_probs
-from optlinear.layers.host import has_hook, named_adapters
+from optlinear.layers.host import AdapterHost, has_hook, named_adapters
 from optlinear.layers.record import record_of
 from optlinear.selection.structure import block_of, find_blocks
 
@@ -97,10 +97,13 @@ def pvera_kl(model: nn.Module) -> Tensor:
 
 
 def _forget(model: nn.Module, args: object) -> None:
-    record_of(model).anchor = None
-    for module in model.modules():
-        if isinstance(module, Adapter) and module.penalty is not None:
-            module.penalty.forget()
+    """Only for the adapters that are about to run: a pass of the reference leaves the policy's alone."""
+    running = (a for m in model.modules() if isinstance(m, AdapterHost) for a in m.active_adapters())
+    for penalty in (adapter.penalty for adapter in running if isinstance(adapter, Adapter)):
+        if penalty is not None:
+            if penalty.anchor is not None:
+                record_of(model).anchor = None
+            penalty.forget()
 
 
 def _charge(model: nn.Module, args: object, kwargs: dict[str, Any], output: Any) -> Any:

@@ -41,7 +41,7 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
     trains = (
         weight.requires_grad
         or (bias is not None and bias.requires_grad)
-        or (overlaid and module.active_copy())
+        or (overlaid and (module.active_copy() or any(h.active for h in module.added_children().values())))
     )
     if trains or is_dtensor(weight) or weight.dtype not in FLOAT_DTYPES or not weight.is_contiguous():
         return stock(module, input)

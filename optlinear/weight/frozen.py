@@ -5,6 +5,7 @@ those, and each of these silently destroys bytes that differ by rank.
 """
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,12 +17,13 @@ from torch import Tensor
 
 from optlinear import kernels
 from optlinear.errors import NonFiniteError, UnsupportedError
-from optlinear.formats import FLOAT_DTYPES, Format
+from optlinear.formats import FLOAT_DTYPES, Format, dense_format
 from optlinear.weight import ranks, scratch
 from optlinear.weight.placement import Placement, rows_per_shard
 from optlinear.weight.spill import SpilledRows
 
 CHUNK_ELEMENTS = 1 << 21
+_view_versions = itertools.count()
 
 # Returns rows [start, stop) of a matrix. The result may be overwritten by the next call.
 RowReader = Callable[[int, int], Tensor]
@@ -78,6 +80,17 @@ class FrozenWeight:
             host, pin = "meta" if device.type == "meta" else "cpu", device.type == "cuda" and away > 0
             self.offloaded = torch.empty(away, self.row_bytes, dtype=torch.uint8, device=host, pin_memory=pin)
         placement.gatherer.register(self)
+
+    @classmethod
+    def over(cls, name: str, matrix: Tensor) -> "FrozenWeight":
+        """A dense matrix as a frozen weight, in the same memory if it is contiguous."""
+        shape, dtype = (len(matrix), matrix.shape[1]), matrix.dtype
+        check_dtype(name, dtype)
+        weight = cls(name, shape, dense_format(dtype), dtype, torch.device("meta"), Placement())
+        weight.resident = matrix.detach().contiguous().view(torch.uint8)
+        # The values may have changed since the last such view, so nothing cached for that one is valid.
+        weight.version = next(_view_versions)
+        return weight
 
     @property
     def device(self) -> torch.device:

@@ -89,12 +89,12 @@ def test_peft_and_bitsandbytes_configs_are_honoured(llama):
 @pytest.mark.parametrize(
     ("lora", "quant", "field"),
     [
-        (peft.LoraConfig(bias="all"), None, "bias"),
-        (peft.LoraConfig(init_lora_weights=False), None, "init_lora_weights"),
-        (peft.LoraConfig(target_modules=["q_proj"], layers_to_transform=0), None, "layers_to_transform"),
+        (peft.LoraConfig(lora_bias=True), None, "lora_bias"),
+        (peft.LoraConfig(init_lora_weights="pissa"), None, "init_lora_weights"),
+        (peft.LoraConfig(layer_replication=[(0, 1)]), None, "layer_replication"),
         (peft.IA3Config(), None, "IA3"),
         ({"lora_r": 8}, None, "lora_config"),
-        (None, BitsAndBytesConfig(load_in_8bit=True), "load_in_8bit"),
+        (None, BitsAndBytesConfig(load_in_8bit=True, llm_int8_has_fp16_weight=True), "has_fp16_weight"),
         (None, BitsAndBytesConfig(load_in_4bit=True, llm_int8_threshold=3.0), "llm_int8_threshold"),
     ],
 )

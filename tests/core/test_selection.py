@@ -57,7 +57,7 @@ def test_targets_match_whole_segments_or_a_regex_and_the_rest_is_still_quantized
         (["q_prj", "v_proj"], "Near names: .*q_proj"),
         (["proj"], "matches no"),
         ("q_proj", "matches no"),
-        (["lm_head"], "modules_to_save"),
+        (["input_layernorm"], "matches no linear layer"),
     ],
 )
 def test_a_target_that_adapts_nothing_is_an_error(llama, targets, message):

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, write_json
-from optlinear.checkpoint.merge import require_unmerged
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
 from optlinear.checkpoint.readers.packed_base import FORMAT_VERSION, INDEX_FILE, STOP_FILE, PackedBase
 from optlinear.checkpoint.writers.shards import write_shards
@@ -17,6 +16,7 @@ from optlinear.errors import CheckpointError, StateError
 from optlinear.integrations.internals.architectures import tied_keys
 from optlinear.integrations.internals.engines import is_partitioned, own_class, unwrap, whole
 from optlinear.layers.host import plain_modules
+from optlinear.layers.merge import require_unmerged
 from optlinear.layers.overlays import own_tensors
 from optlinear.layers.sites import packed_sites
 from optlinear.weight import ranks

@@ -1,5 +1,6 @@
 """A live adapter as the contents of PEFT's files."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from optlinear.adapters.method import Adapter
+from optlinear.adapters.mirror import Mirror
 from optlinear.adapters.rows import TokenRows
-from optlinear.adapters.stored import AdapterFiles, Value
+from optlinear.adapters.stored import AdapterFiles, Slot, Value
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.files import write_json
 from optlinear.checkpoint.writers.shards import write_tensors
@@ -17,65 +19,96 @@ from optlinear.errors import StateError
 from optlinear.integrations.internals.architectures import peft_task_type
 from optlinear.integrations.internals.engines import full_shape, own_class
 from optlinear.layers.host import named_adapters, plain_modules
-from optlinear.layers.overlays import Copy, base_weight, own_tensors, token_tables
-from optlinear.layers.record import find_state
-from optlinear.layers.sites import Site, find_sites
+from optlinear.layers.overlays import Copy, base_weight, own_tensors
+from optlinear.layers.parameters import OwnBias
+from optlinear.layers.record import ModelState, ShownConfig, find_state
+from optlinear.layers.sites import Site
+from optlinear.layers.token_rows import token_tables
 from optlinear.log import warn
+from optlinear.selection.candidates import find_candidates
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+# The config fields that say what an adapter is for, and not what it computes.
+DESCRIPTIVE = ("base_model_name_or_path", "revision", "task_type")
+
 
 def write_adapter(files: AdapterFiles, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    write_tensors(folder / names.WEIGHTS_FILE, files.tensors)
+    # Tied tables share an adapter, and safetensors refuses tensors that share memory.
+    write_tensors(
+        folder / names.WEIGHTS_FILE,
+        {key: tensor.clone() for key, tensor in files.tensors.items()}
+        if files.config.get("ensure_weight_tying")
+        else files.tensors,
+    )
     write_json(folder / names.CONFIG_FILE, files.config)
     write_json(folder / names.NOTES_FILE, files.notes)
 
 
 def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> AdapterFiles:
     """`value(parameter)` gives each parameter whole."""
-    sites = find_sites(model)
+    sites = find_candidates(model)
     targets = [site for site in sites if name in site.adapters]
-    adapters = {slot: site.adapters[name] for slot, site in zip(names.slots(targets), targets, strict=True)}
+    adapters: dict[Slot, Adapter] = {}
+    for slot, site in zip(names.slots(targets), targets, strict=True):
+        adapter = site.adapters[name]
+        if isinstance(adapter, Mirror):
+            slot, adapter = dataclasses.replace(slot, flipped=True), adapter.source
+        adapters[slot] = adapter
     methods: set[type[Adapter]] = {type(adapter) for adapter in adapters.values()}
     if len(methods) != 1:
         raise StateError(f"Adapter {name!r} must use one method throughout to be saved in PEFT's format.")
     (method,) = methods
-    state = find_state(model)
+    state = find_state(model) or ModelState()
     files = AdapterFiles(
         config={
             **_targets(model, sites, targets),
             "peft_type": method.peft_type,
-            "task_type": peft_task_type(model, bool(state and state.task_heads)),
+            "task_type": peft_task_type(model, bool(state.task_heads)),
             "base_model_name_or_path": getattr(getattr(model, "config", None), "name_or_path", None) or None,
-            "revision": None if state is None else state.revision,
-            "bias": "none",
+            "revision": state.revision,
             "inference_mode": True,
         },
         tensors={},
-        notes=_notes(model, sites),
+        notes=_notes(model, sites, targets),
     )
+    if (shown := state.shown_configs.get(name)) is not None:
+        files.config |= _users_changes(shown, name)
     method.save(adapters, files, value)
-    _add_overlays(files, model, name, value, method)
+    is_tied = _add_copies(files, model, name, value) or len(set(adapters.values())) < len(adapters)
+    files.config |= {"ensure_weight_tying": True} if is_tied else {}
+    _add_biases(files, model, name, value, method, targets)
+    _add_rows(files, model, name, value, method, targets)
     return files
 
 
+def _users_changes(shown: ShownConfig, name: str) -> dict[str, Any]:
+    """What has been set on the config that the model showed, as far as a save can follow it."""
+    changed = {
+        field: value for field, value in vars(shown.config).items() if value != shown.fields.get(field)
+    }
+    if ignored := sorted(changed.keys() - {*DESCRIPTIVE, "inference_mode"}):
+        warn(f"{ignored} were set on the PEFT config of {name!r}. That changes neither it nor its file.")
+    return {field: changed[field] for field in DESCRIPTIVE if field in changed}
+
+
 def _targets(model: nn.Module, sites: Sequence[Site], targets: Sequence[Site]) -> dict[str, Any]:
-    modules = [site.name for site in targets if not site.is_experts]
+    modules = [site.name for site in targets if not site.is_parameter]
     leaves = {name.rpartition(".")[2] for name in modules}
     matched = [name for name in plain_modules(model) if name.rpartition(".")[2] in leaves]
     # In a model with fused experts PEFT takes a short name such as down_proj to mean the experts too.
-    short = matched == modules and not any(site.is_experts for site in sites)
+    short = matched == modules and not any(site.is_experts and site.kind is None for site in sites)
     fields = {
         "target_modules": sorted(leaves) if short else modules,
-        "fan_in_fan_out": any(site.transposed and not site.is_experts for site in targets),
+        "fan_in_fan_out": any(site.transposed and not site.is_experts and not site.kind for site in targets),
     }
-    parameters = [site.name for site in targets if site.is_experts]
+    parameters = [site.name for site in targets if site.is_parameter]
     return fields | ({"target_parameters": parameters} if parameters else {})
 
 
-def _notes(model: "PreTrainedModel", sites: Sequence[Site]) -> dict[str, Any]:
+def _notes(model: "PreTrainedModel", sites: Sequence[Site], targets: Sequence[Site]) -> dict[str, Any]:
     """What merging needs to rebuild the base that training saw."""
     frozen = [site for site in sites if site.host is not None]
     formats = defaultdict(list)
@@ -84,7 +117,7 @@ def _notes(model: "PreTrainedModel", sites: Sequence[Site]) -> dict[str, Any]:
             formats[site.base.format.spec].append(site.key)
     notes = {
         "format_version": names.FORMAT_VERSION,
-        "dtype": str(frozen[0].dtype).removeprefix("torch."),
+        "dtype": str((frozen or targets)[0].dtype).removeprefix("torch."),
         "formats": formats,
         "model_class": own_class(model).__name__,
     }
@@ -98,29 +131,55 @@ def _notes(model: "PreTrainedModel", sites: Sequence[Site]) -> dict[str, Any]:
     return notes
 
 
-def _add_overlays(
-    files: AdapterFiles, model: "PreTrainedModel", name: str, value: Value, method: type[Adapter]
+def _add_copies(files: AdapterFiles, model: nn.Module, name: str, value: Value) -> bool:
+    """Returns whether two trained copies share a weight."""
+    copies = {path: copy for path, _, owner, copy in named_adapters(model, Copy) if owner == name}
+    for path, copy in copies.items():
+        for own in own_tensors(copy):
+            files.tensors |= {names.key(path, field): value(t).clone() for field, t in own.items()}
+    trained = [copy for copy in copies.values() if copy.group is not None]
+    files.config["modules_to_save"] = list(dict.fromkeys(copy.group for copy in trained)) or None
+    weights = [id(copy.weight) for copy in trained if hasattr(copy, "weight")]
+    return len(set(weights)) < len(weights)
+
+
+def _add_biases(
+    files: AdapterFiles,
+    model: nn.Module,
+    name: str,
+    value: Value,
+    method: type[Adapter],
+    targets: Sequence[Site],
 ) -> None:
-    groups: dict[str, None] = {}
+    biases = {
+        path.rpartition(".")[0]: own
+        for path, _, owner, own in named_adapters(model, OwnBias)
+        if owner == name
+    }
+    files.tensors |= {names.bias_key(path, targets): value(own.bias).clone() for path, own in biases.items()}
+    only_adapted = biases.keys() <= {site.path for site in targets}
+    files.config["bias"] = (
+        "none" if not biases else f"{method.peft_type.lower()}_only" if only_adapted else "all"
+    )
+
+
+def _add_rows(
+    files: AdapterFiles,
+    model: "PreTrainedModel",
+    name: str,
+    value: Value,
+    method: type[Adapter],
+    targets: Sequence[Site],
+) -> None:
+    held = [
+        (path, host, rows) for path, host, owner, rows in named_adapters(model, TokenRows) if owner == name
+    ]
     tables: dict[TokenRows, str] = {}
-    for path, host, owner, adapter in named_adapters(model, nn.Module):
-        if owner == name and isinstance(adapter, Copy):
-            groups |= {} if adapter.group is None else {adapter.group: None}
-            for own in own_tensors(adapter):
-                files.tensors |= {names.key(path, field): value(t).clone() for field, t in own.items()}
-        elif owner == name and isinstance(adapter, TokenRows):
-            if adapter not in tables or host is model.get_input_embeddings():
-                tables[adapter] = path
-    files.config["modules_to_save"] = list(groups) or None
+    for path, host, rows in held:
+        if rows not in tables or host is model.get_input_embeddings():
+            tables[rows] = path
     files.tensors |= {names.key(path, names.TOKEN_ROWS): value(t.token_rows) for t, path in tables.items()}
-    if not tables:
-        return
-    indices = {path: list(rows.ids) for rows, path in tables.items()}
-    if method.peft_reads_token_rows:
-        files.config["trainable_token_indices"] = indices
-    else:
-        files.notes["trainable_token_indices"] = indices
-        warn(
-            f"Adapter {name!r} has trained token rows, which PEFT cannot read with {method.__name__}: it "
-            "would leave them out. optlinear's load_adapter and merging read them."
-        )
+    on_a_target = {path for path, _, _ in held} & {site.path for site in targets}
+    if tables:
+        place = files.config if method.peft_reads_token_rows and not on_a_target else files.notes
+        place["trainable_token_indices"] = {path: list(rows.ids) for rows, path in tables.items()}

@@ -55,6 +55,13 @@ def fp32_patterns(model: "PreTrainedModel") -> set[str]:
     return {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
 
 
+def is_spared(path: str, skip_list: Sequence[str]) -> bool:
+    """Whether transformers leaves this layer unquantized for a `BitsAndBytesConfig` with that skip list."""
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    return not should_convert_module(path, list(skip_list))
+
+
 def output_embedding(model: "PreTrainedModel") -> nn.Module | None:
     try:
         return model.get_output_embeddings()

@@ -1,7 +1,7 @@
 """DeepSpeed, FSDP2, DDP and `torch.compile`: their wrappers, and the parameters that they split."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,16 @@ _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 _ENGINES = ("torch.nn.parallel", "torch._dynamo", "deepspeed")
 
 
+class Shell(nn.Module):
+    """A wrapper of optlinear's own around a whole model."""
+
+    @property
+    def inner(self) -> nn.Module:
+        raise NotImplementedError
+
+
 def unwrap(model: nn.Module) -> Any:
-    """The model inside DDP, a DeepSpeed engine or `torch.compile`, whose names the files use."""
+    """The model inside DDP, a DeepSpeed engine, `torch.compile` or `as_peft`, whose names the files use."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, but got a {type(model).__name__}.")
     while type(model).__module__.startswith(_ENGINES):
@@ -22,7 +30,7 @@ def unwrap(model: nn.Module) -> Any:
         if inner is None:
             break
         model = inner
-    return model
+    return unwrap(model.inner) if isinstance(model, Shell) else model
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
@@ -74,6 +82,11 @@ def full_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def without_values(parameter: Tensor) -> Tensor:
+    """A meta tensor of the parameter's full shape. No other rank is involved."""
+    return torch.empty(full_shape(parameter), dtype=parameter.dtype, device="meta")
+
+
 def held_bytes(parameter: Tensor) -> int:
     """The bytes of this rank's share."""
     local = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter))
@@ -83,6 +96,17 @@ def held_bytes(parameter: Tensor) -> int:
 def unsharded(tensor: Tensor) -> Tensor:
     """A `DTensor` as an ordinary tensor, with its autograd history."""
     return tensor.full_tensor() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def within_call(module: nn.Module, method: Callable[..., Any], *args: Any) -> Any:
+    """Run one of the module's methods as its call: ZeRO-3 holds its parameters whole only for that long."""
+    if not is_under_zero3(module):
+        return method(*args)
+    vars(module)["forward"] = method
+    try:
+        return module(*args)
+    finally:
+        del vars(module)["forward"]
 
 
 def succeed(old: Any, new: nn.Parameter) -> None:

@@ -1,47 +1,59 @@
-"""Models and layers that PEFT itself has adapted, and PEFT's own rules for matching targets."""
+"""Models and layers that PEFT itself has adapted."""
 
 import importlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 
+from optlinear.integrations.internals.engines import Shell
 from optlinear.log import logger
 
-# The config fields, beside the targets themselves, that narrow what is matched.
-MATCHING_FIELDS = ("exclude_modules", "layers_to_transform", "layers_pattern")
+
+def is_injected(module: nn.Module) -> bool:
+    """Whether PEFT has put its layers into this model. A frozen model's own `peft_config` is no attribute."""
+    return isinstance(vars(module).get("peft_config"), dict)
+
+
+def _is_peft_wrapper(module: nn.Module) -> bool:
+    peft = sys.modules.get("peft")
+    return (
+        peft is not None
+        and isinstance(module, peft.PeftModel | peft.PeftMixedModel)
+        and not isinstance(module, Shell)
+    )
 
 
 def has_stock_adapters(model: nn.Module) -> bool:
-    return hasattr(model, "peft_config")
+    return any(is_injected(module) or _is_peft_wrapper(module) for module in model.modules())
 
 
 def stock_configs(model: nn.Module) -> dict[str, Any]:
     """The config of each of PEFT's adapters on the model, by name."""
-    peft = sys.modules.get("peft")
-    if peft is None:
-        return {}
-    layers = (peft.tuners.tuners_utils.BaseTunerLayer, peft.PeftModel)
-    has_peft = any(isinstance(module, layers) for module in model.modules())
-    return dict(getattr(model, "peft_config", {})) if has_peft else {}
+    return dict(model.peft_config) if is_injected(model) or _is_peft_wrapper(model) else {}  # type: ignore[arg-type]
 
 
 def inner_model(model: Any) -> Any:
     """The model inside a `PeftModel`, or `model` itself."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return model.get_base_model() if _is_peft_wrapper(model) and hasattr(model, "get_base_model") else model
 
 
 def merged_by_peft(model: Any) -> nn.Module:
-    """A `PeftModel` merged in place and unwrapped, or any other model as it is."""
-    return (
-        model.merge_and_unload()
-        if has_stock_adapters(model) and hasattr(model, "merge_and_unload")
-        else model
-    )
+    """`model` with PEFT's adapters merged in place and unwrapped, or as it is if it has none."""
+    if _is_peft_wrapper(model):
+        return model.merge_and_unload()
+    if not is_injected(model):
+        return model
+    from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
+
+    # transformers injects PEFT's layers and keeps no tuner, but only a tuner can take them out again.
+    tuner = object.__new__(PEFT_TYPE_TO_TUNER_MAPPING[next(iter(model.peft_config.values())).peft_type])
+    nn.Module.__init__(tuner)
+    tuner.model, tuner.peft_config, tuner.active_adapter = model, model.peft_config, list(model.peft_config)
+    vars(model).pop("_hf_peft_config_loaded", None)
+    return tuner.merge_and_unload()
 
 
 def is_adapted_layer(module: nn.Module) -> bool:
@@ -55,17 +67,6 @@ def inside_wrappers(module: Any) -> tuple[nn.Module, list[nn.Module]]:
         copies = list(module._modules.get("modules_to_save", {}).values())
         module = module.original_module
     return module.get_base_layer() if is_adapted_layer(module) else module, copies
-
-
-def matched_modules(fields: Mapping[str, Any], paths: Iterable[str]) -> set[str]:
-    """Those of `paths` that PEFT adapts for a config with these fields."""
-    from peft.tuners.tuners_utils import check_target_module_exists
-
-    config = SimpleNamespace(
-        **{name: fields.get(name) or () for name in ("target_modules", "target_parameters")},
-        **{name: fields.get(name) for name in (*MATCHING_FIELDS, "modules_to_save")},
-    )
-    return {path for path in paths if check_target_module_exists(config, path)}
 
 
 def get_lora_layer_modules() -> tuple[tuple[type, str, str], ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
@@ -16,11 +16,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from optlinear import kernels
 from optlinear.adapters.method import merge_into
 from optlinear.adapters.rows import TokenRows
+from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_json
 from optlinear.checkpoint.hub import local_folder
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
-from optlinear.checkpoint.peft_read import StoredAdapter
+from optlinear.checkpoint.peft_read import build_adapter
 from optlinear.checkpoint.sources import Source, Staging
 from optlinear.checkpoint.writers.shards import write_model
 from optlinear.errors import CheckpointError, ConfigError
@@ -38,8 +39,8 @@ from optlinear.integrations.transformers.inspection import (
 )
 from optlinear.integrations.transformers.routing import Routes, needed_shape, read_dense, site_rows
 from optlinear.integrations.transformers.seams import resolve_files
-from optlinear.layers.frozen_host import as_stored
-from optlinear.layers.overlays import Copy, own_tensors
+from optlinear.layers.frozen_host import as_rows, as_stored
+from optlinear.layers.overlays import Copy, identity, own_tensors
 from optlinear.layers.sites import Site, find_sites
 from optlinear.sizes import parse_size
 from optlinear.tokens.resize import resize_tables, with_mean_rows
@@ -65,11 +66,9 @@ class _Merger:
                 f"The adapter was trained on a base with {unknown[0]}, which this one lacks."
             )
         self.formats = {key: Format.from_spec(spec) for key, spec in specs.items()}
-        self.built = stored.build(model, specs)
+        self.built = build_adapter(stored, model, specs)
+        self.targets = {site.key: site for site in self.built.targets}
         self.tied = dict(model.all_tied_weights_keys)
-        for site in self.built.targets:
-            if site.key in (*self.tied, *self.tied.values()):
-                raise CheckpointError(f"The adapter targets {site.name}, whose weight is tied to another.")
         self.expected = model.state_dict(keep_vars=True)
         self.copied = {
             f"{path}.{name}": tensor.detach()
@@ -78,6 +77,7 @@ class _Merger:
             for own in own_tensors(overlay)
             for name, tensor in own.items()
         }
+        self.copied |= {f"{path}.bias": own.bias.detach() for path, own in self.built.biases.items()}
         self._check()
         if self.built.vocab_size is not None:
             resize_tables(model, self.built.vocab_size)
@@ -95,10 +95,11 @@ class _Merger:
     def _settle_ties(self) -> None:
         """A tie holds unless the adapter treats its two ends differently; then both are written."""
 
-        def overlay(key: str) -> nn.Module | None:
-            return self.built.overlays.get(key.rpartition(".")[0])
+        def changes(key: str) -> tuple[int, ...]:
+            path = key.rpartition(".")[0]
+            return identity([self.built.overlays.get(path), self.built.linear.get(path)], "weight")
 
-        if any(overlay(a) is not overlay(b) for a, b in self.tied.items() if a.endswith(".weight")):
+        if any(changes(a) != changes(b) for a, b in self.tied.items() if a.endswith(".weight")):
             for config in (self.model.config, self.model.config.get_text_config()):
                 config.tie_word_embeddings = False
             for pair in self.tied.items():
@@ -125,10 +126,19 @@ class _Merger:
         site = self.sites.get(key)
         dtype = planned_dtype(self.model._get_dtype_plan(self.model.config.dtype), key, self.expected[key])
         if key in self.copied:
-            return self.copied[key].to(dtype, copy=True)
-        if site is not None and (key in self.formats or site.name in self.built.linear):
-            return self._merged_site(site, self.found[key], dtype)
-        tensor = read_dense(site, self.found[key], dtype, "cpu")
+            tensor = self.copied[key].to(dtype, copy=True)
+        elif site is not None and key in self.formats:
+            tensor = self._as_trained(site, self.found[key], dtype)
+        else:
+            tensor = self._dense(key, dtype)
+        if (target := self.targets.get(key)) is None:
+            return tensor
+        # For fused experts that are stored transposed, this is a copy.
+        matrix = merge_into(as_rows(tensor, target.transposed), [self.built.linear[target.name]])
+        return as_stored(matrix, target.stored_shape, target.transposed).contiguous()
+
+    def _dense(self, key: str, dtype: torch.dtype) -> Tensor:
+        tensor = read_dense(self.sites.get(key), self.found[key], dtype, "cpu")
         if tensor.shape != self.shapes[key]:
             # Token tables grow in their first dimension, and BART's bias of one row in its last.
             axis = 0 if len(tensor) != self.shapes[key][0] else -1
@@ -139,8 +149,8 @@ class _Merger:
             tensor[list(rows.ids)] = rows.token_rows.to(dtype)
         return tensor
 
-    def _merged_site(self, site: Site, source: Source, dtype: torch.dtype) -> Tensor:
-        adapter = self.built.linear.get(site.name)
+    def _as_trained(self, site: Site, source: Source, dtype: torch.dtype) -> Tensor:
+        """The values that the site's format decodes to."""
         fmt = None if source.is_quantized() else self.formats.get(site.key)
         read = site_rows(site, source).row_reader(self.staging)
         matrix = torch.empty(site.matrix, dtype=dtype, device="cpu")
@@ -150,7 +160,6 @@ class _Merger:
             if fmt is not None:
                 rows = kernels.decode(kernels.encode(rows, fmt), fmt, width, dtype)
             matrix[start:stop] = rows
-        merge_into(matrix, [] if adapter is None else [adapter])
         return as_stored(matrix, site.stored_shape, site.transposed).detach()
 
 
@@ -167,9 +176,9 @@ def _check_output(base: str, adapter: Path, output: Path, overwrite: bool) -> No
         )
 
 
-def _copy_companions(base: str, adapter: Path, output: Path, patterns: tuple[str, ...]) -> None:
+def _copy_companions(base: Path, adapter: Path, output: Path, patterns: tuple[str, ...]) -> None:
     """The tokenizer and its kin. The adapter's are the ones that training used."""
-    for folder in (local_folder(base, patterns), adapter):
+    for folder in (base, adapter):
         for file in {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}:
             shutil.copyfile(file, output / file.name)
 
@@ -191,17 +200,23 @@ def merge_files(
     overwrite: bool,
     max_shard_size: int | str,
     trust_remote_code: bool,
+    subfolder: str | None,
+    revision: str | None,
 ) -> Path:
     """The work of `merge_and_overwrite_lora`."""
     if weights not in ("dequantized", "original"):
         raise ConfigError(f"weights={weights!r}, but it must be 'dequantized' or 'original'.")
     base, output, limit = os.fspath(base), Path(output), parse_size(max_shard_size)
-    stored = StoredAdapter(adapter)
+    stored = StoredAdapter.open(adapter, subfolder, revision=revision)
+    # The adapter's config says which revision of its own base it was trained on.
+    base_revision = (
+        stored.fields.get("revision") if base == stored.fields.get("base_model_name_or_path") else None
+    )
     _check_output(base, stored.folder, output, overwrite)
     check_config_file(base)
-    config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+    config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=trust_remote_code)
     reader = take_reader(config)
-    paths, metadata = resolve_files(base, config)
+    paths, metadata = resolve_files(base, config, base_revision)
     if stored.notes.get("id2label"):
         _set_labels(config, stored.notes["id2label"])
     dtype = DTYPES_BY_NAME.get(str(stored.notes.get("dtype"))) if weights == "dequantized" else None
@@ -214,7 +229,10 @@ def merge_files(
         merger = _Merger(model, routes, stored, weights == "dequantized")
         with replacing(output, "config.json", lambda file: bool(_WEIGHT_FILE.fullmatch(file.name))) as new:
             write_model(new, merger.tensors(), limit)
-            _copy_companions(base, stored.folder, new, _COMPANIONS + ("*.py",) * trust_remote_code)
+            patterns = _COMPANIONS + ("*.py",) * trust_remote_code
+            _copy_companions(
+                local_folder(base, patterns, revision=base_revision), stored.folder, new, patterns
+            )
             model.config.architectures = [type(model).__name__]
             model.config.save_pretrained(new)
             if stored.notes.get("pad_token_id") is not None and (new / "generation_config.json").exists():

@@ -22,10 +22,11 @@ from optlinear.integrations.internals.engines import is_under_zero3, own_class
 from optlinear.integrations.patching import Function, Patch, install_for_good
 from optlinear.integrations.transformers.forwards import install_forwards, restore_loss
 from optlinear.layers.frozen_host import FrozenHost
+from optlinear.layers.host import selected_names
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import find_record, record_of
-from optlinear.layers.sites import frozen_weights
+from optlinear.layers.sites import frozen_weights, is_prepared
 from optlinear.loading.scope import suspended
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight
@@ -40,7 +41,8 @@ def _save_pretrained(stock: Function) -> Function:
     signature = inspect.signature(stock)
 
     def save(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        if _role(self) is None:
+        # transformers saves the adapters that its own `add_adapter` has left to stock PEFT.
+        if _role(self) is None or (self._hf_peft_config_loaded and not selected_names(self)):
             return stock(self, *args, **kwargs)
         if _role(self) == "part":
             raise StateError(
@@ -138,7 +140,7 @@ class _Patched:
 def _frozen_models(module: nn.Module, is_inner: bool = False) -> Iterator[tuple[PreTrainedModel, bool]]:
     """Each transformers model that has frozen weights, and whether it is inside another."""
     is_model = isinstance(module, PreTrainedModel)
-    if is_model and frozen_weights(module):
+    if is_model and is_prepared(module):
         yield module, is_inner
     for child in module.children():
         yield from _frozen_models(child, is_inner or is_model)

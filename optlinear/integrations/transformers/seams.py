@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, initialization, modeling_utils
 
 from optlinear.checkpoint.files import WeightFiles, check_index, read_header
+from optlinear.checkpoint.hub import HUB_OPTIONS
 from optlinear.checkpoint.readers.packed_base import INDEX_FILE, STOP_FILE
 from optlinear.checkpoint.readers.reader import Reader
 from optlinear.checkpoint.sources import InMemory
@@ -34,6 +35,7 @@ class Job:
     load: Load
     reader: Reader | None = None
     adapter_path: str | None = None
+    adapter_options: dict[str, Any] = field(default_factory=dict)
     loaded: bool = False
 
 
@@ -56,8 +58,12 @@ def _no_quantizer(job: Job, original: Function, arguments: dict[str, Any]) -> An
 
 def _hold_adapter(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
     """Given an adapter's folder, transformers loads its base. The adapter is then ours to load."""
-    job.adapter_path, *rest = original()
-    return None, *rest
+    job.adapter_path, base, own_options = original()
+    options = dict(arguments["download_kwargs"]) | own_options
+    job.adapter_options = {
+        n: v for n, v in options.items() if v is not None and n in {*HUB_OPTIONS, "subfolder"}
+    }
+    return None, base, own_options
 
 
 def _check_index(job: Job | None, original: Function, arguments: dict[str, Any]) -> Any:
@@ -145,7 +151,7 @@ PATCHES = (
     ),
     Patch(PreTrainedModel, "_from_config", "config", partial(_entry, "_from_config")),
     _seam(modeling_utils, "get_hf_quantizer", "config device_map", _no_quantizer),
-    _seam(modeling_utils, "maybe_load_adapters", "", _hold_adapter),
+    _seam(modeling_utils, "maybe_load_adapters", "download_kwargs", _hold_adapter),
     _seam(modeling_utils, "get_checkpoint_shard_files", "index_filename", _check_index),
     _seam(modeling_utils, "_get_resolved_checkpoint_files", "transformers_explicit_filename", _resolve_files),
     _seam(PreTrainedModel, "get_init_context", "cls is_quantized", _meta_context),
@@ -154,7 +160,9 @@ PATCHES = (
 )
 
 
-def resolve_files(name: str, config: PreTrainedConfig) -> tuple[list[str], dict[str, Any] | None]:
+def resolve_files(
+    name: str, config: PreTrainedConfig, revision: str | None = None
+) -> tuple[list[str], dict[str, Any] | None]:
     """The weight files of a folder or hub id, and its index's metadata, with the checks of a load."""
     arguments = {
         "pretrained_model_name_or_path": name,
@@ -163,6 +171,7 @@ def resolve_files(name: str, config: PreTrainedConfig) -> tuple[list[str], dict[
         "use_safetensors": None,
         "user_agent": None,
         "is_remote_code": False,
+        "download_kwargs": {"revision": revision},
         "transformers_explicit_filename": vars(config).pop("transformers_weights", None),
     }
     for index in Path(name).glob("*.index.json"):

@@ -42,6 +42,7 @@ _NEEDED = {
     "modeling_utils:logger": "",
     "modeling_utils:set_quantized_state": "",
     "pytorch_utils:Conv1D": "",
+    "quantizers.quantizers_utils:should_convert_module": "",
     "utils.loading_report:LoadStateDictInfo": "missing_keys unexpected_keys mismatched_keys",
     "utils.loading_report:log_state_dict_report": "model pretrained_model_name_or_path loading_info logger",
     "utils.logging:tqdm": "",

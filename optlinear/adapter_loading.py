@@ -1,0 +1,136 @@
+"""Putting a stored adapter on a live model."""
+
+from typing import Any
+
+from torch import nn
+
+from optlinear.adapters.method import Adapter, method_for
+from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.adapter_tensors import split_key
+from optlinear.checkpoint.files import PathLike
+from optlinear.checkpoint.peft_read import BuiltAdapter, build_adapter
+from optlinear.checkpoint.saving import wrapped_model
+from optlinear.hooks import refresh
+from optlinear.integrations.internals.engines import assign, full_shape
+from optlinear.layers.host import hosts, plain_modules, selected_names
+from optlinear.layers.merge import merged_names, require_unmerged
+from optlinear.layers.overlays import adapt_parameter, overlay, own_tensors
+from optlinear.layers.parameters import parameter_host
+from optlinear.layers.record import ModelState, find_state
+from optlinear.layers.sites import packed_sites
+from optlinear.loading import postinit
+from optlinear.manage import (
+    check_together,
+    freeze_if_plain,
+    ready_for,
+    remove_adapter,
+    require_no_engine,
+    require_original_base,
+)
+from optlinear.tokens import resize_tables
+
+
+def load_adapter(
+    model: nn.Module, path: PathLike, name: str = "default", *, subfolder: str | None = None, **hub: Any
+) -> None:
+    """Load an adapter in PEFT's format from a folder or the hub, replacing any adapter of that name.
+
+    It becomes active if it replaces an active adapter, or if none is active. Where the shapes are the same
+    the parameters are filled in place, so optimizers and engines keep them.
+
+    Args:
+        hub: `revision`, `token`, `cache_dir`, `local_files_only` or `force_download`.
+
+    Raises:
+        CheckpointError: The files do not fit the model. The model is then as it was.
+    """
+    load_stored(ready_for(model, name), StoredAdapter.open(path, subfolder, **hub), name)
+
+
+def load_stored(model: nn.Module, stored: StoredAdapter, name: str) -> bool:
+    """The work of `load_adapter`. Returns whether an adapter of that name was filled in place."""
+    model = _owner(model, stored)
+    if name in merged_names(model):
+        require_unmerged(model, f"replace {name!r}")
+    require_original_base(model, stored.config)
+    built = build_adapter(stored, model, {site.key: site.base.format.spec for site in packed_sites(model)})
+    selected = selected_names(model) or [name]
+    check_together(model, selected, name, built.overlays | {f"{p}.bias": b for p, b in built.biases.items()})
+    if not (in_place := _fill_in_place(model, name, built)):
+        require_no_engine(model, "load an adapter of another shape")
+        freeze_if_plain(model, built.overlays)
+        _replace(model, name, built)
+    (find_state(model) or ModelState()).shown_configs.pop(name, None)
+    stored.apply_pad(model)
+    postinit.activate(model, selected)
+    refresh(model)
+    return in_place
+
+
+def _owner(model: nn.Module, stored: StoredAdapter) -> nn.Module:
+    """The model inside a wrapper, unless the file has the wrapper's own names."""
+    if (inner := wrapped_model(model)) is model:
+        return model
+    method, paths = method_for(stored.config).peft_type.lower(), plain_modules(model).keys() - {""}
+    with stored.sources() as sources:
+        fits = all(
+            split_key(key, method)[0] in paths for key in sources if key.startswith("base_model.model.")
+        )
+    return model if fits else inner
+
+
+def _replace(model: nn.Module, name: str, built: BuiltAdapter) -> None:
+    if built.vocab_size is not None:
+        resize_tables(model, built.vocab_size)
+    remove_adapter(model, name)
+    modules = plain_modules(model)
+    for site in built.targets:
+        site.attach(name, built.linear[site.name])
+    for path, adapter in built.overlays.items():
+        overlay(modules[path], name, adapter)
+    for path, bias in built.biases.items():
+        adapt_parameter(modules[path], "bias", name, bias)
+
+
+def _form(adapter: nn.Module) -> list[object]:
+    parts = [module for module in adapter.modules() if not isinstance(module, nn.Dropout)]
+    return [
+        (type(m), {key: full_shape(t) for own in own_tensors(m) for key, t in own.items()}) for m in parts
+    ]
+
+
+def _fill_in_place(model: nn.Module, name: str, built: BuiltAdapter) -> bool:
+    modules = plain_modules(model)
+    new: dict[Any, nn.Module] = {site.adapter_host: built.linear[site.name] for site in built.targets}
+    new |= {modules[path]: adapter for path, adapter in built.overlays.items()}
+    new |= {parameter_host(modules[path], "bias"): bias for path, bias in built.biases.items()}
+    old = {host: host.adapters[name] for _, host in hosts(model) if name in host.adapters}
+    if (
+        built.vocab_size is not None
+        or old.keys() != new.keys()
+        or any(_form(old[h]) != _form(new[h]) for h in old)
+    ):
+        return False
+    pairs = [
+        (held, loaded[key])
+        for h in old
+        for own, loaded in zip(own_tensors(old[h]), own_tensors(new[h]), strict=True)
+        for key, held in own.items()
+    ]
+    # Tables that are tied in one and not in the other are of another shape too.
+    if (
+        not len({id(a) for a, _ in pairs})
+        == len({id(b) for _, b in pairs})
+        == len({(id(a), id(b)) for a, b in pairs})
+    ):
+        return False
+    for held, loaded in pairs:
+        assign(held, loaded.detach())
+    for host, adapter in old.items():
+        settings = {
+            key: value for key, value in vars(new[host]).items() if key[0] != "_" and key != "training"
+        }
+        vars(adapter).update(settings)
+        if isinstance(adapter, Adapter) and adapter.dropout != (dropout := new[host].dropout):
+            adapter.dropout = dropout  # type: ignore[assignment]
+    return True

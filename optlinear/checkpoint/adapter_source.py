@@ -1,0 +1,93 @@
+"""An adapter in PEFT's format, in a folder or in memory, before it is matched to a model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from optlinear.checkpoint import peft_keys as names
+from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, read_json, read_typed_config
+from optlinear.checkpoint.hub import local_folder
+from optlinear.checkpoint.sources import InMemory, Source
+from optlinear.checks import check_int, check_names, check_regex
+from optlinear.errors import CheckpointError, ConfigError, NotOursError, NotOursFileError
+from optlinear.foreign import from_adapter_file
+from optlinear.tokens.settings import generation_configs, text_configs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def weights_file(folder: Path) -> Path | None:
+    return next((folder / f for f in (names.WEIGHTS_FILE, names.PICKLED_FILE) if (folder / f).exists()), None)
+
+
+@dataclass
+class StoredAdapter:
+    """The contents of `adapter_config.json` and `optlinear.json`, and the tensors or their file."""
+
+    fields: dict[str, Any]
+    weights: Path | Mapping[str, Tensor]
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        try:
+            for name in ("vocab_size", "pad_token_id"):
+                check_int(name, self.notes.get(name) or 0, 0)
+            self.config = from_adapter_file(self.fields, self.notes)
+            for name in ("target_modules", "target_parameters", "exclude_modules"):
+                value = self.fields.get(name) or ()
+                if value != [""]:
+                    (check_regex if isinstance(value, str) else check_names)(name, value)
+        except ConfigError as error:
+            kind = NotOursFileError if isinstance(error, NotOursError) else CheckpointError
+            raise kind(f"{self.describe(names.CONFIG_FILE)}: {error}") from error
+
+    @classmethod
+    def open(cls, path: PathLike, subfolder: str | None = None, **hub: Any) -> "StoredAdapter":
+        folder = local_folder(path, ["adapter_*", "*.json", "*.jinja", "*.txt"], subfolder, **hub)
+        weights, notes = weights_file(folder), {}
+        if weights is None or not (folder / names.CONFIG_FILE).exists():
+            raise CheckpointError(f"{folder} must hold {names.CONFIG_FILE} and {names.WEIGHTS_FILE}.")
+        fields = read_typed_config(folder / names.CONFIG_FILE)
+        if (folder / names.NOTES_FILE).exists():
+            notes = read_json(folder / names.NOTES_FILE)
+            check_version(notes, names.FORMAT_VERSION, folder / names.NOTES_FILE)
+        return cls(fields, weights, notes)
+
+    @property
+    def folder(self) -> Path:
+        assert isinstance(self.weights, Path)
+        return self.weights.parent
+
+    def describe(self, file: str | None = None) -> str:
+        """For errors: one of its files, by default that of the tensors."""
+        if not isinstance(self.weights, Path):
+            return "The given config" if file else "the given state dict"
+        return str(self.weights if file is None else self.folder / file)
+
+    @contextmanager
+    def sources(self) -> Iterator[dict[str, Source]]:
+        """Its tensors, unread, by their keys in a file."""
+        if isinstance(self.weights, Path):
+            with WeightFiles([self.weights]) as files:
+                yield files.sources
+        else:
+            given = self.weights.items()
+            yield {k if k.startswith("base_model.") else names.key(k): InMemory(t.detach()) for k, t in given}
+
+    def apply_pad(self, model: "PreTrainedModel") -> None:
+        """Give the model the pad id that training used: a classifier finds its last token by it."""
+        if (pad := self.notes.get("pad_token_id")) is not None:
+            for config in (*text_configs(model), *generation_configs(model)):
+                config.pad_token_id = pad
+
+    def trained_formats(self) -> dict[str, str]:
+        """The spec of each weight, by key, that was quantized in training."""
+        try:
+            return {key: spec for spec, keys in self.notes.get("formats", {}).items() for key in keys}
+        except (AttributeError, TypeError):
+            raise CheckpointError(f"formats in {self.describe(names.NOTES_FILE)} is damaged.") from None

@@ -1,0 +1,39 @@
+"""The lasting patches that make PEFT and the trainers take a frozen model for the adapter model that it is.
+
+Each is made once its library is imported, and acts on our models alone.
+"""
+
+from functools import cache
+
+from optlinear.integrations import resuming
+from optlinear.integrations.patching import Function, install_on_import
+from optlinear.integrations.peft import answers, guards, recognition
+from optlinear.integrations.trl import trainer_setup, vllm_sync
+
+_MODULES = [
+    ("accelerate", recognition.patches),
+    ("transformers.modeling_utils", answers.patches),
+    ("peft", guards.patches),
+    ("transformers.trainer", resuming.trainer_patches),
+    ("sentence_transformers.base.trainer", resuming.sentence_patches),
+    *trainer_setup.MODULES,
+    *vllm_sync.MODULES,
+]
+
+
+@cache
+def install() -> None:
+    for name, make in _MODULES:
+        install_on_import(name, make)
+
+
+def _reinstall() -> "Recognised":
+    install()
+    return Recognised()
+
+
+class Recognised:
+    """Kept in a model's record. Unpickling it installs the patches in that process too."""
+
+    def __reduce__(self) -> tuple[Function, tuple[()]]:
+        return _reinstall, ()

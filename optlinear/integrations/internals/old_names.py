@@ -1,0 +1,50 @@
+"""Where a tensor of an older checkpoint is in today's model, by transformers' own conversions."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class Place(NamedTuple):
+    """A tensor's present key.
+
+    Attributes:
+        parts: How many old tensors are now stacked along the rows of each matrix, of which it is number
+            `part`. None if it was only renamed, and 0 if it was rearranged in some other way.
+    """
+
+    key: str
+    expert: int = 0
+    part: int = 0
+    parts: int | None = None
+
+
+def locator(model: "PreTrainedModel", keys: Collection[str]) -> Callable[[str], Place | None]:
+    """A function from an old key to its place among the model's `keys`."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    transforms = get_model_conversion_mapping(model)
+    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    present = dict.fromkeys(keys, True)
+
+    def locate(old: str) -> Place | None:
+        key, pattern = loading.rename_source_key(old, renamings, converters, model.base_model_prefix, present)
+        if key not in present:
+            return None
+        if pattern is None:
+            return Place(key)
+        converter = by_pattern[pattern]
+        steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+        stacks = steps[:1] == [(loading.MergeModulelist, 0)]
+        if steps[stacks:] not in ([], [(loading.Concatenate, int(stacks))]):
+            return Place(key, parts=0)
+        expert = int(re.findall(r"(?<=\.)\d+(?=\.)", old)[-1]) if stacks else 0
+        return Place(key, expert, converter.source_patterns.index(pattern), len(converter.source_patterns))
+
+    return locate

@@ -1,0 +1,158 @@
+"""What a policy is compared against: frozen copies of its adapters, over the same base."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from torch import Tensor, nn
+
+from optlinear.adapters.method import Adapter
+from optlinear.errors import ConfigError, StateError
+from optlinear.hooks import refresh
+from optlinear.layers.copying import copy_modules
+from optlinear.layers.host import adapter_names, hosts, named_adapters, selected_names
+from optlinear.layers.merge import require_unmerged, resolve_names
+from optlinear.layers.record import ModelState, find_state
+from optlinear.layers.sites import is_prepared
+from optlinear.manage import changes_nothing, check_together, ready_for, remove_adapter, require_no_engine
+
+REFERENCE = "ref"
+
+_making: ContextVar[bool] = ContextVar("optlinear_making_reference", default=False)
+
+
+def _frozen_copies(model: nn.Module, names: Iterable[str]) -> dict[int, Tensor]:
+    """A copy of each tensor of these adapters, by the `id` of the original."""
+    adapters = [adapter for _, _, name, adapter in named_adapters(model, nn.Module) if name in names]
+    copies: dict[int, Tensor] = {id(b): b.clone() for adapter in adapters for b in adapter.buffers()}
+    return copies | {id(p): nn.Parameter(p.detach().clone(), False) for a in adapters for p in a.parameters()}
+
+
+def reference_model(model: nn.Module, keep: Iterable[str] = ()) -> nn.Module:
+    """A frozen model in eval mode that shares the base's memory with `model`: TRL's `ref_model`.
+
+    Args:
+        keep: Adapters to leave on, as they are now. By default the result is the bare base.
+    """
+    model = ready_for(model, "default")
+    if not is_prepared(model):
+        raise StateError("The model's base is not frozen, so a reference that shared it would drift.")
+    kept = resolve_names(model, keep)
+    check_together(model, kept)
+    require_unmerged(model, "make a reference model")
+    require_no_engine(model, "make a reference model")
+    reference = copy_modules(model, _frozen_copies(model, kept))[model]
+    for name in adapter_names(reference):
+        if name not in kept:
+            remove_adapter(reference, name)
+    for _, host in hosts(reference):
+        host.disabled = False
+        host.select(kept)
+    (find_state(reference) or ModelState()).is_reference = True
+    refresh(reference)
+    return reference.eval()
+
+
+@contextmanager
+def making() -> Iterator[None]:
+    """Inside the block, a trainer that adds the adapter "ref" means `add_reference`."""
+    token = _making.set(True)
+    try:
+        yield
+    finally:
+        _making.reset(token)
+
+
+def is_being_made() -> bool:
+    return _making.get()
+
+
+def add_reference(model: nn.Module) -> None:
+    """Put a frozen copy of each active adapter on the model, in place of any that an earlier call made.
+
+    The adapter "default" is always copied, as "ref": TRL fills that from it, even if it is not active.
+    """
+    state, active = find_state(model) or ModelState(), selected_names(model)
+    if REFERENCE in adapter_names(model) and REFERENCE not in state.reference_copies:
+        raise ConfigError(
+            f"TRL names its reference adapter {REFERENCE!r}, and the model has one of that name already. "
+            "Give yours another name."
+        )
+    require_unmerged(model, "make a reference")
+    require_no_engine(model, "make a reference")
+    for name in state.reference_copies:
+        remove_adapter(model, name)
+    sources = list(dict.fromkeys([*({"default"} & {*adapter_names(model)}), *active]))
+    names = {
+        source: f"{REFERENCE}-{source}" if position else REFERENCE for position, source in enumerate(sources)
+    }
+    memo: dict[int, object] = {
+        id(t): t for _, _, _, a in named_adapters(model, Adapter) for t in a.shared_tensors()
+    }
+    memo |= _frozen_copies(model, names)
+    for _, host, name, adapter in list(named_adapters(model, nn.Module)):
+        if name in names:
+            host.adapters[names[name]] = copy.deepcopy(adapter, memo)
+    state.reference_copies = {copy_name: source for source, copy_name in names.items()}
+    refresh(model)
+
+
+def drop_if_idle(model: nn.Module) -> None:
+    """Remove copies that change nothing: the bare base is the same reference, and a cheaper one."""
+    state = find_state(model) or ModelState()
+    if state.reference_copies and changes_nothing(model, state.reference_copies):
+        for name in state.reference_copies:
+            remove_adapter(model, name)
+        state.reference_copies = {}
+
+
+def adopt(model: nn.Module, loaded: Sequence[str]) -> None:
+    """If these adapters from a checkpoint include a trainer's copies, treat them as such."""
+    if REFERENCE in loaded:
+        prefix, state = f"{REFERENCE}-", find_state(model) or ModelState()
+        others = {name: name.removeprefix(prefix) for name in loaded if name.startswith(prefix)}
+        sources = [name for name in ("default", *selected_names(model)) if name in adapter_names(model)]
+        state.reference_copies = {REFERENCE: next(iter(sources), "default"), **others}
+
+
+def without_copies(model: nn.Module) -> list[str]:
+    """The names of the model's adapters, less the copies that a trainer made."""
+    copies = (find_state(model) or ModelState()).reference_copies
+    return [name for name in adapter_names(model) if name not in copies]
+
+
+def switch(model: nn.Module, names: Sequence[str]) -> bool:
+    """Change from the policy to its copies, or back. Returns False if `names` asks for anything else.
+
+    Unlike `set_adapter` this leaves alone what is trainable, which engines and optimizers have seen.
+    """
+    state = find_state(model) or ModelState()
+    if list(names) == [REFERENCE] and REFERENCE in state.reference_copies:
+        require_unmerged(model, "switch adapters")
+        state.policy = state.policy or tuple(selected_names(model))
+        copies = {source: name for name, source in state.reference_copies.items()}
+        names = [copies[source] for source in state.policy if source in copies] or names
+    elif state.policy and tuple(names) == state.policy:
+        state.policy = ()
+    else:
+        return False
+    for _, host in hosts(model):
+        host.select(names)
+    return True
+
+
+@contextmanager
+def hidden(model: nn.Module) -> Iterator[None]:
+    """Inside the block the model is without the copies."""
+    copies = (find_state(model) or ModelState()).reference_copies
+    held = {host: dict(host.adapters) for _, host in hosts(model)}
+    for host, adapters in held.items():
+        for name in adapters.keys() & copies:
+            del host.adapters[name]
+    try:
+        yield
+    finally:
+        for host, adapters in held.items():
+            host.adapters.clear()
+            host.adapters.update(adapters)

@@ -1,0 +1,115 @@
+"""Raising at the first backward pass of a run in which nothing can train.
+
+Gradient checkpointing makes the embeddings' output need a gradient, so such a run would go on to its end.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from optlinear.errors import StateError
+from optlinear.integrations.internals.trainers import change_log_probs
+from optlinear.layers.host import AdapterHost, adapter_names, has_hook, hosts, selected_names
+from optlinear.layers.record import record_of
+from optlinear.training.checkpointing import INPUT_LAYERS
+
+
+def _can_train(module: nn.Module) -> bool:
+    """Whether some parameter in use needs a gradient. Usually one of the first few does."""
+    if any(p is not None and p.requires_grad for p in module._parameters.values()):
+        return True
+    children: Any = module._modules.values()
+    if isinstance(module, AdapterHost):
+        children = [*module.active_adapters(), *(child for child in children if child is not module.adapters)]
+    return any(child is not None and _can_train(child) for child in children)
+
+
+def _advice(model: nn.Module) -> str:
+    if not adapter_names(model):
+        return (
+            "The base is frozen, and no adapter is trainable. Give Init an adapter's config, or load one "
+            "with optlinear.load_adapter. With stock PEFT, load it with is_trainable=True."
+        )
+    if any(host.merged for _, host in hosts(model)):
+        return "The adapters are merged. Call optlinear.unmerge_adapters(model)."
+    if any(host.disabled for _, host in hosts(model)):
+        return (
+            "The adapters are disabled. Call model.enable_adapters(), or leave the block that disables them."
+        )
+    name = (selected_names(model) or adapter_names(model))[0]
+    return f"No adapter is both active and trainable. Call optlinear.set_adapter(model, {name!r})."
+
+
+class _IdlePass:
+    """A forward pass of a model that has nothing to train. It may still be part of a run that has."""
+
+    def __init__(self, advice: str) -> None:
+        self.advice, self.leaves = advice, set[int]()
+
+    def note(self, leaf: object) -> None:
+        if isinstance(leaf, Tensor) and leaf.requires_grad and leaf.is_leaf:
+            self.leaves.add(id(leaf))
+            leaf.register_hook(self._check)
+
+    def _check(self, grad: Tensor) -> None:
+        # False inside `torch.autograd.grad`, whose caller wants this very gradient.
+        if not torch.autograd._is_checkpoint_valid():
+            return
+        with torch.autograd.set_multithreading_enabled(False):
+            nodes: list[Any] = torch._C._current_graph_task_execution_order()  # type: ignore[attr-defined]
+        if all(id(node.variable) in self.leaves for node in nodes if hasattr(node, "variable")):
+            raise StateError(f"Nothing can train: this backward pass reaches no parameter. {self.advice}")
+
+    def tracked(self, value: Tensor) -> Tensor:
+        """`value`, on which backward names the cause, where torch would only say that it has no history."""
+        if value.requires_grad:
+            return value
+        self.note(leaf := value.new_zeros((), requires_grad=True))
+        return value + leaf
+
+
+class IdleGuard:
+    """The hooks on a model and on the models inside it. Only the outermost call is looked at."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.idle: _IdlePass | None = None
+        self.handles: list[RemovableHandle] = []
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return IdleGuard, ()
+
+    def enter(self, model: nn.Module, args: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self.depth += 1
+        if self.depth == 1 and model.training and torch.is_grad_enabled() and not _can_train(model):
+            idle = self.idle = _IdlePass(_advice(model))
+            tables = [module for module in model.modules() if isinstance(module, INPUT_LAYERS)]
+            self.handles = [t.register_forward_hook(lambda _, __, output: idle.note(output)) for t in tables]
+
+    def leave(self, model: nn.Module, args: object, output: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self.depth = max(0, self.depth - 1)
+        if self.depth or (idle := self.idle) is None:
+            return
+        for handle in self.handles:
+            handle.remove()
+        self.idle, self.handles = None, []
+        change_log_probs(output, lambda log_probs, _: idle.tracked(log_probs))
+        if isinstance(getattr(output, "loss", None), Tensor):
+            output.loss = idle.tracked(output.loss)
+
+
+def guard_against_idling(models: list[nn.Module]) -> None:
+    """For a transformers model and those inside it. Idempotent."""
+    records = [record_of(model) for model in models]
+    guard: Any = next((record.idle for record in records if record.idle is not None), IdleGuard())
+    for model, record in zip(models, records, strict=True):
+        record.idle = guard
+        if not has_hook(model, guard.enter):
+            model.register_forward_pre_hook(guard.enter)
+            model.register_forward_hook(guard.leave, always_call=True)
