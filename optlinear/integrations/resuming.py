@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from optlinear import references
@@ -16,7 +17,7 @@ from optlinear.checkpoint.adapter_source import StoredAdapter, weights_file
 from optlinear.checkpoint.files import WeightFiles
 from optlinear.checkpoint.saving import RESUME_FILE
 from optlinear.errors import CheckpointError
-from optlinear.integrations.internals.engines import Shell, full_shape
+from optlinear.integrations.internals.engines import Shell, full_shape, master_copy, whole
 from optlinear.integrations.patching import Function, Patch, given_arguments
 from optlinear.integrations.peft.recognition import adapter_model
 from optlinear.layers.host import adapter_names, named_adapters, selected_names
@@ -121,12 +122,12 @@ def _before_engine(stock: Function) -> Function:
         given = given_arguments(stock, self, *args, **kwargs)["resume_from_checkpoint"]
         if given and _under_engine(self) and (own := adapter_model(self.model)) and Path(given).is_dir():
             checkpoint = Path(given)
-            if _is_pefts(checkpoint):
+            if (is_pefts := _is_pefts(checkpoint)) and self.is_fsdp_enabled:
                 raise CheckpointError(
-                    f"{checkpoint} is stock PEFT's, and DeepSpeed or FSDP would need the optimizer's state "
-                    f"under optlinear's names. {_START_ANEW}"
+                    f"{checkpoint} is stock PEFT's, and FSDP would need the optimizer's state under "
+                    f"optlinear's names. {_START_ANEW}"
                 )
-            if (checkpoint / RESUME_FILE).exists() and _has_other_layers(own, checkpoint):
+            if is_pefts or ((checkpoint / RESUME_FILE).exists() and _has_other_layers(own, checkpoint)):
                 _load_adapters(own, _adapter_folders(own, checkpoint), self.optimizer)
         return stock(self, *args, **kwargs)
 
@@ -134,11 +135,20 @@ def _before_engine(stock: Function) -> Function:
 
 
 def _deepspeed_load(stock: Function) -> Function:
-    def load(deepspeed_engine: Any, checkpoint_path: str, load_module_strict: bool = True) -> Any:
+    def load(deepspeed_engine: Any, checkpoint_path: str, load_module_strict: bool = True) -> None:
         if (own := adapter_model(deepspeed_engine)) is None:
             return stock(deepspeed_engine, checkpoint_path, load_module_strict)
-        with _without_absent_reference(own, Path(checkpoint_path)) as is_absent:
-            return stock(deepspeed_engine, checkpoint_path, load_module_strict and not is_absent)
+        checkpoint = Path(checkpoint_path)
+        is_pefts = _is_pefts(checkpoint)
+        from_file = {p: whole(p).clone() for p in own.parameters() if p.requires_grad and is_pefts}
+        with _without_absent_reference(own, checkpoint) as is_absent:
+            stock(deepspeed_engine, checkpoint_path, load_module_strict and not (is_absent or is_pefts))
+        # ZeRO matches its state to the parameters by position. Its copy of their values shows if that holds.
+        for parameter, value in from_file.items():
+            if not torch.allclose(master_copy(parameter).to(value), value, rtol=1e-2, atol=1e-6):
+                raise CheckpointError(
+                    f"ZeRO's state in {checkpoint} does not fit this adapter. {_START_ANEW}"
+                )
 
     return load
 

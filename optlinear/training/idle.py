@@ -3,10 +3,13 @@
 Gradient checkpointing makes the embeddings' output need a gradient, so such a run would go on to its end.
 """
 
+import gc
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from optlinear.errors import StateError
@@ -42,25 +45,43 @@ def _advice(model: nn.Module) -> str:
     return f"No adapter is both active and trainable. Call optlinear.set_adapter(model, {name!r})."
 
 
+def _reaches_other_than(known: set[int]) -> bool:
+    """Whether the running backward pass ends in any tensor but these.
+
+    torch cannot list a running graph, but it can say of a tensor whether it is in it. So every live tensor
+    is asked about, which happens at most once for a model.
+    """
+    for item in gc.get_objects():
+        is_tensor = type(item) is Tensor or issubclass(type(item), nn.Parameter)
+        if is_tensor and item.requires_grad and item.is_leaf and id(item) not in known:
+            try:
+                if torch._C._will_engine_execute_node(get_gradient_edge(item).node):  # type: ignore[attr-defined]
+                    return True
+            except RuntimeError:
+                # An engine has freed its memory, so it is a parameter that is being trained.
+                return True
+    return False
+
+
 class _IdlePass:
     """A forward pass of a model that has nothing to train. It may still be part of a run that has."""
 
-    def __init__(self, advice: str) -> None:
-        self.advice, self.leaves = advice, set[int]()
+    def __init__(self, guard: "IdleGuard", advice: str) -> None:
+        self.guard, self.advice = weakref.ref(guard), advice
 
     def note(self, leaf: object) -> None:
-        if isinstance(leaf, Tensor) and leaf.requires_grad and leaf.is_leaf:
-            self.leaves.add(id(leaf))
+        if isinstance(leaf, Tensor) and leaf.requires_grad and leaf.is_leaf and (guard := self.guard()):
+            guard.leaves[id(leaf)] = leaf
             leaf.register_hook(self._check)
 
     def _check(self, grad: Tensor) -> None:
-        # False inside `torch.autograd.grad`, whose caller wants this very gradient.
-        if not torch.autograd._is_checkpoint_valid():
+        guard = self.guard()
+        # The last is False inside `torch.autograd.grad`, whose caller wants this very gradient.
+        if guard is None or guard.is_excused or not torch.autograd._is_checkpoint_valid():
             return
-        with torch.autograd.set_multithreading_enabled(False):
-            nodes: list[Any] = torch._C._current_graph_task_execution_order()  # type: ignore[attr-defined]
-        if all(id(node.variable) in self.leaves for node in nodes if hasattr(node, "variable")):
+        if not _reaches_other_than({*guard.leaves}):
             raise StateError(f"Nothing can train: this backward pass reaches no parameter. {self.advice}")
+        guard.is_excused = True
 
     def tracked(self, value: Tensor) -> Tensor:
         """`value`, on which backward names the cause, where torch would only say that it has no history."""
@@ -71,10 +92,16 @@ class _IdlePass:
 
 
 class IdleGuard:
-    """The hooks on a model and on the models inside it. Only the outermost call is looked at."""
+    """The hooks on a model and on the models inside it. Only the outermost call is looked at.
+
+    Attributes:
+        leaves: The tensors of idle passes that need a gradient, though nobody trains them.
+        is_excused: An idle pass has turned out to be part of a run that trains something else.
+    """
 
     def __init__(self) -> None:
-        self.depth = 0
+        self.depth, self.is_excused = 0, False
+        self.leaves = weakref.WeakValueDictionary[int, Tensor]()
         self.idle: _IdlePass | None = None
         self.handles: list[RemovableHandle] = []
 
@@ -85,8 +112,9 @@ class IdleGuard:
         if torch.compiler.is_compiling():
             return
         self.depth += 1
-        if self.depth == 1 and model.training and torch.is_grad_enabled() and not _can_train(model):
-            idle = self.idle = _IdlePass(_advice(model))
+        is_step = self.depth == 1 and model.training and torch.is_grad_enabled()
+        if is_step and not self.is_excused and not _can_train(model):
+            idle = self.idle = _IdlePass(self, _advice(model))
             tables = [module for module in model.modules() if isinstance(module, INPUT_LAYERS)]
             self.handles = [t.register_forward_hook(lambda _, __, output: idle.note(output)) for t in tables]
 

@@ -413,6 +413,7 @@ WHOLE = dataclasses.replace(
 )
 EXPERTS = dataclasses.replace(LORA, target_mods=["experts", "q_proj"])
 DORA = dataclasses.replace(LORA, use_dora=True)
+DENSE = LoRAConfig(4, 8, target_modules=["embed_tokens", "lm_head", "q_proj"], bias="all")
 CASES = {}
 for quant, checkpointing in itertools.product((None, NF4), (None, False)):
     label = f"{'nf4' if quant else 'dense'} {'plain' if checkpointing is None else 'checkpointed'}"
@@ -427,6 +428,9 @@ for engine in ("ddp", "fsdp2", "zero2", "zero3"):
     CASES[f"{engine} edited"] = partial(edited_case, engine)
     CASES[f"{engine} pvera"] = partial(pvera_case, engine)
 CASES |= {f"{engine} bf16": partial(bf16_case, engine) for engine in ("fsdp2", "zero2", "zero3")}
+CASES |= {
+    f"{e} dense targets": partial(engine_case, e, DENSE, NF4, False, "llama") for e in ("fsdp2", "zero3")
+}
 CASES["accelerate fsdp2 tied rows"] = accelerate_fsdp2_case
 CASES["untested version"] = untested_version_case
 CASES["trainer stage3 ungathered"] = ungathered_case

@@ -1,12 +1,12 @@
 import pytest
 
-from tests.distributed import engine_cases, sharding_cases
+from tests.distributed import ecosystem_cases, engine_cases, sharding_cases
 from tests.distributed.harness import check, launch
 
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    return launch(engine_cases.__file__, tmp_path_factory.mktemp("engines"))
+    return launch(ecosystem_cases.__file__, tmp_path_factory.mktemp("engines"))
 
 
 @pytest.fixture(scope="module", params=[3, 4])
@@ -14,7 +14,7 @@ def shards(request, tmp_path_factory):
     return launch(sharding_cases.__file__, tmp_path_factory.mktemp("shards"), request.param)
 
 
-@pytest.mark.parametrize("case", engine_cases.CASES)
+@pytest.mark.parametrize("case", ecosystem_cases.ALL_CASES)
 def test_engine(engines, case):
     check(engines, case)
 

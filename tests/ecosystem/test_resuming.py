@@ -1,5 +1,7 @@
 """A run goes on from a checkpoint that PEFT wrote, or that a script with other targets did."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -25,10 +27,15 @@ from tests.support import (
 SAVING = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "adam_epsilon": 1e-3}
 
 
-def run(model, folder, resume=None, optimizer=None, **changes):
+def run(model, folder, resume=None, optimizer=None, callbacks=None, **changes):
     arguments = training_arguments(folder, **SAVING | {"weight_decay": 0.1} | changes)
     trainer = transformers.Trainer(
-        model, arguments, train_dataset=rows(), eval_dataset=rows(2), optimizers=(optimizer, None)
+        model,
+        arguments,
+        train_dataset=rows(),
+        eval_dataset=rows(2),
+        optimizers=(optimizer, None),
+        callbacks=callbacks,
     )
     trainer.train(resume_from_checkpoint=resume and str(resume / "checkpoint-2"))
     return trainer
@@ -41,7 +48,6 @@ def run(model, folder, resume=None, optimizer=None, **changes):
         ("llama", LoRAConfig(4, 8, target_modules=["embed_tokens", "v_proj"])),
         ("tied", LoRAConfig(4, 8, trainable_token_indices=[5, 9])),
         ("mixtral", LORA),
-        ("llama", PVeRAConfig(r=4)),
     ],
     indirect=["base"],
 )
@@ -50,6 +56,26 @@ def test_pefts_checkpoint_resumes_with_its_optimizer(base, config, tmp_path):
     ours = run(load(base, config, NF4), tmp_path / "ours", tmp_path / "peft")
     close(history(ours), history(theirs), 1e-4)
     close(adapter_values(ours.model), adapter_values(theirs.model), 1e-4)
+
+
+def test_each_of_pveras_vectors_gets_its_own_moments(llama, tmp_path):
+    """Its noise is not PEFT's, so the runs cannot be compared after the checkpoint."""
+    theirs = run(peft_twin(perturb(load(llama, PVeRAConfig(r=4), NF4))), tmp_path, max_steps=2)
+    found = {}
+
+    def moments(model, optimizer):
+        named = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
+        return {
+            re.sub(r"base_model.model.|.adapters|.default", "", name): optimizer.state[p]["exp_avg"].clone()
+            for name, p in named
+        }
+
+    class Look(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, optimizer, **__):
+            found.update(moments(model, optimizer))
+
+    run(load(llama, PVeRAConfig(r=4), NF4), tmp_path / "ours", tmp_path, callbacks=[Look()])
+    close(found, moments(theirs.model, theirs.optimizer), 0)
 
 
 @pytest.mark.parametrize("written_by", ["peft", "optlinear"])

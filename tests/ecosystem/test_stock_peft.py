@@ -72,7 +72,7 @@ def test_packed_experts_are_refused_with_advice_that_works(mixtral, tmp_path):
     right = peft.get_peft_model(decoded_twin(load(mixtral, None, NF4), mixtral), copy.deepcopy(config))
     right.save_pretrained(tmp_path)
     model = load(mixtral, None, NF4)
-    with pytest.raises(UnsupportedError, match="experts.*config to Init"):
+    with pytest.raises(UnsupportedError, match=r"experts.*config to Init"):
         peft.get_peft_model(model, copy.deepcopy(config))
     with pytest.raises(UnsupportedError, match="load_adapter"):
         peft.PeftModel.from_pretrained(model, tmp_path)

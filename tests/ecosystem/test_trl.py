@@ -194,7 +194,7 @@ from tests.ecosystem.twins import trl_trainer
 for kind in ("DPO", "KTO"):
     trainer = trl_trainer(kind, model, {str(tmp_path)!r}, settings=dict(max_steps=1))
     trainer.train()
-    assert trainer.ref_model is None and abs(trainer.state.log_history[0]["rewards/chosen"]) < 1e-5
+    assert trainer.ref_model is None and abs(trainer.state.log_history[0]["rewards/rejected"]) < 1e-5
 print("done")
 """
     assert "done" in run_python("-c", script)

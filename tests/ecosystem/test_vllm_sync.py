@@ -6,25 +6,13 @@ import accelerate
 import peft
 import pytest
 import torch
-from trl.distributed import DistributedBackend
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import async_grpo_trainer
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig, UnsupportedError
-from tests.ecosystem.twins import peft_twin
+from tests.ecosystem.twins import peft_twin, vllm_stream, without_vllm
 from tests.support import LORA, NF4, close, load, logits, perturb, plain, word_tokenizer
-
-
-def without_vllm(cls, model):
-    made = cls.__new__(cls)
-    made.model, made.accelerator = model, accelerate.Accelerator(cpu=True)
-    made._dist = DistributedBackend(made.accelerator)
-    return made
-
-
-def stream(model):
-    return without_vllm(VLLMGeneration, model)._iter_named_params()
 
 
 def served(path, weights):
@@ -48,21 +36,21 @@ def served(path, weights):
 )
 def test_the_stream_gives_a_plain_model_the_policys_logits(base, config):
     model = perturb(load(base, config, NF4))
-    close(logits(served(base, dict(stream(model)))), logits(model), 1e-4)
+    close(logits(served(base, dict(vllm_stream(model)))), logits(model), 1e-4)
 
 
 def test_the_stream_is_trls_own_for_peft_on_the_decoded_weights(llama):
     model = perturb(load(llama, quant=NF4))
     optlinear.add_adapter(model, LoRAConfig(2, init="random"), "inactive")
-    expected = dict(stream(peft_twin(model)))
+    expected = dict(vllm_stream(peft_twin(model)))
     for one in (model, optlinear.as_peft(model)):
-        close(dict(stream(one)), expected)
-    assert [name for name, _ in stream(model)] == list(expected)
+        close(dict(vllm_stream(one)), expected)
+    assert [name for name, _ in vllm_stream(model)] == list(expected)
 
 
 def test_one_decoded_weight_exists_at_a_time(llama):
     sent = []
-    for name, weight in stream(perturb(load(llama, quant=NF4))):
+    for name, weight in vllm_stream(perturb(load(llama, quant=NF4))):
         assert all(earlier() is None for earlier in sent)
         sent += [weakref.ref(weight)] if name.endswith("proj.weight") else []
     assert len(sent) == 14
@@ -73,7 +61,7 @@ def test_stock_peft_on_a_packed_base_is_merged_too(base, saved):
     targets = ["q_proj", "up_proj"] if saved else ["c_attn", "c_proj"]
     config = peft.LoraConfig(r=4, target_modules=targets, use_dora=True, modules_to_save=saved)
     model = perturb(peft.get_peft_model(load(base, None, NF4), config))
-    close(logits(served(base, dict(stream(model)))), logits(model), 1e-4)
+    close(logits(served(base, dict(vllm_stream(model)))), logits(model), 1e-4)
 
 
 @pytest.mark.parametrize("is_stock", [False, True])

@@ -1,7 +1,9 @@
 """Stock PEFT on the decoded weights, as the independent answer, and TRL's trainers on either."""
 
 import tempfile
+from contextlib import nullcontext
 
+import accelerate
 import peft
 import torch
 from datasets import Dataset
@@ -16,13 +18,20 @@ PAIRS = {
 }
 
 
-def peft_twin(model, name="default"):
+def peft_twin(model, shared_folder=None):
     """A `PeftModel` on a dense copy of the decoded base, with the values of the model's adapter."""
     with optlinear.adapters_disabled(model):
         dense = optlinear.merge_and_dequantize_lora(model)
-    with tempfile.TemporaryDirectory() as folder:
-        optlinear.save_adapter(model, folder, name)
-        return peft.PeftModel.from_pretrained(dense, folder, is_trainable=True).train(model.training)
+    with nullcontext(shared_folder) if shared_folder else tempfile.TemporaryDirectory() as folder:
+        optlinear.save_adapter(model, folder, "default")
+        if shared_folder:
+            torch.distributed.barrier()
+        twin = peft.PeftModel.from_pretrained(dense, folder, is_trainable=True).train(model.training)
+    head = twin.get_output_embeddings()
+    if isinstance(head, peft.utils.other.TrainableTokensWrapper):
+        # TRL reads this, and PEFT's wrapper lacks it.
+        head.bias = None
+    return twin
 
 
 def adapter_values(model):
@@ -49,12 +58,36 @@ def trl_trainer(kind, model, output, *, tokenizer=None, pairs=PAIRS, settings=No
     settings = {"optim": "sgd", "learning_rate": 0.05} | settings
     arguments = training_arguments(output, getattr(trl, f"{kind}Config"), **settings)
     torch.manual_seed(0)
-    return getattr(trl, f"{kind}Trainer")(
+    trainer = getattr(trl, f"{kind}Trainer")(
         model, args=arguments, train_dataset=data, processing_class=tokenizer or word_tokenizer(), **options
     )
+    # TRL copies what has ".default." in its name, and so leaves PEFT's token rows out of PEFT's reference.
+    named = dict(model.named_parameters())
+    for name in (name for name in named if name.endswith("trainable_tokens_delta.ref")):
+        named[name].data.copy_(named[name.replace(".ref", ".default")])
+    return trainer
 
 
 def history(trainer):
-    """All that each step logged, without its timings."""
+    """What each step logged, less timings and the accuracy, which is a coin toss at equal rewards."""
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
-    return [{key: value for key, value in entry.items() if "time" not in key} for entry in steps]
+    return [
+        {key: value for key, value in entry.items() if "time" not in key and key != "rewards/accuracies"}
+        for entry in steps
+    ]
+
+
+def without_vllm(cls, model):
+    """One of TRL's objects, as far as it is needed to make the stream of weights."""
+    from trl.distributed import DistributedBackend
+
+    made = cls.__new__(cls)
+    made.model, made.accelerator = model, accelerate.Accelerator(cpu=True)
+    made._dist = DistributedBackend(made.accelerator)
+    return made
+
+
+def vllm_stream(model):
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    return without_vllm(VLLMGeneration, model)._iter_named_params()

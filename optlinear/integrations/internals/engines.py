@@ -69,6 +69,13 @@ def has_master_copy(parameter: Tensor) -> bool:
     return getattr(parameter, "_z3_optimizer", None) is not None or hasattr(parameter, "_hp_mapping")
 
 
+def master_copy(parameter: Tensor) -> Tensor:
+    """The whole of that copy, or the parameter if it has none. Every rank must call this."""
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    return safe_get_full_fp32_param(parameter) if has_master_copy(parameter) else whole(parameter)
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

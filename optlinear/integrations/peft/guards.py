@@ -14,7 +14,7 @@ from optlinear.integrations.internals import peft_targets
 from optlinear.integrations.internals.engines import Shell
 from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments
 from optlinear.integrations.peft import shown
-from optlinear.integrations.peft.recognition import adapter_model, passes_as_plain, passing_as_plain
+from optlinear.integrations.peft.recognition import adapter_model, passing_as_plain
 from optlinear.layers.host import adapter_names, selected_names
 from optlinear.layers.sites import frozen_weights, is_prepared, packed_sites
 from optlinear.log import warn
@@ -41,7 +41,7 @@ def _make_room(model: nn.Module) -> None:
 
 def _stacking(stock: Function) -> Function:
     def __init__(self: nn.Module, model: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(model, nn.Module) or passes_as_plain(model) or not is_prepared(model):
+        if not isinstance(model, nn.Module) or not is_prepared(model):
             return stock(self, model, *args, **kwargs)
         _make_room(model)
         with passing_as_plain(model):
