@@ -237,7 +237,7 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
     """Inside the block the model is its base. Merged adapters are taken out for that long."""
     model = unwrap(model)
     if has_stock_adapters(model):
-        raise StateError("This model's adapters are stock PEFT's. Use its own disable_adapter().")
+        raise StateError("This model's adapters are stock PEFT's. Disable them with its own methods.")
     before, merged = {host: host.disabled for _, host in hosts(model)}, merged_names(model)
     unmerge_adapters(model)
     set_disabled(dict.fromkeys(before, True))

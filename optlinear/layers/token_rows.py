@@ -10,7 +10,7 @@ from torch import nn
 from optlinear.adapters.method import Adapter
 from optlinear.adapters.rows import TokenRows
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.architectures import output_embedding
+from optlinear.integrations.internals.architectures import output_embedding, tied_keys
 from optlinear.integrations.internals.engines import full_shape, unwrap, whole
 from optlinear.layers.host import named_adapters, plain_modules, selected_names
 from optlinear.layers.overlays import Copy, Overlaid, base_weight, overlay
@@ -40,8 +40,17 @@ def token_tables(model: "PreTrainedModel") -> list[list[nn.Module]]:
 def tied_to_embedding(model: nn.Module) -> list[nn.Module]:
     """The input embedding, then the modules that share its table. Empty if none does."""
     embedding = input_embedding(model)
-    tied = next((group for group in token_tables(model) if embedding in group and len(group) > 1), [])
-    return sorted(tied, key=lambda module: module is not embedding)
+    tied = next((group for group in token_tables(model) if embedding in group), [])
+    if len(tied) == 1 and base_weight(tied[0]).is_meta:
+        # A model that is not loaded yet has only declared its ties.
+        modules = {f"{path}.weight": module for path, module in plain_modules(model).items()}
+        pairs = [[modules.get(key) for key in pair] for pair in tied_keys(model).items()]
+        tied = list(
+            dict.fromkeys(
+                module for pair in pairs if embedding in pair for module in pair if module is not None
+            )
+        )
+    return sorted(tied, key=lambda module: module is not embedding) if len(tied) > 1 else []
 
 
 def _extend(tied: Sequence[nn.Module], name: str, ids: Sequence[int]) -> None:

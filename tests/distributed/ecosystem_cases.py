@@ -41,12 +41,12 @@ def gathered_values(model):
         return {key: value.clone() for key, value in adapter_values(model).items()}
 
 
-def reference_case(kind, stage, new_tokens, folder, output):
+def reference_case(kind, stage, folder, output):
     torch.manual_seed(0)
     tokenizer = word_tokenizer()
-    repairs = {"tokenizer": tokenizer, "new_tokens": new_tokens} if new_tokens else {}
+    repairs = {"tokenizer": tokenizer, "new_tokens": ["<x>"]}
     model = perturb(load(folder / "llama", LoRAConfig(4, 8, 2), NF4, init=repairs))
-    pairs = PAIRS | {"prompt": [" ".join([*new_tokens, prompt]) for prompt in PAIRS["prompt"]]}
+    pairs = PAIRS | {"prompt": [f"<x> {prompt}" for prompt in PAIRS["prompt"]]}
     make = partial(trl_trainer, kind, output=output, tokenizer=tokenizer, pairs=pairs)
     expected = finished(make(model=peft_twin(model, output / "start"), settings=settings(0)))
     trainer = make(model=model, settings=settings(stage))
@@ -96,9 +96,9 @@ def vllm_case(engine, folder, output):
 
 
 CASES = {
-    f"{kind} stage{stage}{' new tokens' * bool(new)}": partial(reference_case, kind, stage, new)
+    f"{kind} new tokens stage{stage}": partial(reference_case, kind, stage)
     for kind in ("DPO", "GRPO")
-    for stage, new in ((0, ["<x>"]), (3, []))
+    for stage in (0, 3)
 }
 CASES["DPO resumed stage3"] = partial(resume_case, 3, True)
 CASES["DPO resumed without its reference stage2"] = partial(resume_case, 2, False)

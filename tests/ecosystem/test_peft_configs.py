@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import warnings
 
 import peft
 import pytest
@@ -28,6 +29,7 @@ from tests.support import (
     plain,
     save_random,
     tokens,
+    word_tokenizer,
 )
 
 VLM = transformers.AutoModelForImageTextToText
@@ -105,7 +107,10 @@ CASES = {
 def test_a_config_selects_trains_saves_and_merges_as_in_peft(base, fields, tmp_path):
     config, auto = peft.LoraConfig(r=4, lora_alpha=8, **fields), auto_for(base)
     theirs = perturb(peft.get_peft_model(decoded(base), copy.deepcopy(config)))
-    ours = load(base, config, NF4, auto=auto)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", ".*stay dense")
+        ours = load(base, config, NF4, auto=auto)
     assert ours.get_nb_trainable_parameters()[0] == theirs.get_nb_trainable_parameters()[0]
     close(logits(ours), logits(decoded(base)), 1e-4)
 
@@ -130,8 +135,10 @@ def test_a_config_selects_trains_saves_and_merges_as_in_peft(base, fields, tmp_p
         close(outputs(again, inputs), expected, 1e-4)
 
 
-def test_one_adapter_serves_both_ends_of_a_tie(tied, tmp_path):
-    config = peft.LoraConfig(r=4, target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True)
+@pytest.mark.filterwarnings("error:ensure_weight_tying")
+@pytest.mark.parametrize("tables", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]], ids="+".join)
+def test_one_adapter_serves_both_ends_of_a_tie(tables, tied, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules=[*tables, "q_proj"], ensure_weight_tying=True)
     theirs = perturb(peft.get_peft_model(decoded(tied), copy.deepcopy(config)))
     theirs.save_pretrained(tmp_path / "theirs")
     close(logits(load(tmp_path / "theirs", None, NF4)), logits(theirs), 1e-4)
@@ -144,6 +151,26 @@ def test_one_adapter_serves_both_ends_of_a_tie(tied, tmp_path):
         assert again.lm_head.weight is again.model.embed_tokens.weight
         close(logits(again), expected, 1e-4)
     close(logits(peft.PeftModel.from_pretrained(decoded(tied), tmp_path / "ours")), expected, 1e-4)
+
+
+@pytest.mark.parametrize(("base", "keeps_tie"), [("llama", False), ("tied", True)], indirect=["base"])
+def test_tokens_can_be_added_beside_adapters_on_the_tables(base, keeps_tie, tmp_path):
+    config = LoRAConfig(4, target_modules=["embed_tokens", "lm_head"], ensure_weight_tying=keeps_tie)
+    model, ids = perturb(load(base, config, NF4)), torch.tensor([[5, VOCAB, 7]])
+    optlinear.add_new_tokens(model, word_tokenizer(), ["<x>"])
+    with pytest.warns(UserWarning, match="PEFT cannot read"):
+        perturb(model).save_pretrained(tmp_path / "adapter")
+    merged = optlinear.merge_and_overwrite_lora(base, tmp_path / "adapter", tmp_path / "merged")
+    for again in (load(tmp_path / "adapter", None, NF4), plain(merged)):
+        close(logits(again, ids), logits(model, ids), 1e-4)
+
+
+@pytest.mark.parametrize("base", ["llava", "qwen_moe", "tied"], indirect=True)
+def test_the_planner_counts_what_the_config_selects(base):
+    targets = [*PROJECTIONS, "embed_tokens", "lm_head"]
+    config = peft.LoraConfig(r=4, target_modules=targets, bias="all", ensure_weight_tying="tied" in base.name)
+    model = load(base, config, NF4, auto=auto_for(base))
+    assert optlinear.plan(base, config, NF4).trainable_parameters == model.get_nb_trainable_parameters()[0]
 
 
 def test_our_own_configs_keep_their_meaning(llava):

@@ -79,6 +79,10 @@ def test_packed_experts_are_refused_with_advice_that_works(mixtral, tmp_path):
     optlinear.load_adapter(model, tmp_path)
     close(logits(model), logits(right), 1e-4)
     assert load(mixtral, config, NF4).get_nb_trainable_parameters() == right.get_nb_trainable_parameters()
+    with pytest.warns(UserWarning, match="stay dense"):
+        spared = load(mixtral, None, NF4, init={"skip_modules": ["experts"]})
+    right = peft.PeftModel.from_pretrained(decoded_twin(spared, mixtral), tmp_path)
+    close(logits(peft.PeftModel.from_pretrained(spared, tmp_path)), logits(right), 1e-4)
 
 
 def test_two_stacked_adapters_are_only_saved_merged(llama, tmp_path):

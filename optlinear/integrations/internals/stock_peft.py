@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from optlinear.errors import UnsupportedError
 from optlinear.integrations.internals.engines import Shell
 from optlinear.log import logger
 
@@ -43,6 +44,11 @@ def inner_model(model: Any) -> Any:
 def merged_by_peft(model: Any) -> nn.Module:
     """`model` with PEFT's adapters merged in place and unwrapped, or as it is if it has none."""
     if _is_peft_wrapper(model):
+        if any(config.is_prompt_learning for config in model.peft_config.values()):
+            raise UnsupportedError(
+                "A learned prompt cannot be merged into weights. Merge model.get_base_model(), and put the "
+                "prompt on the result with PEFT."
+            )
         return model.merge_and_unload()
     if not is_injected(model):
         return model

@@ -62,7 +62,8 @@ def _refuse_packed_parameters(model: nn.Module, config: Any) -> None:
     if missed := sorted(wanted & packed):
         raise UnsupportedError(
             f"PEFT's config covers {missed[0]}, which is packed, so stock PEFT would leave it out. Give that "
-            "config to Init, or load the adapter with optlinear.load_adapter(model, path)."
+            "config to Init, or load the adapter with optlinear.load_adapter(model, path). To use stock PEFT "
+            f"all the same, keep it dense with Init's skip_modules=[{missed[0].split('.')[-2]!r}]."
         )
 
 

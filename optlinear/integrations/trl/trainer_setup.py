@@ -9,12 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from optlinear import references
 from optlinear.adapters.method import Adapter
 from optlinear.errors import UnsupportedError
-from optlinear.integrations.internals.engines import unwrap
+from optlinear.integrations.internals.engines import is_under_zero3, unwrap
 from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments, is_installed
 from optlinear.integrations.peft.recognition import adapter_model, passing_as_plain
 from optlinear.layers.host import named_adapters, selected_names
@@ -108,7 +108,23 @@ def _hash_module(stock: Function) -> Function:
     return hash_module
 
 
+def _gathering_head(stock: Function) -> Function:
+    """Under ZeRO-3 TRL gathers the head's weight, and fails on one that an adapter has made whole already."""
+
+    def gather(*params: Tensor | None) -> Any:
+        return stock(*(p if p is not None and is_under_zero3(p) else None for p in params))
+
+    return gather
+
+
+def _utils_patches(utils: Any) -> list[Patch]:
+    return [
+        Redirect(utils, "hash_module", "module", _hash_module),
+        Redirect(utils, "maybe_gather_lm_head_ctx", "params", _gathering_head),
+    ]
+
+
 MODULES: list[tuple[str, Callable[[Any], list[Patch]]]] = [
     *((f"trl.{module}", partial(_trainer_patches, name)) for module, name in _TRAINERS.items()),
-    ("trl.trainer.utils", lambda utils: [Redirect(utils, "hash_module", "module", _hash_module)]),
+    ("trl.trainer.utils", _utils_patches),
 ]
