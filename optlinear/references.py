@@ -115,8 +115,8 @@ def adopt(model: nn.Module, loaded: Sequence[str]) -> None:
         sources = [name for name in ("default", *selected_names(model)) if name in adapter_names(model)]
         state.reference_copies = {REFERENCE: next(iter(sources), "default"), **others}
         for _, host, name, adapter in named_adapters(model, Adapter):
-            if (source := state.reference_copies.get(name)) in host.adapters:
-                adapter.dropout = host.adapters[source].dropout  # type: ignore[assignment,index]
+            if (source := state.reference_copies.get(name, "")) in host.adapters:
+                adapter.dropout = host.adapters[source].dropout  # type: ignore[assignment]
 
 
 def without_copies(model: nn.Module) -> list[str]:

@@ -81,7 +81,9 @@ class _Builder:
             self._read_linear(self._targets(candidates), formats)
         for site in self.built.targets:
             if site.host is None and (why := dense_obstacle(site, self.modules)) is not None:
-                raise CheckpointError(f"The adapter targets {site.name}, which cannot have one: {why}.")
+                raise NotOursFileError(
+                    f"The adapter targets {site.name}, which cannot have one: {why}. {ON_TOP}"
+                )
         self._tie_adapters()
         groups = self._groups()
         self._read_biases(groups)

@@ -98,15 +98,16 @@ def install_on_import(name: str, make: Callable[[Any], Sequence[Patch]]) -> None
     """
 
     def install(module: ModuleType) -> None:
-        try:
-            patches = make(module)
+        with _lock:
+            try:
+                patches = [patch for patch in make(module) if not is_installed(patch.owner, patch.name)]
+                for patch in patches:
+                    patch.original()
+            except (AttributeError, UnsupportedError) as error:
+                warn(f"{name} is not as optlinear knows it, and may mishandle a frozen model. {error}")
+                return
             for patch in patches:
-                patch.original()
-        except (AttributeError, UnsupportedError) as error:
-            warn(f"{name} is not as optlinear knows it, and may mishandle a model that Init made. {error}")
-            return
-        for patch in patches:
-            install_for_good(patch)
+                install_for_good(patch)
 
     register_post_import_hook(install, name)
 

@@ -79,8 +79,8 @@ def _has_other_layers(model: nn.Module, checkpoint: Path) -> bool:
 
 
 def _is_pefts(checkpoint: Path) -> bool:
-    is_adapter = weights_file(checkpoint) or any(weights_file(folder) for folder in checkpoint.iterdir())
-    return bool(is_adapter) and not any(checkpoint.glob(f"**/{names.NOTES_FILE}"))
+    is_adapter = any(weights_file(folder) for folder in (checkpoint, *checkpoint.glob("*/")))
+    return is_adapter and not any(checkpoint.glob(f"**/{names.NOTES_FILE}"))
 
 
 def _under_engine(trainer: Any) -> bool:

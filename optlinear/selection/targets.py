@@ -61,11 +61,15 @@ class _Chooser:
         self.candidates = [site for site in find_candidates(model) if site.key in known or site.host is None]
 
     def obstacle(self, site: Site) -> str | None:
-        if site.key not in self.frozen:
-            return "trained whole" if site.path in self.copied else dense_obstacle(site, self.modules)
-        if (why := direct_reader(site, self.modules)) is not None:
+        is_dense = site.key not in self.frozen
+        if is_dense and site.path in self.copied:
+            return "trained whole"
+        if is_dense and (site.kind is not None or site.is_experts):
+            return dense_obstacle(site, self.modules)
+        # Here such a read would see a dense layer's adapter, but in PEFT the saved file would have no effect.
+        if (why := direct_reader(site, self.modules, even_if_called=is_dense)) is not None:
             self.unadapted[site.name] = why
-        return why
+        return why or (dense_obstacle(site, self.modules) if is_dense else None)
 
     def is_ordinary(self, site: Site) -> bool:
         return site.key in self.frozen or self.reasons.get(site.key) == SPARED

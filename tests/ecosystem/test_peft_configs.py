@@ -173,6 +173,19 @@ def test_the_planner_counts_what_the_config_selects(base):
     assert optlinear.plan(base, config, NF4).trainable_parameters == model.get_nb_trainable_parameters()[0]
 
 
+def test_no_adapter_is_trained_that_peft_would_leave_out(tmp_path):
+    """Jamba's mixer multiplies by the weight of its `dt_proj`, and so passes PEFT's wrapper by."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_experts": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": VOCAB, "mamba_dt_rank": 4}
+    base = save_random(
+        transformers.JambaConfig(initializer_range=0.5, use_cache=False, **sizes), tmp_path / "base"
+    )
+    model = perturb(load(base, peft.LoraConfig(r=2, target_modules="all-linear")), std=0.5)
+    assert {"in_proj", "x_proj"} < {name.rpartition(".")[2] for name in report(model).adapted}
+    model.save_pretrained(tmp_path / "adapter")
+    close(logits(peft.PeftModel.from_pretrained(plain(base), tmp_path / "adapter")), logits(model), 1e-3)
+
+
 def test_our_own_configs_keep_their_meaning(llava):
     import deepspeed.linear
 

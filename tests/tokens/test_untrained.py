@@ -234,6 +234,8 @@ def test_ignored_tokenizer_is_left_alone():
     model, tokenizer = make_chat_pair()
     tokenizer.name_or_path = "org/name"
     assert fix_untrained_tokens(model, tokenizer, ignored_tokenizer_names=["org/name"]) == []
+    model.name_or_path = "org/model"
+    assert fix_untrained_tokens(model, tokenizer, IGNORED_TOKENIZER_NAMES=["org/model"]) == []
     assert fix_untrained_tokens(model, tokenizer, ignored_tokenizer_names="org/name-2") == CHAT_IDS
 
 

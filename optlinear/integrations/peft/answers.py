@@ -157,10 +157,11 @@ class Answers:
     # Switching and removing
 
     def set_adapter(self, adapter_name: Names, inference_mode: bool = False) -> None:
-        if not references.switch(self.model, resolve_names(self.model, adapter_name)):
-            manage.set_adapter(self.model, adapter_name)
+        names = resolve_names(self.model, adapter_name)
+        if not references.switch(self.model, names):
+            manage.set_adapter(self.model, names)
         if inference_mode:
-            self.set_requires_grad(adapter_name, False)
+            self.set_requires_grad(names, False)
 
     def set_requires_grad(self, adapter_names: Names, requires_grad: bool = True) -> None:
         names = resolve_names(self.model, adapter_names)
