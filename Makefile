@@ -20,8 +20,8 @@ test: .venv-test/installed
 test-oldest: .venv-test/transformers-$(OLDEST)
 	export PYTHONPATH=$(CURDIR)/$< OMP_NUM_THREADS=1 && \
 	.venv-test/bin/python -c "import transformers; assert transformers.__version__ == '$(OLDEST)'" && \
-	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/core tests/tokens tests/faults/test_files.py \
-		tests/test_architectures.py tests/test_examples.py
+	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/core tests/ecosystem tests/tokens \
+		tests/faults/test_files.py tests/test_architectures.py tests/test_examples.py
 
 .venv-test/transformers-$(OLDEST): | .venv-test/installed
 	.venv-test/bin/python -m pip install -q --no-deps --target $@ transformers==$(OLDEST)

@@ -45,6 +45,8 @@ def _from_peft_fields(
     fields: Mapping[str, Any], passed_on: Iterable[str], handled: Iterable[str], notes: Mapping[str, Any]
 ) -> AdapterConfig:
     """The config for PEFT's `fields`. It gets those that are `passed_on`; the caller honours `handled`."""
+    if not fields.get("peft_type"):
+        raise ConfigError('peft_type is missing. It names the method, as in "peft_type": "LORA".')
     kind = str(getattr(fields.get("peft_type"), "value", fields.get("peft_type")))
     methods = methods_by_peft_type()
     if (method := methods.get(kind.upper())) is None:

@@ -37,7 +37,15 @@ UNMARKED = re.compile(
     r"|convert_to_zero_parameters|full_tensor|final_logits_bias|label_mask"
 )
 # torch is what optlinear is written in, so the private names of its modules and tensors are allowed.
-TORCH_OWNERS = (torch.nn.Module(), torch.empty(0), torch, torch._C, torch.ops.aten, torch.ops.mkldnn)
+TORCH_OWNERS = (
+    torch.nn.Module(),
+    torch.empty(0),
+    torch,
+    torch._C,
+    torch.autograd,
+    torch.ops.aten,
+    torch.ops.mkldnn,
+)
 TORCH_NAMES = {"_schema", "_is_param", "_checkpoint_offset", "_dynamo_marked_constant", "_get_default_store"}
 PACKAGE = ROOT / "optlinear"
 TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}

@@ -34,6 +34,8 @@ _DTYPES = {
 }
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?([eE][-+]?[0-9]{1,2})?")
 _TEXT_FIELD = re.compile(r"(name_or_path|revision|version|modules|layers_pattern|id2label)$")
+# Fields that hold whole numbers: one, a list, or lists by name.
+_LISTS = ("layers_to_transform", "trainable_token_indices")
 _COUNT_FIELD = re.compile(r"^(r|n_.*|num_.*)$|_(size|dim|embeddings|id|key|seed)$")
 
 
@@ -90,12 +92,14 @@ def _as_meant(key: str, value: Any) -> Any:
     if _TEXT_FIELD.search(key):
         return value
     if isinstance(value, dict):
-        return {name: _as_meant(name, inner) for name, inner in value.items()}
+        return {name: _as_meant(key if key in _LISTS else name, inner) for name, inner in value.items()}
+    if isinstance(value, list) and key in _LISTS:
+        return [_as_meant(key, inner) for inner in value]
     if isinstance(value, str) and key in ("peft_type", "model_type"):
         return value.strip().upper() if key == "peft_type" else value.strip().lower()
     if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         value = json.loads(value.strip())
-    is_count = isinstance(value, float) and value.is_integer() and _COUNT_FIELD.search(key)
+    is_count = isinstance(value, float) and value.is_integer() and (key in _LISTS or _COUNT_FIELD.search(key))
     return int(value) if is_count else value
 
 

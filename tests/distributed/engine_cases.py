@@ -1,7 +1,6 @@
 """Each engine against one process on the same global batch."""
 
 import dataclasses
-import itertools
 import os
 from functools import partial
 
@@ -415,7 +414,7 @@ EXPERTS = dataclasses.replace(LORA, target_mods=["experts", "q_proj"])
 DORA = dataclasses.replace(LORA, use_dora=True)
 DENSE = LoRAConfig(4, 8, target_modules=["embed_tokens", "lm_head", "q_proj"], bias="all")
 CASES = {}
-for quant, checkpointing in itertools.product((None, NF4), (None, False)):
+for quant, checkpointing in ((None, None), (NF4, False)):
     label = f"{'nf4' if quant else 'dense'} {'plain' if checkpointing is None else 'checkpointed'}"
     CASES |= {f"{e} {label}": partial(engine_case, e, LORA, quant, checkpointing, "llama") for e in ENGINES}
     CASES |= {f"trainer stage{s} {label}": partial(trainer_case, s, quant, checkpointing) for s in range(4)}

@@ -26,7 +26,7 @@ def test_sharding(shards, case):
 
 @pytest.mark.parametrize(
     ("launcher", "case"),
-    [("deepspeed", "zero3 nf4 checkpointed"), ("accelerate", "trainer stage2 nf4 plain")],
+    [("deepspeed", "zero3 nf4 checkpointed"), ("accelerate", "trainer stage2 nf4 checkpointed")],
 )
 def test_other_launchers(launcher, case, tmp_path):
     check(launch(engine_cases.__file__, tmp_path, launcher=launcher, select=case), case)

@@ -3,10 +3,12 @@
 import copy
 import json
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import optlinear
 from optlinear import ConfigError, LoRAConfig, NonFiniteError, PVeRAConfig, StateError
@@ -184,3 +186,23 @@ def test_as_peft_is_a_peft_model_over_the_same_layers(model, llama, tmp_path):
     assert optlinear.report(wrapped).adapted == optlinear.report(model).adapted
     with pytest.raises(StateError, match="at least one"):
         optlinear.as_peft(load(llama, None, NF4))
+
+
+def test_other_libraries_ways_of_saving_write_the_adapter(model, llama, tmp_path):
+    accelerator = accelerate.Accelerator(cpu=True)
+    model.save_pretrained(tmp_path / "accelerate", is_main_process=True, save_function=accelerator.save)
+    optlinear.save_adapter(torch.nn.ModuleDict({"wrapped": model}), tmp_path / "wrapper")
+    for folder in ("accelerate", "wrapper"):
+        close(
+            logits(peft.PeftModel.from_pretrained(load(llama, None, NF4), tmp_path / folder)),
+            logits(model),
+            1e-4,
+        )
+
+
+def test_a_state_dict_has_no_base_and_restores_a_model_that_init_built(model, llama, tmp_path):
+    accelerate.Accelerator(cpu=True).save_model(model, tmp_path)
+    state, again = load_file(tmp_path / "model.safetensors"), load(llama, quant=NF4)
+    assert not any(key.endswith("proj.weight") for key in state)
+    again.load_state_dict(state)
+    close(logits(again), logits(model), 0)

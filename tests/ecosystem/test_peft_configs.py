@@ -314,6 +314,17 @@ def test_subfolders_and_revisions_of_a_repository(llama, tmp_path):
     close(logits(plain(merged)), expected["old", "inner"], 1e-4)
 
 
+@pytest.mark.parametrize("typed", [str, float])
+def test_layers_and_token_ids_as_people_type_them(typed, llama, tmp_path):
+    config = peft.LoraConfig(r=4, layers_to_transform=[1], trainable_token_indices={"embed_tokens": [5]}, **Q)
+    right = perturb(peft.get_peft_model(plain(llama), config))
+    right.save_pretrained(tmp_path)
+    fields = json.loads((file := tmp_path / "adapter_config.json").read_text())
+    fields |= {"layers_to_transform": [typed(1)], "trainable_token_indices": {"embed_tokens": [typed(5)]}}
+    file.write_text(json.dumps(fields))
+    close(logits(load(tmp_path, None)), logits(right), 1e-4)
+
+
 # Refusals, and following their advice
 
 

@@ -155,3 +155,15 @@ def test_sentence_transformers_trainer_resumes(tmp_path):
         return model.encode(["w5 w6", "w7"], convert_to_tensor=True)
 
     close(train(0, "whole"), train(1, "resumed", str(tmp_path / "whole/checkpoint-2")), 1e-6)
+
+
+def test_a_save_into_a_checkpoint_leaves_it_resumable(llama, tmp_path):
+    class Save(transformers.TrainerCallback):
+        def on_save(self, arguments, state, control, model, **_):
+            model.save_pretrained(tmp_path / f"checkpoint-{state.global_step}")
+
+    whole = run(perturb(load(llama)), tmp_path, callbacks=[Save()])
+    assert (tmp_path / "checkpoint-2/model.safetensors").exists()
+    close(
+        adapter_values(run(load(llama), tmp_path / "again", tmp_path).model), adapter_values(whole.model), 0
+    )

@@ -133,6 +133,12 @@ def test_a_given_reference_model_is_used(keep, llama, tmp_path):
     close(logits(reference), logits(dense), 1e-4)
 
 
+def test_a_reference_made_after_training_runs_its_own_layers(llama, tmp_path):
+    """TRL has put a `forward` on the model by then, which refers to that model."""
+    model = train(trl_trainer("SFT", perturb(load(llama, quant=NF4)), tmp_path)).model
+    close(logits(optlinear.reference_model(model)), logits(load(llama, None, NF4)), 0)
+
+
 def test_as_peft_trains_as_the_model_does(llama, tmp_path):
     model = perturb(load(llama, quant=NF4))
     theirs = train(trl_trainer("DPO", peft_twin(model), tmp_path))
