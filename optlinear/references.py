@@ -81,8 +81,7 @@ def add_reference(model: nn.Module) -> None:
         )
     require_unmerged(model, "make a reference")
     require_no_engine(model, "make a reference")
-    for name in state.reference_copies:
-        remove_adapter(model, name)
+    drop_copies(model)
     sources = list(dict.fromkeys([*({"default"} & {*adapter_names(model)}), *active]))
     names = {
         source: f"{REFERENCE}-{source}" if position else REFERENCE for position, source in enumerate(sources)
@@ -98,13 +97,20 @@ def add_reference(model: nn.Module) -> None:
     refresh(model)
 
 
+def drop_copies(model: nn.Module) -> bool:
+    """Make the bare base the reference. Returns whether it was another."""
+    state = find_state(model) or ModelState()
+    copies, state.reference_copies = state.reference_copies, {}
+    for name in copies:
+        remove_adapter(model, name)
+    return bool(copies)
+
+
 def drop_if_idle(model: nn.Module) -> None:
     """Remove copies that change nothing: the bare base is the same reference, and a cheaper one."""
-    state = find_state(model) or ModelState()
-    if state.reference_copies and changes_nothing(model, state.reference_copies):
-        for name in state.reference_copies:
-            remove_adapter(model, name)
-        state.reference_copies = {}
+    copies = (find_state(model) or ModelState()).reference_copies
+    if copies and changes_nothing(model, copies):
+        drop_copies(model)
 
 
 def adopt(model: nn.Module, loaded: Sequence[str]) -> None:

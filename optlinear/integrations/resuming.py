@@ -32,10 +32,21 @@ _START_ANEW = (
 )
 
 
+def _live_names(checkpoint: Path) -> set[str] | None:
+    """The adapters' keys in the file from which `Trainer` resumes, if the checkpoint has that."""
+    if not (checkpoint / RESUME_FILE).exists():
+        return None
+    with WeightFiles([checkpoint / RESUME_FILE]) as files:
+        return {key for key in files.sources if ".adapters." in key}
+
+
 def _adapter_folders(model: nn.Module, checkpoint: Path) -> dict[str, Path]:
     """The folder of each adapter in the checkpoint, by the name that it has on this model."""
     inner = sorted(folder for folder in checkpoint.iterdir() if folder.is_dir() and weights_file(folder))
     folders = {folder.name: folder for folder in inner}
+    if (keys := _live_names(checkpoint)) is not None:
+        # An earlier run may have left others in the same place.
+        folders = {name: f for name, f in folders.items() if any(f".adapters.{name}." in key for key in keys)}
     if weights_file(checkpoint) is None:
         return folders
     free = [name for name in references.without_copies(model) if name not in folders]
@@ -71,11 +82,15 @@ def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 def _has_other_layers(model: nn.Module, checkpoint: Path) -> bool:
     """Whether a checkpoint of ours has other adapted layers than the model, or a reference that it lacks."""
-    with WeightFiles([checkpoint / RESUME_FILE]) as files:
-        stored = {key for key in files.sources if ".adapters." in key}
-    with _without_absent_reference(model, checkpoint):
-        live = {key for key in model.state_dict() if ".adapters." in key}
-    return stored != live
+    stored = _live_names(checkpoint)
+    return stored is not None and stored != {key for key in model.state_dict() if ".adapters." in key}
+
+
+def _follow_reference(model: nn.Module, checkpoint: Path) -> None:
+    """A run that saved no reference compared against the bare base, whatever adapter this script loaded."""
+    folders = _adapter_folders(model, checkpoint)
+    if folders and references.REFERENCE not in folders and references.drop_copies(model):
+        warn(f"The run in {checkpoint} had no trained adapter in its reference, so it goes on with none.")
 
 
 def _is_pefts(checkpoint: Path) -> bool:
@@ -89,7 +104,7 @@ def _under_engine(trainer: Any) -> bool:
 
 @contextmanager
 def _without_absent_reference(model: nn.Module, checkpoint: Path) -> Iterator[bool]:
-    """The trainer has just made the reference anew, so a checkpoint need not have it."""
+    """An engine's checkpoint without adapter folders may lack the reference. The trainer's own then stays."""
     is_absent = (
         references.REFERENCE in adapter_names(model) and not (checkpoint / references.REFERENCE).is_dir()
     )
@@ -103,6 +118,7 @@ def _load_from_checkpoint(stock: Function) -> Function:
         if (own := adapter_model(self.model)) is None or not checkpoint.is_dir():
             return stock(self, resume_from_checkpoint, model)
         if not _under_engine(self):
+            _follow_reference(own, checkpoint)
             has_live_names = (checkpoint / RESUME_FILE).exists()
             if (folders := _adapter_folders(own, checkpoint)) and not has_live_names:
                 return _load_adapters(own, folders, self.optimizer)
@@ -127,7 +143,8 @@ def _before_engine(stock: Function) -> Function:
                     f"{checkpoint} is stock PEFT's, and FSDP would need the optimizer's state under "
                     f"optlinear's names. {_START_ANEW}"
                 )
-            if is_pefts or ((checkpoint / RESUME_FILE).exists() and _has_other_layers(own, checkpoint)):
+            _follow_reference(own, checkpoint)
+            if is_pefts or (weights_file(checkpoint) and _has_other_layers(own, checkpoint)):
                 _load_adapters(own, _adapter_folders(own, checkpoint), self.optimizer)
         return stock(self, *args, **kwargs)
 

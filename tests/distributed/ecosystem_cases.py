@@ -58,7 +58,7 @@ def resume_case(stage, has_reference, folder, output):
     """A checkpoint without the adapter "ref" is what the first release wrote."""
     saving = partial(settings, stage, save_strategy="steps", save_steps=2)
     model = build(folder, LORA, NF4, None, 2)
-    given = None if has_reference else optlinear.reference_model(model, keep=["default"])
+    given = None if has_reference else optlinear.reference_model(model)
     expected = finished(trl_trainer("DPO", model, output, ref_model=given, settings=saving()))
     assert (output / "checkpoint-2/ref").exists() == has_reference
     again = (

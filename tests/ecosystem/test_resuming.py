@@ -92,6 +92,18 @@ def test_a_checkpoints_reference_is_resumed_and_dropout_stays_off(written_by, ll
     close(adapter_values(resumed.model), adapter_values(whole.model), 1e-4)
 
 
+def test_a_run_that_began_untrained_keeps_the_base_as_its_reference(llama, tmp_path):
+    perturb(load(llama, quant=NF4)).save_pretrained(tmp_path / "checkpoint-2/ref")  # left by an earlier run
+    whole = trl_trainer("DPO", load(llama, quant=NF4), tmp_path, settings=SAVING)
+    whole.train()
+    resumed = trl_trainer(
+        "DPO", load(tmp_path / "checkpoint-2", None, NF4), tmp_path / "again", settings=SAVING
+    )
+    with pytest.warns(UserWarning, match="no trained adapter in its reference"):
+        resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    close(adapter_values(resumed.model), adapter_values(whole.model), 0)
+
+
 def test_a_checkpoint_with_other_layers_goes_on_with_its_own(llama, tmp_path):
     """The first release gave every projection an adapter for a PEFT config without targets."""
     whole = run(perturb(load(llama, quant=NF4)), tmp_path / "first")
