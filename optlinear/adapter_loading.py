@@ -5,12 +5,14 @@ from typing import Any
 from torch import nn
 
 from optlinear.adapters.method import Adapter, method_for
-from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.adapter_source import OverlapError, StoredAdapter
 from optlinear.checkpoint.adapter_tensors import split_key
 from optlinear.checkpoint.files import PathLike
+from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes
 from optlinear.checkpoint.peft_read import BuiltAdapter, build_adapter
 from optlinear.checkpoint.saving import wrapped_model
 from optlinear.hooks import refresh
+from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import assign, full_shape
 from optlinear.layers.host import hosts, plain_modules, selected_names
 from optlinear.layers.merge import merged_names, require_unmerged
@@ -19,6 +21,7 @@ from optlinear.layers.parameters import parameter_host
 from optlinear.layers.record import ModelState, find_state
 from optlinear.layers.sites import packed_sites
 from optlinear.loading import postinit
+from optlinear.log import warn
 from optlinear.manage import (
     check_together,
     freeze_if_plain,
@@ -28,6 +31,8 @@ from optlinear.manage import (
     require_original_base,
 )
 from optlinear.tokens import resize_tables
+
+_TRIES = 5
 
 
 def load_adapter(
@@ -49,22 +54,69 @@ def load_adapter(
 
 def load_stored(model: nn.Module, stored: StoredAdapter, name: str) -> bool:
     """The work of `load_adapter`. Returns whether an adapter of that name was filled in place."""
-    model = _owner(model, stored)
+    model, stored, built = _read(model, stored)
     if name in merged_names(model):
         require_unmerged(model, f"replace {name!r}")
     require_original_base(model, stored.config)
-    built = build_adapter(stored, model, {site.key: site.base.format.spec for site in packed_sites(model)})
     selected = selected_names(model) or [name]
     check_together(model, selected, name, built.overlays | {f"{p}.bias": b for p, b in built.biases.items()})
     if not (in_place := _fill_in_place(model, name, built)):
         require_no_engine(model, "load an adapter of another shape")
         freeze_if_plain(model, built.overlays)
         _replace(model, name, built)
-    (find_state(model) or ModelState()).shown_configs.pop(name, None)
-    stored.apply_pad(model)
+    state = find_state(model) or ModelState()
+    state.shown_configs.pop(name, None)
+    state.tokenizer_files = stored.tokenizer_files() or state.tokenizer_files
+    postinit.add_task_heads(model, name)
+    _follow_settings(model, stored)
+    warn_of_other_format(model, stored)
     postinit.activate(model, selected)
     refresh(model)
     return in_place
+
+
+def _read(model: nn.Module, stored: StoredAdapter) -> tuple[nn.Module, StoredAdapter, BuiltAdapter]:
+    """If another process saves into the folder meanwhile, the new files are read from the start."""
+    tries = 0
+    while True:
+        try:
+            owner = _owner(model, stored)
+            return owner, stored, build_adapter(stored, owner, _formats(owner))
+        except OverlapError:
+            if (tries := tries + 1) == _TRIES:
+                raise
+            stored = StoredAdapter.open(stored.folder)
+
+
+def _formats(model: nn.Module) -> dict[str, str]:
+    return {site.key: site.base.format.spec for site in packed_sites(model)}
+
+
+def warn_of_other_format(model: nn.Module, stored: StoredAdapter) -> None:
+    trained = stored.trained_formats()
+    live = {site.key: site.base.format.spec for site in packed_sites(model) if not site.base.format.is_dense}
+    # The file of a LoftQ start is made to fit the original weights too.
+    if "formats" not in stored.notes or trained == live or (stored.notes.get("loftq") and not live):
+        return
+    key = next(key for key in (*trained, *live) if trained.get(key) != live.get(key))
+    warn(
+        f"The adapter was trained with {key} as {trained.get(key, 'unquantized')}, and here that is "
+        f"{live.get(key, 'unquantized')}, so its outputs will differ. For the trained model, give Init the "
+        "same quant_config."
+    )
+
+
+def _follow_settings(model: Any, stored: StoredAdapter) -> None:
+    """Token ids, labels and how to generate, as the trained model had them."""
+    if (generation := getattr(model, GENERATION, None)) is not None:
+        apply_changes(generation, stored.changes(GENERATION))
+    if is_transformers_model(model) and (left := apply_changes(model.config, stored.changes(CONFIG), True)):
+        trained = {key: stored.changes(CONFIG)[key][1] for key in left}
+        warn(
+            f"The adapter was trained with other values in the model's config: {trained!r:.200}. To get "
+            "them, give its folder to from_pretrained inside Init, and do not override them."
+        )
+    stored.apply_pad(model)
 
 
 def _owner(model: nn.Module, stored: StoredAdapter) -> nn.Module:

@@ -60,9 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     merge.set_defaults(run=_merge)
     merge.add_argument("--subfolder", help="where the adapter is, inside its folder or repository")
     merge.add_argument("--revision", help="the adapter's branch, tag or commit on the hub")
-    merge.add_argument("base", help="a hub id or a folder")
+    merge.add_argument("--format", type=str.lower, help="the base's format in training, if not recorded")
+    merge.add_argument("base", help="a hub id or a folder; leave it out for the one that the adapter names")
     merge.add_argument("adapter")
-    merge.add_argument("output")
+    # Not `nargs="?"`, with which an option could no longer stand between the paths.
+    merge.add_argument("output").required = False
     merge.add_argument(
         "--weights", type=str.lower, choices=("dequantized", "original"), default="dequantized"
     )
@@ -115,7 +117,9 @@ def _merge(args: argparse.Namespace) -> None:
         o: getattr(args, o)
         for o in ("weights", "overwrite", "max_shard_size", "trust_remote_code", "subfolder", "revision")
     }
-    print(f"Wrote {merge_and_overwrite_lora(args.base, args.adapter, args.output, **options)}")
+    options["quant_config"] = None if args.format is None else QuantizationConfig(format=args.format)
+    paths = (None, args.base, args.adapter) if args.output is None else (args.base, args.adapter, args.output)
+    print(f"Wrote {merge_and_overwrite_lora(*paths, **options)}")
 
 
 def _version(package: str) -> str:

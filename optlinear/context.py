@@ -19,7 +19,7 @@ from optlinear.hooks import refresh
 from optlinear.integrations.block import PATCHES
 from optlinear.integrations.internals.engines import unwrap
 from optlinear.layers.linear import OptimizedLinear
-from optlinear.layers.record import find_state, state_of
+from optlinear.layers.record import ModelState, find_state, state_of
 from optlinear.layers.sites import find_sites, frozen_weights
 from optlinear.layers.token_rows import attach_named_rows, named_rows
 from optlinear.loading import postinit
@@ -112,7 +112,7 @@ class Init:
         return loading(purpose, settings, settings.device or default_device(), together, self._steps)
 
     def _from_pretrained(self, stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        from optlinear.integrations.transformers import arguments, seams, version
+        from optlinear.integrations.transformers import arguments, model_config, seams, version
 
         check_transformers()
         path = args[0] if args else kwargs.get("pretrained_model_name_or_path")
@@ -132,7 +132,9 @@ class Init:
                 raise version.changed("from_pretrained, or this model class loads its weights another way")
             model = result[0] if isinstance(result, tuple) else result
             postinit.finish(model, load)
-        if (state := state_of(model)) is not None and kwargs.get("revision") not in (None, "main"):
+        state = state_of(model) or ModelState()
+        state.stored_settings = model_config.stored_settings(model, kwargs)
+        if kwargs.get("revision") not in (None, "main"):
             state.revision = str(kwargs["revision"])
         name = kwargs.get("adapter_name", "default")
         if job.adapter_path is not None:

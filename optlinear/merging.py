@@ -151,7 +151,7 @@ def _merged_weight(site: Site) -> Tensor:
 
 
 def merge_and_overwrite_lora(
-    base: PathLike,
+    base: PathLike | None,
     adapter: PathLike,
     output: PathLike,
     *,
@@ -161,12 +161,15 @@ def merge_and_overwrite_lora(
     trust_remote_code: bool = False,
     subfolder: str | None = None,
     revision: str | None = None,
+    quant_config: object = None,
 ) -> Path:
     """Write `base` (a folder or hub id) plus an `adapter` as a standard checkpoint.
 
     Memory is bounded by one output file. The output appears whole or not at all.
 
     Args:
+        base: None stands for the one that the adapter's config names.
+        quant_config: The format of the base in training, in place of the one that the adapter records.
         weights: "dequantized" merges into the values that training saw, which gives the trained model's
             logits. "original" merges into the base as it is stored.
         overwrite: Replace the model in a folder that is not empty.
@@ -176,5 +179,14 @@ def merge_and_overwrite_lora(
 
     check_transformers()
     return merge_files(
-        base, adapter, output, weights, overwrite, max_shard_size, trust_remote_code, subfolder, revision
+        base,
+        adapter,
+        output,
+        weights,
+        overwrite,
+        max_shard_size,
+        trust_remote_code,
+        subfolder,
+        revision,
+        quant_config,
     )

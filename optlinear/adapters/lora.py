@@ -237,10 +237,14 @@ class LoRA(Adapter):
 
     @torch.no_grad()
     def _start_at(self, left: Tensor, right: Tensor) -> None:
-        """Make the adapter's term equal `left @ right`."""
+        """Make the adapter's term equal `left @ right`. A rank that this hardly needs starts as usual."""
         root = math.sqrt(self.scale)
-        self.lora_A[: len(right)] = right / root
-        self.lora_B[:, : len(right)] = left / root
+        # With nothing to repair both factors would be zero, and neither would ever get a gradient.
+        (used,) = (right.norm(dim=1) / root > 1e-3 * self.lora_A[: len(right)].norm(dim=1)).nonzero(
+            as_tuple=True
+        )
+        self.lora_A[used] = right[used] / root
+        self.lora_B[:, used] = left[:, used] / root
         self.start = (self.lora_A.detach().clone(), self.lora_B.detach().clone())
 
     @classmethod

@@ -1,16 +1,18 @@
 """An adapter in PEFT's format, in a folder or in memory, before it is matched to a model."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from optlinear.checkpoint import companions
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, read_json, read_typed_config
 from optlinear.checkpoint.hub import local_folder
+from optlinear.checkpoint.overrides import check_changes
 from optlinear.checkpoint.sources import InMemory, Source
 from optlinear.checks import check_int, check_names, check_regex
 from optlinear.errors import CheckpointError, ConfigError, NotOursError, NotOursFileError
@@ -25,13 +27,32 @@ def weights_file(folder: Path) -> Path | None:
     return next((folder / f for f in (names.WEIGHTS_FILE, names.PICKLED_FILE) if (folder / f).exists()), None)
 
 
+class OverlapError(CheckpointError):
+    """The files were replaced while they were being read."""
+
+
+def _stamp(folder: Path) -> list[object]:
+    """Changes whenever one of the adapter's files is replaced."""
+    stamps: list[object] = []
+    for name in (names.CONFIG_FILE, names.NOTES_FILE, names.WEIGHTS_FILE, names.PICKLED_FILE):
+        with suppress(OSError):
+            status = (folder / name).stat()
+            stamps.append((name, status.st_ino, status.st_size, status.st_mtime_ns))
+    return stamps
+
+
 @dataclass
 class StoredAdapter:
-    """The contents of `adapter_config.json` and `optlinear.json`, and the tensors or their file."""
+    """The contents of `adapter_config.json` and `optlinear.json`, and the tensors or their file.
+
+    Attributes:
+        stamp: The state of the files before the first of them was read.
+    """
 
     fields: dict[str, Any]
     weights: Path | Mapping[str, Tensor]
     notes: dict[str, Any] = field(default_factory=dict)
+    stamp: list[object] | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -45,18 +66,19 @@ class StoredAdapter:
         except ConfigError as error:
             kind = NotOursFileError if isinstance(error, NotOursError) else CheckpointError
             raise kind(f"{self.describe(names.CONFIG_FILE)}: {error}") from error
+        check_changes(self.notes.get("overrides", {}), self.describe(names.NOTES_FILE))
 
     @classmethod
     def open(cls, path: PathLike, subfolder: str | None = None, **hub: Any) -> "StoredAdapter":
-        folder = local_folder(path, ["adapter_*", "*.json", "*.jinja", "*.txt"], subfolder, **hub)
-        weights, notes = weights_file(folder), {}
+        folder = local_folder(path, ["adapter_*", "*.json", *companions.TOKENIZER], subfolder, **hub)
+        stamp, weights, notes = _stamp(folder), weights_file(folder), {}
         if weights is None or not (folder / names.CONFIG_FILE).exists():
             raise CheckpointError(f"{folder} must hold {names.CONFIG_FILE} and {names.WEIGHTS_FILE}.")
         fields = read_typed_config(folder / names.CONFIG_FILE)
         if (folder / names.NOTES_FILE).exists():
             notes = read_json(folder / names.NOTES_FILE)
             check_version(notes, names.FORMAT_VERSION, folder / names.NOTES_FILE)
-        return cls(fields, weights, notes)
+        return cls(fields, weights, notes, stamp)
 
     @property
     def folder(self) -> Path:
@@ -73,8 +95,12 @@ class StoredAdapter:
     def sources(self) -> Iterator[dict[str, Source]]:
         """Its tensors, unread, by their keys in a file."""
         if isinstance(self.weights, Path):
-            with WeightFiles([self.weights]) as files:
-                yield files.sources
+            try:
+                with WeightFiles([self.weights]) as files:
+                    yield files.sources
+            finally:
+                if self.stamp not in (None, _stamp(self.folder)):
+                    raise OverlapError(f"{self.folder} was saved to while it was being read. Try again.")
         else:
             given = self.weights.items()
             yield {k if k.startswith("base_model.") else names.key(k): InMemory(t.detach()) for k, t in given}
@@ -84,6 +110,15 @@ class StoredAdapter:
         if (pad := self.notes.get("pad_token_id")) is not None:
             for config in (*text_configs(model), *generation_configs(model)):
                 config.pad_token_id = pad
+
+    def changes(self, kind: str) -> dict[str, Any]:
+        """How the trained model's config, or its generation config, differed from the base's files."""
+        return self.notes.get("overrides", {}).get(kind, {})
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        patterns = companions.TOKENIZER + companions.PROCESSOR
+        files = companions.matching(self.folder, patterns) if isinstance(self.weights, Path) else {}
+        return {name: file.read_bytes() for name, file in files.items()}
 
     def trained_formats(self) -> dict[str, str]:
         """The spec of each weight, by key, that was quantized in training."""

@@ -114,11 +114,12 @@ def _commit(folder: Path, stage: Path, names: list[Path], key_file: str) -> None
 
 @contextmanager
 def replacing(
-    path: PathLike, key_file: str, outdated: Callable[[Path], bool] = lambda file: False
+    path: PathLike, key_file: str, outdated: Callable[[str], bool] = lambda name: False
 ) -> Iterator[Path]:
     """Yield an empty folder. Its files then take their places in `path`, and `outdated` ones go, at once.
 
-    `key_file` is the one without which the folder does not load.
+    `key_file` is the one without which the folder does not load. `outdated` is asked about each file's name
+    in the folder, down to one subfolder deep.
     """
     folder = make_folder(path).resolve()
     with _locked(folder) as exclusive:
@@ -134,7 +135,12 @@ def replacing(
             written = _files(stage / "new")
             for name in written:
                 _sync(stage / "new" / name)
-            stale = [Path(file.name) for file in folder.iterdir() if file.is_file() and outdated(file)]
+            near = (
+                file.relative_to(folder) for p in ("*", "*/*") for file in folder.glob(p) if file.is_file()
+            )
+            stale = [
+                name for name in near if not name.parts[0].startswith(_PREFIX) and outdated(name.as_posix())
+            ]
             _commit(folder, stage, list(dict.fromkeys(written + stale)), key_file)
         finally:
             # If even this fails, as on a full disk, the links still show one whole version.

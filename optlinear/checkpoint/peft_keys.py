@@ -12,6 +12,8 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_FILE = "adapter_model.bin"
 NOTES_FILE = "optlinear.json"
 FORMAT_VERSION = 1
+# Set in the notes beside an adapter that stock PEFT has written.
+BY_STOCK_PEFT = "by_stock_peft"
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 

@@ -1,28 +1,31 @@
 """Writing adapter folders, for users and for `Trainer`."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from optlinear.adapters.stored import Value
+from optlinear.adapters.stored import AdapterFiles, Value
+from optlinear.checkpoint import companions
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.writers.peft_adapter import export_adapter, write_adapter
 from optlinear.checkpoint.writers.shards import write_tensors
-from optlinear.errors import CheckpointError, ConfigError, StateError
+from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
 from optlinear.integrations.internals.stock_peft import has_stock_adapters
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, selected_names
 from optlinear.layers.merge import resolve_names
-from optlinear.layers.record import find_state, state_of
+from optlinear.layers.record import ModelState, find_state, state_of
 from optlinear.log import warn
 from optlinear.weight import ranks
 
 RESUME_FILE = "model.safetensors"
+_SERVED = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
 _NOT_TRAINER: Any = object()
 # An adapter is one small file, and transformers itself no longer calls a `save_function`.
 _MOOT = ("max_shard_size", "save_function", "save_original_format")
@@ -168,16 +171,42 @@ def _save(
         owned = adapter_tensor_ids(model)
         if loose := [key for key, p in trained.items() if p.requires_grad and id(p) not in owned]:
             warn(f"{loose[:3]} are trainable but are not saved with the adapter. Use modules_to_save.")
-        with replacing(
-            folder, names.CONFIG_FILE, lambda f: f.name in (names.PICKLED_FILE, RESUME_FILE)
-        ) as new:
+        _check_values(exported, folder)
+        _warn_of_servers(exported)
+        state = find_state(model) or ModelState()
+        stale = (names.PICKLED_FILE, RESUME_FILE, *(() if state.tokenizer is None else companions.TOKENIZER))
+        with replacing(folder, names.CONFIG_FILE, lambda name: companions.is_among(name, stale)) as new:
             for subfolder, files in exported.items():
                 write_adapter(files, new / subfolder)
             if resumable:
                 write_tensors(new / RESUME_FILE, live)
-            state = find_state(model)
-            if state is not None and state.tokenizer is not None:
+            if state.tokenizer is not None:
                 state.tokenizer.save_pretrained(new)
+            elif not companions.matching(folder, companions.TOKENIZER):
+                for name, data in state.tokenizer_files.items():
+                    (new / name).parent.mkdir(exist_ok=True)
+                    (new / name).write_bytes(data)
+
+
+def _check_values(exported: Mapping[str, AdapterFiles], folder: Path) -> None:
+    """An adapter that has diverged cannot be loaded, so it must not take the place of one that may be."""
+    bad = [key for files in exported.values() for key, t in files.tensors.items() if not t.isfinite().all()]
+    if bad and any((folder / subfolder / names.CONFIG_FILE).exists() for subfolder in exported):
+        raise NonFiniteError(
+            f"{bad[0]} holds NaN or infinite values, so the adapter in {folder} was left as it is. To keep "
+            "these values for a closer look, save to a new folder."
+        )
+    if bad:
+        warn(f"{bad[0]} holds NaN or infinite values. The adapter is saved in {folder}, but will not load.")
+
+
+def _warn_of_servers(exported: Mapping[str, AdapterFiles]) -> None:
+    keys = (key for files in exported.values() for key in files.tensors)
+    if more := next((key for key in keys if not _SERVED.search(key)), None):
+        warn(
+            f"The adapter holds more than LoRA, such as {more.removeprefix(names.key(''))[1:]}, which "
+            "vLLM and llama.cpp reject. For those, merge it: `optlinear merge ADAPTER OUTPUT`."
+        )
 
 
 def _check_destination(folder: Path) -> None:

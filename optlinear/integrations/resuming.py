@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from optlinear import references
-from optlinear.adapter_loading import load_stored
+from optlinear.adapter_loading import load_stored, warn_of_other_format
 from optlinear.adapters.method import Adapter
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.adapter_source import StoredAdapter, weights_file
-from optlinear.checkpoint.files import WeightFiles
+from optlinear.checkpoint.files import WeightFiles, read_json
 from optlinear.checkpoint.saving import RESUME_FILE
 from optlinear.errors import CheckpointError
 from optlinear.integrations.internals.engines import Shell, full_shape, master_copy, whole
 from optlinear.integrations.patching import Function, Patch, given_arguments
 from optlinear.integrations.peft.recognition import adapter_model
+from optlinear.integrations.peft.shown import peft_configs
 from optlinear.layers.host import adapter_names, named_adapters, selected_names
 from optlinear.log import warn
 from optlinear.manage import keeping_modes
@@ -95,7 +96,21 @@ def _follow_reference(model: nn.Module, checkpoint: Path) -> None:
 
 def _is_pefts(checkpoint: Path) -> bool:
     is_adapter = any(weights_file(folder) for folder in (checkpoint, *checkpoint.glob("*/")))
-    return is_adapter and not any(checkpoint.glob(f"**/{names.NOTES_FILE}"))
+    notes = (read_json(file) for file in checkpoint.glob(f"**/{names.NOTES_FILE}"))
+    return is_adapter and all(one.get(names.BY_STOCK_PEFT) for one in notes)
+
+
+def _warn_of_other_settings(model: nn.Module, checkpoint: Path) -> None:
+    """`Trainer` takes only the values from a checkpoint of ours. All else is as this script has set it."""
+    for name, folder in _adapter_folders(model, checkpoint).items():
+        if name in selected_names(model):
+            stored, live = StoredAdapter.open(folder), peft_configs(model)[name]
+            warn_of_other_format(model, stored)
+            for field in ("lora_alpha", "use_rslora"):
+                if (then := stored.fields.get(field)) != (now := getattr(live, field, None)):
+                    warn(
+                        f"The checkpoint was trained with {field}={then}, and this script goes on with {now}."
+                    )
 
 
 def _under_engine(trainer: Any) -> bool:
@@ -124,6 +139,7 @@ def _load_from_checkpoint(stock: Function) -> Function:
                 return _load_adapters(own, folders, self.optimizer)
             if folders and _has_other_layers(own, checkpoint):
                 _load_adapters(own, folders, self.optimizer)
+            _warn_of_other_settings(own, checkpoint)
             model = own if model is None and isinstance(self.model, Shell) else model
         with _without_absent_reference(own, checkpoint):
             return stock(self, resume_from_checkpoint, model)
@@ -146,6 +162,7 @@ def _before_engine(stock: Function) -> Function:
             _follow_reference(own, checkpoint)
             if is_pefts or (weights_file(checkpoint) and _has_other_layers(own, checkpoint)):
                 _load_adapters(own, _adapter_folders(own, checkpoint), self.optimizer)
+            _warn_of_other_settings(own, checkpoint)
         return stock(self, *args, **kwargs)
 
     return train

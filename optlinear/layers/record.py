@@ -32,6 +32,9 @@ class ModelState:
         task_heads: Modules that every new adapter trains and stores.
         token_ids: Rows that every new adapter trains and stores.
         token_changes: None if no tokenizer was ever given.
+        stored_settings: The fields of the config and the generation config as the base's files have them.
+        is_resized: Whether the token tables have grown since the base was loaded.
+        tokenizer_files: The tokenizer that came with a loaded adapter, which the next save passes on.
         shown_configs: The PEFT config that `model.peft_config` last gave for each adapter.
         reference_copies: For each frozen adapter that TRL compares against, the one that it was made from.
         policy: While those copies are switched on, the adapters that they stand in for.
@@ -45,6 +48,9 @@ class ModelState:
     token_changes: list[str] | None = None
     tokenizer: "AnyTokenizer | None" = None
     revision: str | None = None
+    stored_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    is_resized: bool = False
+    tokenizer_files: dict[str, bytes] = field(default_factory=dict)
     shown_configs: dict[str, "ShownConfig"] = field(default_factory=dict)
     reference_copies: dict[str, str] = field(default_factory=dict)
     policy: tuple[str, ...] = ()

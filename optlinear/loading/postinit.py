@@ -8,7 +8,7 @@ from optlinear.adapters.method import Target, method_for
 from optlinear.adapters.mirror import Mirror
 from optlinear.config import AdapterConfig
 from optlinear.integrations.internals.engines import whole
-from optlinear.layers.host import hosts, named_adapters, plain_modules
+from optlinear.layers.host import AdapterHost, hosts, named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, adapt_parameter, overlay, own_tensors
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.pending import peek_parameters
@@ -76,6 +76,16 @@ def create_adapter(
         adapt_parameter(modules[path], "bias", name, own[id(bias)])
     if state.token_ids:
         attach_token_rows(model, name, state.token_ids)
+
+
+def add_task_heads(model: nn.Module, name: str) -> None:
+    """A loaded adapter trains the model's task heads too, even if it was made for a model without them."""
+    heads, modules = (state_of(model) or ModelState()).task_heads, plain_modules(model)
+    for path, module in modules.items():
+        group = next((head for head in heads if f"{path}.".startswith(f"{head}.")), None)
+        is_adapted = isinstance(module, AdapterHost) and any(name in h.adapters for _, h in hosts(module))
+        if group is not None and any(own_tensors(module)) and not is_adapted:
+            overlay(module, name, Copy.of(module, group))
 
 
 def activate(model: nn.Module, names: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from optlinear.integrations.internals.engines import is_dtensor, is_under_zero3,
 from optlinear.integrations.internals.stock_peft import is_adapted_layer
 from optlinear.layers.overlays import base_weight
 from optlinear.layers.parameters import OwnBias, parameter_host
+from optlinear.layers.record import ModelState, find_state
 from optlinear.tokens.embeddings import Table, TokenTables
 from optlinear.tokens.settings import nested_configs, text_configs
 from optlinear.tokens.survey import mean_of_rows
@@ -32,6 +33,7 @@ def resize_tables(model: "PreTrainedModel", size: int) -> None:
     extra = check_growth(tables, size)
     if not extra:
         return
+    (find_state(model) or ModelState()).is_resized = True
     old_sizes = {table.size for table in tables}
     per_layer = _per_layer_table(tables)
     weights = {id(base_weight(m)) for table in [*tables, *per_layer] for m in (table.layer, *table.copies)}

@@ -18,6 +18,7 @@ from torch import Tensor
 from optlinear import kernels
 from optlinear.errors import NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format
+from optlinear.formats.packing import from_bytes
 from optlinear.weight import ranks, scratch
 from optlinear.weight.placement import Placement, rows_per_shard
 from optlinear.weight.spill import SpilledRows
@@ -141,7 +142,16 @@ class FrozenWeight:
 
     def fill_packed(self, read: RowReader) -> None:
         for start, stop in row_chunks(self.own, self.width):
-            self.write_own(start - self.own.start, read(start, stop))
+            packed = read(start, stop)
+            if (
+                not from_bytes(packed[:, self.format.code_bytes(self.width) :], self.format.scale_dtype)
+                .isfinite()
+                .all()
+            ):
+                raise NonFiniteError(
+                    f"{self.name} has a scale that is NaN or infinite. The checkpoint is damaged."
+                )
+            self.write_own(start - self.own.start, packed)
 
     def write_own(self, start: int, packed: Tensor) -> None:
         near, far_start = self._split(start, len(packed))

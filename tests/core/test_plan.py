@@ -5,7 +5,7 @@ import torch
 
 from optlinear import LoRAConfig, PVeRAConfig, plan, report
 from optlinear.cli import main
-from tests.support import LORA, NF4, ROOT, load
+from tests.support import LORA, NF4, ROOT, load, plain
 
 CONFIGS = ROOT / "examples/configs"
 
@@ -42,7 +42,9 @@ def test_405b_fits_eight_devices(capsys):
     result = json.loads(capsys.readouterr().out)
     weights = 126 * 16384 * (2 * 16384 + 2 * 1024 + 3 * 53248)
     assert result["base_bytes"] == weights * 4.5 / 8 / 8 <= 28.3e9
-    assert all(option["total_bytes"] < 80e9 for option in result["fits"])
+    # At 8.25 bits the base alone would fit, but not beside the rest of the 53 GB that NF4 needs.
+    assert {o["format"] for o in result["fits"] if o["offload_ratio"] == 0} >= {"nf4", "fp6"}
+    assert all(o["offload_ratio"] > 0 for o in result["fits"] if o["format"] == "int8")
     assert ("nf4", 8, 0) in [(o["format"], o["shards"], o["offload_ratio"]) for o in result["fits"]]
     assert all(option["offload_ratio"] > 0 for option in result["fits"] if option["format"] == "dense")
 
@@ -62,3 +64,19 @@ def test_the_command_prints_tables_and_plain_errors(llama, capsys):
     )
     assert main(["plan", str(llama), "--world-size", "4", "--sharding", "3"]) == 1
     assert "divisor" in capsys.readouterr().err
+
+
+def test_a_config_that_has_been_saved_is_planned_as_its_folder_is(llama, tmp_path):
+    model = plain(llama)
+    model.save_pretrained(tmp_path)
+    assert plan(model.config, None, NF4).base_bytes == plan(llama, None, NF4).base_bytes
+
+
+@pytest.mark.parametrize(
+    ("part", "field", "value"),
+    [("vision_config", "num_hidden_layers", 10**7), ("text_config", "intermediate_size", -8)],
+)
+def test_the_limits_hold_inside_a_nested_config(part, field, value, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", part: {field: value}}))
+    with pytest.raises(ValueError, match=f"{field}={value}"):
+        plan(tmp_path)

@@ -105,6 +105,13 @@ def test_from_config_gives_the_constructors_buffers_and_the_models_own_weights(l
     )
 
 
+def test_a_packed_base_takes_the_models_code_along(tmp_path, tmp_path_factory):
+    write(tmp_path)
+    model, packed = load_remote(tmp_path, None, NF4), tmp_path_factory.mktemp("packed")
+    optlinear.save_base(model, packed)
+    close(load_remote(packed, None)(X), model(X), 0)
+
+
 def test_a_tensor_that_nothing_can_set_is_refused_by_name(tmp_path):
     write(tmp_path, more='self.register_buffer("derived", self.proj.weight.detach() > 0, persistent=False)')
     with pytest.raises(UnsupportedError, match=r"layers\.0\.derived"):

@@ -13,7 +13,7 @@ from optlinear.checkpoint.peft_keys import CONFIG_FILE
 from optlinear.checkpoint.readers.packed_base import FORMAT_VERSION, INDEX_FILE, STOP_FILE, PackedBase
 from optlinear.checkpoint.writers.shards import write_shards
 from optlinear.errors import CheckpointError, StateError
-from optlinear.integrations.internals.architectures import tied_keys
+from optlinear.integrations.internals.architectures import copy_model_code, tied_keys
 from optlinear.integrations.internals.engines import is_partitioned, own_class, unwrap, whole
 from optlinear.layers.host import plain_modules
 from optlinear.layers.merge import require_unmerged
@@ -81,7 +81,7 @@ def _replacing_base(path: PathLike) -> AbstractContextManager[Path]:
     foreign = (folder / "config.json").exists() and not (folder / INDEX_FILE).exists()
     if foreign or (folder / CONFIG_FILE).exists():
         raise CheckpointError(f"{folder} holds another model or an adapter. Give save_base its own folder.")
-    return replacing(folder, "config.json", lambda file: file.name.startswith("packed_base"))
+    return replacing(folder, "config.json", lambda name: name.startswith("packed_base") and "/" not in name)
 
 
 def _write_description(
@@ -100,5 +100,7 @@ def _write_description(
         folder / INDEX_FILE, {"metadata": {"shards": shards, "packed": weights}, "weight_map": weight_map}
     )
     write_json(folder / "config.json", config)
+    if config.get("auto_map"):
+        copy_model_code(model, folder)
     if getattr(model, "generation_config", None) is not None:
         model.generation_config.to_json_file(folder / "generation_config.json")

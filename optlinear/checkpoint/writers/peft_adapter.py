@@ -14,6 +14,7 @@ from optlinear.adapters.rows import TokenRows
 from optlinear.adapters.stored import AdapterFiles, Slot, Value
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.files import write_json
+from optlinear.checkpoint.overrides import changes_of
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import StateError
 from optlinear.integrations.internals.architectures import peft_task_type
@@ -72,7 +73,7 @@ def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> Adapter
             "inference_mode": True,
         },
         tensors={},
-        notes=_notes(model, sites, targets),
+        notes=base_notes(model, sites, targets),
     )
     if (shown := state.shown_configs.get(name)) is not None:
         files.config |= _users_changes(shown, name)
@@ -108,8 +109,10 @@ def _targets(model: nn.Module, sites: Sequence[Site], targets: Sequence[Site]) -
     return fields | ({"target_parameters": parameters} if parameters else {})
 
 
-def _notes(model: "PreTrainedModel", sites: Sequence[Site], targets: Sequence[Site]) -> dict[str, Any]:
-    """What merging needs to rebuild the base that training saw."""
+def base_notes(
+    model: "PreTrainedModel", sites: Sequence[Site], targets: Sequence[Site], has_own_tables: bool = True
+) -> dict[str, Any]:
+    """What merging needs to rebuild the base that training saw. Stock PEFT saves grown tables itself."""
     frozen = [site for site in sites if site.host is not None]
     formats = defaultdict(list)
     for site in frozen:
@@ -122,8 +125,11 @@ def _notes(model: "PreTrainedModel", sites: Sequence[Site], targets: Sequence[Si
         "model_class": own_class(model).__name__,
     }
     state = find_state(model)
-    if state is not None and state.token_changes:
+    if state is not None and (changes := changes_of(model, state.stored_settings)):
+        notes["overrides"] = changes
+    if state is not None and has_own_tables and (state.token_changes or state.is_resized):
         notes["vocab_size"] = min(full_shape(base_weight(tied[0]))[0] for tied in token_tables(model))
+    if state is not None and state.token_changes:
         notes["pad_token_id"] = getattr(model.config.get_text_config(), "pad_token_id", None)
     if state is not None and state.task_heads:
         notes["id2label"] = model.config.id2label

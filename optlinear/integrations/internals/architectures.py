@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
@@ -124,3 +125,12 @@ def also_reads(owner: Any, child: str) -> bool:
         if child in _ALSO_READ.get(name, ()):
             return True
     return False
+
+
+def copy_model_code(model: "PreTrainedModel", folder: Path) -> None:
+    """Copy the files of a model's own code, which its config names, if it was loaded from such files."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    for item in (model, model.config):
+        if type(item).__module__.startswith("transformers_modules."):
+            custom_object_save(item, folder)

@@ -1,26 +1,34 @@
 """Stock PEFT on a frozen model either does all that it is asked, or raises."""
 
 import copy
+import dataclasses
+import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
+from optlinear.checkpoint.files import write_json
+from optlinear.checkpoint.peft_keys import BY_STOCK_PEFT, NOTES_FILE
 from optlinear.checkpoint.saving import STACKED
+from optlinear.checkpoint.writers.peft_adapter import base_notes
 from optlinear.errors import StateError, UnsupportedError
 from optlinear.integrations.internals import peft_targets
 from optlinear.integrations.internals.engines import Shell
 from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments
 from optlinear.integrations.peft import shown
-from optlinear.integrations.peft.recognition import adapter_model, passing_as_plain
+from optlinear.integrations.peft.recognition import adapter_model, is_frozen_model, passing_as_plain
 from optlinear.layers.host import adapter_names, selected_names
 from optlinear.layers.sites import frozen_weights, is_prepared, packed_sites
 from optlinear.log import warn
 from optlinear.manage import changes_nothing, set_adapter
 from optlinear.merging import merge_and_dequantize_lora
 from optlinear.selection.candidates import outline
+
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)\b")
 
 
 def _make_room(model: nn.Module) -> None:
@@ -87,10 +95,18 @@ def _dense_copy(stock: Function) -> Function:
 
 
 def _save_pretrained(stock: Function) -> Function:
-    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
         if selected_names(self):
             raise StateError(STACKED)
-        return stock(self, *args, **kwargs)
+        stock(self, *args, **kwargs)
+        given, model = given_arguments(stock, self, *args, **kwargs), self.get_base_model()
+        if given["is_main_process"] and is_frozen_model(model) and (sites := packed_sites(model)):
+            plain = [dataclasses.replace(site, path=_PEFT_WRAPPERS.sub("", site.path)) for site in sites]
+            notes = base_notes(model, plain, (), has_own_tables=False) | {BY_STOCK_PEFT: True}
+            for name in given["selected_adapters"] or self.peft_config:
+                write_json(
+                    Path(given["save_directory"], "" if name == "default" else name, NOTES_FILE), notes
+                )
 
     return save_pretrained
 
@@ -148,7 +164,12 @@ def patches(peft: Any) -> list[Patch]:
     tuner = peft.tuners.tuners_utils.BaseTuner
     return [
         Patch(peft.PeftModel, "__init__", "model", _stacking),
-        Patch(peft.PeftModel, "save_pretrained", "save_directory", _save_pretrained),
+        Patch(
+            peft.PeftModel,
+            "save_pretrained",
+            "save_directory selected_adapters is_main_process",
+            _save_pretrained,
+        ),
         Patch(tuner, "__init__", "model", _stacking),
         Patch(tuner, "inject_adapter", "model adapter_name", _inject_adapter),
         Patch(peft.utils.ModulesToSaveWrapper, "update", "adapter_name", _dense_copy),

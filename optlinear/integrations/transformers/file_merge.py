@@ -1,32 +1,45 @@
 """Merging an adapter into a checkpoint, from file to file, one tensor at a time."""
 
+import itertools
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_QUESTION_ANSWERING_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from optlinear import kernels
 from optlinear.adapters.method import merge_into
 from optlinear.adapters.rows import TokenRows
+from optlinear.checkpoint import companions
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_json
 from optlinear.checkpoint.hub import local_folder
+from optlinear.checkpoint.overrides import GENERATION, apply_changes, set_labels
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
 from optlinear.checkpoint.peft_read import build_adapter
 from optlinear.checkpoint.sources import Source, Staging
 from optlinear.checkpoint.writers.shards import write_model
 from optlinear.errors import CheckpointError, ConfigError
+from optlinear.foreign import make_settings
 from optlinear.formats import Format
 from optlinear.formats.format import DTYPES_BY_NAME
+from optlinear.integrations.internals.architectures import task_heads
 from optlinear.integrations.transformers.arguments import check_config_file
 from optlinear.integrations.transformers.construction import skeleton
 from optlinear.integrations.transformers.inspection import (
@@ -37,30 +50,34 @@ from optlinear.integrations.transformers.inspection import (
     route_checkpoint,
     take_reader,
 )
+from optlinear.integrations.transformers.model_config import prepare_config
 from optlinear.integrations.transformers.routing import Routes, needed_shape, read_dense, site_rows
 from optlinear.integrations.transformers.seams import resolve_files
 from optlinear.layers.frozen_host import as_rows, as_stored
 from optlinear.layers.overlays import Copy, identity, own_tensors
 from optlinear.layers.sites import Site, find_sites
+from optlinear.log import warn
+from optlinear.selection.decision import decide
 from optlinear.sizes import parse_size
 from optlinear.tokens.resize import resize_tables, with_mean_rows
 from optlinear.weight.frozen import row_chunks
 
 _WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-[-\w]+)?\.(safetensors|bin)(\.index\.json)?")
-_COMPANIONS = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
-    *("chat_template.*", "*processor_config.json", "generation_config.json", "LICENSE*"),
-)
+_TASK_CLASSES = {
+    "SEQ_CLS": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "TOKEN_CLS": MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    "QUESTION_ANS": MODEL_FOR_QUESTION_ANSWERING_MAPPING,
+}
+_LAST_LAYER = re.compile(r"\.(classifier(\.out_proj)?|score|qa_outputs)\.weight$")
 
 
 class _Merger:
     def __init__(
-        self, model: PreTrainedModel, routes: Routes, stored: StoredAdapter, dequantized: bool
+        self, model: PreTrainedModel, routes: Routes, stored: StoredAdapter, specs: dict[str, str]
     ) -> None:
         self.model, self.routes, self.staging = model, routes, Staging()
         self.sites = {site.key: site for site in find_sites(model)}
         self.found = routes.sources()
-        specs = stored.trained_formats() if dequantized else {}
         if unknown := sorted(specs.keys() - self.sites.keys()):
             raise CheckpointError(
                 f"The adapter was trained on a base with {unknown[0]}, which this one lacks."
@@ -176,24 +193,60 @@ def _check_output(base: str, adapter: Path, output: Path, overwrite: bool) -> No
         )
 
 
-def _copy_companions(base: Path, adapter: Path, output: Path, patterns: tuple[str, ...]) -> None:
-    """The tokenizer and its kin. The adapter's are the ones that training used."""
-    for folder in (base, adapter):
-        for file in {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}:
-            shutil.copyfile(file, output / file.name)
+def _is_outdated(name: str) -> bool:
+    kin = (*companions.TOKENIZER, *companions.PROCESSOR, "generation_config.json")
+    return bool(_WEIGHT_FILE.fullmatch(name)) or companions.is_among(name, kin)
 
 
-def _set_labels(config: PreTrainedConfig, labels: Any) -> None:
-    try:
-        config.id2label = {int(i): label for i, label in labels.items()}
-        config.label2id = {label: i for i, label in config.id2label.items()}
-    except (AttributeError, TypeError, ValueError):
-        raise CheckpointError(f"The adapter's id2label is damaged: {labels!r:.80}") from None
+def _model_class(config: PreTrainedConfig, stored: StoredAdapter) -> str | None:
+    """The class that was trained. For a classifier that PEFT saved, `config` also gets its label count."""
+    mapping = _TASK_CLASSES.get(stored.fields.get("task_type"))  # type: ignore[arg-type]
+    if mapping is not None and not stored.notes.get("id2label"):
+        with stored.sources() as sources:
+            counts = [source.shape[0] for key, source in sources.items() if _LAST_LAYER.search(key)]
+        config.num_labels = counts[-1] if counts else config.num_labels
+    if stored.notes.get("model_class") or mapping is None or type(config) not in mapping:
+        return stored.notes.get("model_class")
+    return mapping[type(config)].__name__
+
+
+def _training_formats(model: PreTrainedModel, stored: StoredAdapter, quant: object) -> dict[str, str]:
+    """The spec of each weight, by key, that was quantized in training."""
+    if quant is not None:
+        settings = make_settings(None, quant)
+        frozen = decide(model, settings, task_heads(model)).frozen
+        return {site.key: settings.format_for(site.dtype).spec for site in frozen}
+    if "formats" not in stored.notes:
+        warn(
+            "The adapter does not say how its base was quantized, so it is merged into the weights as they "
+            "are stored. If it was trained on a quantized base, name that with --format or quant_config."
+        )
+    return stored.trained_formats()
+
+
+def _passed_through(sources: dict[str, Source], routes: Routes) -> Iterator[tuple[str, Tensor]]:
+    """What the checkpoint has and transformers does not build, such as layers that predict further tokens."""
+    used = {key for origins in routes.origins.values() for key in origins}
+    return ((key, source.read(source.dtype)) for key, source in sources.items() if key not in used)
+
+
+def _write_generation_config(model: PreTrainedModel, stored: StoredAdapter, folder: Path) -> None:
+    changes, pad = stored.changes(GENERATION), stored.notes.get("pad_token_id")
+    has_file = (folder / "generation_config.json").exists()
+    if not changes and (pad is None or not has_file):
+        return
+    fields = read_json(folder / "generation_config.json") if has_file else None
+    generation = (
+        GenerationConfig.from_model_config(model.config) if fields is None else GenerationConfig(**fields)
+    )
+    apply_changes(generation, changes)
+    generation.pad_token_id = generation.pad_token_id if pad is None else pad
+    write_json(folder / "generation_config.json", generation.to_diff_dict() | {"_from_model_config": False})
 
 
 @torch.no_grad()
 def merge_files(
-    base: PathLike,
+    base: PathLike | None,
     adapter: PathLike,
     output: PathLike,
     weights: Literal["dequantized", "original"],
@@ -202,12 +255,18 @@ def merge_files(
     trust_remote_code: bool,
     subfolder: str | None,
     revision: str | None,
+    quant: object,
 ) -> Path:
     """The work of `merge_and_overwrite_lora`."""
     if weights not in ("dequantized", "original"):
         raise ConfigError(f"weights={weights!r}, but it must be 'dequantized' or 'original'.")
-    base, output, limit = os.fspath(base), Path(output), parse_size(max_shard_size)
-    stored = StoredAdapter.open(adapter, subfolder, revision=revision)
+    if quant is not None and weights == "original":
+        raise ConfigError("weights='original' quantizes nothing, so it cannot go with a format.")
+    stored, output = StoredAdapter.open(adapter, subfolder, revision=revision), Path(output)
+    base = stored.fields.get("base_model_name_or_path") if base is None else os.fspath(base)
+    if not base or not isinstance(base, str):
+        raise ConfigError(f"{stored.describe(CONFIG_FILE)} does not name its base. Give the base too.")
+    limit = parse_size(max_shard_size)
     # The adapter's config says which revision of its own base it was trained on.
     base_revision = (
         stored.fields.get("revision") if base == stored.fields.get("base_model_name_or_path") else None
@@ -217,28 +276,30 @@ def merge_files(
     config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=trust_remote_code)
     reader = take_reader(config)
     paths, metadata = resolve_files(base, config, base_revision)
+    prepare_config(config, stored)
     if stored.notes.get("id2label"):
-        _set_labels(config, stored.notes["id2label"])
+        set_labels(config, stored.notes["id2label"])
     dtype = DTYPES_BY_NAME.get(str(stored.notes.get("dtype"))) if weights == "dequantized" else None
-    model = skeleton(config, dtype, stored.notes.get("model_class"), trust_remote_code)
+    model = skeleton(config, dtype, _model_class(config, stored), trust_remote_code)
     stored.apply_pad(model)
     with WeightFiles(paths) as files:
         routes = route_checkpoint(model, files.sources, get_model_conversion_mapping(model), reader, metadata)
         if weights == "original" and any(source.is_quantized() for source in routes.sources().values()):
             raise ConfigError(f"weights='original' needs an unquantized base, and {base} is quantized.")
-        merger = _Merger(model, routes, stored, weights == "dequantized")
-        with replacing(output, "config.json", lambda file: bool(_WEIGHT_FILE.fullmatch(file.name))) as new:
-            write_model(new, merger.tensors(), limit)
-            patterns = _COMPANIONS + ("*.py",) * trust_remote_code
-            _copy_companions(
-                local_folder(base, patterns, revision=base_revision), stored.folder, new, patterns
-            )
+        specs = _training_formats(model, stored, quant) if weights == "dequantized" else {}
+        tensors = _Merger(model, routes, stored, specs).tensors()
+        # For another class than the base's, what is left over is the old class's head.
+        if type(model).__name__ in (config.architectures or ()):
+            tensors = itertools.chain(tensors, _passed_through(files.sources, routes))
+        code = ("*.py",) * trust_remote_code
+        patterns = companions.TOKENIZER + companions.PROCESSOR + companions.OTHERS + code
+        with replacing(output, "config.json", _is_outdated) as new:
+            write_model(new, tensors, limit)
+            base_folder = local_folder(base, patterns, revision=base_revision)
+            for name, file in companions.for_merged(base_folder, stored.folder, code).items():
+                (new / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, new / name)
             model.config.architectures = [type(model).__name__]
             model.config.save_pretrained(new)
-            if stored.notes.get("pad_token_id") is not None and (new / "generation_config.json").exists():
-                generation = read_json(new / "generation_config.json")
-                write_json(
-                    new / "generation_config.json",
-                    generation | {"pad_token_id": stored.notes["pad_token_id"]},
-                )
+            _write_generation_config(model, stored, new)
     return output

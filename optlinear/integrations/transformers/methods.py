@@ -19,15 +19,18 @@ from optlinear.checkpoint.saving import save_pretrained, trained_state
 from optlinear.errors import StateError
 from optlinear.integrations import bookkeeping
 from optlinear.integrations.internals.engines import is_under_zero3, own_class
-from optlinear.integrations.patching import Function, Patch, install_for_good
+from optlinear.integrations.patching import Function, Patch, given_arguments, install_for_good
 from optlinear.integrations.transformers.forwards import install_forwards, restore_loss
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import selected_names
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.record import find_record, record_of
+from optlinear.layers.record import ModelState, find_record, record_of, state_of
 from optlinear.layers.sites import frozen_weights, is_prepared
+from optlinear.layers.token_rows import train_token_rows
 from optlinear.loading.scope import suspended
+from optlinear.tokens.embeddings import TokenTables
+from optlinear.tokens.resize import resize_tables
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight
 
@@ -63,14 +66,25 @@ def _resize_token_embeddings(stock: Function) -> Function:
     def resize(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         if _role(self) != "whole":
             return stock(self, *args, **kwargs)
+        before = TokenTables(self).size
         if any(isinstance(m, Overlaid) for m in (self.get_input_embeddings(), self.get_output_embeddings())):
-            raise StateError(
-                "resize_token_embeddings would drop the adapter's trained rows. Use add_new_tokens."
-            )
-        with suspended():
-            embedding = stock(self, *args, **kwargs)
+            # transformers would make new modules, without the adapter's part of the old ones.
+            given = given_arguments(stock, self, *args, **kwargs)
+            step = given["pad_to_multiple_of"] or 1
+            if (size := -(-(given["new_num_tokens"] or before) // step) * step) < before:
+                raise StateError(
+                    f"The adapter trains parts of the token tables, so they cannot shrink from {before} "
+                    f"rows to {size}. Leave the call out: spare rows do no harm."
+                )
+            resize_tables(self, size)
+        else:
+            with suspended():
+                stock(self, *args, **kwargs)
+        if (after := TokenTables(self).size) > before:
+            (state_of(self) or ModelState()).is_resized = True
+            train_token_rows(self, range(before, after))
         prepare_models(self)
-        return embedding
+        return self.get_input_embeddings()
 
     return resize
 
@@ -113,7 +127,12 @@ def _of_first_weight(name: str, stock: Function) -> Function:
 
 _PATCHES = (
     Patch(PreTrainedModel, "save_pretrained", "save_directory is_main_process state_dict", _save_pretrained),
-    Patch(PreTrainedModel, "resize_token_embeddings", "self", _resize_token_embeddings),
+    Patch(
+        PreTrainedModel,
+        "resize_token_embeddings",
+        "new_num_tokens pad_to_multiple_of",
+        _resize_token_embeddings,
+    ),
     Patch(ModuleUtilsMixin, "device", "self", partial(_of_first_weight, "device")),
     Patch(ModuleUtilsMixin, "dtype", "self", partial(_of_first_weight, "dtype")),
 )

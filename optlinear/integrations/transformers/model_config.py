@@ -1,15 +1,26 @@
-"""A model's config, from whatever names it, without its weights."""
+"""A model's config without its weights: from whatever names it, and as an adapter was trained with it."""
 
 import copy
 import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
+from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import read_typed_config
+from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes, fields_of, set_labels
 from optlinear.errors import CheckpointError, ConfigError
+from optlinear.tokens.settings import nested_configs
 
 MAX_LAYERS = 4096
+_DEPTH = re.compile(r"num_hidden_layers|n_layer|depth|(num_)?((en|de)coder_)?layers")
+_WIDTH = re.compile(
+    r"(hidden|vocab|(moe_)?intermediate)_size|n_embd|d_model|head_dim|num_\w+_(heads|experts)"
+)
 
 
 def read_config(source: object, trust_remote_code: bool = False) -> PreTrainedConfig:
@@ -19,14 +30,44 @@ def read_config(source: object, trust_remote_code: bool = False) -> PreTrainedCo
         if not isinstance(source, str | os.PathLike):
             raise ConfigError(f"A {type(source).__name__} is no transformers model, config, path or hub id.")
         config = _from_path(os.fspath(source), trust_remote_code)
-    _check_depth(config.get_text_config().to_dict(), source)
-    return copy.deepcopy(config)
+    _check_sizes(config.to_dict(), source)
+    config = copy.deepcopy(config)
+    for inner in nested_configs(config):
+        # `save_pretrained` leaves the dtype's name in place of the dtype.
+        if isinstance(inner.dtype, str):
+            inner.dtype = getattr(torch, inner.dtype)
+    return config
 
 
-def _check_depth(fields: dict[str, Any], source: object) -> None:
-    for key in ("num_hidden_layers", "n_layer", "num_layers"):
-        if isinstance(fields.get(key), int) and fields[key] > MAX_LAYERS:
-            raise CheckpointError(f"{source} has {key}={fields[key]}, past the limit of {MAX_LAYERS}.")
+def _check_sizes(fields: dict[str, Any], source: object) -> None:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            _check_sizes(value, source)
+        elif type(value) is int and _DEPTH.fullmatch(str(key)) and not 0 <= value <= MAX_LAYERS:
+            raise CheckpointError(f"{source} has {key}={value}, outside the limit of 0 to {MAX_LAYERS}.")
+        elif type(value) is int and _WIDTH.fullmatch(str(key)) and value < 0:
+            raise CheckpointError(f"{source} has {key}={value}, but a size cannot be negative.")
+
+
+def stored_settings(model: PreTrainedModel, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The fields of the config and the generation config in the files that `model` was just loaded from."""
+    where = {name: options[name] for name in ("revision", "subfolder", "cache_dir") if options.get(name)}
+    name, found = model.name_or_path, {kind: getattr(model, kind, None) for kind in (CONFIG, GENERATION)}
+    for kind, live in found.items() if name else ():
+        # Without a usable file there is nothing to differ from. Configs raise exceptions of their own.
+        with suppress(Exception):
+            found[kind] = live and type(live).from_pretrained(name, local_files_only=True, **where)
+    return {kind: fields_of(config) for kind, config in found.items()}
+
+
+def prepare_config(config: PreTrainedConfig, stored: StoredAdapter) -> None:
+    """Before the model is built, give `config` the values with which the adapter was trained."""
+    apply_changes(config, stored.changes(CONFIG))
+    if stored.changes(CONFIG):
+        _check_sizes(config.to_dict(), "The adapter")
+    has_own_labels = config.id2label != {0: "LABEL_0", 1: "LABEL_1"}
+    if stored.notes.get("id2label") and not has_own_labels:
+        set_labels(config, stored.notes["id2label"])
 
 
 def _from_path(path: str, trust_remote_code: bool) -> PreTrainedConfig:
@@ -37,7 +78,7 @@ def _from_path(path: str, trust_remote_code: bool) -> PreTrainedConfig:
             return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         if not isinstance(kind := fields.get("model_type"), str) or kind not in CONFIG_MAPPING:
             raise ValueError(f"model_type={kind!r} is unknown to transformers; it may need trust_remote_code")
-        _check_depth(fields, path)
+        _check_sizes(fields, path)
         return CONFIG_MAPPING[kind].from_dict(fields)
     except Exception as error:
         # Config classes validate with exceptions of their own.

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, initialization, modeling_utils
 
+from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import WeightFiles, check_index, read_header
 from optlinear.checkpoint.hub import HUB_OPTIONS
 from optlinear.checkpoint.readers.packed_base import INDEX_FILE, STOP_FILE
@@ -22,6 +23,7 @@ from optlinear.integrations.patching import Function, Patch
 from optlinear.integrations.transformers import methods
 from optlinear.integrations.transformers.construction import is_custom, weights_on_meta
 from optlinear.integrations.transformers.inspection import take_reader
+from optlinear.integrations.transformers.model_config import prepare_config
 from optlinear.integrations.transformers.pretrained import Pretrained
 from optlinear.integrations.transformers.unloaded import seeded_rng
 from optlinear.loading.pipeline import Load
@@ -53,6 +55,8 @@ def running(job: Job | None) -> Iterator[None]:
 
 def _no_quantizer(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
     job.reader = take_reader(arguments["config"])
+    if job.adapter_path is not None:
+        prepare_config(arguments["config"], StoredAdapter.open(job.adapter_path, **job.adapter_options))
     return None, arguments["config"], arguments["device_map"]
 
 

@@ -1,0 +1,301 @@
+"""Reloading, the live merge and the file merge each give back the live model, not only its logits."""
+
+import json
+import random
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+import optlinear
+from optlinear import CheckpointError, LoRAConfig, NonFiniteError, PVeRAConfig, QuantizationConfig
+from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.cli import main
+from tests.support import (
+    LORA,
+    NF4,
+    VOCAB,
+    close,
+    gradients,
+    llama_config,
+    load,
+    logits,
+    perturb,
+    plain,
+    rows,
+    save_random,
+    tokens,
+    trainable,
+    training_arguments,
+    word_tokenizer,
+)
+
+ADAPTERS = [
+    LORA,
+    LoRAConfig(4, 8, use_dora=True, bias="all"),
+    LoRAConfig(4, modules_to_save=["norm"]),
+    PVeRAConfig(r=4),
+]
+ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    """Untied and tied, each with a tokenizer and the file of roles that transformers 4 wrote."""
+    folders = [
+        save_random(llama_config(tie_word_embeddings=tie), tmp_path_factory.mktemp("base"))
+        for tie in (False, True)
+    ]
+    for folder in folders:
+        tokenizer = word_tokenizer()
+        tokenizer.chat_template = "the base's"
+        tokenizer.save_pretrained(folder)
+        (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>"}))
+    return folders
+
+
+def random_model(choose, bases):
+    """A trained model, with how it was loaded and its tokenizer."""
+    base, quant = choose.choice(bases), choose.choice([None, NF4, QuantizationConfig(format="int8")])
+    auto = choose.choice([AutoModelForCausalLM, AutoModelForCausalLM, AutoModelForSequenceClassification])
+    overrides = choose.choice([{}, {"rope_parameters": ROPE}, {"rms_norm_eps": 0.01}])
+    if auto is AutoModelForSequenceClassification:
+        overrides = overrides | choose.choice([{}, {"num_labels": 1}, {"id2label": dict(enumerate("abc"))}])
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = choose.choice([None, "{{ messages }}"])
+    init = {"tokenizer": tokenizer, "new_tokens": choose.choice([[], ["<turn>"]])}
+    model = load(base, choose.choice(ADAPTERS), quant, auto=auto, init=init, **overrides)
+    if choose.random() < 0.5:
+        tokenizer.add_tokens(["<x>", "<y>"])
+        model.resize_token_embeddings(len(tokenizer), choose.choice([None, 8]), mean_resizing=False)
+    perturb(model.eval())
+    if model.can_generate() and choose.random() < 0.7:
+        # As Trainer does. It is a token that the model will say, so that stopping at it shows.
+        stop = int(model.generate(tokens(1), max_new_tokens=3, do_sample=False)[0, -1])
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stop) or "w9"
+        model.config.eos_token_id, model.generation_config.eos_token_id = stop, [stop, 2]
+    return model, base, quant, auto, tokenizer
+
+
+def behaviour(model):
+    ids = tokens().index_fill(1, torch.tensor([3]), model.config.vocab_size - 1)
+    config = model.config
+    said = (
+        model.generate(tokens(1), max_new_tokens=6, do_sample=False).tolist()
+        if model.can_generate()
+        else None
+    )
+    stops = model.generation_config.eos_token_id if model.can_generate() else None
+    facts = [said, stops, config.eos_token_id, config.id2label, config.vocab_size, config.rope_parameters]
+    return logits(model, ids), facts
+
+
+def words(tokenizer):
+    return tokenizer.get_vocab(), tokenizer.eos_token, tokenizer.pad_token, tokenizer.chat_template
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_way_back_gives_the_live_model(seed, bases, tmp_path):
+    model, base, quant, auto, tokenizer = random_model(random.Random(seed), bases)
+    model.save_pretrained(tmp_path / "first")
+    reloaded = load(tmp_path / "first", None, quant, auto=auto).eval()
+    close(trainable(reloaded), trainable(model), 0)
+    # Everything below comes from a second save, which must have lost nothing.
+    reloaded.save_pretrained(tmp_path / "second")
+    optlinear.merge_and_dequantize_lora(reloaded).save_pretrained(tmp_path / "live merge")
+    merged = optlinear.merge_and_overwrite_lora(base, tmp_path / "second", tmp_path / "file merge")
+    expected = behaviour(model)
+    for again in (
+        load(tmp_path / "second", None, quant, auto=auto).eval(),
+        auto.from_pretrained(tmp_path / "live merge"),
+        auto.from_pretrained(merged),
+    ):
+        found = behaviour(again)
+        close(found[0], expected[0], 1e-4)
+        assert found[1] == expected[1]
+    for folder in (tmp_path / "second", merged):
+        assert words(AutoTokenizer.from_pretrained(folder)) == words(tokenizer)
+
+
+def test_rows_from_a_resize_are_trained(llama):
+    model = load(llama)
+    model.resize_token_embeddings(VOCAB + 2)
+    found = gradients(model, torch.tensor([[5, VOCAB, VOCAB + 1, 6]]))
+    assert [found[name].any(1).tolist() for name in found if "token_rows" in name] == [[True, True]] * 2
+
+
+def test_an_override_that_comes_too_late_or_is_overridden_gives_a_warning(llama, tmp_path):
+    load(llama, rms_norm_eps=0.01).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"'rms_norm_eps': 0.01"):
+        optlinear.load_adapter(load(llama), tmp_path)
+    with pytest.warns(UserWarning, match="rms_norm_eps"):
+        assert load(tmp_path, rms_norm_eps=0.5).model.norm.variance_epsilon == 0.5
+
+
+def test_an_adapters_overrides_set_plain_fields_only(llama, tmp_path):
+    load(llama).save_pretrained(tmp_path)
+    notes = json.loads((file := tmp_path / "optlinear.json").read_text())
+    names = ("auto_map", "_attn_implementation", "attn_implementation", "to_dict")
+    file.write_text(json.dumps(notes | {"overrides": {"config": {name: [None, "x"] for name in names}}}))
+    assert "x" not in vars(load(tmp_path).config).values()
+    for damaged in ({"config": {"num_hidden_layers": [2, 10**7]}}, {"config": {"a": 1}}, [1]):
+        file.write_text(json.dumps(notes | {"overrides": damaged}))
+        with pytest.raises(CheckpointError, match=r"limit|overrides"):
+            load(tmp_path)
+
+
+def test_a_new_head_stays_trainable_beside_a_loaded_adapter(llama, tmp_path):
+    perturb(load(llama)).save_pretrained(tmp_path / "causal")
+    model = perturb(load(tmp_path / "causal", auto=AutoModelForSequenceClassification, num_labels=3))
+    assert any(name.startswith("score") for name in trainable(model))
+    model.save_pretrained(tmp_path / "classifier")
+    close(logits(load(tmp_path / "classifier", auto=AutoModelForSequenceClassification)), logits(model), 0)
+
+
+SMALL = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "auto", "shape"),
+    [
+        (transformers.ViTConfig(image_size=16, patch_size=8, **SMALL), "ImageClassification", (1, 3, 16, 16)),
+        (transformers.Wav2Vec2Config(conv_dim=[8] * 7, **SMALL), "CTC", (1, 2000)),
+    ],
+    ids=["image", "audio"],
+)
+@torch.no_grad()
+def test_a_model_without_token_tables_comes_back_too(config, auto, shape, tmp_path):
+    auto, inputs = getattr(transformers, f"AutoModelFor{auto}"), torch.randn(shape)
+    model = perturb(load(base := save_random(config, tmp_path / "base", auto), quant=NF4, auto=auto))
+    model.save_pretrained(tmp_path / "adapter")
+    merged = optlinear.merge_and_overwrite_lora(base, tmp_path / "adapter", tmp_path / "merged")
+    for again in (load(tmp_path / "adapter", None, NF4, auto=auto), auto.from_pretrained(merged)):
+        close(again(inputs).logits, model(inputs).logits, 1e-4)
+
+
+# Merging what others trained
+
+
+def test_a_classifier_that_peft_saved_merges_and_says_which_weights_it_got(llama, tmp_path):
+    dense = AutoModelForSequenceClassification.from_pretrained(llama, num_labels=3)
+    right = perturb(peft.get_peft_model(dense, peft.LoraConfig(r=4, task_type="SEQ_CLS")))
+    right.save_pretrained(tmp_path / "adapter")
+    with pytest.warns(UserWarning, match=r"weights as they are stored.*--format"):
+        assert main(["merge", str(tmp_path / "adapter"), str(tmp_path / "merged")]) == 0
+    close(
+        logits(AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")), logits(right), 1e-4
+    )
+
+
+def test_stock_peft_on_a_packed_base_records_the_format_which_can_also_be_given(llama, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["o_proj"])
+    right = perturb(peft.get_peft_model(load(llama, None, NF4), config))
+    right.save_pretrained(adapter := tmp_path / "adapter")
+    close(
+        logits(plain(optlinear.merge_and_overwrite_lora(None, adapter, tmp_path / "a"))), logits(right), 1e-4
+    )
+    (adapter / "optlinear.json").unlink()
+    assert (
+        main(["merge", str(llama), "--format", "NF4", str(adapter), "--overwrite", str(tmp_path / "b")]) == 0
+    )
+    close(logits(plain(tmp_path / "b")), logits(right), 1e-4)
+
+
+def test_tensors_that_transformers_does_not_build_pass_through_a_merge(llama, tmp_path):
+    base, extra = shutil.copytree(llama, tmp_path / "base"), {"mtp.fc.weight": torch.randn(4, 8).half()}
+    save_file(load_file(base / "model.safetensors") | extra, base / "model.safetensors", {"format": "pt"})
+    load(base).save_pretrained(tmp_path / "adapter")
+    merged = optlinear.merge_and_overwrite_lora(base, tmp_path / "adapter", tmp_path / "merged")
+    close(load_file(merged / "model.safetensors"), load_file(base / "model.safetensors"), 0)
+
+
+# Saving over something
+
+
+def test_no_template_survives_an_overwrite(llama, tmp_path):
+    for template in ({"default": "one", "tool_use": "two"}, None):
+        tokenizer = word_tokenizer()
+        tokenizer.chat_template = template
+        load(llama, init={"tokenizer": tokenizer}).save_pretrained(tmp_path / "adapter")
+        optlinear.merge_and_overwrite_lora(llama, tmp_path / "adapter", tmp_path / "merged", overwrite=True)
+        for folder in ("adapter", "merged"):
+            assert AutoTokenizer.from_pretrained(tmp_path / folder).chat_template == template
+
+
+def test_a_diverged_adapter_never_replaces_another(llama, tmp_path):
+    model = perturb(load(llama))
+    model.save_pretrained(tmp_path / "good")
+    expected = logits(model)
+    next(p for p in model.parameters() if p.requires_grad).data[0, 0] = torch.inf
+    with pytest.raises(NonFiniteError, match="new folder"):
+        model.save_pretrained(tmp_path / "good")
+    with pytest.warns(UserWarning, match="will not load"):
+        model.save_pretrained(tmp_path / "new")
+    close(logits(load(tmp_path / "good")), expected, 0)
+
+
+def test_a_load_that_overlaps_a_save_gets_the_new_adapter_whole(llama, tmp_path, monkeypatch):
+    new, sources = perturb(load(llama, LoRAConfig(4, 32))), StoredAdapter.sources
+    perturb(load(llama), seed=2).save_pretrained(tmp_path)
+
+    def after_a_save(stored):
+        monkeypatch.undo()
+        new.save_pretrained(tmp_path)
+        return sources(stored)
+
+    model = load(llama)
+    monkeypatch.setattr(StoredAdapter, "sources", after_a_save)
+    optlinear.load_adapter(model, tmp_path)
+    close(logits(model), logits(new), 0)
+
+
+# Warnings
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_saving_warns_only_of_more_than_lora(llama, tmp_path):
+    load(llama).save_pretrained(tmp_path)
+    for config in (LoRAConfig(4, trainable_token_indices=[5]), LoRAConfig(4, use_dora=True)):
+        with pytest.warns(UserWarning, match=r"more than LoRA.*merge it"):
+            load(llama, config).save_pretrained(tmp_path)
+
+
+def test_another_format_or_alpha_than_in_training_gives_a_warning(llama, tmp_path, recwarn):
+    def train(model, **options):
+        arguments = training_arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=1)
+        transformers.Trainer(model, arguments, train_dataset=rows()).train(**options)
+
+    train(load(llama, quant=NF4))
+    resume = {"resume_from_checkpoint": str(tmp_path / "checkpoint-1")}
+    train(load(llama, quant=NF4), **resume)
+    assert not [warning for warning in recwarn if "was trained with" in str(warning.message)]
+    with pytest.warns(UserWarning, match=r"as nf4.*here that is unquantized"):
+        load(tmp_path / "checkpoint-1")
+    with pytest.warns(UserWarning, match=r"as nf4.*here that is int8"):
+        train(load(llama, quant=QuantizationConfig(format="int8")), **resume)
+    with pytest.warns(UserWarning, match="lora_alpha=8, and this script goes on with 32"):
+        train(load(llama, LoRAConfig(4, 32), NF4), **resume)
+
+
+# Bases
+
+
+def test_a_packed_base_with_a_damaged_scale_is_refused(llama, tmp_path):
+    optlinear.save_base(load(llama, quant=NF4), tmp_path)
+    packed = load_file(file := next(tmp_path.glob("*part0*")))
+    packed[min(packed)][3, -2:] = 255
+    save_file(packed, file)
+    with pytest.raises(NonFiniteError, match=min(packed).removesuffix(":0")):
+        load(tmp_path)
+
+
+def test_a_loftq_start_with_no_error_to_repair_still_trains(llama, tmp_path):
+    int8 = QuantizationConfig(format="int8")
+    optlinear.merge_and_dequantize_lora(load(llama, None, int8)).save_pretrained(tmp_path)
+    model = load(tmp_path, LoRAConfig(4, 8, init="loftq"), int8)
+    close(logits(model), logits(plain(tmp_path)))
+    assert all(grad.any(0).all() for name, grad in gradients(model).items() if "lora_B" in name)
