@@ -52,8 +52,12 @@ def load_adapter(
     load_stored(ready_for(model, name), StoredAdapter.open(path, subfolder, **hub), name)
 
 
-def load_stored(model: nn.Module, stored: StoredAdapter, name: str) -> bool:
-    """The work of `load_adapter`. Returns whether an adapter of that name was filled in place."""
+def load_stored(model: nn.Module, stored: StoredAdapter, name: str, is_resumed: bool = False) -> bool:
+    """The work of `load_adapter`. Returns whether an adapter of that name was filled in place.
+
+    Args:
+        is_resumed: An optimizer's state goes with the adapter, so it must train what it did, and no more.
+    """
     model, stored, built = _read(model, stored)
     if name in merged_names(model):
         require_unmerged(model, f"replace {name!r}")
@@ -67,7 +71,8 @@ def load_stored(model: nn.Module, stored: StoredAdapter, name: str) -> bool:
     state = find_state(model) or ModelState()
     state.shown_configs.pop(name, None)
     state.tokenizer_files = stored.tokenizer_files() or state.tokenizer_files
-    postinit.add_task_heads(model, name)
+    if not is_resumed:
+        postinit.add_task_heads(model, name)
     _follow_settings(model, stored)
     warn_of_other_format(model, stored)
     postinit.activate(model, selected)

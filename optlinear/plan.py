@@ -164,7 +164,8 @@ class Planner:
         count += sum(bias.numel() for bias in {*biased_modules(self.model, config, targets, paths).values()})
         rows = named_rows(self.model, config.tokens_by_table(), config.ensure_weight_tying)
         count += sum(len(ids) * base_weight(tables[0]).shape[1] for tables, ids in rows)
-        return count + sum(p.numel() for p in copies), 4 * count + sum(p.nbytes for p in copies), shared
+        count += sum(p.numel() for p in copies)
+        return count, 4 * count, shared
 
     def _activation_bytes(self) -> int:
         """A block keeps about each projection's input and output, and its norms' inputs in fp32."""

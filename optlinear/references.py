@@ -11,8 +11,9 @@ from optlinear.adapters.method import Adapter
 from optlinear.errors import ConfigError, StateError
 from optlinear.hooks import refresh
 from optlinear.layers.copying import copy_modules
+from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import adapter_names, hosts, named_adapters, selected_names
-from optlinear.layers.merge import require_unmerged, resolve_names
+from optlinear.layers.merge import require_unmerged, resolve_names, sharers
 from optlinear.layers.record import ModelState, find_state
 from optlinear.layers.sites import is_prepared
 from optlinear.manage import changes_nothing, check_together, ready_for, remove_adapter, require_no_engine
@@ -43,6 +44,7 @@ def reference_model(model: nn.Module, keep: Iterable[str] = ()) -> nn.Module:
     require_unmerged(model, "make a reference model")
     require_no_engine(model, "make a reference model")
     reference = copy_modules(model, _frozen_copies(model, kept))[model]
+    sharers.update(m for one in (model, reference) for m in one.modules() if isinstance(m, FrozenHost))
     for name in adapter_names(reference):
         if name not in kept:
             remove_adapter(reference, name)

@@ -8,6 +8,11 @@ TOKENIZER = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
     *("tekken.json", "*.tiktoken", "*.spm", *_TEMPLATES),
 )
+# Those that change how a tokenizer beside them loads. Only these exact names are ever deleted.
+OUTDATED = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
 PROCESSOR = ("*processor_config.json",)
 OTHERS = ("generation_config.json", "LICENSE*")
 

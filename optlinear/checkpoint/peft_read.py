@@ -224,8 +224,8 @@ class _Builder:
             if path in self.kept_tied[1:] and names.key(path, "bias") not in self.tensors.left:
                 parameters.pop("bias", None)
             taken = [
-                {n: self._take_like(path, n, t, t.dtype) for n, t in own.items()}
-                for own in (parameters, buffers)
+                {n: self._take_like(path, n, t, _as_trained(t)) for n, t in parameters.items()},
+                {n: self._take_like(path, n, t, t.dtype) for n, t in buffers.items()},
             ]
             if any(taken) or path in self.kept_tied:
                 overlays[path] = Copy(taken[0], taken[1], group)
@@ -300,6 +300,14 @@ class _Builder:
             raise CheckpointError(f"The adapter adds {growth} tokens, past the limit of {MAX_NEW_TOKENS}.")
         self.built.vocab_size = present + growth if growth else None
         return growth
+
+
+def _as_trained(parameter: Tensor) -> torch.dtype:
+    return (
+        torch.promote_types(parameter.dtype, torch.float32)
+        if parameter.is_floating_point()
+        else parameter.dtype
+    )
 
 
 def _adds_the_same(first: Adapter, second: Adapter) -> bool:

@@ -174,7 +174,7 @@ def _save(
         _check_values(exported, folder)
         _warn_of_servers(exported)
         state = find_state(model) or ModelState()
-        stale = (names.PICKLED_FILE, RESUME_FILE, *(() if state.tokenizer is None else companions.TOKENIZER))
+        stale = (names.PICKLED_FILE, RESUME_FILE, *(companions.OUTDATED if _renews(state, folder) else ()))
         with replacing(folder, names.CONFIG_FILE, lambda name: companions.is_among(name, stale)) as new:
             for subfolder, files in exported.items():
                 write_adapter(files, new / subfolder)
@@ -186,6 +186,14 @@ def _save(
                 for name, data in state.tokenizer_files.items():
                     (new / name).parent.mkdir(exist_ok=True)
                     (new / name).write_bytes(data)
+
+
+def _renews(state: ModelState, folder: Path) -> bool:
+    """Whether the save puts its tokenizer in place of an earlier adapter's. A processor's files all stay."""
+    is_adapter = (folder / names.CONFIG_FILE).exists()
+    return (
+        state.tokenizer is not None and is_adapter and not companions.matching(folder, companions.PROCESSOR)
+    )
 
 
 def _check_values(exported: Mapping[str, AdapterFiles], folder: Path) -> None:

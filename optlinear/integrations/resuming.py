@@ -61,7 +61,7 @@ def _load_adapters(model: nn.Module, folders: dict[str, Path], optimizer: object
     known, shapes = adapter_names(model), _shapes(model)
     with keeping_modes(model):
         replaced = [
-            name for name, one in stored.items() if not load_stored(model, one, name) and name in known
+            name for name, one in stored.items() if not load_stored(model, one, name, True) and name in known
         ]
     references.adopt(model, [name for name in folders if name not in known])
     if replaced and optimizer is not None:

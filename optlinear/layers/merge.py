@@ -1,8 +1,11 @@
 """Folding adapters into an unquantized base in place, and taking them out again exactly."""
 
+import copy
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +17,9 @@ from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import AdapterHost, adapter_names, hosts, selected_names
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight, row_chunks
+
+# The layers of models that have a reference model, and of those references.
+sharers: WeakSet[FrozenHost] = WeakSet()
 
 
 def resolve_names(model: nn.Module, names: str | Iterable[str] | None) -> list[str]:
@@ -105,7 +111,7 @@ def merge_adapters(
         (host, _merge_order(host, [n for n in chosen if n in host.adapters and n not in host.merged]))
         for _, host in hosts(model)
     ]
-    work = {}
+    work, users = {}, Counter(id(host.base) for host in sharers)
     for host, own in todo:
         if own and isinstance(host, FrozenHost) and host.base is not None:
             if not host.base.format.is_dense:
@@ -113,6 +119,9 @@ def merge_adapters(
                     f"{host.base.name} is {host.base.format.name}: merging in place would round the adapter "
                     "away. Use merge_and_dequantize_lora(model) or merge_and_overwrite_lora."
                 )
+            if host in sharers and users[id(host.base)] > 1:
+                # The other model must not change with this one.
+                host.base = copy.deepcopy(host.base)
             adapters: list[Any] = [host.adapters[name] for name in own]
             work[host] = host.base, [a.row_update(_own_chunks(host.base)) for a in adapters]
     if safe_merge:

@@ -27,7 +27,7 @@ from optlinear.weight.frozen import FrozenWeight
 
 
 class Copy(nn.Module):
-    """An adapter's own version of one module's parameters and buffers.
+    """An adapter's own version of one module's parameters and buffers. What it trains is held in fp32.
 
     Attributes:
         group: The module in `modules_to_save` that this is part of. None for a table that PEFT stored
@@ -38,7 +38,11 @@ class Copy(nn.Module):
         super().__init__()
         self.group = group
         for name, value in parameters.items():
-            self.register_parameter(name, nn.Parameter(value, value.is_floating_point()))
+            # In 16 bits small steps would round away, and a gradient scaler would refuse the gradients.
+            is_narrow = group is not None and value.is_floating_point() and value.element_size() < 4
+            self.register_parameter(
+                name, nn.Parameter(value.float() if is_narrow else value, value.is_floating_point())
+            )
         for name, value in buffers.items():
             self.register_buffer(name, value)
 
@@ -81,7 +85,8 @@ class Overlaid(DenseHost):
     def table(self, name: str = "weight") -> Tensor:
         """A parameter or buffer of the module, or the active adapter's copy of it."""
         copy = self.active_copy()
-        return copy.read(name) if copy is not None and hasattr(copy, name) else super().__getattr__(name)  # type: ignore[return-value]
+        frozen: Any = super().__getattr__(name)
+        return copy.read(name).to(frozen.dtype) if copy is not None and hasattr(copy, name) else frozen
 
     def with_rows(self, table: Tensor) -> Tensor:
         rows = self.active_rows()

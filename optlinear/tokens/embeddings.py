@@ -127,12 +127,14 @@ def read_rows(parameter: Tensor, ids: list[int]) -> Tensor:
 
 @torch.no_grad()
 def write_rows(parameter: Tensor, ids: list[int], rows: Tensor, only_if: Tensor | None = None) -> None:
-    """`parameter[ids] = rows`. With `only_if`, a row is replaced only where it holds that value."""
+    """`parameter[ids] = rows`. With `only_if`, a row is replaced only where it rounds to that value."""
     values = whole(parameter)
     rows = rows.to(values)
     if only_if is not None:
         present = values[ids]
-        rows = torch.where((present == only_if.to(values)).all(1, keepdim=True), rows, present)
+        rows = torch.where(
+            (present.to(only_if) == only_if).all(1, keepdim=True).to(values.device), rows, present
+        )
     values[ids] = rows
     if is_partitioned(parameter) or has_master_copy(parameter):
         assign(parameter, values)

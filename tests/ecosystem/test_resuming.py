@@ -126,6 +126,16 @@ def test_a_checkpoint_with_other_layers_goes_on_with_its_own(llama, tmp_path):
     close(adapter_values(model), adapter_values(whole.model), 0)
 
 
+def test_a_run_that_left_its_head_frozen_goes_on_so(llama, tmp_path):
+    auto, data = transformers.AutoModelForSequenceClassification, [row | {"labels": 1} for row in rows()]
+    auto.from_pretrained(llama).save_pretrained(base := tmp_path / "base")
+    models = peft.get_peft_model(auto.from_pretrained(base), peft.LoraConfig()), load(base, auto=auto)
+    for model, resume in zip(models, (None, str(tmp_path / "checkpoint-2")), strict=True):
+        arguments = training_arguments(tmp_path, **SAVING, label_names=["labels"])
+        transformers.Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=resume)
+    close(adapter_values(models[1]), adapter_values(models[0]), 1e-4)
+
+
 def test_as_peft_resumes_and_loads_its_best_checkpoint(llama, tmp_path):
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
     best |= {"metric_for_best_model": "loss", "greater_is_better": False}

@@ -216,7 +216,11 @@ def test_tensors_that_transformers_does_not_build_pass_through_a_merge(llama, tm
 # Saving over something
 
 
-def test_no_template_survives_an_overwrite(llama, tmp_path):
+def test_no_template_survives_an_overwrite_and_the_users_files_do(llama, tmp_path):
+    own = [tmp_path / folder / "tokenizer_notes.txt" for folder in ("adapter", "merged")]
+    for file in own:
+        file.parent.mkdir()
+        file.touch()
     for template in ({"default": "one", "tool_use": "two"}, None):
         tokenizer = word_tokenizer()
         tokenizer.chat_template = template
@@ -224,6 +228,7 @@ def test_no_template_survives_an_overwrite(llama, tmp_path):
         optlinear.merge_and_overwrite_lora(llama, tmp_path / "adapter", tmp_path / "merged", overwrite=True)
         for folder in ("adapter", "merged"):
             assert AutoTokenizer.from_pretrained(tmp_path / folder).chat_template == template
+    assert all(file.exists() for file in own)
 
 
 def test_a_diverged_adapter_never_replaces_another(llama, tmp_path):
@@ -299,3 +304,55 @@ def test_a_loftq_start_with_no_error_to_repair_still_trains(llama, tmp_path):
     model = load(tmp_path, LoRAConfig(4, 8, init="loftq"), int8)
     close(logits(model), logits(plain(tmp_path)))
     assert all(grad.any(0).all() for name, grad in gradients(model).items() if "lora_B" in name)
+
+
+def test_a_merge_in_place_leaves_the_model_that_shares_the_base_alone(llama):
+    for merges_policy in (True, False):
+        models = [model := perturb(load(llama)), optlinear.reference_model(model, keep=["default"])]
+        expected = logits(model)
+        optlinear.merge_adapters(models[not merges_policy])
+        close([logits(one) for one in models], [expected] * 2)
+
+
+# What trains is fp32
+
+
+@pytest.mark.parametrize(
+    ("auto", "saved"),
+    [(AutoModelForSequenceClassification, []), (AutoModelForCausalLM, ["embed_tokens", "lm_head"])],
+)
+def test_heads_and_copies_train_under_a_gradient_scaler_and_reload_exactly(auto, saved, llama, tmp_path):
+    options = {"auto": auto, "dtype": torch.float16}
+    model = load(llama, LoRAConfig(4, modules_to_save=saved), NF4, **options).train()
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1e-3)
+    scaler, before = torch.amp.GradScaler("cpu", init_scale=8.0), trainable(model)
+    with torch.autocast("cpu", torch.float16):
+        loss = model(input_ids=tokens(), labels=tokens() if saved else torch.tensor([0, 1])).loss
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    assert all(not torch.equal(p, before[name]) for name, p in trainable(model).items() if "lora" not in name)
+    model.save_pretrained(tmp_path / "adapter")
+    close(trainable(load(tmp_path / "adapter", None, NF4, **options)), trainable(model), 0)
+    merged = optlinear.merge_and_overwrite_lora(llama, tmp_path / "adapter", tmp_path / "merged")
+    close(
+        auto.from_pretrained(merged).state_dict(), optlinear.merge_and_dequantize_lora(model).state_dict(), 0
+    )
+
+
+def test_small_steps_move_the_copy_of_a_bf16_norm(llama):
+    model = load(llama, LoRAConfig(4, modules_to_save=["model.norm"]), dtype=torch.bfloat16)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-4)
+    for _ in range(16):
+        gradients(model)
+        optimizer.step()
+    assert model.model.norm.weight.dtype == torch.bfloat16
+    assert model.model.norm.weight.ne(1).float().mean() > 0.8
+
+
+def test_a_new_token_starts_alike_in_a_bf16_table_and_in_its_copy(llama):
+    tables = []
+    for saved in ([], ["embed_tokens", "lm_head"]):
+        model = load(llama, LoRAConfig(4, modules_to_save=saved), dtype=torch.bfloat16)
+        optlinear.add_new_tokens(model, word_tokenizer(), ["w5 w6"], method="interpolation")
+        tables.append([model.get_input_embeddings().weight.detach(), model.lm_head.weight.detach()])
+    close(tables[1], tables[0], 0)

@@ -1,10 +1,9 @@
 """Merging an adapter into a checkpoint, from file to file, one tensor at a time."""
 
-import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -194,7 +193,7 @@ def _check_output(base: str, adapter: Path, output: Path, overwrite: bool) -> No
 
 
 def _is_outdated(name: str) -> bool:
-    kin = (*companions.TOKENIZER, *companions.PROCESSOR, "generation_config.json")
+    kin = (*companions.OUTDATED, *companions.PROCESSOR, "generation_config.json")
     return bool(_WEIGHT_FILE.fullmatch(name)) or companions.is_among(name, kin)
 
 
@@ -224,10 +223,16 @@ def _training_formats(model: PreTrainedModel, stored: StoredAdapter, quant: obje
     return stored.trained_formats()
 
 
-def _passed_through(sources: dict[str, Source], routes: Routes) -> Iterator[tuple[str, Tensor]]:
-    """What the checkpoint has and transformers does not build, such as layers that predict further tokens."""
-    used = {key for origins in routes.origins.values() for key in origins}
-    return ((key, source.read(source.dtype)) for key, source in sources.items() if key not in used)
+def _with_unbuilt(
+    merged: Iterable[tuple[str, Tensor]], sources: dict[str, Source], routes: Routes
+) -> Iterator[tuple[str, Tensor]]:
+    """Then what the checkpoint has and transformers does not build, such as layers for further tokens."""
+    done = {key for origins in routes.origins.values() for key in origins}
+    for key, tensor in merged:
+        done.add(key)
+        yield key, tensor
+        del tensor
+    yield from ((key, source.read(source.dtype)) for key, source in sources.items() if key not in done)
 
 
 def _write_generation_config(model: PreTrainedModel, stored: StoredAdapter, folder: Path) -> None:
@@ -290,7 +295,7 @@ def merge_files(
         tensors = _Merger(model, routes, stored, specs).tensors()
         # For another class than the base's, what is left over is the old class's head.
         if type(model).__name__ in (config.architectures or ()):
-            tensors = itertools.chain(tensors, _passed_through(files.sources, routes))
+            tensors = _with_unbuilt(tensors, files.sources, routes)
         code = ("*.py",) * trust_remote_code
         patterns = companions.TOKENIZER + companions.PROCESSOR + companions.OTHERS + code
         with replacing(output, "config.json", _is_outdated) as new:
