@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -57,3 +57,14 @@ def check_dropout(name: str, value: float) -> None:
 def normalize(config: object, name: str, value: object) -> None:
     """Store the checked form of a field in a frozen dataclass."""
     object.__setattr__(config, name, value)
+
+
+def unhonoured(
+    options: Mapping[str, object], moot: Collection[str], honoured: Mapping[str, Sequence[object]]
+) -> dict[str, object]:
+    """The options that ask for something: not `moot`, and not unset or at one of their `honoured` values."""
+    return {
+        name: value
+        for name, value in options.items()
+        if name not in moot and value not in honoured.get(name, (None, False))
+    }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import torch
 from torch import nn
 
-from optlinear.adapter_loading import load_adapter
+from optlinear.adapter_loading import load_stored
 from optlinear.checks import check_names
 from optlinear.config import Settings, Sharding
 from optlinear.errors import ConfigError, StateError
@@ -27,6 +27,7 @@ from optlinear.loading.existing import freeze_existing, waiting_layers
 from optlinear.loading.pipeline import Load, Step, loading
 from optlinear.loading.scope import blocks, current_block, suspended
 from optlinear.log import warn
+from optlinear.manage import ready_for
 from optlinear.tokens import repair_tokens
 from optlinear.weight import ranks
 from optlinear.weight.placement import default_device
@@ -137,9 +138,9 @@ class Init:
         if kwargs.get("revision") not in (None, "main"):
             state.revision = str(kwargs["revision"])
         name = kwargs.get("adapter_name", "default")
-        if job.adapter_path is not None:
-            load_adapter(model, job.adapter_path, name, **job.adapter_options)
-        self._complete(model, settings, is_fresh=job.adapter_path is None or name != "default")
+        if job.adapter is not None:
+            load_stored(ready_for(model, name), job.adapter, name)
+        self._complete(model, settings, is_fresh=job.adapter is None or name != "default")
         return result
 
     def _from_config(

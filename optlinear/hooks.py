@@ -4,6 +4,7 @@ from torch import nn
 
 from optlinear.integrations import bookkeeping
 from optlinear.integrations.internals.architectures import is_transformers_model
+from optlinear.integrations.patching import Installation
 from optlinear.layers.bypass import Watch
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import has_hook
@@ -31,13 +32,11 @@ def refresh(model: nn.Module) -> None:
 
         prepare_models(model)
         guard_against_idling([inner for inner in models if is_prepared(inner)])
-        ecosystem.install()
         for inner in models:
-            record_of(inner).ecosystem = ecosystem.Recognised()
+            record_of(inner).ecosystem = Installation(ecosystem.install)
     if any(isinstance(module, Overlaid | ParameterHost) for module in model.modules()):
-        bookkeeping.install()
         record = record_of(model)
-        record.patches = record.patches or bookkeeping.Installed()
+        record.patches = record.patches or Installation(bookkeeping.install)
 
 
 def _watch(root: nn.Module, models: list[nn.Module]) -> None:

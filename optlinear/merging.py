@@ -28,6 +28,11 @@ from optlinear.layers.record import drop_record, find_record
 from optlinear.layers.sites import Site, is_prepared, packed_sites
 
 
+def _tie_key(module: nn.Module, name: str, tensor: Tensor) -> tuple[int, ...]:
+    """Equal for two uses of a tensor that the active adapters leave equal."""
+    return id(tensor), *identity(acting_on(module, name), name)
+
+
 class _DenseValues:
     """Own copies of the dense tensors as the adapters leave them. Those that are still equal stay tied."""
 
@@ -35,7 +40,7 @@ class _DenseValues:
         self.made: dict[tuple[int, ...], Tensor] = {}
 
     def of(self, module: nn.Module, name: str, original: Tensor) -> Tensor:
-        key = (id(original), *identity(acting_on(module, name), name))
+        key = _tie_key(module, name, original)
         if key not in self.made:
             value = whole(getattr(module, name)).clone()
             is_parameter = isinstance(original, nn.Parameter)
@@ -137,7 +142,7 @@ def merged_tensors(
             yield site.key, _merged_weight(site) if values else site.without_values()
         parameters, persistent = own_tensors(module)
         for name, tensor in (parameters | (persistent if buffers else {})).items():
-            if (key := (id(tensor), *identity(acting_on(module, name), name))) not in seen:
+            if (key := _tie_key(module, name, tensor)) not in seen:
                 seen.add(key)
                 yield (
                     f"{path}.{name}" if path else name,

@@ -31,7 +31,7 @@ def for_merged(base: Path, adapter: Path, more: tuple[str, ...]) -> dict[str, Pa
     """The tokenizer and the processor each come whole from one folder: the adapter's, if it has them."""
     tokenizer, processor = matching(adapter, TOKENIZER), matching(adapter, PROCESSOR)
     files = matching(base, OTHERS + more) | matching(adapter, OTHERS + more)
-    if not any(not is_among(name, _TEMPLATES) for name in tokenizer):
+    if all(is_among(name, _TEMPLATES) for name in tokenizer):
         # A template that is saved alone is meant for the base's tokenizer.
         stored = matching(base, TOKENIZER).items()
         tokenizer = {

@@ -22,7 +22,7 @@ from optlinear.integrations.internals.engines import full_shape, whole
 from optlinear.integrations.internals.peft_targets import matched_modules, matched_parameters
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import plain_modules
-from optlinear.layers.overlays import Copy, base_weight, own_tensors
+from optlinear.layers.overlays import Copy, base_weight, own_tensors, trained_dtype
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.sites import Site
 from optlinear.layers.token_rows import input_embedding, tied_to_embedding, token_tables
@@ -224,7 +224,7 @@ class _Builder:
             if path in self.kept_tied[1:] and names.key(path, "bias") not in self.tensors.left:
                 parameters.pop("bias", None)
             taken = [
-                {n: self._take_like(path, n, t, _as_trained(t)) for n, t in parameters.items()},
+                {n: self._take_like(path, n, t, trained_dtype(t)) for n, t in parameters.items()},
                 {n: self._take_like(path, n, t, t.dtype) for n, t in buffers.items()},
             ]
             if any(taken) or path in self.kept_tied:
@@ -300,14 +300,6 @@ class _Builder:
             raise CheckpointError(f"The adapter adds {growth} tokens, past the limit of {MAX_NEW_TOKENS}.")
         self.built.vocab_size = present + growth if growth else None
         return growth
-
-
-def _as_trained(parameter: Tensor) -> torch.dtype:
-    return (
-        torch.promote_types(parameter.dtype, torch.float32)
-        if parameter.is_floating_point()
-        else parameter.dtype
-    )
 
 
 def _adds_the_same(first: Adapter, second: Adapter) -> bool:

@@ -14,6 +14,7 @@ from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.writers.peft_adapter import export_adapter, write_adapter
 from optlinear.checkpoint.writers.shards import write_tensors
+from optlinear.checks import unhonoured
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
@@ -69,12 +70,7 @@ def save_pretrained(
     the trained tensors under their live names.
     """
     require_savable(model)
-    refused = {
-        name: value
-        for name, value in options.items()
-        if name not in _MOOT and value not in _HONOURED.get(name, (None, False))
-    }
-    if refused:
+    if refused := unhonoured(options, _MOOT, _HONOURED):
         raise ConfigError(
             f"save_pretrained writes an adapter as safetensors, and cannot honour {refused}. Leave that out."
         )
@@ -99,9 +95,9 @@ def save_pretrained(
 
 
 def require_savable(model: nn.Module) -> None:
-    if has_stock_adapters(model) and selected_names(model):
-        raise StateError(STACKED)
     if has_stock_adapters(model):
+        if selected_names(model):
+            raise StateError(STACKED)
         raise StateError("This model's adapters are stock PEFT's. Use the PeftModel's own save_pretrained.")
     if not adapter_names(model):
         raise StateError(

@@ -59,15 +59,3 @@ def known_patches() -> list[Patch]:
 def install() -> None:
     for patch in known_patches():
         install_for_good(patch)
-
-
-def _reinstall() -> "Installed":
-    install()
-    return Installed()
-
-
-class Installed:
-    """Kept in a model's record. Unpickling it installs the patches in that process too."""
-
-    def __reduce__(self) -> tuple[Function, tuple[()]]:
-        return _reinstall, ()

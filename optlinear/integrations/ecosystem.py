@@ -6,7 +6,7 @@ Each is made once its library is imported, and acts on our models alone.
 from functools import cache
 
 from optlinear.integrations import resuming
-from optlinear.integrations.patching import Function, install_on_import
+from optlinear.integrations.patching import install_on_import
 from optlinear.integrations.peft import answers, guards, recognition
 from optlinear.integrations.trl import trainer_setup, vllm_sync
 
@@ -25,15 +25,3 @@ _MODULES = [
 def install() -> None:
     for name, make in _MODULES:
         install_on_import(name, make)
-
-
-def _reinstall() -> "Recognised":
-    install()
-    return Recognised()
-
-
-class Recognised:
-    """Kept in a model's record. Unpickling it installs the patches in that process too."""
-
-    def __reduce__(self) -> tuple[Function, tuple[()]]:
-        return _reinstall, ()

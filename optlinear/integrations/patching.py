@@ -123,6 +123,17 @@ def given_arguments(function: Function, *args: Any, **kwargs: Any) -> dict[str, 
     return defaults | dict(zip(parameters, args, strict=False)) | kwargs
 
 
+class Installation:
+    """Calls `install` when it is made, and again when it is unpickled. A model's record keeps one."""
+
+    def __init__(self, install: Callable[[], None]) -> None:
+        self.install = install
+        install()
+
+    def __reduce__(self) -> tuple[type, tuple[Callable[[], None]]]:
+        return Installation, (self.install,)
+
+
 class SharedPatches:
     """In place from the first `acquire` to the last `release`, by any threads."""
 

@@ -87,9 +87,8 @@ def _has_other_layers(model: nn.Module, checkpoint: Path) -> bool:
     return stored is not None and stored != {key for key in model.state_dict() if ".adapters." in key}
 
 
-def _follow_reference(model: nn.Module, checkpoint: Path) -> None:
+def _follow_reference(model: nn.Module, checkpoint: Path, folders: dict[str, Path]) -> None:
     """A run that saved no reference compared against the bare base, whatever adapter this script loaded."""
-    folders = _adapter_folders(model, checkpoint)
     if folders and references.REFERENCE not in folders and references.drop_copies(model):
         warn(f"The run in {checkpoint} had no trained adapter in its reference, so it goes on with none.")
 
@@ -100,9 +99,9 @@ def _is_pefts(checkpoint: Path) -> bool:
     return is_adapter and all(one.get(names.BY_STOCK_PEFT) for one in notes)
 
 
-def _warn_of_other_settings(model: nn.Module, checkpoint: Path) -> None:
+def _warn_of_other_settings(model: nn.Module, folders: dict[str, Path]) -> None:
     """`Trainer` takes only the values from a checkpoint of ours. All else is as this script has set it."""
-    for name, folder in _adapter_folders(model, checkpoint).items():
+    for name, folder in folders.items():
         if name in selected_names(model):
             stored, live = StoredAdapter.open(folder), peft_configs(model)[name]
             warn_of_other_format(model, stored)
@@ -133,13 +132,13 @@ def _load_from_checkpoint(stock: Function) -> Function:
         if (own := adapter_model(self.model)) is None or not checkpoint.is_dir():
             return stock(self, resume_from_checkpoint, model)
         if not _under_engine(self):
-            _follow_reference(own, checkpoint)
-            has_live_names = (checkpoint / RESUME_FILE).exists()
-            if (folders := _adapter_folders(own, checkpoint)) and not has_live_names:
+            folders = _adapter_folders(own, checkpoint)
+            _follow_reference(own, checkpoint, folders)
+            if folders and not (checkpoint / RESUME_FILE).exists():
                 return _load_adapters(own, folders, self.optimizer)
             if folders and _has_other_layers(own, checkpoint):
                 _load_adapters(own, folders, self.optimizer)
-            _warn_of_other_settings(own, checkpoint)
+            _warn_of_other_settings(own, folders)
             model = own if model is None and isinstance(self.model, Shell) else model
         with _without_absent_reference(own, checkpoint):
             return stock(self, resume_from_checkpoint, model)
@@ -159,10 +158,11 @@ def _before_engine(stock: Function) -> Function:
                     f"{checkpoint} is stock PEFT's, and FSDP would need the optimizer's state under "
                     f"optlinear's names. {_START_ANEW}"
                 )
-            _follow_reference(own, checkpoint)
+            folders = _adapter_folders(own, checkpoint)
+            _follow_reference(own, checkpoint, folders)
             if is_pefts or (weights_file(checkpoint) and _has_other_layers(own, checkpoint)):
-                _load_adapters(own, _adapter_folders(own, checkpoint), self.optimizer)
-            _warn_of_other_settings(own, checkpoint)
+                _load_adapters(own, folders, self.optimizer)
+            _warn_of_other_settings(own, folders)
         return stock(self, *args, **kwargs)
 
     return train

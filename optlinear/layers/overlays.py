@@ -26,6 +26,13 @@ from optlinear.layers.parameters import (
 from optlinear.weight.frozen import FrozenWeight
 
 
+def trained_dtype(parameter: Tensor) -> torch.dtype:
+    """At least fp32: in 16 bits small steps would round away, and a gradient scaler would refuse them."""
+    return (
+        torch.float32 if parameter.is_floating_point() and parameter.element_size() < 4 else parameter.dtype
+    )
+
+
 class Copy(nn.Module):
     """An adapter's own version of one module's parameters and buffers. What it trains is held in fp32.
 
@@ -38,11 +45,8 @@ class Copy(nn.Module):
         super().__init__()
         self.group = group
         for name, value in parameters.items():
-            # In 16 bits small steps would round away, and a gradient scaler would refuse the gradients.
-            is_narrow = group is not None and value.is_floating_point() and value.element_size() < 4
-            self.register_parameter(
-                name, nn.Parameter(value.float() if is_narrow else value, value.is_floating_point())
-            )
+            held = value if group is None else value.to(trained_dtype(value))
+            self.register_parameter(name, nn.Parameter(held, value.is_floating_point()))
         for name, value in buffers.items():
             self.register_buffer(name, value)
 

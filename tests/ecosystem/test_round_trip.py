@@ -243,7 +243,10 @@ def test_a_diverged_adapter_never_replaces_another(llama, tmp_path):
     close(logits(load(tmp_path / "good")), expected, 0)
 
 
-def test_a_load_that_overlaps_a_save_gets_the_new_adapter_whole(llama, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "way", [optlinear.load_adapter, lambda model, path: model.load_adapter(path)], ids=["function", "method"]
+)
+def test_a_load_that_overlaps_a_save_gets_the_new_adapter_whole(way, llama, tmp_path, monkeypatch):
     new, sources = perturb(load(llama, LoRAConfig(4, 32))), StoredAdapter.sources
     perturb(load(llama), seed=2).save_pretrained(tmp_path)
 
@@ -254,7 +257,7 @@ def test_a_load_that_overlaps_a_save_gets_the_new_adapter_whole(llama, tmp_path,
 
     model = load(llama)
     monkeypatch.setattr(StoredAdapter, "sources", after_a_save)
-    optlinear.load_adapter(model, tmp_path)
+    way(model, tmp_path)
     close(logits(model), logits(new), 0)
 
 

@@ -16,6 +16,7 @@ from optlinear import manage, references
 from optlinear.adapter_loading import load_stored
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.hub import HUB_OPTIONS
+from optlinear.checks import unhonoured
 from optlinear.errors import ConfigError, NonFiniteError, NotOursError
 from optlinear.integrations.internals.engines import full_shape
 from optlinear.integrations.internals.stock_peft import has_stock_adapters
@@ -41,9 +42,8 @@ class _ActiveAdapters(UserList[str]):
 
 
 def _check_options(method: str, options: Mapping[str, object]) -> None:
-    for name, value in options.items():
-        if name not in _MOOT and value not in _HONOURED.get(name, (None, False)):
-            raise NotOursError(f"{method} cannot honour {name}={value!r}. Leave that out.")
+    for name, value in unhonoured(options, _MOOT, _HONOURED).items():
+        raise NotOursError(f"{method} cannot honour {name}={value!r}. Leave that out.")
 
 
 def open_adapter(
@@ -57,6 +57,8 @@ def open_adapter(
             raise ConfigError("load_adapter needs a path, or both peft_config and adapter_state_dict.")
         return StoredAdapter(shown.config_fields(config), tensors)
     stored = StoredAdapter.open(path, **hub)
+    if config is None and tensors is None:
+        return stored
     fields = stored.fields if config is None else shown.config_fields(config)
     return StoredAdapter(fields, stored.weights if tensors is None else tensors, stored.notes)
 

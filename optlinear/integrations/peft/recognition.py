@@ -11,7 +11,7 @@ from optlinear.integrations.internals.engines import unwrap
 from optlinear.integrations.internals.stock_peft import has_stock_adapters
 from optlinear.integrations.patching import Function, Patch, Redirect
 from optlinear.layers.host import AdapterHost
-from optlinear.layers.record import find_record
+from optlinear.layers.record import find_record, state_of
 
 _plain: ContextVar[tuple[object, ...]] = ContextVar("optlinear_plain", default=())
 
@@ -52,7 +52,7 @@ def _is_peft_model(stock: Function) -> Function:
     def is_peft_model(model: Any) -> bool:
         if (own := adapter_model(model)) is None:
             return stock(model)
-        state = find_record(own).state  # type: ignore[union-attr]
+        state = state_of(own)
         return not passes_as_plain(own) and not (state is not None and state.is_reference)
 
     return is_peft_model

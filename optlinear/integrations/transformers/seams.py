@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,7 @@ class Job:
 
     load: Load
     reader: Reader | None = None
-    adapter_path: str | None = None
-    adapter_options: dict[str, Any] = field(default_factory=dict)
+    adapter: StoredAdapter | None = None
     loaded: bool = False
 
 
@@ -55,18 +54,18 @@ def running(job: Job | None) -> Iterator[None]:
 
 def _no_quantizer(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
     job.reader = take_reader(arguments["config"])
-    if job.adapter_path is not None:
-        prepare_config(arguments["config"], StoredAdapter.open(job.adapter_path, **job.adapter_options))
+    if job.adapter is not None:
+        prepare_config(arguments["config"], job.adapter)
     return None, arguments["config"], arguments["device_map"]
 
 
 def _hold_adapter(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
     """Given an adapter's folder, transformers loads its base. The adapter is then ours to load."""
-    job.adapter_path, base, own_options = original()
-    options = dict(arguments["download_kwargs"]) | own_options
-    job.adapter_options = {
-        n: v for n, v in options.items() if v is not None and n in {*HUB_OPTIONS, "subfolder"}
-    }
+    path, base, own_options = original()
+    if path is not None:
+        options = dict(arguments["download_kwargs"]) | own_options
+        where = {n: v for n, v in options.items() if v is not None and n in {*HUB_OPTIONS, "subfolder"}}
+        job.adapter = StoredAdapter.open(path, **where)
     return None, base, own_options
 
 
