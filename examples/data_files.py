@@ -1,211 +1,122 @@
-"""Reading training examples from JSONL, JSON, CSV or text files, as people save them."""
+"""Reading training examples from a file, a folder or a data set on the hub."""
 
-import codecs
 import csv
-import io
 import json
-import re
-from collections import Counter
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
+import datasets
+from data_layouts import (
+    KNOWN_COLUMNS,
+    BlankError,
+    DataError,
+    Row,
+    as_chat,
+    choose,
+    column_name,
+    is_chat,
+    make_example,
+)
+from datasets.features.features import register_feature
+from typed_files import READERS
+
+__all__ = ["DEFAULT_DATA", "DataError", "as_chat", "as_dataset", "read_examples"]
 
 DEFAULT_DATA = Path(__file__).parent / "data" / "questions.jsonl"
-KNOWN_COLUMNS = (
-    ("messages",),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("text",),
-)
-ROLES = ("system", "developer", "user", "assistant", "tool")
-
-Row = tuple[str, dict[str, Any]]  # Where in the file it is, and its values by column.
-
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_STRING = r'("(?:[^"\\]|\\.)*+")'
-_COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
-_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])", re.DOTALL)
-_GAP = re.compile(r"[\s,]*")
+_TABLES = (".parquet", ".arrow")
 
 
-class DataError(ValueError):
-    """The file cannot be read without guessing."""
+@dataclass
+class ExactJson(datasets.Json):
+    """The parser that `datasets` uses turns 0.3 into 0.30000000000000004."""
+
+    _type: str = field(default="ExactJson", init=False, repr=False)
+
+    def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
+        return example_data and json.loads(example_data)
 
 
-def read_examples(path: str | Path, columns: Sequence[str] = (), encoding: str | None = None) -> Dataset:
+with warnings.catch_warnings(action="ignore"):
+    register_feature(ExactJson, "ExactJson")
+
+
+def read_examples(
+    path: str | Path,
+    columns: Sequence[str] = (),
+    encoding: str | None = None,
+    subset: str | None = None,
+    split: str | None = None,
+) -> datasets.Dataset:
     """A data set with the column `messages`, the column `text`, or the columns `prompt` and `completion`.
 
     `columns` names one column of chats or text, or a prompt and a completion column. By default the first
-    of KNOWN_COLUMNS that the file has is used. Names ignore case and surrounding spaces.
+    of KNOWN_COLUMNS that the data has is used. Names ignore case and surrounding spaces. A `system` column
+    opens each chat, or stays beside a plain prompt. A `tools` column is kept.
     """
-    path, choices = Path(path), [tuple(map(_name, columns))] if columns else KNOWN_COLUMNS
-    suffix = path.suffix.lower()
+    choices = [tuple(map(column_name, columns))] if columns else KNOWN_COLUMNS
+    reader = None if Path(path).is_dir() else READERS.get(Path(path).suffix.lower())
     try:
         if len(columns) > 2:
             raise DataError(f"--columns takes one or two names, but got {len(columns)}.")
-        if suffix in (".json", ".jsonl", ".ndjson"):
-            rows = list(_json_rows(_decode(path, encoding)))
-        elif suffix in (".csv", ".tsv"):
-            rows = list(_table_rows(_decode(path, encoding), choices))
-        elif suffix in (".txt", ".text"):
-            lines = enumerate(_decode(path, encoding).split("\n"), 1)
-            rows = [(f"line {number}", {"text": line}) for number, line in lines if line.strip()]
-        else:
-            raise DataError("its name must end in .jsonl, .json, .csv, .tsv or .txt.")
+        if (subset or split) if reader else encoding:
+            raise DataError("--encoding is for a text file, and --subset and --split are for a data set.")
+        rows = list(reader(Path(path), encoding, choices) if reader else _loaded_rows(path, subset, split))
         if not rows:
             raise DataError("it holds no examples.")
-        chosen = _choose(list(dict.fromkeys(name for _, row in rows for name in row)), choices)
-        examples = [_example(row, chosen) for row in rows]
-        for (place, _), example in zip(rows, examples, strict=True):
-            if example.keys() != examples[0].keys():
-                raise DataError(f"{place} and {rows[0][0]} mix chats with plain text. Use one or the other.")
+        chosen = choose(list(dict.fromkeys(name for _, row in rows for name in row)), choices)
+        # A blank in the user's own file is a mistake that they can mend. Public data sets have a few.
+        return as_dataset(_examples(rows, chosen, skips_blanks=reader is None))
     except (DataError, OSError, csv.Error) as error:
         raise DataError(f"Cannot read {path}: {error}") from None
-    return Dataset.from_list(examples)
 
 
-def as_chat(example: dict[str, str]) -> dict[str, list[dict[str, str]]]:
-    """A prompt and its completion as the turns of a user and an assistant."""
-    return {
-        "prompt": [{"role": "user", "content": example["prompt"]}],
-        "completion": [{"role": "assistant", "content": example["completion"]}],
-    }
+def as_dataset(examples: Sequence[dict[str, Any]]) -> datasets.Dataset:
+    """Messages and tools are held as JSON. As Arrow's records, each would gain the keys of all the others."""
+    columns, features = {}, {}
+    for name in dict.fromkeys(name for example in examples for name in example):
+        values = [example.get(name) for example in examples]
+        is_listed = any(isinstance(value, list) for value in values)
+        columns[name] = [v and [json.dumps(item) for item in v] for v in values] if is_listed else values
+        features[name] = datasets.List(ExactJson()) if is_listed else datasets.Value("string")
+    return datasets.Dataset.from_dict(columns, datasets.Features(features))
 
 
-def _decode(path: Path, encoding: str | None) -> str:
-    data = path.read_bytes()
-    encoding = encoding or next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    advice = "Save it as UTF-8, or pass its encoding, such as `--encoding cp1252` for Western Windows."
+def _loaded_rows(source: str | Path, subset: str | None, split: str | None) -> Iterator[Row]:
+    path, suffix = Path(source), Path(source).suffix.lower()
+    if path.is_file() and suffix not in _TABLES:
+        raise DataError(f"its name must end in one of {', '.join([*READERS, *_TABLES])}.")
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DataError(f"line {line} is not {encoding}. {advice}") from None
-    except LookupError:
-        raise DataError(f"the encoding {encoding!r} is unknown. {advice}") from None
-    if "\0" in text:
-        raise DataError(f"it holds zero bytes, as UTF-16 does. {advice}")
-    # Files that were joined have a byte-order mark where each began.
-    text = re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).removesuffix("\x1a")
-    if not text.strip():
-        raise DataError("it is empty.")
-    fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
-    return fenced[1] if fenced else text
+        if path.is_file():
+            loaded = datasets.load_dataset(suffix[1:], subset, data_files=str(path), split=split or "train")
+        elif any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
+            loaded = datasets.load_from_disk(path)
+            loaded = loaded[split or "train"] if split or isinstance(loaded, dict) else loaded
+        else:
+            loaded = datasets.load_dataset(str(source), subset, split=split or "train")
+    except (ValueError, KeyError, OSError, datasets.exceptions.DatasetsError) as error:
+        raise DataError(f"`datasets` cannot load it as a file, a folder or a hub id. {error}") from None
+    for number, row in enumerate(loaded, 1):
+        yield f"example {number}", {column_name(key): value for key, value in row.items()}
 
 
-def _name(column: str) -> str:
-    return column.strip().casefold()
-
-
-def _choose(names: list[str], choices: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-    for choice in choices:
-        if set(choice) <= set(names):
-            return choice
-    wanted = ", or ".join(" and ".join(map(repr, choice)) for choice in choices)
-    raise DataError(f"its columns are {names}, but it needs {wanted}. Name yours with `--columns`.")
-
-
-def _json_rows(text: str) -> Iterator[Row]:
-    """Objects one after another, in a list, or in the one list of an enclosing object."""
-    for pattern in (_COMMENT, _LAST_COMMA):
-        text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
-    decoder = json.JSONDecoder(strict=False, parse_float=str, parse_int=str, object_pairs_hook=_json_object)
-    values, position = [], 0
-    while (position := _GAP.match(text, position).end()) < len(text):
+def _examples(rows: list[Row], columns: tuple[str, ...], skips_blanks: bool) -> list[dict[str, Any]]:
+    made = {}
+    for row in rows:
         try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise DataError(f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}.") from None
-        except RecursionError:
-            raise DataError("its brackets are nested too deeply to be examples.") from None
-        values.append(value)
-    if len(values) == 1 and isinstance(values[0], dict):
-        lists = [value for value in values[0].values() if isinstance(value, list)]
-        values = lists if len(lists) == 1 and not _is_chat(lists[0]) else values
-    if len(values) == 1 and isinstance(values[0], list) and not _is_chat(values[0]):
-        values = values[0]
-    for number, value in enumerate(values, 1):
-        column = "messages" if isinstance(value, list) else "text"
-        row = value if isinstance(value, dict) else {column: value}
-        yield f"example {number}", {_name(key): item for key, item in row.items()}
-
-
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for name, count in Counter(_name(key) for key, _ in pairs).items():
-        if count > 1:
-            raise DataError(f"an object has the key {name!r} {count} times. Keep one.")
-    return dict(pairs)
-
-
-def _table_rows(text: str, choices: Sequence[tuple[str, ...]]) -> Iterator[Row]:
-    """The rows under the header, which is the first line that names the wanted columns."""
-    csv.field_size_limit(2**31 - 1)
-    lines = text.split("\n")
-    headers = [
-        (start, delimiter, [_name(cell) for cell in _cells(line, delimiter)])
-        for start, line in enumerate(lines[:50])
-        for delimiter in ",;\t|"
-    ]
-    fitting = [header for header in headers if any(set(choice) <= set(header[2]) for choice in choices)]
-    start, delimiter, names = fitting[0] if fitting else max(headers[:20], key=lambda header: len(header[2]))
-    for name in _choose(names, choices):
-        if names.count(name) > 1:
-            raise DataError(f"the column {name!r} occurs {names.count(name)} times. Rename the others.")
-    body = io.StringIO("\n".join(lines[start + 1 :]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-    if text.count('"') % 2 and re.search(f'(?m)(^|[{delimiter}]) *"', text):
-        raise DataError('a quoted cell is never closed. Write a quote inside a cell as "".')
-    for cells in reader:
-        place = f"line {start + 1 + reader.line_num}"
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise DataError(
-                f"{place} has {len(cells)} cells under a header of {len(names)}. Put quotes around text "
-                f"that contains {delimiter!r}."
-            )
-        if any(cell.strip() for cell in cells) and [_name(cell) for cell in cells] != names:
-            yield place, dict(zip(names, cells, strict=False))
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(m, dict) and "role" in m for m in value)
-
-
-def _role(role: Any, place: str) -> str:
-    # A template passes an unknown role through, or drops the turn, without an error.
-    if _name(str(role)) not in ROLES:
-        raise DataError(f"{place} has the role {role!r}. Use one of {', '.join(ROLES)}.")
-    return _name(role)
-
-
-def _example(row: Row, columns: tuple[str, ...]) -> dict[str, Any]:
-    place, values = row
-    first = values.get(columns[0])
-    if columns == ("messages",) and isinstance(first, str):
-        try:
-            first = json.loads(first, strict=False)
-        except json.JSONDecodeError as error:
-            raise DataError(f"'messages' in {place} is not a JSON list: {error.msg}.") from None
-    if columns == ("messages",) or (len(columns) == 1 and isinstance(first, list)):
-        if not _is_chat(first) or not all(isinstance(message.get("content"), str) for message in first):
-            raise DataError(
-                f"{columns[0]!r} in {place} must list messages, each with a 'role' and 'content'."
-            )
-        return {"messages": [{**message, "role": _role(message["role"], place)} for message in first]}
-    texts = [values.get(column) for column in columns]
-    for column, text in zip(columns, texts, strict=True):
-        if not isinstance(text, str) or not text.strip():
-            raise DataError(f"{place} needs text under {column!r}, but has {text!r:.40}. Fill or delete it.")
-    keys = ["text"] if len(columns) == 1 else ["prompt", "completion"]
-    return {key: text.strip() for key, text in zip(keys, texts, strict=True)}
+            made[row[0]] = make_example(row, columns)
+        except BlankError:
+            if not skips_blanks:
+                raise
+    if not made:
+        raise DataError(f"every example is blank under {' or '.join(map(repr, columns))}.")
+    if len(made) < len(rows):
+        warnings.warn(
+            f"{len(rows) - len(made)} of {len(rows)} examples are blank, and left out.", stacklevel=3
+        )
+    if len(places := {"text" in example: place for place, example in made.items()}) > 1:
+        raise DataError(f"{' and '.join(places.values())} mix chats with plain text. Use one or the other.")
+    has_chats = any("tools" in e or is_chat(e.get("messages", e.get("prompt"))) for e in made.values())
+    return [as_chat(example) if has_chats else example for example in made.values()]

@@ -2,6 +2,7 @@
 
 python examples/finetune.py
 python examples/finetune.py --data problems.csv --columns problem solution --steps 200
+python examples/finetune.py --data openai/gsm8k --subset main
 torchrun --nproc-per-node 2 examples/finetune.py --sharding auto --deepspeed examples/zero2.json
 """
 
@@ -13,7 +14,7 @@ from typing import Any
 
 import datasets
 import torch
-from data_files import DEFAULT_DATA, DataError, as_chat, read_examples
+from data_files import DEFAULT_DATA, DataError, as_chat, as_dataset, read_examples
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
@@ -44,7 +45,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub id or folder")
-    add("--data", default=DEFAULT_DATA, help="JSONL, JSON, CSV, or text with one example per line")
+    add("--data", default=DEFAULT_DATA, help="a JSONL, JSON, CSV, text or Parquet file, a folder or a hub id")
+    add("--subset", help="of a data set that has several")
+    add("--split", help="of a data set: train by default, or such as train[:1000]")
     add("--columns", nargs="+", default=(), help="a chat or text column, or a prompt and a completion column")
     add("--encoding", help="of the data, if it is not Unicode")
     add("--format", default="nf4", help="nf4, fp4, fp6, fp8, int8, fp12, or none for a dense base")
@@ -65,19 +68,23 @@ def say(*text: object) -> None:
         print(*text, flush=True)
 
 
+def as_plain(example: dict[str, Any]) -> dict[str, str]:
+    """Without a chat template, the system prompt and the prompt each get a line."""
+    lines = [f"{example[name]}\n" for name in ("system", "prompt") if example.get(name)]
+    return {"prompt": "".join(lines), "completion": example["completion"]}
+
+
 def split_examples(examples: datasets.Dataset, tokenizer: Any) -> datasets.DatasetDict:
     """The examples in the form that this tokenizer needs, with a tenth held out."""
     if len(examples) < 2:
         raise DataError("The data holds one example, but one to train on and one to hold out are needed.")
-    if "messages" in examples.column_names and not tokenizer.chat_template:
+    if any(isinstance(value, list) for value in examples[0].values()) and not tokenizer.chat_template:
         raise DataError(
             f"The data holds chats, but {tokenizer.name_or_path} has no chat template. Pass an instruction-"
             "tuned `--model`, or see examples/chat_template.py for teaching one to a base model."
         )
     if "prompt" in examples.column_names:
-        examples = examples.map(
-            as_chat if tokenizer.chat_template else lambda row: {"prompt": row["prompt"] + "\n"}
-        )
+        examples = as_dataset([(as_chat if tokenizer.chat_template else as_plain)(row) for row in examples])
     return examples.train_test_split(min(MOST_HELD_OUT, max(1, len(examples) // 10)), seed=0)
 
 
@@ -88,7 +95,9 @@ def opening_of(example: dict[str, Any], tokenizer: Any) -> Any:
     prompt = example.get("prompt") or example["messages"][:-1] or example["messages"]
     if isinstance(prompt, str):
         return tokenizer(prompt, return_tensors="pt")
-    return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+    return tokenizer.apply_chat_template(
+        prompt, example.get("tools"), add_generation_prompt=True, return_tensors="pt"
+    )
 
 
 def load_model(args: argparse.Namespace, settings: SFTConfig, lora: LoRAConfig | None, **tokens: Any) -> Any:
@@ -151,7 +160,7 @@ def generate(args: argparse.Namespace, settings: SFTConfig, tokenizer: Any, exam
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     datasets.disable_progress_bars()
-    examples = read_examples(args.data, args.columns, args.encoding)
+    examples = read_examples(args.data, args.columns, args.encoding, args.subset, args.split)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     data, settings = split_examples(examples, tokenizer), training_settings(args)
     train(args, settings, tokenizer, data)

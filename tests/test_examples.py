@@ -1,4 +1,4 @@
-"""The fine-tuning examples on a tiny random model, and the reader of their data."""
+"""The fine-tuning examples on a tiny random model."""
 
 import importlib
 import json
@@ -16,16 +16,6 @@ from transformers import AutoModelForCausalLM
 from tests.tokens.tiny import make_chat_pair
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PAIRS = [
-    {"prompt": "Où est le café?", "completion": 'He said "here", then\nleft. // #1'},
-    {"prompt": "6 x 7", "completion": "42"},
-]
-JSONL = (
-    '{"question": "Où est le café?", "answer": "He said \\"here\\", then\\nleft. // #1"}\n'
-    '{"question": "6 x 7", "answer": 42}\n'
-)
-CSV = 'question,answer\nOù est le café?,"He said ""here"", then\nleft. // #1"\n6 x 7,42\n'
-SEMICOLONS = CSV.replace(",a", ";a").replace(',"', ';"').replace(",4", ";4")
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
@@ -33,16 +23,6 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 def example(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     return importlib.import_module
-
-
-@pytest.fixture
-def read(example, tmp_path):
-    def read(name, content, **options):
-        path = tmp_path / f"mes données {name}"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return example("data_files").read_examples(path, **options).to_list()
-
-    return read
 
 
 def save_base(folder, template):
@@ -58,56 +38,6 @@ def save_base(folder, template):
 
 def held_out_losses(printed):
     return [float(loss) for loss in re.search(r"loss: (\S+) before, (\S+) after", printed).groups()]
-
-
-SAVED_AS = {
-    "plain.jsonl": JSONL,
-    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
-    "powershell.JSONL": JSONL.encode("utf-16"),
-    "joined.jsonl": JSONL.replace("\n{", "\n\ufeff{"),
-    "edited.json": "[ // checked\n" + JSONL.replace("}\n", ",},\n") + "]",
-    "wrapped.json": '{"version": 1, "data": [' + JSONL.replace("}\n{", "},{") + "]}",
-    "pasted.jsonl": f"```json\n{JSONL}```\n",
-    "plain.csv": CSV,
-    "excel.csv": "\ufeffsep=;\r\n" + SEMICOLONS.replace("\n", "\r\n") + ";\r\n",
-    "titled.csv": "My data, March\n\n" + CSV.replace("question,answer", " Question, ANSWER ,"),
-    "unicode.tsv": SEMICOLONS.replace(";", "\t").encode("utf-16"),
-}
-
-
-@pytest.mark.parametrize("name", SAVED_AS)
-def test_files_as_people_save_them_give_the_same_examples(read, name):
-    assert read(name, SAVED_AS[name]) == PAIRS
-
-
-def test_chats_text_and_named_columns_are_read(read):
-    typed = json.dumps({"messages": CHAT}).replace('"user"', '"User "')
-    assert read("a.jsonl", typed) == read("b.json", json.dumps([CHAT])) == [{"messages": CHAT}]
-    assert read("c.txt", "one, two\r\n\r\n# three\r\n") == [{"text": "one, two"}, {"text": "# three"}]
-    assert read("d.csv", "a;b;c\n1;2;3", columns=["C", "a"]) == [{"prompt": "3", "completion": "1"}]
-    assert read("e.csv", CSV.encode("cp1252"), encoding="cp1252") == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.csv", CSV.encode("cp1252"), "line 2 is not utf-8.*--encoding"),
-        ("a.csv", "question,answer\nWell, why?,Because", "line 2 has 3 cells"),
-        ("a.csv", 'question,answer\nWhy?,"Because\nHow?,So', "never closed"),
-        ("a.csv", "question,answer,answer\na,b,c", "occurs 2 times"),
-        ("a.csv", "problem;solution\na;b", r"\['problem', 'solution'\].*--columns"),
-        ("a.jsonl", JSONL + '{"question": "cut', "line 3"),
-        ("a.jsonl", JSONL + '{"question": "Why?"}', "example 3 needs text under 'answer'"),
-        ("a.jsonl", json.dumps([{"role": "human", "content": "Hi"}]), "role 'human'"),
-        ("a.json", "[" * 100_000, "nested too deeply"),
-        ("a.txt", "\n", "empty"),
-        ("a.xlsx", "", "must end in"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_ambiguous_files_are_refused_with_the_cause(read, name, content, message):
-    with pytest.raises(ValueError, match=message):
-        read(name, content)
 
 
 @pytest.mark.parametrize("data", ["default", "chats", "text"])
