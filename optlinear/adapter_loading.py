@@ -1,13 +1,15 @@
 """Putting a stored adapter on a live model."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from optlinear.adapters.method import Adapter, method_for
-from optlinear.checkpoint.adapter_source import OverlapError, StoredAdapter
+from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.adapter_tensors import split_key
 from optlinear.checkpoint.files import PathLike
+from optlinear.checkpoint.fingerprint import warn_of_other_base
 from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes
 from optlinear.checkpoint.peft_read import BuiltAdapter, build_adapter
 from optlinear.checkpoint.saving import wrapped_model
@@ -30,9 +32,7 @@ from optlinear.manage import (
     require_no_engine,
     require_original_base,
 )
-from optlinear.tokens import resize_tables
-
-_TRIES = 5
+from optlinear.tokens.resize import set_table_size
 
 
 def load_adapter(
@@ -58,7 +58,7 @@ def load_stored(model: nn.Module, stored: StoredAdapter, name: str, is_resumed: 
     Args:
         is_resumed: An optimizer's state goes with the adapter, so it must train what it did, and no more.
     """
-    model, stored, built = _read(model, stored)
+    model, stored, built = stored.consistently(partial(_read, model))
     if name in merged_names(model):
         require_unmerged(model, f"replace {name!r}")
     require_original_base(model, stored.config)
@@ -74,30 +74,24 @@ def load_stored(model: nn.Module, stored: StoredAdapter, name: str, is_resumed: 
     if not is_resumed:
         postinit.add_task_heads(model, name)
     _follow_settings(model, stored)
-    warn_of_other_format(model, stored)
+    warn_of_other_start(model, stored)
     postinit.activate(model, selected)
     refresh(model)
     return in_place
 
 
 def _read(model: nn.Module, stored: StoredAdapter) -> tuple[nn.Module, StoredAdapter, BuiltAdapter]:
-    """If another process saves into the folder meanwhile, the new files are read from the start."""
-    tries = 0
-    while True:
-        try:
-            owner = _owner(model, stored)
-            return owner, stored, build_adapter(stored, owner, _formats(owner))
-        except OverlapError:
-            if (tries := tries + 1) == _TRIES:
-                raise
-            stored = StoredAdapter.open(stored.folder)
+    owner = _owner(model, stored)
+    return owner, stored, build_adapter(stored, owner, _formats(owner))
 
 
 def _formats(model: nn.Module) -> dict[str, str]:
     return {site.key: site.base.format.spec for site in packed_sites(model)}
 
 
-def warn_of_other_format(model: nn.Module, stored: StoredAdapter) -> None:
+def warn_of_other_start(model: nn.Module, stored: StoredAdapter) -> None:
+    """If the model's base, or its format, is not the one that the adapter was trained on."""
+    warn_of_other_base((find_state(model) or ModelState()).base_marks, stored.notes, stored.fields)
     trained = stored.trained_formats()
     live = {site.key: site.base.format.spec for site in packed_sites(model) if not site.base.format.is_dense}
     # The file of a LoftQ start is made to fit the original weights too.
@@ -138,7 +132,7 @@ def _owner(model: nn.Module, stored: StoredAdapter) -> nn.Module:
 
 def _replace(model: nn.Module, name: str, built: BuiltAdapter) -> None:
     if built.vocab_size is not None:
-        resize_tables(model, built.vocab_size)
+        set_table_size(model, built.vocab_size)
     remove_adapter(model, name)
     modules = plain_modules(model)
     for site in built.targets:

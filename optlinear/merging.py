@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.adapters.method import merge_into
+from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import PathLike
 from optlinear.context import check_transformers
-from optlinear.errors import StateError
+from optlinear.errors import ConfigError, StateError
 from optlinear.integrations.internals.architectures import (
     is_transformers_model,
     output_embedding,
@@ -183,15 +184,12 @@ def merge_and_overwrite_lora(
     from optlinear.integrations.transformers.file_merge import merge_files
 
     check_transformers()
-    return merge_files(
-        base,
-        adapter,
-        output,
-        weights,
-        overwrite,
-        max_shard_size,
-        trust_remote_code,
-        subfolder,
-        revision,
-        quant_config,
+    if weights not in ("dequantized", "original"):
+        raise ConfigError(f"weights={weights!r}, but it must be 'dequantized' or 'original'.")
+    if quant_config is not None and weights == "original":
+        raise ConfigError("weights='original' quantizes nothing, so it cannot go with a format.")
+    return StoredAdapter.open(adapter, subfolder, revision=revision).consistently(
+        lambda stored: merge_files(
+            stored, base, Path(output), weights, overwrite, max_shard_size, trust_remote_code, quant_config
+        )
     )

@@ -8,6 +8,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -89,15 +90,20 @@ class DoRA(LoRA):
     def forward(  # type: ignore[override]
         self, x: Tensor, base: FrozenWeight, bias: Tensor | None = None, y: Tensor | None = None
     ) -> Tensor:
+        return base.use(partial(self._forward, x, base, bias, y))
+
+    def _forward(
+        self, x: Tensor, base: FrozenWeight, bias: Tensor | None, y: Tensor | None, packed: Tensor
+    ) -> Tensor:
+        """The norms and the products share one gather of the base."""
         mask = dropout_mask(x, self.dropout, self.training)
-        with base.held() as packed:
-            gain = _gain(self.lora_magnitude_vector, self._squared_norms(base, packed))
-            if mask is not None:
-                return self._with_dropout(x, mask, gain, base, bias, y)
-            if y is None:
-                product = self._product(x, base, None, None)
-            else:
-                product = self._product(x, None, None, None) + (y if bias is None else y - bias.to(y.dtype))
+        gain = _gain(self.lora_magnitude_vector, self._squared_norms(base, packed))
+        if mask is not None:
+            return self._with_dropout(x, mask, gain, base, bias, y)
+        if y is None:
+            product = self._product(x, base, None, None)
+        else:
+            product = self._product(x, None, None, None) + (y if bias is None else y - bias.to(y.dtype))
         return (product * gain if bias is None else torch.addcmul(bias, product, gain)).to(product.dtype)
 
     def _with_dropout(

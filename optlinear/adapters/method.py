@@ -142,7 +142,7 @@ class Adapter(nn.Module):
         return factors is not None and not all(factor.any() for factor in factors)
 
     def grow(self, outputs: int, inputs: int) -> None:
-        """Make room for that many more of each, on which it has no effect yet."""
+        """Make room for that many more of each, on which it has no effect yet. Either may be negative."""
         raise NotImplementedError
 
     def row_update(self, original: Chunks) -> RowUpdate:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from optlinear.adapters.fused import add_product, dropout_mask, input_gradient
 from optlinear.adapters.method import Adapter, Shape, Size, Target, register_method
-from optlinear.adapters.penalty import Debt, Penalty
+from optlinear.adapters.penalty import Call, Penalty, dropped
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
 from optlinear.assignable import config_class
@@ -26,7 +26,6 @@ from optlinear.errors import StateError
 from optlinear.integrations.internals.engines import unsharded, whole
 from optlinear.weight import ranks, scratch
 from optlinear.weight.frozen import FrozenWeight
-from optlinear.weight.gather import in_backward
 from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
 
 # A standard deviation of e^8 = 2981 leaves room for the noise's tails below fp16's 65504.
@@ -156,7 +155,7 @@ class _Fused(torch.autograd.Function):
         bias: Tensor | None,
         base: FrozenWeight | None,
         layer: _Layer,
-        debt: Debt,
+        kl_weight: float,
         training: bool,
         mask: Tensor | None,
         eps: Tensor | None,
@@ -187,15 +186,17 @@ class _Fused(torch.autograd.Function):
         bias: Tensor | None,
         base: FrozenWeight | None,
         layer: _Layer,
-        debt: Debt,
+        kl_weight: float,
         training: bool,
         mask: Tensor | None,
         eps: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        y, kl, hidden = _Fused._outputs(x, lambda_d, lambda_b, bias, base, layer, debt, training, mask, eps)
+        y, kl, hidden = _Fused._outputs(
+            x, lambda_d, lambda_b, bias, base, layer, kl_weight, training, mask, eps
+        )
         # A copy of lambda_d, because a gradient that comes by the KL alone passes none of ZeRO-3's hooks.
         ctx.save_for_backward(hidden, mask, eps, lambda_d.clone(), lambda_b)
-        ctx.base, ctx.layer, ctx.debt, ctx.dtype, ctx.training = base, layer, debt, x.dtype, training
+        ctx.base, ctx.layer, ctx.dtype, ctx.kl_weight = base, layer, x.dtype, kl_weight if training else 0
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
         return y, kl
@@ -206,8 +207,8 @@ class _Fused(torch.autograd.Function):
         hidden, mask, eps, lambda_d, lambda_b = ctx.saved_tensors
         need_x, _, need_b, need_bias = ctx.needs_input_grad[:4]
         layer = ctx.layer
-        if not torch.compiler.is_compiling():
-            grad_kl = ctx.debt.collect(grad_kl, ctx.training)
+        if grad_kl is None and ctx.kl_weight > 0:
+            raise dropped(ctx.kl_weight)
         a, b = layer.pair(hidden)
         mu, logvar = _posterior(hidden, lambda_d)
         wide = grad_b = grad_bias = grad_x = None
@@ -296,10 +297,8 @@ class PVeRA(Adapter):
         mask = dropout_mask(x, layer.dropout, training)
         eps = self._noise(x) if training or self.sampling else None
         vectors = self.pvera_lambda_d, self.pvera_lambda_b
-        out, kl = run(_Fused, x, *vectors, bias, base, layer, self.penalty.debt, training, mask, eps)
-        if torch.compiler.is_compiling() or not in_backward():
-            self.penalty.value = kl
-        out = out.view(*x.shape[:-1], layer.out_features)
+        out, kl = run(_Fused, x, *vectors, bias, base, layer, self.penalty.weight, training, mask, eps)
+        out = self.penalty.record(out, Call(kl, len(out))).view(*x.shape[:-1], layer.out_features)
         return out if y is None else y + out
 
     def _noise(self, x: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """An adapter in PEFT's format, in a folder or in memory, before it is matched to a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
@@ -21,6 +21,9 @@ from optlinear.tokens.settings import generation_configs, text_configs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+_TRIES = 5
+_Result = TypeVar("_Result")
 
 
 def weights_file(folder: Path) -> Path | None:
@@ -47,17 +50,20 @@ class StoredAdapter:
 
     Attributes:
         stamp: The state of the files before the first of them was read.
+        has_given_fields: Whether `fields` are the caller's, and not the file's.
     """
 
     fields: dict[str, Any]
     weights: Path | Mapping[str, Tensor]
     notes: dict[str, Any] = field(default_factory=dict)
     stamp: list[object] | None = None
+    has_given_fields: bool = False
 
     def __post_init__(self) -> None:
         try:
             for name in ("vocab_size", "pad_token_id"):
                 check_int(name, self.notes.get(name) or 0, 0)
+            check_names(names.FOR_PEFT, self.notes.get(names.FOR_PEFT) or ())
             self.config = from_adapter_file(self.fields, self.notes)
             for name in ("target_modules", "target_parameters", "exclude_modules"):
                 value = self.fields.get(name) or ()
@@ -79,6 +85,22 @@ class StoredAdapter:
             notes = read_json(folder / names.NOTES_FILE)
             check_version(notes, names.FORMAT_VERSION, folder / names.NOTES_FILE)
         return cls(fields, weights, notes, stamp)
+
+    def replaced(
+        self, fields: dict[str, Any] | None, tensors: Mapping[str, Tensor] | None
+    ) -> "StoredAdapter":
+        """With these in place of its own, where they are given."""
+        weights = self.weights if tensors is None else tensors
+        return StoredAdapter(fields or self.fields, weights, self.notes, self.stamp, fields is not None)
+
+    def consistently(self, read: Callable[["StoredAdapter"], _Result]) -> _Result:
+        """`read(self)`. If another process saves into the folder meanwhile, the new files are read."""
+        stored = self
+        for _ in range(_TRIES - 1):
+            with suppress(OverlapError):
+                return read(stored)
+            stored = self.open(self.folder).replaced(self.fields if self.has_given_fields else None, None)
+        return read(stored)
 
     @property
     def folder(self) -> Path:

@@ -44,6 +44,8 @@ class AdapterTensors:
             method_for(stored.config).peft_type.lower(),
         )
         self.left = {_WRAPPED.sub("", k): source for k, source in sources.items() if not _REPEATED.search(k)}
+        for key in stored.notes.get(names.FOR_PEFT) or ():
+            self.left.pop(key, None)
         parts = {key: split_key(key, self.method) for key in self.left if key.startswith(f"{names.key()}.")}
         self.adapted = list({p: None for p, rest in parts.values() if f".{self.method}_" in f".{rest}"})
         self.moved: dict[str, Place] = {}

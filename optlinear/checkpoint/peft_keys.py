@@ -14,6 +14,8 @@ NOTES_FILE = "optlinear.json"
 FORMAT_VERSION = 1
 # Set in the notes beside an adapter that stock PEFT has written.
 BY_STOCK_PEFT = "by_stock_peft"
+# In the notes: the keys of the tensors that only PEFT needs, and whether the token tables lost rows.
+FOR_PEFT, SHRUNK = "only_for_peft", "shrunk"
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 

@@ -191,8 +191,12 @@ class _Builder:
     def _groups(self) -> dict[str, str]:
         """For each module that the adapter holds whole, the outermost one that its config names."""
         saved, groups = self.tensors.modules_to_save, {}
+        # In PEFT an entry is a suffix. Those that we write are whole paths.
+        is_ours = bool(self.stored.notes) and not self.stored.notes.get(names.BY_STOCK_PEFT)
+        suffixes = [entry for entry in saved if not (is_ours and entry in self.modules)]
         for path in self.modules:
-            named = (p for p in (*ancestors(path), path) if any(ends_with(p, entry) for entry in saved))
+            outer = (*ancestors(path), path)
+            named = (p for p in outer if p in saved or any(ends_with(p, entry) for entry in suffixes))
             if (group := next(named, None)) is not None:
                 groups[path] = group
         if groups.keys() & self.kept_tied:
@@ -289,13 +293,14 @@ class _Builder:
         return indices
 
     def _growth(self) -> int:
-        """How many rows every token table must gain."""
+        """How many rows every token table must gain. It is negative if training cut spare rows off."""
         rows = {path: full_shape(base_weight(self.modules[path]))[0] for path in self.tables}
         present = min(rows.values(), default=0)
         stored = {path: self.tensors.shape_of(names.key(path, "weight")) for path in rows}
         needs = [max(ids) + 1 - rows[path] for path, ids in self.indices.items()]
         needs += [shape[0] - rows[path] for path, shape in stored.items() if shape]
-        growth = max(0, (self.stored.notes.get("vocab_size") or 0) - present, *needs) if rows else 0
+        noted = (self.stored.notes.get("vocab_size") or present) - present
+        growth = max([noted if self.stored.notes.get(names.SHRUNK) else max(0, noted), *needs]) if rows else 0
         if growth > MAX_NEW_TOKENS:
             raise CheckpointError(f"The adapter adds {growth} tokens, past the limit of {MAX_NEW_TOKENS}.")
         self.built.vocab_size = present + growth if growth else None

@@ -13,6 +13,7 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.writers.peft_adapter import export_adapter, write_adapter
+from optlinear.checkpoint.writers.peft_extras import add_frozen_for_peft
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.checks import unhonoured
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
@@ -158,11 +159,12 @@ def _save(
         if not writes or (ranks.has_peers() and ranks.rank() != 0):
             return
         _check_destination(folder)
-        if any("trainable_token_indices" in files.notes for files in exported.values()):
+        has_rows = [add_frozen_for_peft(exported[place], inner, name) for place, name in adapters.items()]
+        if not all(has_rows):
             warn(
                 "The adapter has trained token rows, which PEFT cannot read with this method, or beside an "
-                "adapter on the same table: it would leave them out. optlinear's load_adapter and merging "
-                "read them."
+                "adapter on the same or a tied table: it would leave them out. optlinear's load_adapter and "
+                "merging read them."
             )
         owned = adapter_tensor_ids(model)
         if loose := [key for key, p in trained.items() if p.requires_grad and id(p) not in owned]:

@@ -4,6 +4,7 @@ Stacking, joining, chunking and transposing a `Source` with torch's own function
 so transformers' checkpoint conversions run on them without reading a byte.
 """
 
+import bisect
 import io
 import itertools
 import math
@@ -44,6 +45,10 @@ class Source:
 
     def is_quantized(self) -> bool:
         return False
+
+    def reads_in_parts(self) -> bool:
+        """Whether a small box can be had without reading the whole."""
+        return True
 
     def read(self, dtype: torch.dtype | None = None, device: torch.device | str = "cpu") -> Tensor:
         out = torch.empty(self.shape, dtype=dtype or self.dtype, device=device)
@@ -217,7 +222,9 @@ class Joined(_Rearranged):
 
     def read_into(self, out: Tensor, starts: Starts) -> None:
         dim = self.dims[0]
-        for part, (low, high) in zip(self.parts, itertools.pairwise(self.edges), strict=True):
+        begin = bisect.bisect_right(self.edges, starts[dim]) - 1
+        for index in range(begin, bisect.bisect_left(self.edges, starts[dim] + out.shape[dim])):
+            part, low, high = self.parts[index], self.edges[index], self.edges[index + 1]
             first, last = max(low, starts[dim]), min(high, starts[dim] + out.shape[dim])
             if first < last and self.stack:
                 part.read_into(out.select(dim, first - starts[dim]), starts[:dim] + starts[dim + 1 :])

@@ -5,7 +5,7 @@ Each is made once its library is imported, and acts on our models alone.
 
 from functools import cache
 
-from optlinear.integrations import resuming
+from optlinear.integrations import replicas, resuming
 from optlinear.integrations.patching import install_on_import
 from optlinear.integrations.peft import answers, guards, recognition
 from optlinear.integrations.trl import trainer_setup, vllm_sync
@@ -16,6 +16,7 @@ _MODULES = [
     ("peft", guards.patches),
     ("transformers.trainer", resuming.trainer_patches),
     ("sentence_transformers.base.trainer", resuming.sentence_patches),
+    *replicas.MODULES,
     *trainer_setup.MODULES,
     *vllm_sync.MODULES,
 ]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from optlinear import references
-from optlinear.adapter_loading import load_stored, warn_of_other_format
+from optlinear.adapter_loading import load_stored, warn_of_other_start
 from optlinear.adapters.method import Adapter
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.adapter_source import StoredAdapter, weights_file
@@ -104,7 +104,7 @@ def _warn_of_other_settings(model: nn.Module, folders: dict[str, Path]) -> None:
     for name, folder in folders.items():
         if name in selected_names(model):
             stored, live = StoredAdapter.open(folder), peft_configs(model)[name]
-            warn_of_other_format(model, stored)
+            warn_of_other_start(model, stored)
             for field in ("lora_alpha", "use_rslora"):
                 if (then := stored.fields.get(field)) != (now := getattr(live, field, None)):
                     warn(

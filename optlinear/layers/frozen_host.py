@@ -123,6 +123,7 @@ class FrozenHost(AdapterHost):
             if not rows[start:stop].to(self.base.dtype).isfinite().all():
                 raise NonFiniteError(f"{key} holds NaN or infinite values as {self.base.dtype}.")
         self.base.fill(lambda start, stop: rows[start:stop])
+        self.base.note_change(rows)
 
     def hold(self, base: FrozenWeight, stored_shape: Sequence[int], transposed: bool) -> None:
         self.base, self.stored_shape, self.transposed = base, tuple(stored_shape), transposed

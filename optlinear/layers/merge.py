@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from optlinear.adapters.updates import RowUpdate, apply_all
 from optlinear.errors import ConfigError, NonFiniteError, StateError
-from optlinear.integrations.internals.engines import unwrap
+from optlinear.integrations.internals.engines import unwrap, whole
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import AdapterHost, adapter_names, hosts, selected_names
 from optlinear.weight import ranks
@@ -37,6 +37,7 @@ class _Undo:
 
     update: RowUpdate
     repairs: list[tuple[Tensor, Tensor]]
+    edition: int
 
 
 def _own_chunks(base: FrozenWeight) -> Iterator[tuple[int, Tensor]]:
@@ -50,8 +51,10 @@ def _reverted(update: RowUpdate, merged: Tensor, start: int) -> Tensor:
     return update.revert(merged.float(), start).to(merged.dtype, copy=True)
 
 
-def _merge(base: FrozenWeight, update: RowUpdate) -> _Undo:
-    undo = _Undo(update, [])
+def _merge(base: FrozenWeight, update: RowUpdate, adapter: nn.Module) -> _Undo:
+    undo = _Undo(update, [], base.edition)
+    if base.placement.shards > 1:
+        base.note_change(base.edition, *map(whole, adapter.parameters()))
     for start, rows in _own_chunks(base):
         merged = apply_all([update], rows, start).contiguous()
         lost = _reverted(update, merged, start).ne(rows).view(-1).nonzero().view(-1)
@@ -65,6 +68,7 @@ def _unmerge(base: FrozenWeight, undo: _Undo) -> None:
         rows = _reverted(undo.update, merged, start).contiguous()
         rows.view(-1)[lost.to(rows.device)] = values.to(rows.device)
         base.write_own(start - base.own.start, rows.view(torch.uint8))
+    base.edition = undo.edition
 
 
 def _merge_order(host: AdapterHost, names: list[str]) -> list[str]:
@@ -111,7 +115,8 @@ def merge_adapters(
         (host, _merge_order(host, [n for n in chosen if n in host.adapters and n not in host.merged]))
         for _, host in hosts(model)
     ]
-    work, users = {}, Counter(id(host.base) for host in sharers)
+    work: dict[AdapterHost, tuple[FrozenWeight, list[RowUpdate]]] = {}
+    users = Counter(id(host.base) for host in sharers)
     for host, own in todo:
         if own and isinstance(host, FrozenHost) and host.base is not None:
             if not host.base.format.is_dense:
@@ -128,7 +133,8 @@ def merge_adapters(
         _check_finite(list(work.values()))
     for host, own in todo:
         for position, name in enumerate(own):
-            host.merged[name] = _merge(work[host][0], work[host][1][position]) if host in work else None
+            base, updates = work.get(host, (None, []))
+            host.merged[name] = None if base is None else _merge(base, updates[position], host.adapters[name])
         host.refresh()
 
 

@@ -33,7 +33,9 @@ class ModelState:
         token_ids: Rows that every new adapter trains and stores.
         token_changes: None if no tokenizer was ever given.
         stored_settings: The fields of the config and the generation config as the base's files have them.
-        is_resized: Whether the token tables have grown since the base was loaded.
+        base_marks, base_samples: The `marks` and the `exact` digests of the checkpoint's `Fingerprint`.
+        is_resized, has_shrunk: Whether the token tables have changed size, and whether they have lost rows.
+        base_biases: What the base added to each logit, from before the first such change.
         tokenizer_files: The tokenizer that came with a loaded adapter, which the next save passes on.
         shown_configs: The PEFT config that `model.peft_config` last gave for each adapter.
         reference_copies: For each frozen adapter that TRL compares against, the one that it was made from.
@@ -49,7 +51,11 @@ class ModelState:
     tokenizer: "AnyTokenizer | None" = None
     revision: str | None = None
     stored_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    base_marks: dict[str, str] = field(default_factory=dict)
+    base_samples: dict[str, str] = field(default_factory=dict)
     is_resized: bool = False
+    has_shrunk: bool = False
+    base_biases: dict[str, Tensor] = field(default_factory=dict)
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
     shown_configs: dict[str, "ShownConfig"] = field(default_factory=dict)
     reference_copies: dict[str, str] = field(default_factory=dict)
@@ -63,7 +69,7 @@ class Record:
 
     Attributes:
         state: On the root.
-        anchor: On the root, a scalar that depends on the last output. Penalties refer to it weakly.
+        anchor: On a module that was called, a scalar that depends on its output. Penalties hold it weakly.
         patches: On the root, an object that puts optlinear's patches in place when it is unpickled.
         ecosystem: On a transformers model, the same for the patches of PEFT and the trainers.
         idle: On a transformers model, the guard against a run in which nothing can train.
@@ -103,6 +109,11 @@ def record_of(module: nn.Module) -> Record:
 
 def drop_record(module: nn.Module) -> None:
     vars(module).pop(_ATTRIBUTE, None)
+
+
+def role_of(model: nn.Module) -> str | None:
+    record = find_record(model)
+    return None if record is None else record.role
 
 
 def state_of(model: nn.Module) -> ModelState | None:

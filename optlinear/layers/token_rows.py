@@ -62,7 +62,8 @@ def _extend(tied: Sequence[nn.Module], name: str, ids: Sequence[int]) -> None:
         ] += [module]
     for old, modules in alike.items():
         known = old.ids if isinstance(old, TokenRows) else ()
-        if not isinstance(old, Copy) and (new := [i for i in ids if i not in known]):
+        has_row = set(known)
+        if not isinstance(old, Copy) and (new := [i for i in ids if i not in has_row]):
             values = whole(base_weight(modules[0]))[new].float()
             values = torch.cat([whole(old.token_rows), values]) if isinstance(old, TokenRows) else values
             rows = TokenRows([*known, *new], values)
@@ -74,7 +75,8 @@ def attach_token_rows(model: nn.Module, name: str, ids: Iterable[int]) -> None:
     """Give adapter `name` these rows of the embedding and of the head."""
     for tied in token_tables(model):
         # The head can be shorter than the embedding.
-        _extend(tied, name, sorted(i for i in set(ids) if i < full_shape(base_weight(tied[0]))[0]))
+        size = full_shape(base_weight(tied[0]))[0]
+        _extend(tied, name, sorted(i for i in set(ids) if i < size))
 
 
 def named_rows(

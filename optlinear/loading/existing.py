@@ -13,8 +13,9 @@ from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.pending import peek_parameters, read_parameter
 from optlinear.layers.sites import Site, find_sites
 from optlinear.loading import postinit
-from optlinear.loading.pipeline import Origin, Part, Rows, RowsOf, Step, digest, loading
+from optlinear.loading.pipeline import Origin, Part, Rows, RowsOf, Step, loading
 from optlinear.selection.decision import Decision, decide
+from optlinear.weight.digests import digest
 from optlinear.weight.placement import default_device
 
 
@@ -60,7 +61,7 @@ def freeze_existing(
     ]
     on_meta = any(p.is_meta for p in real) or any(_is_on_meta(site) for site in sites[:1])
     device = torch.device("meta") if on_meta else settings.device or default_device()
-    layers = digest([(site.key, site.stored_shape) for site in sites])
+    layers = f"{digest([(site.key, site.stored_shape) for site in sites]):x}"
     with loading(purpose, settings, device, not settings.local, steps, layers=layers) as load:
         load.run(_InMemory(model, device, left_out))
         postinit.finish(model, load)

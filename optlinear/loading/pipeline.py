@@ -1,6 +1,5 @@
 """The steps of every load, whether the weights come from a checkpoint, a random start or memory."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.adapters.method import method_for
+from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.config import Settings
 from optlinear.formats import Format
 from optlinear.layers.frozen_host import as_rows, draw_seed
@@ -16,6 +16,7 @@ from optlinear.layers.sites import Site
 from optlinear.selection.decision import Decision
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.weight import ranks
+from optlinear.weight.digests import digest
 from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.placement import Placement, start_ranks
 
@@ -82,6 +83,7 @@ class Load:
     Attributes:
         seed: Equal on all ranks that load together.
         starts: For each target, what its adapter method kept from the original weight.
+        fingerprint: That of the checkpoint, if the weights come from one.
     """
 
     settings: Settings
@@ -92,6 +94,7 @@ class Load:
     decision: Decision = field(default_factory=Decision)
     bases: dict[str, FrozenWeight] = field(default_factory=dict)
     starts: dict[str, tuple[Tensor, ...] | None] = field(default_factory=dict)
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
 
     def run(self, origin: Origin) -> None:
         self.decision = origin.decide(self.settings)
@@ -125,8 +128,9 @@ class Load:
 
     def _agree(self) -> None:
         layout = [(base.name, base.rows, base.width, base.format.spec) for base in self.bases.values()]
-        facts = ranks.current_task().meet({"the model's layers and formats": digest(layout)})
+        facts = ranks.current_task().meet({"the model's layers and formats": f"{digest(layout):x}"})
         ranks.require_equal("the loaded model", facts)
+        ranks.require_same_weights(ranks.current_task().meet, self.fingerprint.exact)
 
 
 @contextmanager
@@ -150,7 +154,3 @@ def _parts(model: nn.Module, sites: Sequence[Site]) -> list[Part]:
     for site in sites:
         parts[block_of(site.key, blocks) or ""].sites.append(site)
     return list(parts.values())
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -30,6 +30,8 @@ def finish(model: nn.Module, load: Load) -> None:
     state.dense |= decision.dense
     state.unadapted |= decision.unadapted
     state.task_heads = decision.task_heads or state.task_heads
+    state.base_marks = load.fingerprint.marks or state.base_marks
+    state.base_samples = load.fingerprint.exact or state.base_samples
     if not decision.frozen and not load.settings.freezes:
         return
     for module in plain_modules(model).values():

@@ -1,18 +1,22 @@
-"""Growing the embedding and head in place."""
+"""Changing the size of the embedding and head in place."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from optlinear.adapters.rows import TokenRows
 from optlinear.errors import ConfigError, StateError, UnsupportedError
 from optlinear.integrations.internals.architectures import PER_LAYER_TABLE, PER_LAYER_VOCAB_SIZE, logits_bias
 from optlinear.integrations.internals.engines import is_dtensor, is_under_zero3, succeed, whole
 from optlinear.integrations.internals.stock_peft import is_adapted_layer
+from optlinear.layers.host import named_adapters
 from optlinear.layers.overlays import base_weight
 from optlinear.layers.parameters import OwnBias, parameter_host
-from optlinear.layers.record import ModelState, find_state
-from optlinear.tokens.embeddings import Table, TokenTables
+from optlinear.layers.record import find_state
+from optlinear.tokens.embeddings import Table, TokenTables, write_rows
 from optlinear.tokens.settings import nested_configs, text_configs
 from optlinear.tokens.survey import mean_of_rows
 
@@ -30,10 +34,53 @@ def resize_tables(model: "PreTrainedModel", size: int) -> None:
     derives both from one `vocab_size`.
     """
     tables = TokenTables(model)
-    extra = check_growth(tables, size)
-    if not extra:
+    if extra := check_growth(tables, size):
+        with resizing(model):
+            _change(tables, extra)
+
+
+def set_table_size(model: "PreTrainedModel", size: int) -> None:
+    """As `resize_tables`, but larger tables lose their last rows."""
+    tables = TokenTables(model)
+    if size >= tables.size:
+        return resize_tables(model, size)
+    change = f"shrink from {tables.size:,} to {size:,} tokens"
+    for _, _, name, rows in named_adapters(model, TokenRows):
+        if max(rows.ids) >= size:
+            raise StateError(f"The vocabulary cannot {change}: adapter {name!r} trains row {max(rows.ids)}.")
+    _check_resizable(tables, change)
+    with resizing(model):
+        return _change(tables, size - tables.size)
+
+
+@contextmanager
+def resizing(model: "PreTrainedModel") -> Iterator[None]:
+    """Records the resize in the block. New bias entries are not trained, so they get what a reload gives."""
+    state, before = find_state(model), TokenTables(model).size
+    if state is not None and not state.base_biases:
+        state.base_biases = {name: whole(bias).flatten().clone() for name, bias in _biases(model).items()}
+    yield
+    if state is None or not (extra := TokenTables(model).size - before):
         return
-    (find_state(model) or ModelState()).is_resized = True
+    state.is_resized, state.has_shrunk = True, state.has_shrunk or extra < 0
+    for name, bias in _biases(model).items() if extra > 0 else ():
+        base, size = state.base_biases[name], TokenTables(model).head.size  # type: ignore[union-attr]
+        values = with_mean_rows(base, size - len(base))[-extra:].to(bias.device)
+        if isinstance(bias, nn.Parameter):
+            write_rows(bias, list(range(size - extra, size)), values)
+        else:
+            bias.data = torch.cat([bias[0, : size - extra], values.to(bias)])[None]
+
+
+def _biases(model: "PreTrainedModel") -> dict[str, Tensor]:
+    """What the model adds to each token's logit."""
+    if (head := TokenTables(model).head) is None:
+        return {}
+    own = [("head", head.layer._parameters.get("bias")), *filter(None, map(logits_bias, model.modules()))]
+    return {name: bias for name, bias in own if bias is not None and not bias.is_meta}
+
+
+def _change(tables: TokenTables, extra: int) -> None:
     old_sizes = {table.size for table in tables}
     per_layer = _per_layer_table(tables)
     weights = {id(base_weight(m)) for table in [*tables, *per_layer] for m in (table.layer, *table.copies)}
@@ -68,25 +115,29 @@ def check_growth(tables: TokenTables, size: int) -> int:
     extra = max(0, size - tables.size)
     if not extra:
         return 0
-    growth = f"from {tables.size:,} to {size:,} tokens"
+    growth = f"grow from {tables.size:,} to {size:,} tokens"
     if extra > MAX_NEW_TOKENS:
         raise ConfigError(
-            f"The vocabulary would grow {growth}, but at most {MAX_NEW_TOKENS:,} can be added at once. "
+            f"The vocabulary would {growth}, but at most {MAX_NEW_TOKENS:,} can be added at once. "
             "Check that the tokenizer or adapter belongs to this model."
         )
+    _check_resizable(tables, growth)
+    return extra
+
+
+def _check_resizable(tables: TokenTables, change: str) -> None:
     for table in tables:
         table.require_adaptable(growing=True)
         if is_dtensor(table.weight) or is_under_zero3(table.layer):
             raise StateError(
-                f"The vocabulary must grow {growth}, but a training engine already manages its tables. "
+                f"The vocabulary must {change}, but a training engine already manages its tables. "
                 "Add tokens and load adapters before `deepspeed.initialize`, `fully_shard` or `train()`."
             )
         if is_adapted_layer(table.outer):
             raise UnsupportedError(
-                f"The vocabulary must grow {growth}, but a PEFT adapter on the embedding or head is sized "
+                f"The vocabulary must {change}, but a PEFT adapter on the embedding or head is sized "
                 "for the old one. Add the tokens before calling `get_peft_model`."
             )
-    return extra
 
 
 def _grow_adapters(model: nn.Module, tables: list[nn.Module], extra: int) -> None:
@@ -114,6 +165,9 @@ def _bump(holder: object, name: str, extra: int) -> None:
 
 
 def with_mean_rows(values: Tensor, extra: int) -> Tensor:
+    """`values` with `extra` more rows, or without its last ones if that is negative."""
+    if extra < 0:
+        return values[:extra].clone()
     shape = (extra, *values.shape[1:])
     if values.is_meta:
         return torch.cat([values, values.new_empty(shape)])

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from optlinear.adapters.method import Adapter
-from optlinear.adapters.penalty import Debt, Penalty
+from optlinear.adapters.penalty import Call, Debt, Penalty
 from optlinear.errors import StateError
 from optlinear.integrations.internals.engines import unwrap
 from optlinear.integrations.internals.trainers import change_log_probs
 from optlinear.layers.host import AdapterHost, has_hook, named_adapters
 from optlinear.layers.record import record_of
+from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
 
 if TYPE_CHECKING:
@@ -27,24 +28,26 @@ class _Deferred(torch.autograd.Function):
     """Under reentrant checkpointing a layer's penalty has no history: that is only made in backward.
 
     This node depends on the model's output, so it runs first. It leaves each penalty's gradient in a
-    `Debt`, which the layer's backward collects.
+    `Debt`, which the layer collects when it runs again.
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, values: Tensor, debts: Sequence[Debt]) -> Tensor:
-        ctx.debts, ctx.anchor = debts, id(anchor.grad_fn)
-        return values.clone()
+    def forward(
+        ctx: Any, sums: Tensor, debts: Sequence[tuple[Debt, int, object]], *anchors: Tensor
+    ) -> Tensor:
+        ctx.debts = debts
+        return sums.clone()
 
     @staticmethod
-    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, None, None]:
-        for debt, grad in zip(ctx.debts, grads, strict=True):
-            if debt.owed is not None and debt.owed_by != ctx.anchor:
+    def backward(ctx: Any, grads: Tensor) -> tuple[None, ...]:
+        for (debt, calls, anchor), grad in zip(ctx.debts, grads, strict=True):
+            if anchor is None:
                 raise StateError(
-                    "The KL of two forward passes cannot go into one backward pass under reentrant "
-                    "checkpointing. Use use_reentrant=False."
+                    "The KL has no gradient, since the reentrant checkpoint that it was computed in is not "
+                    "inside the model. Use use_reentrant=False, or the model's own gradient checkpointing."
                 )
-            debt.owed, debt.owed_by = grad if debt.owed is None else debt.owed + grad, ctx.anchor
-        return None, None, None
+            debt.add(grad, calls, anchor)
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Term(NamedTuple):
@@ -55,12 +58,11 @@ class _Term(NamedTuple):
     adapter: Adapter
     penalty: Penalty
 
-    def is_cut_off(self) -> bool:
-        """Whether it should have a history, and has none."""
-        recorded = self.penalty.value is None or self.penalty.value.requires_grad
-        return (
-            not recorded and self.adapter.training and any(p.requires_grad for p in self.adapter.parameters())
-        )
+    def cut_off(self) -> list[Call]:
+        """The calls that should have a history, and have none."""
+        calls = [call for call in self.penalty.calls if not call.value.requires_grad]
+        is_due = calls and self.penalty.is_tracked and self.adapter.training
+        return calls if is_due and any(p.requires_grad for p in self.adapter.parameters()) else []
 
 
 def _active_terms(model: nn.Module) -> list[_Term]:
@@ -71,16 +73,41 @@ def _active_terms(model: nn.Module) -> list[_Term]:
     ]
 
 
+def _sum(calls: Sequence[Call]) -> Tensor:
+    """Over all tokens. The mean of no tokens is NaN, so such a call is left out."""
+    values = [call.value * call.tokens if call.tokens else torch.zeros_like(call.value) for call in calls]
+    return sum(values[1:], values[0])
+
+
+@torch.compiler.disable
+def _deferred_sums(terms: Sequence[_Term]) -> dict[Penalty, Tensor]:
+    anchors = [term.penalty.anchor and term.penalty.anchor() for term in terms]
+    debts = [
+        (term.penalty.debt, len(term.cut_off()), None if anchor is None else term.penalty.anchor)
+        for term, anchor in zip(terms, anchors, strict=True)
+    ]
+    sums = torch.stack([_sum(term.cut_off()) for term in terms]).requires_grad_()
+    sums = _Deferred.apply(sums, debts, *{anchor for anchor in anchors if anchor is not None})
+    return dict(zip((term.penalty for term in terms), sums, strict=True))
+
+
+def _mean(penalty: Penalty, deferred: Tensor | None) -> Tensor:
+    """Over the tokens of all the layer's calls. `deferred` is the sum of those that are cut off."""
+    calls = penalty.calls
+    if deferred is None and len(calls) == 1 and calls[0].tokens:
+        return calls[0].value
+    direct = [call for call in calls if deferred is None or call.value.requires_grad]
+    parts = [*([_sum(direct)] if direct else []), *([] if deferred is None else [deferred])]
+    return sum(parts[1:], parts[0]) / max(1, sum(call.tokens for call in calls))
+
+
 def _total(model: nn.Module, terms: Sequence[_Term], weighted: bool) -> Tensor:
-    values: dict[Penalty, Any] = {term.penalty: term.penalty.value for term in terms}
-    cut_off = [term.penalty for term in terms if term.penalty.anchor is not None and term.is_cut_off()]
-    anchor = cut_off[0].anchor() if cut_off and cut_off[0].anchor else None
-    if anchor is not None and torch.is_grad_enabled():
-        stacked = torch.stack([values[penalty] for penalty in cut_off])
-        values |= zip(cut_off, _Deferred.apply(anchor, stacked, [p.debt for p in cut_off]), strict=True)
+    cut_off = [term for term in terms if term.cut_off()] if torch.is_grad_enabled() else []
+    deferred = _deferred_sums(cut_off) if cut_off else {}
     blocks, groups = find_blocks(model), defaultdict(list)
     for path, name, _, penalty in terms:
-        groups[name, block_of(path, blocks)].append(values[penalty] * (penalty.weight if weighted else 1))
+        mean = _mean(penalty, deferred.get(penalty))
+        groups[name, block_of(path, blocks)].append(mean * (penalty.weight if weighted else 1))
     return torch.stack([torch.stack(group).mean() for group in groups.values()]).sum()
 
 
@@ -91,34 +118,55 @@ def pvera_kl(model: nn.Module) -> Tensor:
     terms = _active_terms(model)
     if not terms:
         raise StateError("pvera_kl needs a model with an active PVeRA adapter.")
-    if not (ran := [term for term in terms if term.penalty.value is not None]):
+    if not (ran := [term for term in terms if term.penalty.calls]):
         raise StateError("pvera_kl is that of the last forward pass. Run the model first.")
     return _total(model, ran, weighted=False)
 
 
-def _forget(model: nn.Module, args: object) -> None:
-    """Only for the adapters that are about to run: a pass of the reference leaves the policy's alone."""
-    running = (a for m in model.modules() if isinstance(m, AdapterHost) for a in m.active_adapters())
-    for penalty in (adapter.penalty for adapter in running if isinstance(adapter, Adapter)):
-        if penalty is not None:
+def _running(module: nn.Module) -> Iterator[Penalty]:
+    """Only of the adapters that are switched on: a pass of the reference leaves the policy's alone."""
+    adapters = (a for m in module.modules() if isinstance(m, AdapterHost) for a in m.active_adapters())
+    return (a.penalty for a in adapters if isinstance(a, Adapter) and a.penalty is not None)
+
+
+def _begin(module: nn.Module, args: object) -> None:
+    """Calling the model starts a new pass. Calling a part of it does too, unless one is running."""
+    first = next(_running(module), None)
+    if first is None or first.is_replayed():
+        return
+    if first.opener in (None, id(module)) or has_hook(module, _charge):
+        for penalty in _running(module):
             if penalty.anchor is not None:
-                record_of(model).anchor = None
-            penalty.forget()
+                record_of(module).anchor = None
+            penalty.begin(id(module))
+
+
+def _end(module: nn.Module, args: object, output: Any) -> None:
+    first = next(_running(module), None)
+    if first is None or first.opener != id(module):
+        return
+    for penalty in _running(module):
+        penalty.opener = None
+    if torch.is_grad_enabled() and (cut_off := [t.penalty for t in _active_terms(module) if t.cut_off()]):
+        _anchor(module, cut_off, output)
+
+
+@torch.compiler.disable
+def _anchor(module: nn.Module, penalties: Sequence[Penalty], output: Any) -> None:
+    if results := [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]:
+        # The graph holds the checkpointed blocks, so a block that held the anchor would never be freed.
+        anchor = record_of(module).anchor = results[0].reshape(-1)[:0].sum()
+        for penalty in penalties:
+            penalty.anchor = weakref.ref(anchor)
 
 
 def _charge(model: nn.Module, args: object, kwargs: dict[str, Any], output: Any) -> Any:
     """Add the weighted penalties to whichever loss the output carries. If none, backward says so."""
     if not (model.training and torch.is_grad_enabled()):
         return None
-    terms = [term for term in _active_terms(model) if term.penalty.value is not None]
-    if not torch.compiler.is_compiling() and any(term.is_cut_off() for term in terms):
-        result = next((t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad), None)
-        if result is not None:
-            # The graph holds the checkpointed blocks, so a block that held the anchor would never be freed.
-            anchor = record_of(model).anchor = result.reshape(-1)[:0].sum()
-            for term in terms:
-                term.penalty.anchor = weakref.ref(anchor)
-    if not (terms := [term for term in terms if term.penalty.weight > 0]):
+    if not (
+        terms := [term for term in _active_terms(model) if term.penalty.calls and term.penalty.weight > 0]
+    ):
         return None
     kl = _total(model, terms, weighted=True)
     change_log_probs(output, partial(_per_token, kl))
@@ -158,7 +206,12 @@ def _per_token(kl: Tensor, log_probs: Tensor, mask: Tensor) -> Tensor:
 
 def install_penalty_hooks(model: nn.Module) -> None:
     """Do nothing unless an adapter has a penalty. Idempotent."""
-    needed = any(adapter.penalty is not None for _, _, _, adapter in named_adapters(model, Adapter))
-    if needed and not has_hook(model, _charge):
-        model.register_forward_pre_hook(_forget)
+    if all(adapter.penalty is None for _, _, _, adapter in named_adapters(model, Adapter)):
+        return
+    # Trainers also call the backbone alone, or one tower.
+    for path in {"", *(above for block in find_blocks(model) for above in ancestors(block))}:
+        if not has_hook(module := model.get_submodule(path), _begin):
+            module.register_forward_pre_hook(_begin)
+            module.register_forward_hook(_end, always_call=True)
+    if not has_hook(model, _charge):
         model.register_forward_hook(_charge, with_kwargs=True)

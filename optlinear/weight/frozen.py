@@ -4,11 +4,10 @@ It is a plain object, not a parameter or a buffer: engines broadcast, partition,
 those, and each of these silently destroys bytes that differ by rank.
 """
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,11 +19,13 @@ from optlinear.errors import NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format
 from optlinear.formats.packing import from_bytes
 from optlinear.weight import ranks, scratch
+from optlinear.weight.digests import digest
 from optlinear.weight.placement import Placement, rows_per_shard
 from optlinear.weight.spill import SpilledRows
 
 CHUNK_ELEMENTS = 1 << 21
 _view_versions = itertools.count()
+_Result = TypeVar("_Result")
 
 # Returns rows [start, stop) of a matrix. The result may be overwritten by the next call.
 RowReader = Callable[[int, int], Tensor]
@@ -50,6 +51,7 @@ class FrozenWeight:
         dtype: What the values decode to. Casting the model changes this, never the bytes.
         own: The rows that this rank holds; the first are `resident`, the rest `offloaded`.
         tag: Identifies the weight to the other ranks.
+        edition: Stands for the changes to a sharded weight since it was loaded. Ranks must agree on it.
     """
 
     def __init__(
@@ -66,12 +68,10 @@ class FrozenWeight:
         self.rows, self.width = shape
         self.row_bytes = format.row_bytes(self.width)
         self.own = placement.own_rows(self.rows)
-        self.version = 0
-        self._held: Tensor | None = None
+        self.version = self.edition = 0
         self.is_whole = placement.shards == 1 and placement.offload_ratio == 0
         self.gather_bytes = rows_per_shard(self.rows, placement.shards) * placement.shards * self.row_bytes
-        identity = f"{name}/{shape}/{format.spec}/{placement.serial}".encode()
-        self.tag = int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest())
+        self.tag = digest(name, tuple(shape), format.spec, placement.serial)
         away = round(len(self.own) * placement.offload_ratio)
         self.resident = torch.empty(len(self.own) - away, self.row_bytes, dtype=torch.uint8, device=device)
         self.offloaded: Tensor | SpilledRows
@@ -153,6 +153,11 @@ class FrozenWeight:
                 )
             self.write_own(start - self.own.start, packed)
 
+    def note_change(self, *values: object) -> None:
+        """Record what a change to all rows was made from. Each rank must give the same `values`."""
+        if self.placement.shards > 1:
+            self.edition = digest(*values)
+
     def write_own(self, start: int, packed: Tensor) -> None:
         near, far_start = self._split(start, len(packed))
         self.resident[start : start + near] = packed[:near]
@@ -190,41 +195,35 @@ class FrozenWeight:
         for start, stop in row_chunks(self.own, self.width):
             yield start, self.decode(self.own_packed(start - self.own.start, stop - self.own.start))
 
-    def sum_over_shards(self, partial: Tensor) -> Tensor:
+    def sum_over_shards(self, own: Tensor) -> Tensor:
         """Add up, in place, what each rank made from its own rows. Every rank must call this."""
         if self.placement.shards > 1:
             ranks.current_task().meet()
-            dist.all_reduce(partial, group=self.placement.gatherer.data_group)
-        return partial
+            dist.all_reduce(own, group=self.placement.gatherer.data_group)
+        return own
 
     def expect(self) -> None:
         if isinstance(self.offloaded, SpilledRows):
             self.offloaded.expect()
 
-    def packed(self, for_gradient: bool = False) -> Tensor:
-        """All rows, valid until the next weight is fetched. Every rank must call this."""
-        if self.is_whole:
-            return self.resident
-        return _fetch(self, for_gradient) if self._held is None else self._held
+    def use(
+        self, compute: Callable[[Tensor], _Result], for_gradient: bool = False, predict: bool = True
+    ) -> _Result:
+        """`compute(all packed rows)`, which may use this weight again but no other. Every rank must call it.
 
-    @contextmanager
-    def held(self) -> Iterator[Tensor]:
-        """Fetch the rows once for several products. No other weight may be used inside the block."""
-        if self.is_whole:
-            yield self.resident
-            return
-        self._held = self.packed()
-        try:
-            yield self._held
-        finally:
-            self._held = None
+        Args:
+            predict: Whether this is a step of a pass, after which the next weight can be fetched ahead.
+        """
+        return (
+            compute(self.resident) if self.is_whole else _use_gathered(self, compute, for_gradient, predict)
+        )
 
     def decode(self, packed: Tensor) -> Tensor:
         return kernels.decode(packed, self.format, self.width, self.dtype)
 
     def dense(self) -> Tensor:
         """A new dense copy of the whole matrix. Every rank must call this."""
-        return self.decode(self.resident if self.is_whole else _fetch(self, False, predict=False))
+        return self.use(self.decode, predict=False)
 
     # Products, with no autograd
 
@@ -240,7 +239,11 @@ class FrozenWeight:
         With `exact`, an unquantized weight gives the plain model's result bit for bit. If `wide` is not `x`
         the result may lie in scratch memory, which the cast back to the dtype of `x` leaves.
         """
-        packed = self.packed()
+        if self.is_whole:
+            return self._product(x, wide, bias, exact, self.resident)
+        return self.use(partial(self._product, x, wide, bias, exact))
+
+    def _product(self, x: Tensor, wide: Tensor, bias: Tensor | None, exact: bool, packed: Tensor) -> Tensor:
         if self.format.is_dense and x.dtype == self.dtype == self.format.scale_dtype:
             if exact or wide.dtype == x.dtype:
                 bias = None if bias is None else bias.to(x.dtype)
@@ -251,9 +254,12 @@ class FrozenWeight:
     def input_gradient(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
         """`wide @ W`, which the caller must cast to `dtype`."""
         out = None if wide.dtype == dtype else scratch.borrow(scratch.OUTPUT, wide, self.width)
-        return self.matmul_backward(wide, self.packed(for_gradient=True), out)
+        return self.use(lambda packed: self.matmul_backward(wide, packed, out), for_gradient=True)
 
 
 @torch.compiler.disable
-def _fetch(weight: FrozenWeight, for_gradient: bool, predict: bool = True) -> Tensor:
-    return weight.placement.gatherer.fetch(weight, for_gradient, predict)
+def _use_gathered(
+    weight: FrozenWeight, compute: Callable[[Tensor], _Result], for_gradient: bool, predict: bool
+) -> _Result:
+    with weight.placement.gatherer.lend(weight, for_gradient, predict) as packed:
+        return compute(packed)

@@ -1,6 +1,7 @@
 """Differentiable products with a frozen weight. Backward gathers and decodes again; nothing is saved."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -94,7 +95,7 @@ def linear(x: Tensor, weight: FrozenWeight, bias: Tensor | None = None, exact: b
 
 
 def _by_expert(
-    product: Callable[[Tensor, Tensor], Tensor], x: Tensor, packed: Tensor, counts: Sequence[int], width: int
+    product: Callable[[Tensor, Tensor], Tensor], x: Tensor, counts: Sequence[int], width: int, packed: Tensor
 ) -> Tensor:
     pairs = zip(x.split(list(counts)), packed.chunk(len(counts)), strict=True)
     parts = [product(widen(rows), matrix).to(x.dtype) for rows, matrix in pairs if len(rows)]
@@ -106,7 +107,7 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def compute(x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:
-        return _by_expert(weight.matmul, x, weight.packed(), counts, weight.rows // len(counts))
+        return weight.use(partial(_by_expert, weight.matmul, x, counts, weight.rows // len(counts)))
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:
@@ -117,8 +118,8 @@ class _GroupedLinear(torch.autograd.Function):
     @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight = ctx.weight
-        packed = weight.packed(for_gradient=True)
-        return _by_expert(weight.matmul_backward, grad, packed, ctx.counts, weight.width), None, None
+        product = partial(_by_expert, weight.matmul_backward, grad, ctx.counts, weight.width)
+        return weight.use(product, for_gradient=True), None, None
 
 
 def grouped_linear(x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:

@@ -14,10 +14,11 @@ from optlinear.config import Settings, Sharding
 from optlinear.errors import ConfigError, StateError
 from optlinear.weight import ranks
 from optlinear.weight.gather import Gatherer
-from optlinear.weight.spill import SpillFile
+from optlinear.weight.peers import Peers
+from optlinear.weight.spill import SpillFolder
 
 if TYPE_CHECKING:
-    Groups = tuple[dist.ProcessGroup, dist.ProcessGroup | None]
+    Groups = tuple[dist.ProcessGroup, Peers | None]
 
 _groups: WeakKeyDictionary["dist.ProcessGroup | None", dict[int, "Groups"]] = WeakKeyDictionary()
 _serials = itertools.count(1)
@@ -61,7 +62,7 @@ class Placement:
     shards: int = 1
     index: int = 0
     offload_ratio: float = 0.0
-    spill: SpillFile | None = None
+    spill: SpillFolder | None = None
     gatherer: Gatherer = field(default_factory=Gatherer)
     serial: int = 0
     _staging: torch.Tensor | None = None
@@ -77,7 +78,7 @@ class Placement:
             placement.serial = next(_serials)
         placement.offload_ratio = settings.offload_ratio
         if settings.offload_dir is not None and device.type != "meta":
-            placement.spill = SpillFile(settings.offload_dir)
+            placement.spill = SpillFolder(settings.offload_dir)
         return placement
 
     def own_rows(self, rows: int) -> range:
@@ -105,13 +106,15 @@ class Placement:
 
 
 def _process_groups(shards: int) -> "Groups":
-    """This rank's group for packed bytes, and a CPU group that checks which layer comes next."""
+    """This rank's group for packed bytes, and the peers with which it checks which layer comes next."""
     known = _groups.setdefault(dist.group.WORLD, {})
     if shards not in known:
         limit = timedelta(seconds=ranks.timeout())
         data, _ = dist.new_subgroups(shards, timeout=limit)
-        control = (
-            None if ranks.is_simulated() else dist.new_subgroups(shards, timeout=limit, backend="gloo")[0]
+        peers = (
+            None
+            if ranks.is_simulated()
+            else Peers(dist.new_subgroups(shards, timeout=limit, backend="gloo")[0])
         )
-        known[shards] = data, control
+        known[shards] = data, peers
     return known[shards]

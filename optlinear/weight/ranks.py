@@ -6,11 +6,13 @@ absent can then be named, and the group stays usable afterwards.
 
 import json
 import os
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,10 +20,12 @@ import torch
 import torch.distributed as dist
 
 from optlinear.errors import ConfigError, DistributedError
+from optlinear.weight.digests import digest
 
 SAVE_SECONDS = 30.0
 _WAIT_SECONDS = 600.0
 _WORK_SECONDS = 24 * 3600.0
+_LONGEST_PULSE = 5.0
 
 _rounds: WeakKeyDictionary["dist.ProcessGroup | None", Counter[str]] = WeakKeyDictionary()
 _alone: ContextVar[bool] = ContextVar("optlinear_alone", default=False)
@@ -48,6 +52,10 @@ def is_simulated() -> bool:
 
 def has_peers() -> bool:
     return is_started() and dist.get_world_size() > 1 and not is_simulated() and not _alone.get()
+
+
+def is_everyone(group: "dist.ProcessGroup | None") -> bool:
+    return is_started() and dist.get_world_size(group) == dist.get_world_size()
 
 
 def start(device: torch.device) -> None:
@@ -98,6 +106,20 @@ def require_equal(what: str, values: list[dict[str, str]]) -> None:
                 )
 
 
+def require_same_weights(meet: Callable[[object], list[Any]], samples: Mapping[str, str]) -> None:
+    """`samples` stand for this rank's checkpoint, tensor by tensor. `meet` gives every rank's value."""
+    totals = meet(digest(sorted(samples.items())))
+    if (other := next((i for i, total in enumerate(totals) if total != totals[0]), None)) is not None:
+        first, second = (
+            one for one in meet(dict(samples) if rank() in (0, other) else None) if one is not None
+        )
+        key = next(key for key in (*first, *second) if first.get(key) != second.get(key))
+        raise DistributedError(
+            f"Ranks 0 and {other} loaded different checkpoints: {key} is not the same in both. Give every "
+            "rank the same model and revision, and check that no machine has an old copy of it."
+        )
+
+
 class Task:
     """Work that all ranks do together. `seed` is rank 0's, so random choices can agree."""
 
@@ -110,8 +132,9 @@ class Task:
 
     def poll(self) -> None:
         """Raise if another rank has failed."""
-        if self.has_failed():
-            raise DistributedError(_store().get(f"optlinear/{self.key}/failed").decode())
+        with _in_contact(self.purpose):
+            if self.has_failed():
+                raise DistributedError(_store().get(f"optlinear/{self.key}/failed").decode())
 
     def meet(self, value: object = None) -> list[Any]:
         """Wait for all ranks and return their values, or raise the failure of one."""
@@ -121,9 +144,42 @@ class Task:
         return _meet(self.purpose, f"{self.key}/{self._meetings}", value, _WORK_SECONDS, self)
 
     def fail(self, error: BaseException) -> None:
+        self._report(f"{self.purpose} failed on rank {rank()}: {type(error).__name__}: {error}")
+
+    def _report(self, message: str) -> None:
         if self.key is not None:
-            message = f"{self.purpose} failed on rank {rank()}: {type(error).__name__}: {error}"
-            _store().compare_set(f"optlinear/{self.key}/failed", "", message)
+            with suppress(dist.DistError):
+                _store().compare_set(f"optlinear/{self.key}/failed", "", message)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """The work may take hours, so no wait can tell a slow rank from a dead one. A thread's pulse can."""
+        if self.key is None:
+            yield
+            return
+        done = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(done, timeout()), daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+    def _watch(self, done: threading.Event, seconds: float) -> None:
+        """Give this rank's pulse, and report the next rank if it has none."""
+        own, other = rank(), (rank() + 1) % world_size()
+        pulse, changed = 0, time.monotonic()
+        with suppress(dist.DistError):
+            while not done.wait(min(seconds / 10, _LONGEST_PULSE)):
+                _store().add(f"optlinear/pulse/{own}", 1)
+                if (now := _store().add(f"optlinear/pulse/{other}", 0)) != pulse:
+                    pulse, changed = now, time.monotonic()
+                elif (silence := time.monotonic() - changed) > 0.7 * seconds:
+                    return self._report(
+                        f"{self.purpose} failed, because rank {other} has given no sign of life for "
+                        f"{silence:.0f} seconds. It may have been killed for lack of memory: see its log."
+                    )
 
 
 @contextmanager
@@ -139,15 +195,15 @@ def together(
     key = f"{purpose}/task{_rounds[dist.group.WORLD][purpose]}" if has_peers() else None
     task = Task(purpose, key, arrivals[0][1])
     token = _task.set(task)
-    try:
-        yield task
-    except BaseException as error:
-        if not isinstance(error, dist.DistError):
+    with task.watched():
+        try:
+            yield task
+        except BaseException as error:
             task.fail(error)
-        raise
-    finally:
-        _task.reset(token)
-    task.meet()
+            raise
+        finally:
+            _task.reset(token)
+        task.meet()
 
 
 def current_task() -> Task:
@@ -162,7 +218,7 @@ def _meet(purpose: str, key: str, value: object, seconds: float, task: Task | No
     store = _store()
     keys = [f"optlinear/{key}/{other}" for other in range(dist.get_world_size())]
     deadline, pause = time.monotonic() + seconds, 0.0005
-    try:
+    with _in_contact(purpose):
         store.set(keys[rank()], json.dumps(value))
         while True:
             # Read first: a rank may fail just after this meeting, which the others must still complete.
@@ -183,9 +239,15 @@ def _meet(purpose: str, key: str, value: object, seconds: float, task: Task | No
             pause = min(2 * pause, 0.05)
         values = [json.loads(text) for text in store.multi_get(keys)]
         _leave(store, key)
+    return values
+
+
+@contextmanager
+def _in_contact(purpose: str) -> Iterator[None]:
+    try:
+        yield
     except dist.DistError as error:
         raise DistributedError(f"{purpose} lost contact with the other ranks: {error}") from error
-    return values
 
 
 def _leave(store: "dist.Store", key: str) -> None:
@@ -194,4 +256,4 @@ def _leave(store: "dist.Store", key: str) -> None:
     if store.add(readers, 1) == dist.get_world_size():
         store.set(f"{readers}/all", "")
     if rank() == 0:
-        store.wait([f"{readers}/all"])
+        store.wait([f"{readers}/all"], timedelta(seconds=timeout()))

@@ -1,9 +1,12 @@
-"""Packed rows kept in a file, for a base that is larger than memory."""
+"""Packed rows kept in a file, for a base that is larger than memory.
+
+A forked process shares its parent's open files. So reads and writes name their position, and a file from
+before a fork is never written to again: rows that change move to a new one.
+"""
 
 import io
 import os
 import tempfile
-import threading
 import weakref
 from typing import Any
 
@@ -11,63 +14,103 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import CheckpointError, ConfigError
+from optlinear.weight import forks
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return memoryview(tensor.reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+
+
+def _read_at(file: io.FileIO, view: memoryview, offset: int) -> int | None:
+    if hasattr(os, "preadv"):
+        return os.preadv(file.fileno(), [view], offset)
+    file.seek(offset)
+    return file.readinto(view)
+
+
+def _write_at(file: io.FileIO, view: memoryview, offset: int) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(file.fileno(), view, offset)
+    file.seek(offset)
+    return file.write(view)
 
 
 def read_exactly(file: io.FileIO, offset: int, out: Tensor) -> None:
     """Fill the contiguous CPU tensor `out` from an unbuffered file, without mapping it."""
     if out.numel() == 0:
         return
-    view = memoryview(out.reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
-    file.seek(offset)
+    view = _bytes_of(out)
     while view:
-        count = file.readinto(view)
+        count = _read_at(file, view, offset)
         if not count:
             raise CheckpointError(f"{file.name} ends {len(view)} bytes early: it is truncated.")
-        view = view[count:]
+        view, offset = view[count:], offset + count
 
 
-class SpillFile:
-    """A nameless file in `folder`. The system removes it when the model or the process is gone."""
+class _File:
+    """A nameless file. The system removes it when its last rows, or the process, are gone."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = os.fspath(folder)
+    def __init__(self, folder: str) -> None:
         try:
             os.makedirs(folder, exist_ok=True)
-            self.file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+            self.io = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         except OSError as error:
-            raise ConfigError(f"offload_dir={self.folder!r} cannot be written to: {error}") from error
-        weakref.finalize(self, self.file.close)
-        self.lock = threading.Lock()
-        self.size = 0
+            raise ConfigError(f"offload_dir={folder!r} cannot be written to: {error}") from error
+        weakref.finalize(self, self.io.close)
+        self.size, self._forks = 0, forks.count()
+
+    @property
+    def is_shared(self) -> bool:
+        return self._forks != forks.count()
+
+
+class SpillFolder:
+    """Hands out room in `offload_dir`."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder, self.lock = os.path.abspath(folder), forks.Lock()
+        self._file = _File(self.folder)
+
+    def reserve(self, nbytes: int) -> tuple[_File, int]:
+        """A file that only this process has, and where the room in it begins."""
+        with self.lock:
+            if self._file.is_shared:
+                self._file = _File(self.folder)
+            file, offset = self._file, self._file.size
+            file.size += nbytes
+            # So that rows which are not written yet can be moved with the others.
+            file.io.truncate(file.size)
+        return file, offset
 
 
 class SpilledRows:
-    """A `[rows, row_bytes]` stretch of a `SpillFile`."""
+    """A `[rows, row_bytes]` stretch of a file in `spill`."""
 
-    def __init__(self, spill: SpillFile, rows: int, row_bytes: int) -> None:
+    def __init__(self, spill: SpillFolder, rows: int, row_bytes: int) -> None:
         self.spill, self.shape, self.nbytes = spill, (rows, row_bytes), rows * row_bytes
-        with spill.lock:
-            self.offset = spill.size
-            spill.size += self.nbytes
+        self.file, self.offset = spill.reserve(self.nbytes)
 
     def write(self, start: int, packed: Tensor) -> None:
-        view = memoryview(packed.cpu().reshape(-1).numpy())  # type: ignore[arg-type]
         with self.spill.lock:
-            self.spill.file.seek(self.offset + start * self.shape[1])
+            if self.file.is_shared:
+                moved = self.__deepcopy__({})
+                self.file, self.offset = moved.file, moved.offset
+            view, offset = _bytes_of(packed.cpu()), self.offset + start * self.shape[1]
             while view:
-                view = view[self.spill.file.write(view) :]
+                count = _write_at(self.file.io, view, offset)
+                view, offset = view[count:], offset + count
 
     def read(self, start: int, out: Tensor) -> None:
         staged = out if out.device.type == "cpu" else torch.empty_like(out, device="cpu")
         with self.spill.lock:
-            read_exactly(self.spill.file, self.offset + start * self.shape[1], staged)
+            read_exactly(self.file.io, self.offset + start * self.shape[1], staged)
         if staged is not out:
             out.copy_(staged)
 
     def expect(self) -> None:
         """Let the system read ahead while the present layer computes."""
         if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.spill.file.fileno(), self.offset, self.nbytes, os.POSIX_FADV_WILLNEED)
+            os.posix_fadvise(self.file.io.fileno(), self.offset, self.nbytes, os.POSIX_FADV_WILLNEED)
 
     def load(self) -> Tensor:
         out = torch.empty(self.shape, dtype=torch.uint8, device="cpu")

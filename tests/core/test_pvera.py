@@ -1,6 +1,7 @@
 import peft
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import optlinear
 from optlinear import OptimizedLinear, PVeRAConfig, StateError, pvera_kl, sampling
@@ -98,6 +99,73 @@ def test_noise_and_kl_replay_under_checkpointing(llama, reentrant, loss):
     enable_checkpointing(model, reentrant)
     close(run(), expected)
     assert expected[0].any()
+
+
+def kl_gradients(model, loss_of):
+    model.train().zero_grad()
+    torch.manual_seed(5)
+    loss_of(model).backward()
+    return [p.grad for p in model.parameters() if p.requires_grad]
+
+
+def through_the_backbone(model):
+    return model.base_model(input_ids=tokens()).last_hidden_state.square().mean() + pvera_kl(model)
+
+
+def test_the_kl_has_its_gradient_when_only_the_backbone_is_called(llama):
+    model = perturb(load(llama, PVERA))
+    expected = kl_gradients(model, through_the_backbone)
+    enable_checkpointing(model, True)
+    close(kl_gradients(model, through_the_backbone), expected)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_layer_that_is_called_twice_has_the_kl_of_all_its_tokens(llama, reentrant):
+    model, seen = perturb(load(llama, PVeRAConfig(r=8, kl_weight=3.0, target_mods=["v_proj"]))), []
+    model.model.layers[1] = model.model.layers[0]
+    layer = model.model.layers[0].self_attn.v_proj
+    hook = layer.register_forward_pre_hook(lambda module, args: seen.append(args[0]))
+
+    def by_formula(model):
+        own = model(input_ids=tokens(), use_cache=False).logits[:, :-1].flatten(0, 1)
+        kl = formula_kl(*posterior(layer.adapters["default"], torch.cat(seen)))
+        return (
+            torch.nn.functional.cross_entropy(own, tokens()[:, 1:].flatten()) + 3 * kl + 0 * pvera_kl(model)
+        )
+
+    expected = kl_gradients(model, by_formula)
+    hook.remove()
+    if reentrant is not None:
+        enable_checkpointing(model, reentrant)
+    close(
+        kl_gradients(model, lambda m: m(input_ids=tokens(), labels=tokens(), use_cache=False).loss), expected
+    )
+
+
+@pytest.mark.parametrize("compiled", ["model", "blocks"])
+def test_the_kl_has_its_gradient_when_compiled_and_checkpointed(llama, compiled):
+    # The start's zero lambda_b keeps the noise, which compiled code draws differently, out of lambda_d.
+    config = PVeRAConfig(r=4, kl_weight=1.0, target_mods=["v_proj"])
+    model = load(llama, config, NF4, num_hidden_layers=1)
+    inputs = {"input_ids": tokens(), "labels": tokens(), "use_cache": False}
+    expected = kl_gradients(model, lambda m: m(**inputs).loss + pvera_kl(m))[0]
+    enable_checkpointing(model, True)
+    torch.compiler.reset()
+    (model if compiled == "model" else model.model.layers[0]).compile(backend="aot_eager")
+    for _ in range(2):
+        close(kl_gradients(model, lambda m: m(**inputs).loss + pvera_kl(m))[0], expected)
+    assert expected.any()
+
+
+def test_a_kl_that_cannot_get_its_gradient_is_an_error(llama):
+    model = load(llama, PVERA).train()
+    states = torch.randn(1, 3, 40, requires_grad=True)
+    output = checkpoint(lambda x: model(inputs_embeds=x).logits, states, use_reentrant=True)
+    with pytest.raises(StateError, match="use_reentrant=False"):
+        (output.sum() + pvera_kl(model)).backward()
+    with torch.no_grad():
+        model(input_ids=tokens())
+    assert not pvera_kl(model).requires_grad
 
 
 def test_a_kl_weight_that_reaches_no_loss_is_an_error(llama):

@@ -178,9 +178,9 @@ def check_saved_adapter(folder, path, expected, quant, base):
     close(logits(alone), logits(expected), 1e-4)
 
 
-def check_generate(model, expected):
+def check_generate(model, expected, cache):
     rank = dist.get_rank()
-    options = {"max_new_tokens": 2 + 4 * rank, "eos_token_id": None}
+    options = {"max_new_tokens": 2 + 4 * rank, "eos_token_id": None, "cache_implementation": cache}
     prompt = tokens(1, 4, rank)
     assert torch.equal(model.eval().generate(prompt, **options), expected.eval().generate(prompt, **options))
 
@@ -208,7 +208,7 @@ def engine_case(engine, config, quant, checkpointing, base, folder, output):
         close(shard_bytes(trained), before, 0)
 
     optlinear.load_adapter(resumed.runner, output / "adapter")
-    check_generate(resumed.model, one.model)
+    check_generate(resumed.model, one.model, "static")
     close(logits(optlinear.merge_and_dequantize_lora(resumed.model)), logits(one.model), 1e-4)
     resumed.model.train(), one.model.train()
     close(mean_over_ranks(resumed.step(last)), one.step(BATCHES[3]))
@@ -256,7 +256,7 @@ def trainer_case(stage, quant, checkpointing, folder, output):
     close(adapter_state(resumed.model), expected, 0)
     close(shard_bytes(resumed.model), before, 0)
     forget_trainer()
-    check_generate(resumed.model, one.model)
+    check_generate(resumed.model, one.model, "dynamic")
     check_saved_adapter(folder, output / "final", one.model, quant, "llama")
 
 

@@ -1,7 +1,12 @@
 """Sharding without an engine, on any number of ranks. The answer is always an unsharded model's."""
 
+import copy
+import multiprocessing
 import pickle
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -242,6 +247,82 @@ def ranks_that_disagree_get_an_error(folder, output):
     close(gradients(model), gradients(expected), 0)
 
 
+def ranks_with_different_checkpoints_get_an_error(folder, output):
+    own = plain(folder / "llama")
+    own.save_pretrained(output / "copy")
+    own.model.layers[1].mlp.up_proj.weight.data *= 1.01
+    own.save_pretrained(output / "changed")
+    dist.barrier()
+    changed = output / ("changed" if dist.get_rank() == 2 else "copy")
+    refused = partial(pytest.raises, DistributedError, match=r"0 and 2 .* model.layers.1.mlp.up_proj.weight")
+    with refused():
+        load(changed, SHARDED)
+    unsharded = load(changed)
+    with refused():
+        nn.parallel.DistributedDataParallel(unsharded)
+    nn.parallel.DistributedDataParallel(
+        load(output / "copy" if dist.get_rank() else folder / "llama", SHARDED)
+    )
+
+
+def weights_that_ranks_changed_apart_are_an_error(folder, output):
+    model, expected = pair(folder / "llama", None)
+    odd, key = dist.get_rank() == 1, "model.layers.0.mlp.up_proj.weight"
+    refused = partial(pytest.raises, DistributedError, match="not changed alike")
+    if odd:
+        optlinear.merge_adapters(model)
+    with refused():
+        logits(model)
+    optlinear.unmerge_adapters(model)
+    close(logits(model), logits(expected), 0)
+    optlinear.merge_adapters(perturb(model, seed=int(odd)))
+    with refused():
+        logits(model)
+    model = pair(folder / "llama", None)[0]
+    model.load_state_dict({key: torch.full((70, 40), 0.1 * odd)}, strict=False)
+    for use in (logits, partial(optlinear.save_base, path=output)):
+        with refused():
+            use(model)
+    for one in (model, expected):
+        one.load_state_dict({key: torch.full((70, 40), 0.1)}, strict=False)
+    close(logits(model), logits(expected), 0)
+
+
+def a_second_thread_or_a_fork_is_refused(folder, output):
+    model, expected = pair(folder / "llama")
+    base = frozen_weights(model)[0]
+    with ThreadPoolExecutor(1) as pool:
+        close(pool.submit(logits, model).result(), logits(expected), 0)
+        second = base.use(lambda packed: (pool.submit(base.dense), time.sleep(0.5))[0])
+        with pytest.raises(DistributedError, match="Two threads"):
+            second.result()
+
+    def in_child():
+        with pytest.raises(DistributedError, match="forked process"):
+            base.dense()
+
+    (child := multiprocessing.get_context("fork").Process(target=in_child)).start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def generate_takes_uneven_lengths_with_any_cache(folder, output):
+    model, expected = (one.eval() for one in pair(folder / "llama"))
+    rank = dist.get_rank()
+    prompt = tokens(1 + rank % 2, 7 - rank, rank)
+    for cache in ("dynamic", "static"):
+        for more in ({}, {"num_beams": 2}, {"eos_token_id": list(range(40))}):
+            options = {"max_new_tokens": 2 + 3 * rank, "cache_implementation": cache} | more
+            assert torch.equal(model.generate(prompt, **options), expected.generate(prompt, **options))
+    options = {"max_new_tokens": 2 + 3 * rank, "return_dict_in_generate": True, "synced_gpus": False}
+    caches = [one.generate(prompt, **options).past_key_values for one in (model, expected)]
+    assert caches[0].get_seq_length() == caches[1].get_seq_length()
+    options = {"max_new_tokens": 2 + 3 * rank, "assistant_model": copy.deepcopy(model)}
+    assert torch.equal(
+        model.generate(prompt[:1], **options), expected.generate(prompt[:1], max_new_tokens=2 + 3 * rank)
+    )
+
+
 def a_save_that_needs_all_ranks_says_so(folder, output):
     model = load(folder / "llama", SHARDED)
     if dist.get_rank() == 0:
@@ -273,7 +354,11 @@ CASES = {
         pvera_noise_differs_between_ranks_and_layers,
         a_load_that_fails_on_one_rank_raises_on_all,
         ranks_that_disagree_get_an_error,
+        ranks_with_different_checkpoints_get_an_error,
+        weights_that_ranks_changed_apart_are_an_error,
+        a_second_thread_or_a_fork_is_refused,
         a_save_that_needs_all_ranks_says_so,
+        generate_takes_uneven_lengths_with_any_cache,
     )
 }
 

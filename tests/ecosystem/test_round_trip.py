@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from functools import partial
 
 import peft
 import pytest
@@ -37,38 +38,61 @@ from tests.support import (
 ADAPTERS = [
     LORA,
     LoRAConfig(4, 8, use_dora=True, bias="all"),
-    LoRAConfig(4, modules_to_save=["norm"]),
     PVeRAConfig(r=4),
 ]
+BART_SIZES = {"layers": 1, "attention_heads": 2, "ffn_dim": 40}
 ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
+
+
+SEQ2SEQ, MASKED = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForMaskedLM
+TAGGER = transformers.AutoModelForTokenClassification
+SMALL = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
-    """Untied and tied, each with a tokenizer and the file of roles that transformers 4 wrote."""
-    folders = [
-        save_random(llama_config(tie_word_embeddings=tie), tmp_path_factory.mktemp("base"))
-        for tie in (False, True)
+    """Each with a tokenizer and the file of roles that transformers 4 wrote, its tasks and its overrides."""
+    bart = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in BART_SIZES.items()}
+    llama = [AutoModelForCausalLM, AutoModelForCausalLM, AutoModelForSequenceClassification]
+    llama = llama, [{"rope_parameters": ROPE}, {"rms_norm_eps": 0.01}], "norm"
+    kinds = [
+        (llama_config(), *llama),
+        (llama_config(tie_word_embeddings=True), *llama),
+        (llama_config(vocab_size=VOCAB + 12), *llama),
+        (
+            transformers.BertConfig(vocab_size=VOCAB, **SMALL),
+            [MASKED, TAGGER],
+            [{"hidden_act": "relu"}],
+            "LayerNorm",
+        ),
+        (
+            transformers.BartConfig(vocab_size=VOCAB, d_model=32, init_std=0.1, pad_token_id=0, **bart),
+            [SEQ2SEQ],
+            [{"scale_embedding": True}],
+            "final_layer_norm",
+        ),
     ]
-    for folder in folders:
-        tokenizer = word_tokenizer()
+    found = []
+    for config, autos, overrides, norm in kinds:
+        folder, tokenizer = save_random(config, tmp_path_factory.mktemp("base"), autos[0]), word_tokenizer()
         tokenizer.chat_template = "the base's"
         tokenizer.save_pretrained(folder)
         (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>"}))
-    return folders
+        found.append((folder, autos, overrides, norm))
+    return found
 
 
-def random_model(choose, bases):
+def random_model(choose, base, autos, overrides, norm):
     """A trained model, with how it was loaded and its tokenizer."""
-    base, quant = choose.choice(bases), choose.choice([None, NF4, QuantizationConfig(format="int8")])
-    auto = choose.choice([AutoModelForCausalLM, AutoModelForCausalLM, AutoModelForSequenceClassification])
-    overrides = choose.choice([{}, {"rope_parameters": ROPE}, {"rms_norm_eps": 0.01}])
-    if auto is AutoModelForSequenceClassification:
+    auto, quant = choose.choice(autos), choose.choice([None, NF4, QuantizationConfig(format="int8")])
+    overrides = choose.choice([{}, *overrides])
+    if auto in (AutoModelForSequenceClassification, TAGGER):
         overrides = overrides | choose.choice([{}, {"num_labels": 1}, {"id2label": dict(enumerate("abc"))}])
     tokenizer = AutoTokenizer.from_pretrained(base)
     tokenizer.chat_template = choose.choice([None, "{{ messages }}"])
     init = {"tokenizer": tokenizer, "new_tokens": choose.choice([[], ["<turn>"]])}
-    model = load(base, choose.choice(ADAPTERS), quant, auto=auto, init=init, **overrides)
+    adapter = choose.choice([*ADAPTERS, LoRAConfig(4, modules_to_save=[norm])])
+    model = load(base, adapter, quant, auto=auto, init=init, **overrides)
     if choose.random() < 0.5:
         tokenizer.add_tokens(["<x>", "<y>"])
         model.resize_token_embeddings(len(tokenizer), choose.choice([None, 8]), mean_resizing=False)
@@ -78,19 +102,18 @@ def random_model(choose, bases):
         stop = int(model.generate(tokens(1), max_new_tokens=3, do_sample=False)[0, -1])
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stop) or "w9"
         model.config.eos_token_id, model.generation_config.eos_token_id = stop, [stop, 2]
-    return model, base, quant, auto, tokenizer
+    return model, quant, auto, tokenizer
 
 
 def behaviour(model):
     ids = tokens().index_fill(1, torch.tensor([3]), model.config.vocab_size - 1)
-    config = model.config
-    said = (
-        model.generate(tokens(1), max_new_tokens=6, do_sample=False).tolist()
-        if model.can_generate()
-        else None
-    )
-    stops = model.generation_config.eos_token_id if model.can_generate() else None
-    facts = [said, stops, config.eos_token_id, config.id2label, config.vocab_size, config.rope_parameters]
+    facts = [
+        getattr(model.config, name, None)
+        for name in ("eos_token_id", "id2label", "vocab_size", "rope_parameters")
+    ]
+    if model.can_generate():
+        said = model.generate(tokens(1), max_new_tokens=6, do_sample=False).tolist()
+        facts += [said, model.generation_config.eos_token_id]
     return logits(model, ids), facts
 
 
@@ -98,9 +121,10 @@ def words(tokenizer):
     return tokenizer.get_vocab(), tokenizer.eos_token, tokenizer.pad_token, tokenizer.chat_template
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_every_way_back_gives_the_live_model(seed, bases, tmp_path):
-    model, base, quant, auto, tokenizer = random_model(random.Random(seed), bases)
+    base, *kind = bases[seed % len(bases)]
+    model, quant, auto, tokenizer = random_model(random.Random(seed), base, *kind)
     model.save_pretrained(tmp_path / "first")
     reloaded = load(tmp_path / "first", None, quant, auto=auto).eval()
     close(trainable(reloaded), trainable(model), 0)
@@ -126,6 +150,58 @@ def test_rows_from_a_resize_are_trained(llama):
     model.resize_token_embeddings(VOCAB + 2)
     found = gradients(model, torch.tensor([[5, VOCAB, VOCAB + 1, 6]]))
     assert [found[name].any(1).tolist() for name in found if "token_rows" in name] == [[True, True]] * 2
+
+
+@pytest.mark.parametrize("size", [VOCAB + 2, VOCAB + 12], ids=["shrinking", "same size"])
+def test_tokens_that_take_spare_rows_in_a_resize_are_trained_and_come_back(size, bases, tmp_path):
+    model = load(base := bases[2][0])
+    model.resize_token_embeddings(size)
+    found = gradients(model, torch.tensor([[5, VOCAB, VOCAB + 1, 6]]))
+    assert [found[name].any(1)[:2].tolist() for name in found if "token_rows" in name] == [[True, True]] * 2
+    perturb(model).save_pretrained(tmp_path)
+    (stock := plain(base)).resize_token_embeddings(size)
+    for again in (load(tmp_path), peft.PeftModel.from_pretrained(stock, tmp_path)):
+        close(logits(again), logits(model))
+    with pytest.raises(optlinear.StateError, match=f"trains row {size - 1}"):
+        model.resize_token_embeddings(VOCAB)
+
+
+@pytest.mark.parametrize("kind", [3, 4], ids=["the head's", "a buffer"])
+def test_the_bias_of_new_tokens_comes_back_after_any_resizes(kind, bases, tmp_path):
+    base, (auto, *_), *_ = bases[kind]
+    model = auto.from_pretrained(base)
+    getattr(model, "final_logits_bias", model.get_output_embeddings().bias).data.normal_()
+    model.save_pretrained(base := shutil.copytree(base, tmp_path / "base"))
+    model = load(base, auto=auto)
+    for size in (VOCAB - 4, VOCAB + 2, VOCAB + 3):
+        model.resize_token_embeddings(size, mean_resizing=False)
+    perturb(model).save_pretrained(adapter := tmp_path / "adapter")
+    merged = optlinear.merge_and_overwrite_lora(base, adapter, tmp_path / "merged")
+    for again in (load(adapter, auto=auto), auto.from_pretrained(merged)):
+        close(logits(again), logits(model), 1e-4)
+
+
+def test_a_resize_warns_where_spare_rows_cannot_be_known(llama):
+    with pytest.warns(UserWarning, match="which rows are spare"):
+        load(llama).resize_token_embeddings(VOCAB)
+
+
+def test_peft_opens_new_rows_beside_the_copy_of_a_tied_head_and_they_stay_trainable_here(bases, tmp_path):
+    init = {"tokenizer": word_tokenizer(), "new_tokens": ["<turn>"]}
+    model = perturb(load(base := bases[1][0], LoRAConfig(4, modules_to_save=["lm_head"]), init=init))
+    model.save_pretrained(tmp_path)
+    (stock := plain(base)).resize_token_embeddings(VOCAB + 1)
+    ids = torch.tensor([[5, VOCAB, 6]])
+    close(logits(peft.PeftModel.from_pretrained(stock, tmp_path), ids), logits(model, ids))
+    close(trainable(load(tmp_path)), trainable(model), 0)
+
+
+@pytest.mark.parametrize("auto", [AutoModelForCausalLM, transformers.LlamaForCausalLM])
+def test_from_pretrained_takes_an_adapter_config_that_was_edited_on_windows(auto, llama, tmp_path):
+    (model := perturb(load(llama))).save_pretrained(tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(f"// mine\n{file.read_text()}", encoding="utf-16")
+    close(logits(load(tmp_path, auto=auto)), logits(model), 0)
 
 
 def test_an_override_that_comes_too_late_or_is_overridden_gives_a_warning(llama, tmp_path):
@@ -154,9 +230,6 @@ def test_a_new_head_stays_trainable_beside_a_loaded_adapter(llama, tmp_path):
     assert any(name.startswith("score") for name in trainable(model))
     model.save_pretrained(tmp_path / "classifier")
     close(logits(load(tmp_path / "classifier", auto=AutoModelForSequenceClassification)), logits(model), 0)
-
-
-SMALL = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 @pytest.mark.parametrize(
@@ -205,6 +278,15 @@ def test_stock_peft_on_a_packed_base_records_the_format_which_can_also_be_given(
     close(logits(plain(tmp_path / "b")), logits(right), 1e-4)
 
 
+def test_an_adapter_that_transformers_injects_records_the_format_too(llama, tmp_path):
+    model = load(llama, None, NF4)
+    model.add_adapter(peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[]))
+    model.save_pretrained(tmp_path)
+    formats = json.loads((tmp_path / "optlinear.json").read_text())["formats"]
+    assert [len(keys) for keys in formats.values()] == [14]
+    assert {*next(iter(formats.values()))} < plain(llama).state_dict().keys()
+
+
 def test_tensors_that_transformers_does_not_build_pass_through_a_merge(llama, tmp_path):
     base, extra = shutil.copytree(llama, tmp_path / "base"), {"mtp.fc.weight": torch.randn(4, 8).half()}
     save_file(load_file(base / "model.safetensors") | extra, base / "model.safetensors", {"format": "pt"})
@@ -243,9 +325,7 @@ def test_a_diverged_adapter_never_replaces_another(llama, tmp_path):
     close(logits(load(tmp_path / "good")), expected, 0)
 
 
-@pytest.mark.parametrize(
-    "way", [optlinear.load_adapter, lambda model, path: model.load_adapter(path)], ids=["function", "method"]
-)
+@pytest.mark.parametrize("way", ["function", "method", "merge"])
 def test_a_load_that_overlaps_a_save_gets_the_new_adapter_whole(way, llama, tmp_path, monkeypatch):
     new, sources = perturb(load(llama, LoRAConfig(4, 32))), StoredAdapter.sources
     perturb(load(llama), seed=2).save_pretrained(tmp_path)
@@ -257,8 +337,11 @@ def test_a_load_that_overlaps_a_save_gets_the_new_adapter_whole(way, llama, tmp_
 
     model = load(llama)
     monkeypatch.setattr(StoredAdapter, "sources", after_a_save)
-    way(model, tmp_path)
-    close(logits(model), logits(new), 0)
+    if way == "merge":
+        model = plain(optlinear.merge_and_overwrite_lora(llama, tmp_path, tmp_path / "merged"))
+    else:
+        (model.load_adapter if way == "method" else partial(optlinear.load_adapter, model))(tmp_path)
+    close(logits(model), logits(new), 1e-4)
 
 
 # Warnings
@@ -287,6 +370,23 @@ def test_another_format_or_alpha_than_in_training_gives_a_warning(llama, tmp_pat
         train(load(llama, quant=QuantizationConfig(format="int8")), **resume)
     with pytest.warns(UserWarning, match="lora_alpha=8, and this script goes on with 32"):
         train(load(llama, LoRAConfig(4, 32), NF4), **resume)
+
+
+def test_another_base_gives_a_warning_and_another_dtype_or_packing_gives_none(llama, tmp_path, recwarn):
+    adapter, merged = tmp_path / "adapter", tmp_path / "merged"
+    perturb(load(llama, quant=NF4), std=0.02).save_pretrained(adapter)
+    plain(llama, dtype=torch.bfloat16).save_pretrained(tmp_path / "bf16")
+    optlinear.merge_and_overwrite_lora(llama, adapter, merged, weights="original")
+    for base in (llama, merged):
+        optlinear.save_base(load(base, quant=NF4), tmp_path / f"packed {base == merged}")
+    for same in ("bf16", "packed False"):
+        optlinear.load_adapter(load(tmp_path / same, quant=NF4), adapter)
+    assert not [warning for warning in recwarn if "another base" in str(warning.message)]
+    for other in (merged, tmp_path / "packed True"):
+        with pytest.warns(UserWarning, match=r"another base.*_proj"):
+            optlinear.load_adapter(load(other, quant=NF4), adapter)
+    with pytest.warns(UserWarning, match="another base"):
+        optlinear.merge_and_overwrite_lora(merged, adapter, tmp_path / "merged twice")
 
 
 # Bases

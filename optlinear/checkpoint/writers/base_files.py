@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, write_json
+from optlinear.checkpoint.fingerprint import MARKS
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
 from optlinear.checkpoint.readers.packed_base import FORMAT_VERSION, INDEX_FILE, STOP_FILE, PackedBase
 from optlinear.checkpoint.writers.shards import write_shards
@@ -18,8 +19,10 @@ from optlinear.integrations.internals.engines import is_partitioned, own_class, 
 from optlinear.layers.host import plain_modules
 from optlinear.layers.merge import require_unmerged
 from optlinear.layers.overlays import own_tensors
+from optlinear.layers.record import ModelState, state_of
 from optlinear.layers.sites import packed_sites
 from optlinear.weight import ranks
+from optlinear.weight.peers import changed_apart
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -53,6 +56,10 @@ def save_base(model: nn.Module, path: PathLike) -> None:
     shared = placement.shards > 1 or any(map(is_partitioned, model.parameters()))
     with ranks.alone(not shared), ExitStack() as stack:
         task = stack.enter_context(ranks.together("save_base", {}, seconds=ranks.SAVE_SECONDS))
+        editions = task.meet([site.base.edition for site in sites])
+        for site, *by_rank in zip(sites, *editions, strict=True):
+            if len(set(by_rank)) > 1:
+                raise changed_apart(site.key)
         leads = not ranks.has_peers() or ranks.rank() == 0
         rest = {key: value.cpu() for key, t in dense_rest(model) if (value := whole(t)) is not None and leads}
         folder = stack.enter_context(_replacing_base(path)) if leads else None
@@ -96,9 +103,8 @@ def _write_description(
     config["architectures"] = [own_class(model).__name__]
     config["transformers_weights"] = STOP_FILE
     config["quantization_config"] = {"quant_method": PackedBase.method, "format_version": FORMAT_VERSION}
-    write_json(
-        folder / INDEX_FILE, {"metadata": {"shards": shards, "packed": weights}, "weight_map": weight_map}
-    )
+    metadata = {"shards": shards, "packed": weights, MARKS: (state_of(model) or ModelState()).base_marks}
+    write_json(folder / INDEX_FILE, {"metadata": metadata, "weight_map": weight_map})
     write_json(folder / "config.json", config)
     if config.get("auto_map"):
         copy_model_code(model, folder)

@@ -1,6 +1,7 @@
 """A live adapter as the contents of PEFT's files."""
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,9 @@ from optlinear.adapters.rows import TokenRows
 from optlinear.adapters.stored import AdapterFiles, Slot, Value
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.files import write_json
+from optlinear.checkpoint.fingerprint import MARKS
 from optlinear.checkpoint.overrides import changes_of
+from optlinear.checkpoint.writers.peft_extras import has_rows_beside_a_copy
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import StateError
 from optlinear.integrations.internals.architectures import peft_task_type
@@ -23,7 +26,7 @@ from optlinear.layers.host import named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.record import ModelState, ShownConfig, find_state
-from optlinear.layers.sites import Site
+from optlinear.layers.sites import Site, packed_sites
 from optlinear.layers.token_rows import token_tables
 from optlinear.log import warn
 from optlinear.selection.candidates import find_candidates
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 
 # The config fields that say what an adapter is for, and not what it computes.
 DESCRIPTIVE = ("base_model_name_or_path", "revision", "task_type")
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)\b")
 
 
 def write_adapter(files: AdapterFiles, folder: Path) -> None:
@@ -46,6 +50,15 @@ def write_adapter(files: AdapterFiles, folder: Path) -> None:
     )
     write_json(folder / names.CONFIG_FILE, files.config)
     write_json(folder / names.NOTES_FILE, files.notes)
+
+
+def write_notes_for_stock_peft(model: "PreTrainedModel", folders: Sequence[Path]) -> None:
+    """Record the base's formats beside adapters that stock PEFT or transformers has just saved."""
+    sites = [dataclasses.replace(s, path=_PEFT_WRAPPERS.sub("", s.path)) for s in packed_sites(model)]
+    for folder in folders if sites else ():
+        notes = base_notes(model, sites, (), has_own_tables=False) | {names.BY_STOCK_PEFT: True}
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / names.NOTES_FILE, notes)
 
 
 def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> AdapterFiles:
@@ -125,10 +138,13 @@ def base_notes(
         "model_class": own_class(model).__name__,
     }
     state = find_state(model)
+    if state is not None and state.base_marks:
+        notes[MARKS] = state.base_marks
     if state is not None and (changes := changes_of(model, state.stored_settings)):
         notes["overrides"] = changes
     if state is not None and has_own_tables and (state.token_changes or state.is_resized):
         notes["vocab_size"] = min(full_shape(base_weight(tied[0]))[0] for tied in token_tables(model))
+        notes |= {names.SHRUNK: True} if state.has_shrunk else {}
     if state is not None and state.token_changes:
         notes["pad_token_id"] = getattr(model.config.get_text_config(), "pad_token_id", None)
     if state is not None and state.task_heads:
@@ -187,5 +203,8 @@ def _add_rows(
     files.tensors |= {names.key(path, names.TOKEN_ROWS): value(t.token_rows) for t, path in tables.items()}
     on_a_target = {path for path, _, _ in held} & {site.path for site in targets}
     if tables:
-        place = files.config if method.peft_reads_token_rows and not on_a_target else files.notes
+        peft_reads = (
+            method.peft_reads_token_rows and not on_a_target and not has_rows_beside_a_copy(model, name)
+        )
+        place = files.config if peft_reads else files.notes
         place["trainable_token_indices"] = {path: list(rows.ids) for rows, path in tables.items()}

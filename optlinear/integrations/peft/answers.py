@@ -57,10 +57,7 @@ def open_adapter(
             raise ConfigError("load_adapter needs a path, or both peft_config and adapter_state_dict.")
         return StoredAdapter(shown.config_fields(config), tensors)
     stored = StoredAdapter.open(path, **hub)
-    if config is None and tensors is None:
-        return stored
-    fields = stored.fields if config is None else shown.config_fields(config)
-    return StoredAdapter(fields, stored.weights if tensors is None else tensors, stored.notes)
+    return stored.replaced(None if config is None else shown.config_fields(config), tensors)
 
 
 class Answers:

@@ -1,8 +1,6 @@
 """Stock PEFT on a frozen model either does all that it is asked, or raises."""
 
 import copy
-import dataclasses
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from optlinear.checkpoint.files import write_json
-from optlinear.checkpoint.peft_keys import BY_STOCK_PEFT, NOTES_FILE
 from optlinear.checkpoint.saving import STACKED
-from optlinear.checkpoint.writers.peft_adapter import base_notes
+from optlinear.checkpoint.writers.peft_adapter import write_notes_for_stock_peft
 from optlinear.errors import StateError, UnsupportedError
 from optlinear.integrations.internals import peft_targets
 from optlinear.integrations.internals.engines import Shell
@@ -27,8 +23,6 @@ from optlinear.log import warn
 from optlinear.manage import changes_nothing, set_adapter
 from optlinear.merging import merge_and_dequantize_lora
 from optlinear.selection.candidates import outline
-
-_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)\b")
 
 
 def _make_room(model: nn.Module) -> None:
@@ -100,13 +94,11 @@ def _save_pretrained(stock: Function) -> Function:
             raise StateError(STACKED)
         stock(self, *args, **kwargs)
         given, model = given_arguments(stock, self, *args, **kwargs), self.get_base_model()
-        if given["is_main_process"] and is_frozen_model(model) and (sites := packed_sites(model)):
-            plain = [dataclasses.replace(site, path=_PEFT_WRAPPERS.sub("", site.path)) for site in sites]
-            notes = base_notes(model, plain, (), has_own_tables=False) | {BY_STOCK_PEFT: True}
-            for name in given["selected_adapters"] or self.peft_config:
-                write_json(
-                    Path(given["save_directory"], "" if name == "default" else name, NOTES_FILE), notes
-                )
+        if given["is_main_process"] and is_frozen_model(model):
+            names = [
+                "" if name == "default" else name for name in given["selected_adapters"] or self.peft_config
+            ]
+            write_notes_for_stock_peft(model, [Path(given["save_directory"], name) for name in names])
 
     return save_pretrained
 

@@ -28,6 +28,7 @@ from optlinear.checkpoint import companions
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_json
+from optlinear.checkpoint.fingerprint import Fingerprint, warn_of_other_base
 from optlinear.checkpoint.hub import local_folder
 from optlinear.checkpoint.overrides import GENERATION, apply_changes, set_labels
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
@@ -58,7 +59,7 @@ from optlinear.layers.sites import Site, find_sites
 from optlinear.log import warn
 from optlinear.selection.decision import decide
 from optlinear.sizes import parse_size
-from optlinear.tokens.resize import resize_tables, with_mean_rows
+from optlinear.tokens.resize import set_table_size, with_mean_rows
 from optlinear.weight.frozen import row_chunks
 
 _WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-[-\w]+)?\.(safetensors|bin)(\.index\.json)?")
@@ -96,7 +97,7 @@ class _Merger:
         self.copied |= {f"{path}.bias": own.bias.detach() for path, own in self.built.biases.items()}
         self._check()
         if self.built.vocab_size is not None:
-            resize_tables(model, self.built.vocab_size)
+            set_table_size(model, self.built.vocab_size)
         self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
         self._settle_ties()
 
@@ -251,23 +252,16 @@ def _write_generation_config(model: PreTrainedModel, stored: StoredAdapter, fold
 
 @torch.no_grad()
 def merge_files(
+    stored: StoredAdapter,
     base: PathLike | None,
-    adapter: PathLike,
-    output: PathLike,
+    output: Path,
     weights: Literal["dequantized", "original"],
     overwrite: bool,
     max_shard_size: int | str,
     trust_remote_code: bool,
-    subfolder: str | None,
-    revision: str | None,
     quant: object,
 ) -> Path:
     """The work of `merge_and_overwrite_lora`."""
-    if weights not in ("dequantized", "original"):
-        raise ConfigError(f"weights={weights!r}, but it must be 'dequantized' or 'original'.")
-    if quant is not None and weights == "original":
-        raise ConfigError("weights='original' quantizes nothing, so it cannot go with a format.")
-    stored, output = StoredAdapter.open(adapter, subfolder, revision=revision), Path(output)
     base = stored.fields.get("base_model_name_or_path") if base is None else os.fspath(base)
     if not base or not isinstance(base, str):
         raise ConfigError(f"{stored.describe(CONFIG_FILE)} does not name its base. Give the base too.")
@@ -293,6 +287,7 @@ def merge_files(
             raise ConfigError(f"weights='original' needs an unquantized base, and {base} is quantized.")
         specs = _training_formats(model, stored, quant) if weights == "dequantized" else {}
         tensors = _Merger(model, routes, stored, specs).tensors()
+        warn_of_other_base(Fingerprint.of(routes.sources(), metadata).marks, stored.notes, stored.fields)
         # For another class than the base's, what is left over is the old class's head.
         if type(model).__name__ in (config.architectures or ()):
             tensors = _with_unbuilt(tensors, files.sources, routes)

@@ -8,6 +8,7 @@ model refers back to it.
 import inspect
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,38 +17,35 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import ModuleUtilsMixin
 
 from optlinear.checkpoint.saving import save_pretrained, trained_state
+from optlinear.checkpoint.writers.peft_adapter import write_notes_for_stock_peft
 from optlinear.errors import StateError
 from optlinear.integrations import bookkeeping
-from optlinear.integrations.internals.engines import is_under_zero3, own_class
+from optlinear.integrations.internals.engines import own_class
 from optlinear.integrations.patching import Function, Patch, given_arguments, install_for_good
+from optlinear.integrations.transformers import generation, resizing
 from optlinear.integrations.transformers.forwards import install_forwards, restore_loss
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import selected_names
-from optlinear.layers.overlays import Overlaid
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.record import ModelState, find_record, record_of, state_of
-from optlinear.layers.sites import frozen_weights, is_prepared
-from optlinear.layers.token_rows import train_token_rows
-from optlinear.loading.scope import suspended
-from optlinear.tokens.embeddings import TokenTables
-from optlinear.tokens.resize import resize_tables
-from optlinear.weight import ranks
+from optlinear.layers.record import find_record, record_of, role_of
+from optlinear.layers.sites import is_prepared
 from optlinear.weight.frozen import FrozenWeight
-
-
-def _role(model: nn.Module) -> str | None:
-    record = find_record(model)
-    return None if record is None else record.role
 
 
 def _save_pretrained(stock: Function) -> Function:
     signature = inspect.signature(stock)
 
     def save(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        # transformers saves the adapters that its own `add_adapter` has left to stock PEFT.
-        if _role(self) is None or (self._hf_peft_config_loaded and not selected_names(self)):
+        if role_of(self) is None:
             return stock(self, *args, **kwargs)
-        if _role(self) == "part":
+        if self._hf_peft_config_loaded and not selected_names(self):
+            # transformers saves the adapter that its own `add_adapter` has left to stock PEFT.
+            stock(self, *args, **kwargs)
+            given = given_arguments(stock, self, *args, **kwargs)
+            if given["is_main_process"]:
+                write_notes_for_stock_peft(self, [Path(given["save_directory"])])
+            return None
+        if role_of(self) == "part":
             raise StateError(
                 "This part's save_pretrained would leave out its packed weights. Save the whole model's "
                 "adapter, or take the part from merge_and_dequantize_lora(model)."
@@ -64,44 +62,13 @@ def _save_pretrained(stock: Function) -> Function:
 
 def _resize_token_embeddings(stock: Function) -> Function:
     def resize(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        if _role(self) != "whole":
+        if role_of(self) != "whole":
             return stock(self, *args, **kwargs)
-        before = TokenTables(self).size
-        if any(isinstance(m, Overlaid) for m in (self.get_input_embeddings(), self.get_output_embeddings())):
-            # transformers would make new modules, without the adapter's part of the old ones.
-            given = given_arguments(stock, self, *args, **kwargs)
-            step = given["pad_to_multiple_of"] or 1
-            if (size := -(-(given["new_num_tokens"] or before) // step) * step) < before:
-                raise StateError(
-                    f"The adapter trains parts of the token tables, so they cannot shrink from {before} "
-                    f"rows to {size}. Leave the call out: spare rows do no harm."
-                )
-            resize_tables(self, size)
-        else:
-            with suspended():
-                stock(self, *args, **kwargs)
-        if (after := TokenTables(self).size) > before:
-            (state_of(self) or ModelState()).is_resized = True
-            train_token_rows(self, range(before, after))
+        resizing.resize(stock, self, *args, **kwargs)
         prepare_models(self)
         return self.get_input_embeddings()
 
     return resize
-
-
-def _generate(stock: Function) -> Function:
-    """A rank that has finished must go on serving its shards to those that have not."""
-    position = list(inspect.signature(stock).parameters).index("synced_gpus") - 1
-
-    def generate(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        unset = len(args) <= position and kwargs.get("synced_gpus") is None
-        if unset and ranks.has_peers() and _role(self) is not None:
-            sharded = any(weight.placement.shards > 1 for weight in frozen_weights(self))
-            if sharded or any(map(is_under_zero3, self.parameters())):
-                kwargs["synced_gpus"] = True
-        return stock(self, *args, **kwargs)
-
-    return generate
 
 
 def _leading_weight(model: nn.Module) -> FrozenWeight | None:
@@ -144,13 +111,8 @@ class _Patched:
     def __init__(self, model_class: type) -> None:
         self.model_class = model_class
         bookkeeping.install()
-        for patch in _PATCHES:
+        for patch in (*_PATCHES, *generation.patches(model_class)):
             install_for_good(patch)
-        # Whisper's own `generate` has a default for `synced_gpus`, which it passes on.
-        for cls in model_class.__mro__:
-            own = vars(cls).get("generate")
-            if inspect.isfunction(own) and "synced_gpus" in inspect.signature(own).parameters:
-                install_for_good(Patch(cls, "generate", "synced_gpus", _generate))
 
     def __reduce__(self) -> tuple[type, tuple[type]]:
         return _Patched, (self.model_class,)

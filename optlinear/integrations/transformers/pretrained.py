@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.utils.loading_report import log_state_dict_report
 from transformers.utils.logging import tqdm
 
+from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.readers.reader import Reader
 from optlinear.checkpoint.sources import Source, Staging
 from optlinear.config import Settings
@@ -65,6 +66,7 @@ class Pretrained(Origin):
 
     def decide(self, settings: Settings) -> Decision:
         heads = self._check()
+        self.load.fingerprint = Fingerprint.of(self.found, self.config.sharded_metadata)
         if settings.compute_dtype not in (None, self.config.dtype):
             raise ConfigError(
                 f"bnb_4bit_compute_dtype is {settings.compute_dtype}, but layers compute in the model's "

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -64,6 +65,9 @@ class _Converted(Source):
 
     def is_quantized(self) -> bool:
         return self.quantized
+
+    def reads_in_parts(self) -> bool:
+        return False
 
     def read_into(self, out: Tensor, starts: Starts) -> None:
         if self.run not in self.last:
@@ -132,7 +136,8 @@ def _convert(
 
 def _odd_one(inputs: Inputs) -> str:
     shapes = [tuple(source.shape) for _, _, source in inputs]
-    rarest = min(range(len(inputs)), key=lambda i: shapes.count(shapes[i]))
+    counts = Counter(shapes)
+    rarest = min(range(len(inputs)), key=lambda i: counts[shapes[i]])
     return f"{inputs[rarest][0]} of shape {shapes[rarest]} and {len(inputs) - 1} more"
 
 
@@ -141,9 +146,9 @@ def _absent_experts(keys: Sequence[str], needed: Sequence[int]) -> CheckpointErr
     numbered = [m for key in keys if (m := re.fullmatch(r"(.*expert[^.]*\.)\d+(\.\D+\d?\D*)", key))]
     if not numbered or len(needed) != 3:
         return None
-    kinds = dict.fromkeys(match.groups() for match in numbered)
+    kinds, present = dict.fromkeys(match.groups() for match in numbered), set(keys)
     absent = [
-        key for head, tail in kinds for i in range(needed[0]) if (key := f"{head}{i}{tail}") not in keys
+        key for head, tail in kinds for i in range(needed[0]) if (key := f"{head}{i}{tail}") not in present
     ]
     return CheckpointError(f"The checkpoint lacks {', '.join(absent[:5])}.") if absent else None
 

@@ -1,0 +1,61 @@
+"""Frozen values that stock PEFT needs in an adapter's file, and that our own reader passes over."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from optlinear.adapters.rows import TokenRows
+from optlinear.adapters.stored import AdapterFiles
+from optlinear.checkpoint import peft_keys as names
+from optlinear.integrations.internals.engines import is_partitioned
+from optlinear.layers.host import plain_modules
+from optlinear.layers.overlays import Copy, base_weight, own_tensors
+from optlinear.layers.token_rows import tied_to_embedding
+from optlinear.selection.names import ancestors, ends_with
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def has_rows_beside_a_copy(model: nn.Module, name: str) -> bool:
+    """Whether the adapter has rows in the embedding, and a whole copy of the head that is tied to it."""
+    own = [getattr(module, "adapters", {}) for module in tied_to_embedding(model)]
+    kinds = [type(adapters[name]) if name in adapters else None for adapters in own]
+    return kinds[:1] == [TokenRows] and Copy in kinds
+
+
+def add_frozen_for_peft(files: AdapterFiles, model: "PreTrainedModel", name: str) -> bool:
+    """Add the frozen values without which PEFT cannot open the adapter. Returns whether it gets all rows."""
+    table = _table_with_rows(files, model, name)
+    if more := table | _namesakes(files, model):
+        files.tensors |= more
+        files.notes[names.FOR_PEFT] = list(more)
+    return bool(table) or "trainable_token_indices" not in files.notes
+
+
+def _table_with_rows(files: AdapterFiles, model: "PreTrainedModel", name: str) -> dict[str, Tensor]:
+    """PEFT cannot hold rows beside a tied head's copy, but it does load a table that has them in it."""
+    if not has_rows_beside_a_copy(model, name):
+        return {}
+    embedding = model.get_input_embeddings()
+    path = next(path for path, module in plain_modules(model).items() if module is embedding)
+    is_target = any(key.startswith(f"{names.key(path)}.lora_") for key in files.tensors)
+    # Where an engine has split the table, the other ranks may not be here to put it together.
+    if is_target or is_partitioned(weight := base_weight(embedding)):
+        return {}
+    table, rows = weight.detach().to("cpu", copy=True), files.tensors[names.key(path, names.TOKEN_ROWS)]
+    table[list(embedding.adapters[name].ids)] = rows.to(table)
+    return {names.key(path, "weight"): table}
+
+
+def _namesakes(files: AdapterFiles, model: nn.Module) -> dict[str, Tensor]:
+    """PEFT takes a head called `norm` to mean every module of that name, and wants all their values."""
+    saved = files.config["modules_to_save"] or ()
+    return {
+        key: tensor.detach().to("cpu", copy=True)
+        for path, module in plain_modules(model).items()
+        if any(ends_with(outer, entry) for outer in (*ancestors(path), path) for entry in saved)
+        for own in own_tensors(module)
+        for field, tensor in own.items()
+        if (key := names.key(path, field)) not in files.tensors and not is_partitioned(tensor)
+    }

@@ -1,0 +1,80 @@
+"""`generate` on ranks that depend on each other, and whose texts end at different lengths."""
+
+import inspect
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
+from transformers.integrations import is_fsdp_managed_module
+
+from optlinear.integrations.internals.engines import is_under_zero3
+from optlinear.integrations.patching import Function, Patch
+from optlinear.layers.record import role_of
+from optlinear.layers.sites import frozen_weights
+from optlinear.weight import ranks
+
+_is_synced: ContextVar[bool] = ContextVar("optlinear_synced", default=False)
+
+
+def _generate(stock: Function) -> Function:
+    """A rank that has finished goes on serving its shards. For an engine's, it must run empty steps."""
+    position = list(inspect.signature(stock).parameters).index("synced_gpus") - 1
+
+    def generate(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        if not ranks.has_peers() or role_of(self) is None:
+            return stock(self, *args, **kwargs)
+        synced = args[position] if len(args) > position else kwargs.get("synced_gpus")
+        has_engine = is_fsdp_managed_module(self) or any(map(is_under_zero3, self.parameters()))
+        if synced is None and has_engine and len(args) <= position:
+            kwargs["synced_gpus"] = True
+        with ExitStack() as stack:
+            stack.callback(_is_synced.reset, _is_synced.set(has_engine if synced is None else synced))
+            for peers in dict.fromkeys(weight.placement.gatherer.peers for weight in frozen_weights(self)):
+                if peers is not None:
+                    stack.enter_context(peers.serving())
+            return stock(self, *args, **kwargs)
+
+    return generate
+
+
+def _prepare_cache(stock: Function) -> Function:
+    """Empty steps are written to the cache too, so a static one needs room for the slowest rank's."""
+    signature = inspect.signature(stock)
+
+    def prepare(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(self, *args, **kwargs).arguments if _is_synced.get() else None
+        if (
+            given is None
+            or given["generation_config"].cache_implementation not in ALL_STATIC_CACHE_IMPLEMENTATIONS
+        ):
+            return stock(self, *args, **kwargs)
+        own_steps = given["generation_config"].max_new_tokens or 0
+        most_steps = torch.tensor(own_steps or given["max_cache_length"], device=self.device)
+        dist.all_reduce(most_steps, dist.ReduceOp.MAX)
+        given["max_cache_length"] += int(most_steps) - own_steps
+        return stock(**given)
+
+    return prepare
+
+
+def patches(model_class: type) -> list[Patch]:
+    # Whisper's own `generate` has a default for `synced_gpus`, which it passes on.
+    owners = [
+        cls
+        for cls in model_class.__mro__
+        if inspect.isfunction(own := vars(cls).get("generate"))
+        and "synced_gpus" in inspect.signature(own).parameters
+    ]
+    return [
+        *(Patch(cls, "generate", "synced_gpus", _generate) for cls in owners),
+        Patch(
+            GenerationMixin,
+            "_prepare_cache_for_generation",
+            "generation_config max_cache_length",
+            _prepare_cache,
+        ),
+    ]
