@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.sweep import examine
+from benchmarks.sweep.checks import examine
 
 TYPES = [
     *("gpt2", "gpt_neox", "falcon", "bloom", "phi3", "gemma3n_text", "rwkv", "jamba", "nemotron_h"),
@@ -11,12 +11,29 @@ EXPERTS = TYPES[7:]
 
 @pytest.mark.parametrize("model_type", TYPES)
 def test_the_sweeps_checks_pass(model_type):
-    outcome, note = examine(model_type)
+    outcome, note = examine("causal-lm", model_type)
     assert outcome == "pass", note
     assert ("fused experts" in note) == (model_type in EXPERTS)
-    assert "PEFT" not in note
+
+
+@pytest.mark.parametrize(
+    ("task", "model_type", "note"),
+    [
+        ("seq2seq", "t5", ""),
+        ("masked-lm", "roberta", ""),
+        # Its head is called `norm`, as are modules inside it.
+        ("image", "swiftformer", ""),
+        ("audio", "wavlm", "some layers unadapted"),
+        ("speech-to-text", "whisper", ""),
+        ("vision-language", "llava", ""),
+    ],
+)
+def test_other_tasks_pass_too(task, model_type, note):
+    assert examine(task, model_type) == ("pass", note)
 
 
 def test_a_model_that_is_all_mamba_is_refused_clearly():
-    outcome, note = examine("mamba")
-    assert (outcome, "Mamba mixer" in note) == ("refused", True)
+    assert examine("causal-lm", "mamba") == (
+        "refused",
+        "target_mods=None selects no layer, because all stay dense",
+    )

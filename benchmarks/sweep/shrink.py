@@ -11,7 +11,7 @@ VOCABULARY = 128
 _SIZES = {
     32: "hidden_size d_model n_embd embed_dim emb_dim embedding_size word_embed_proj_dim dim embedding_dim "
     "lru_width attention_hidden_size input_embedding_size output_embedding_size projection_dim "
-    "out_hidden_size",
+    "out_hidden_size image_size vision_hidden_size text_hidden_size",
     48: "intermediate_size ffn_dim d_ff n_inner dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size feed_forward_size dim_ff block_ff_dim hidden_dim",
     24: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
@@ -19,7 +19,8 @@ _SIZES = {
     16: "q_lora_rank kv_lora_rank o_lora_rank hidden_size_per_layer_input laurel_rank index_head_dim",
     8: "head_dim d_head d_kv kv_channels v_head_dim qk_rope_head_dim qk_nope_head_dim global_head_dim "
     "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state state_size ssm_state_size "
-    "mamba_chunk_size chunk_size swa_head_dim swa_v_head_dim index_topk",
+    "mamba_chunk_size chunk_size swa_head_dim swa_v_head_dim index_topk "
+    "patch_size",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
     "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads num_key_value_heads "
     "num_kv_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_key_heads "
@@ -40,6 +41,7 @@ DEPTHS = [
     "encoder_layers",
     "depth",
     "num_blocks",
+    "num_decoder_layers",
 ]
 _NEEDED = (
     "head_dim",
@@ -61,7 +63,7 @@ _ATTEMPTS = (
 )
 
 
-def _shrunk(config, depth, sizes, derive):
+def _shrunk(config, depth, sizes, derive, is_decoder):
     fields = {name: value for name, value in vars(config).items() if not name.startswith("_")}
     if derive:
         declared = {field.name for field in dataclasses.fields(config)}
@@ -69,7 +71,7 @@ def _shrunk(config, depth, sizes, derive):
     deep = {value for name, value in fields.items() if name in DEPTHS and isinstance(value, int)}
     for name, value in list(fields.items()):
         if isinstance(value, PreTrainedConfig):
-            fields[name] = _shrunk(value, depth, sizes, derive)
+            fields[name] = _shrunk(value, depth, sizes, derive, is_decoder)
         elif name in DEPTHS and depth and isinstance(value, int):
             fields[name] = depth
         elif name in sizes and (
@@ -88,7 +90,10 @@ def _shrunk(config, depth, sizes, derive):
             and value >= VOCABULARY
         ):
             fields[name] = 1
-        elif name == "is_decoder":
+        elif name == "pad_token_id" and value is None and not is_decoder:
+            # A classifier finds the end of each text by it.
+            fields[name] = 0
+        elif name == "is_decoder" and is_decoder:
             fields[name] = True
         elif name == "qk_head_dim":
             fields[name] = sizes["qk_rope_head_dim"] + sizes["qk_nope_head_dim"]
@@ -97,11 +102,11 @@ def _shrunk(config, depth, sizes, derive):
     return type(config)(**copy.deepcopy(fields))
 
 
-def tiny_configs(model_type):
+def tiny_configs(model_type, is_decoder=True):
     """Candidates, of which the first that runs is used."""
     for depth, sizes, derive in _ATTEMPTS:
         config = None
         with contextlib.suppress(Exception):
-            config = _shrunk(CONFIG_MAPPING[model_type](), depth, SMALL | sizes, derive)
+            config = _shrunk(CONFIG_MAPPING[model_type](), depth, SMALL | sizes, derive, is_decoder)
         if config is not None:
             yield config

@@ -1,0 +1,170 @@
+"""What one model type must do at a tiny size, from loading to both merges."""
+
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import peft
+import torch
+
+import optlinear
+from benchmarks.sweep.shrink import tiny_configs
+from benchmarks.sweep.tasks import TASKS
+from optlinear import Init, LoRAConfig, QuantizationConfig
+from optlinear.layers.sites import find_sites
+
+NF4 = QuantizationConfig(format="nf4")
+_MOST_PARAMETERS = 40_000_000
+
+
+class PeftFailure(Exception):
+    """Stock PEFT could not open the adapter, and said so."""
+
+
+def _run(model, inputs):
+    torch.manual_seed(0)
+    return model.eval()(**inputs).logits
+
+
+def _first_accepted(model, candidates):
+    for inputs in candidates:
+        try:
+            with torch.no_grad():
+                _run(model, inputs)
+        except Exception:
+            continue
+        return inputs
+    raise ValueError("The model takes none of the inputs.")
+
+
+def save_tiny(task, model_type, folder):
+    """Inputs on which plain transformers can run this type at a tiny size, built, saved and reloaded."""
+    for config in tiny_configs(model_type, is_decoder=task is TASKS["causal-lm"]):
+        try:
+            with torch.device("meta"):
+                if task.auto.from_config(config).num_parameters() > _MOST_PARAMETERS:
+                    continue
+            torch.manual_seed(0)
+            model = task.auto.from_config(config, dtype=torch.float32)
+            # Zero gates and near-zero weights would hide a layer's faults.
+            for parameter in model.parameters():
+                parameter.data += 0.05 * torch.randn_like(parameter)
+            inputs = _first_accepted(model, task.inputs(config))
+            model.save_pretrained(folder)
+            reloaded, info = task.auto.from_pretrained(folder, output_loading_info=True)
+            (output := _run(reloaded, inputs)).square().mean().backward()
+            if output.isfinite().all() and not info["missing_keys"]:
+                return inputs
+        except Exception:
+            continue
+    return None
+
+
+@dataclass
+class Trial:
+    """A saved tiny model, the class that opens it, and inputs that it takes."""
+
+    folder: Path
+    auto: type
+    inputs: dict
+
+    def load(self, adapter=None, quant=None, path=None):
+        with Init(adapter, quant, device="cpu"):
+            return self.auto.from_pretrained(path or self.folder)
+
+    def run(self, model):
+        return _run(model, self.inputs)
+
+    @torch.no_grad()
+    def difference(self, model, expected):
+        return ((self.run(model) - expected).abs().max() / expected.abs().max()).item()
+
+    def require_close(self, what, model, expected, tolerance=2e-4):
+        assert (found := self.difference(model, expected)) < tolerance, f"{what} differ by {found:.1e}"
+
+    def rounding_noise(self, model):
+        """How far a plain model's logits move when its weights move by fp32's rounding, as in a merge."""
+        before = self.run(model)
+        for parameter in model.parameters():
+            parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
+        return self.difference(model, before)
+
+    def check(self):
+        """Returns the notes that hold for this type."""
+        plain, model = self.auto.from_pretrained(self.folder), self.load(LoRAConfig(2))
+        self.require_close("unquantized logits", model, self.run(plain))
+        is_short = self.leaves_layers_out(model)
+        experts = [site.name for site in find_sites(model) if site.is_experts and site.host]
+        model = self.load(LoRAConfig(2, 2, target_mods=optlinear.report(model).adapted + experts), NF4)
+        sites = [site for site in find_sites(model) if site.host is not None]
+        plain.load_state_dict({site.key: site.host.stored_weight() for site in sites}, strict=False)
+        self.require_close("quantized logits", model, self.run(plain))
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
+        self.check_gradients(model, plain, sites)
+        self.check_ways_back(model)
+        with Init(LoRAConfig(2), NF4, device="cpu"):
+            assert self.run(self.auto.from_config(plain.config)).isfinite().all(), "from_config gives NaN"
+        self.check_in_peft(plain, self.run(model))
+        text_only = "vision_config" in vars(plain.config) and "pixel_values" not in self.inputs
+        notes = {"fused experts": experts, "some layers unadapted": is_short, "text only": text_only}
+        return [note for note, holds in notes.items() if holds]
+
+    @staticmethod
+    def leaves_layers_out(model):
+        """Whether the default targets miss a packed linear layer. The report must then say why."""
+        reasons = {layer.name: layer.note for layer in optlinear.report(model).layers}
+        layers = ((n, m) for n, m in model.named_modules() if isinstance(m, optlinear.OptimizedLinear))
+        bare = [name for name, layer in layers if not layer.adapters]
+        assert all(map(reasons.get, bare)), f"one of {bare[:3]} has no adapter, and no reason is given"
+        return bool(bare)
+
+    def check_gradients(self, model, plain, sites):
+        for module in (model, plain):
+            self.run(module).square().mean().backward()
+        for site in sites:
+            # A layer without a gradient in the plain model, as a vision tower on text, is not in use.
+            used = plain.get_parameter(site.key).grad
+            for parameter in site.host.adapters.parameters() if used is not None and used.any() else ():
+                assert parameter.grad is not None and parameter.grad.any(), f"{site.name} gets no gradient"
+
+    def check_ways_back(self, model):
+        expected, adapter = self.run(model), self.folder / "adapter"
+        model.save_pretrained(adapter)
+        optlinear.load_adapter(reloaded := self.load(quant=NF4), adapter)
+        self.require_close("reloaded logits", reloaded, expected)
+        merged = optlinear.merge_and_overwrite_lora(self.folder, adapter, self.folder / "merged")
+        merged, dequantized = self.auto.from_pretrained(merged), optlinear.merge_and_dequantize_lora(model)
+        self.require_close("the two merges' logits", merged, self.run(dequantized))
+        self.require_close("merged logits", merged, expected, 2e-4 + 3 * self.rounding_noise(dequantized))
+
+    def check_in_peft(self, plain, expected):
+        """An adapter that PEFT opens without complaint must give the same logits there."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                stock = peft.PeftModel.from_pretrained(plain, self.folder / "adapter")
+                self.run(stock)
+            except Exception as error:
+                raise PeftFailure(f"PEFT raises {type(error).__name__}: {str(error)[:150]}") from error
+        if any("missing adapter keys" in str(warning.message) for warning in caught):
+            raise PeftFailure("PEFT warns of missing keys")
+        self.require_close("PEFT's logits", stock, expected)
+
+
+def examine(task_name, model_type):
+    """`(outcome, note)`, where the outcome is pass, refused, not in PEFT, not run or WRONG."""
+    task = TASKS[task_name]
+    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if (inputs := save_tiny(task, model_type, Path(name))) is None:
+            return "not run", ""
+        try:
+            return "pass", ", ".join(Trial(Path(name), task.auto, inputs).check())
+        except PeftFailure as error:
+            return "not in PEFT", str(error)
+        except optlinear.OptlinearError as error:
+            return "refused", str(error).partition(". ")[0].partition(": ")[0]
+        except Exception as error:
+            return "WRONG", f"{type(error).__name__}: {error}"[:300]
