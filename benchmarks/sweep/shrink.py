@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import re
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
@@ -97,9 +98,22 @@ def _shrunk(config, depth, sizes, derive, is_decoder):
             fields[name] = True
         elif name == "qk_head_dim":
             fields[name] = sizes["qk_rope_head_dim"] + sizes["qk_nope_head_dim"]
+    fields |= _tied_sizes(type(config), fields)
     fields.pop("model_type", None)
     fields.pop("ignore_keys_at_rope_validation", None)
     return type(config)(**copy.deepcopy(fields))
+
+
+def _tied_sizes(kind, fields):
+    """What must follow from the other fields, in the families that do not derive it."""
+    if re.fullmatch(r"(qwen2_vl|qwen2_5_vl|glm4v\w*)_text", kind.model_type):
+        rope = {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+        return {"rope_parameters": (fields["rope_parameters"] or {}) | rope}
+    if "depths" in fields and isinstance(fields.get("num_heads"), list | tuple):
+        return {"num_heads": [2] * len(fields["depths"]), "image_size": 64, "patch_size": 4, "window_size": 2}
+    if fields.get("is_encoder_decoder") and fields.get("decoder_start_token_id") is None:
+        return {"decoder_start_token_id": 0}
+    return {}
 
 
 def tiny_configs(model_type, is_decoder=True):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -66,7 +67,7 @@ def run_cases(cases):
     folder, results = Path(os.environ["CASES_FOLDER"]), {}
     record = folder / f"rank{os.environ['RANK']}.json"
     for name, case in cases.items():
-        if os.environ["CASES_SELECT"] in name:
+        if re.search(os.environ["CASES_SELECT"], name):
             results[name] = "the process ended inside this case"
             record.write_text(json.dumps(results))
             try:

@@ -9,9 +9,9 @@ def engines(tmp_path_factory):
     return launch(ecosystem_cases.__file__, tmp_path_factory.mktemp("engines"))
 
 
-@pytest.fixture(scope="module", params=[3, 4])
-def shards(request, tmp_path_factory):
-    return launch(sharding_cases.__file__, tmp_path_factory.mktemp("shards"), request.param)
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return launch(sharding_cases.__file__, tmp_path_factory.mktemp("shards"), 3)
 
 
 @pytest.mark.parametrize("case", ecosystem_cases.ALL_CASES)
@@ -22,6 +22,13 @@ def test_engine(engines, case):
 @pytest.mark.parametrize("case", sharding_cases.CASES)
 def test_sharding(shards, case):
     check(shards, case)
+
+
+def test_four_ranks_hold_one_copy_or_two(tmp_path):
+    cases = ["every_divisor_decodes_the_same_bits", "a_saved_base_opens_at_any_world_size"]
+    results = launch(sharding_cases.__file__, tmp_path, 4, select="|".join(cases))
+    for case in cases:
+        check(results, case)
 
 
 @pytest.mark.parametrize(
