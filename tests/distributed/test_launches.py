@@ -25,7 +25,11 @@ def test_sharding(shards, case):
 
 
 def test_four_ranks_hold_one_copy_or_two(tmp_path):
-    cases = ["every_divisor_decodes_the_same_bits", "a_saved_base_opens_at_any_world_size"]
+    cases = [
+        "init_starts_the_process_group",
+        "every_divisor_decodes_the_same_bits",
+        "a_saved_base_opens_at_any_world_size",
+    ]
     results = launch(sharding_cases.__file__, tmp_path, 4, select="|".join(cases))
     for case in cases:
         check(results, case)
