@@ -13,7 +13,7 @@ from benchmarks import contenders
 from benchmarks.common import bytes_read, llama, machine, print_table, seconds, spread
 from optlinear.layers.sites import frozen_weights
 from optlinear.weight import ranks
-from optlinear.weight.placement import default_device
+from optlinear.weight.devices import default_device
 
 
 def main():

@@ -14,11 +14,11 @@ from typing import Any
 import datasets
 import torch
 from data_files import DEFAULT_DATA, as_chat, read_examples
+from precision import best_precision
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 from trl import SFTConfig, SFTTrainer
 
 from optlinear import Init, LoRAConfig
-from optlinear.kernels import compute_dtype
 
 HELD_OUT = 20
 REPLY_TOKENS = 32
@@ -29,12 +29,11 @@ CHECKPOINTING = (
 
 
 def train(args: argparse.Namespace, chats: datasets.Dataset, fixes: bool) -> tuple[Any, Any]:
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    dtype = compute_dtype(device, torch.bfloat16)
+    precision = best_precision()
     tokenizer = AutoTokenizer.from_pretrained(args.template_from)
     torch.manual_seed(0)
     with Init(LoRAConfig(lora_r=16, lora_alpha=32), tokenizer=tokenizer if fixes else None):
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=precision.dtype)
     with tempfile.TemporaryDirectory() as folder:
         settings = SFTConfig(
             folder,
@@ -42,8 +41,9 @@ def train(args: argparse.Namespace, chats: datasets.Dataset, fixes: bool) -> tup
             learning_rate=1e-3,
             per_device_train_batch_size=4,
             **{CHECKPOINTING: False},
-            use_cpu=device.type == "cpu",
-            bf16=dtype == torch.bfloat16,
+            use_cpu=precision.use_cpu,
+            bf16=precision.bf16,
+            fp16=precision.fp16,
             disable_tqdm=True,
             save_strategy="no",
             report_to="none",

@@ -1,4 +1,4 @@
-"""Fine-tune a quantized model with LoRA, save the adapter, load it afresh and generate.
+"""Fine-tune a quantized model with LoRA, save the adapter, load it back and generate.
 
 python examples/finetune.py
 python examples/finetune.py --data problems.csv --columns problem solution --steps 200
@@ -7,7 +7,6 @@ torchrun --nproc-per-node 2 examples/finetune.py --sharding auto --deepspeed exa
 """
 
 import argparse
-import gc
 import os
 import sys
 from typing import Any
@@ -15,14 +14,19 @@ from typing import Any
 import datasets
 import torch
 from data_files import DEFAULT_DATA, DataError, as_chat, as_dataset, read_examples
+from precision import best_precision
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
 from optlinear import Init, LoRAConfig, QuantizationConfig, load_adapter, report, save_adapter
 from optlinear.errors import OptlinearError
-from optlinear.kernels import compute_dtype
 
 MOST_HELD_OUT = 64
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:{{ '\\n' }}{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
+)
 # transformers 5.20 has only the older name, which later versions deprecate.
 CHECKPOINTING = (
     "activation_checkpointing" if hasattr(SFTConfig, "activation_checkpointing") else "gradient_checkpointing"
@@ -50,6 +54,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--split", help="of a data set: train by default, or such as train[:1000]")
     add("--columns", nargs="+", default=(), help="a chat or text column, or a prompt and a completion column")
     add("--encoding", help="of the data, if it is not Unicode")
+    add("--plain-chats", action="store_true", help="write chats as plain text if the model has no template")
     add("--format", default="nf4", help="nf4, fp4, fp6, fp8, int8, fp12, or none for a dense base")
     add("--steps", type=positive, default=40)
     add("--output", default="output", help="folder for the adapter")
@@ -74,15 +79,21 @@ def as_plain(example: dict[str, Any]) -> dict[str, str]:
     return {"prompt": "".join(lines), "completion": example["completion"]}
 
 
-def split_examples(examples: datasets.Dataset, tokenizer: Any) -> datasets.DatasetDict:
+def split_examples(
+    examples: datasets.Dataset, tokenizer: Any, plain_chats: bool = False
+) -> datasets.DatasetDict:
     """The examples in the form that this tokenizer needs, with a tenth held out."""
     if len(examples) < 2:
         raise DataError("The data holds one example, but one to train on and one to hold out are needed.")
     if any(isinstance(value, list) for value in examples[0].values()) and not tokenizer.chat_template:
-        raise DataError(
-            f"The data holds chats, but {tokenizer.name_or_path} has no chat template. Pass an instruction-"
-            "tuned `--model`, or see examples/chat_template.py for teaching one to a base model."
-        )
+        if not plain_chats:
+            raise DataError(
+                f"The data holds chats, but {tokenizer.name_or_path} has no chat template. Pass "
+                "--plain-chats or an instruction-tuned --model, or see examples/chat_template.py."
+            )
+        if any(row.get("tools") for row in examples):
+            raise DataError("--plain-chats cannot write tools. Pass a --model whose chat template can.")
+        tokenizer.chat_template = PLAIN_TEMPLATE
     if "prompt" in examples.column_names:
         examples = as_dataset([(as_chat if tokenizer.chat_template else as_plain)(row) for row in examples])
     return examples.train_test_split(min(MOST_HELD_OUT, max(1, len(examples) // 10)), seed=0)
@@ -100,15 +111,16 @@ def opening_of(example: dict[str, Any], tokenizer: Any) -> Any:
     )
 
 
-def load_model(args: argparse.Namespace, settings: SFTConfig, lora: LoRAConfig | None, **tokens: Any) -> Any:
+def load_model(args: argparse.Namespace, settings: SFTConfig, tokenizer: Any, data: datasets.Dataset) -> Any:
+    torch.manual_seed(settings.seed)
+    lora = LoRAConfig(lora_r=args.rank, lora_alpha=2 * args.rank, base_weight_sharding=args.sharding)
     quantization = None if args.format.lower() == "none" else QuantizationConfig(format=args.format)
-    with Init(lora, quantization, base_weight_sharding=args.sharding, device=settings.device, **tokens):
-        dtype = torch.bfloat16 if settings.bf16 else torch.float32
-        return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    with Init(lora, quantization, device=settings.device, tokenizer=tokenizer, train_dataset=data):
+        return AutoModelForCausalLM.from_pretrained(args.model, dtype=best_precision().dtype)
 
 
 def training_settings(args: argparse.Namespace) -> SFTConfig:
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    precision = best_precision()
     return SFTConfig(
         output_dir=args.output,
         max_steps=args.steps,
@@ -118,8 +130,9 @@ def training_settings(args: argparse.Namespace) -> SFTConfig:
         per_device_eval_batch_size=args.batch_size,
         **{CHECKPOINTING: args.gradient_checkpointing},
         deepspeed=args.deepspeed,
-        use_cpu=device.type == "cpu",
-        bf16=compute_dtype(device, torch.bfloat16) == torch.bfloat16,
+        use_cpu=precision.use_cpu,
+        bf16=precision.bf16,
+        fp16=precision.fp16,
         # ZeRO 1 and 2 can evaluate only from inside `train`.
         eval_on_start=True,
         eval_strategy="steps",
@@ -129,29 +142,21 @@ def training_settings(args: argparse.Namespace) -> SFTConfig:
     )
 
 
-def train(args: argparse.Namespace, settings: SFTConfig, tokenizer: Any, data: datasets.DatasetDict) -> None:
-    torch.manual_seed(settings.seed)
-    lora = LoRAConfig(lora_r=args.rank, lora_alpha=2 * args.rank, base_weight_sharding=args.sharding)
-    model = load_model(args, settings, lora, tokenizer=tokenizer, train_dataset=data["train"])
-    say(report(model))
-    trainer = SFTTrainer(
-        model, settings, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tokenizer
-    )
+def train(args: argparse.Namespace, trainer: SFTTrainer, model: Any) -> None:
     trainer.train()
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     say(f"Held-out loss: {losses[0]:.4f} before, {losses[-1]:.4f} after {args.steps} steps")
     save_adapter(model, args.output)
     say(f"Saved the adapter to {args.output}")
-    trainer.accelerator.free_memory()
 
 
-def generate(args: argparse.Namespace, settings: SFTConfig, tokenizer: Any, example: dict[str, Any]) -> None:
-    model = load_model(args, settings, None)
+def generate(args: argparse.Namespace, model: Any, tokenizer: Any, example: dict[str, Any]) -> None:
+    """With the saved adapter, on the base that is in memory already: a large one takes long to read."""
     load_adapter(model, args.output)
-    inputs = opening_of(example, tokenizer).to(settings.device)
+    inputs = opening_of(example, tokenizer).to(model.device)
     length = inputs["input_ids"].shape[1]
     output = model.eval().generate(
-        **inputs, max_new_tokens=64, do_sample=False, pad_token_id=tokenizer.pad_token_id
+        **inputs, max_new_tokens=64, do_sample=False, use_cache=True, pad_token_id=tokenizer.pad_token_id
     )
     say("Prompt:", tokenizer.decode(output[0, :length], skip_special_tokens=True).strip())
     say("Reloaded model:", tokenizer.decode(output[0, length:], skip_special_tokens=True).strip())
@@ -162,10 +167,14 @@ def main(argv: list[str] | None = None) -> None:
     datasets.disable_progress_bars()
     examples = read_examples(args.data, args.columns, args.encoding, args.subset, args.split)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    data, settings = split_examples(examples, tokenizer), training_settings(args)
-    train(args, settings, tokenizer, data)
-    gc.collect()  # The trained model sits in reference cycles, and a second one may not fit beside it.
-    generate(args, settings, tokenizer, data["test"][0])
+    data, settings = split_examples(examples, tokenizer, args.plain_chats), training_settings(args)
+    model = load_model(args, settings, tokenizer, data["train"])
+    say(report(model))
+    trainer = SFTTrainer(
+        model, settings, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tokenizer
+    )
+    train(args, trainer, model)
+    generate(args, model, tokenizer, data["test"][0])
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

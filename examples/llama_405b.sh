@@ -5,4 +5,4 @@ set -euo pipefail
 here=$(dirname "$0")
 torchrun --nproc-per-node 8 "$here/finetune.py" --model meta-llama/Llama-3.1-405B --format nf4 --rank 16 \
   --sharding 8 --deepspeed "$here/zero2.json" --gradient-checkpointing --batch-size 1 --max-length 2048 \
-  --learning-rate 1e-4 "$@"
+  --learning-rate 1e-4 --plain-chats "$@"

@@ -6,6 +6,7 @@ python examples/uncertainty.py
 import argparse
 
 import torch
+from precision import best_precision
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from optlinear import Init, PVeRAConfig, QuantizationConfig, predict_with_uncertainty, pvera_kl
@@ -23,8 +24,10 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
+    # This loop has no gradient scaler, which fp16 would need.
+    dtype = torch.float32 if best_precision().fp16 else torch.bfloat16
     with Init(PVeRAConfig(r=64, kl_weight=1e-3), QuantizationConfig(format="nf4"), tokenizer=tokenizer):
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
 
     batch = tokenizer(FACTS, padding=True, return_tensors="pt").to(model.device)
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)

@@ -92,6 +92,26 @@ class AdapterConfig(PeftOptions):
 
 
 @dataclass(frozen=True)
+class Spread:
+    """How one process may divide a model among GPUs.
+
+    Attributes:
+        strategy: `from_pretrained`'s `device_map`.
+        max_memory: The bytes that weights may take on each of `devices`. Empty stands for what is free.
+    """
+
+    strategy: str
+    devices: tuple[torch.device, ...]
+    max_memory: tuple[int, ...] = ()
+
+    def limit(self, device: torch.device) -> int:
+        if self.max_memory:
+            return self.max_memory[self.devices.index(device)]
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        return torch.accelerator.get_memory_info(device)[0] + cached
+
+
+@dataclass(frozen=True)
 class Settings:
     """Everything that decides how a model's linear layers are held.
 
@@ -110,6 +130,7 @@ class Settings:
     frozen: bool = False
     offload_ratio: float = 0.0
     offload_dir: str | os.PathLike[str] | None = None
+    spread: Spread | None = None
 
     @property
     def freezes(self) -> bool:

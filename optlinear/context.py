@@ -30,7 +30,7 @@ from optlinear.log import warn
 from optlinear.manage import ready_for
 from optlinear.tokens import repair_tokens
 from optlinear.weight import ranks
-from optlinear.weight.placement import default_device
+from optlinear.weight.devices import default_device
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -50,7 +50,7 @@ class Init:
         train_dataset: Untrained tokens that it uses are repaired too.
         skip_modules: More modules to leave dense, by whole name segments.
         base_weight_sharding: For a base with no adapter; an adapter's config has its own.
-        device: Where weights land. By default this rank's accelerator, else the CPU.
+        device: Where weights land. By default this process's GPU, else the CPU.
         local: Wait for no other rank, for a model that only this one builds.
     """
 

@@ -15,6 +15,7 @@ from optlinear.errors import ConfigError, NotOursError
 from optlinear.formats import QuantizationConfig
 from optlinear.integrations.internals import configs
 from optlinear.peft_options import PEFT_DEFAULT
+from optlinear.weight.devices import indexed
 
 # PEFT fields that describe the file, follow from the model, or count only with a refused field.
 _DESCRIPTIVE = {
@@ -168,7 +169,7 @@ def make_settings(
     if local and sharding != 1:
         raise ConfigError(f"local=True involves no other rank, so base_weight_sharding={sharding!r} cannot.")
     try:
-        device = None if device is None else torch.device(device)
+        device = None if device is None else indexed(torch.device(device))
     except (RuntimeError, TypeError) as error:
         raise ConfigError(f"device={device!r} is not a usable torch device: {error}") from None
     shared = adapter or AdapterConfig()

@@ -1,8 +1,12 @@
 """Keeping a frozen model's hooks and patches in line with its adapters."""
 
+import itertools
+from typing import Any
+
 from torch import nn
 
 from optlinear.integrations import bookkeeping
+from optlinear.integrations.hub_kernels import guard_against_kernels
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.patching import Installation
 from optlinear.layers.bypass import Watch
@@ -13,14 +17,18 @@ from optlinear.layers.parameters import ParameterHost
 from optlinear.layers.record import record_of
 from optlinear.layers.sites import is_prepared
 from optlinear.training.checkpointing import requires_grad_for_gradient_checkpointing
+from optlinear.training.hand_over import connect_devices
 from optlinear.training.idle import guard_against_idling
 from optlinear.training.kl import install_penalty_hooks
+from optlinear.weight import passes
 
 
 def refresh(model: nn.Module) -> None:
     """Call this after any change to the model's layers or adapters. Idempotent."""
+    connect_devices(model)
     if not is_prepared(model):
         return
+    guard_against_kernels(model)
     requires_grad_for_gradient_checkpointing(model)
     install_penalty_hooks(model)
     models = [module for module in model.modules() if is_transformers_model(module)]
@@ -45,7 +53,10 @@ def _watch(root: nn.Module, models: list[nn.Module]) -> None:
     watch = next((layer.watch for layer in layers if layer.watch is not None), Watch())
     for layer in layers:
         layer.watch = watch
-    for module in (root, *models):
-        if not has_hook(module, watch.enter):
-            module.register_forward_pre_hook(watch.enter)
-            module.register_forward_hook(watch.leave, always_call=True)
+    hooks: list[Any] = [(watch.enter, watch.leave)]
+    if any(layer.base is not None and not layer.base.is_whole for layer in layers):
+        hooks.append((passes.enter, passes.leave))
+    for module, (enter, leave) in itertools.product((root, *models), hooks):
+        if not has_hook(module, enter):
+            module.register_forward_pre_hook(enter)
+            module.register_forward_hook(leave, always_call=True)

@@ -27,6 +27,7 @@ from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import acting_on, identity, own_tensors
 from optlinear.layers.record import drop_record, find_record
 from optlinear.layers.sites import Site, is_prepared, packed_sites
+from optlinear.training.hand_over import connect_devices
 
 
 def _tie_key(module: nn.Module, name: str, tensor: Tensor) -> tuple[int, ...]:
@@ -119,6 +120,7 @@ def merge_and_dequantize_lora(model: nn.Module) -> Any:
     _unpack(model, twins)
     plain = merged_by_peft(twins[model])
     _make_plain(plain)
+    connect_devices(plain)
     return plain.train(model.training)
 
 

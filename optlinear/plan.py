@@ -17,6 +17,7 @@ from optlinear.foreign import make_settings
 from optlinear.formats import Format, QuantizationConfig, dense_format
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.integrations.internals.architectures import task_heads
+from optlinear.kernels.backend import GPU_PANEL_WEIGHTS
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import base_weight
 from optlinear.layers.sites import Site
@@ -25,6 +26,7 @@ from optlinear.selection.decision import Decision, biased_modules, copied_module
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.sizes import format_size, format_table, parse_size
 from optlinear.training.loss import chunk_rows
+from optlinear.weight.buckets import partition
 from optlinear.weight.frozen import CHUNK_ELEMENTS
 from optlinear.weight.placement import rows_per_shard, shard_count
 
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
 
 # The share of a device's memory that is not lost to the runtime and to fragmentation.
 USABLE = 0.9
+# A block's backward also holds a few gradients, beside what its forward kept.
+_BACKWARD_SHARE = 1.15
 
 
 @dataclass(frozen=True, repr=False)
@@ -167,8 +171,25 @@ class Planner:
         count += sum(p.numel() for p in copies)
         return count, 4 * count, shared
 
-    def _activation_bytes(self) -> int:
-        """A block keeps about each projection's input and output, and its norms' inputs in fp32."""
+    def _gather_buffer_bytes(self, sizes: list[int]) -> int:
+        """A span of buckets, and the bucket that is fetched ahead. `sizes` are the frozen weights'."""
+        blocks, by_block = find_blocks(self.model), defaultdict(list)
+        for site, size in zip(self.decision.frozen, sizes, strict=True):
+            by_block[block_of(site.key, blocks) or site.key].append(size)
+        spans = [
+            [sum(own[index] for index in bucket) for bucket in span]
+            for own in by_block.values()
+            for span in partition(own)
+        ]
+        # Checkpointing enters a block at its first bucket in backward too.
+        ahead = (span[0] if self.checkpointing else max(span[0], span[-1]) for span in spans)
+        return max(map(sum, spans), default=0) + max(ahead, default=0)
+
+    def _activation_bytes(self, is_quantized: bool, gather_buffers: int) -> int:
+        """A block keeps about each projection's input and output, and its norms' inputs in fp32.
+
+        The peak is in the last block's backward, or else in the loss, when the gather buffers are free.
+        """
         text, blocks = self.model.config.get_text_config(), find_blocks(self.model)
         chosen = getattr(text, "num_experts_per_tok", None) or 1
         try:
@@ -180,13 +201,21 @@ class Planner:
         for site in self.decision.frozen:
             width = (site.shape[1] + site.shape[2]) * (chosen if site.is_experts else 1)
             widths[block_of(site.path, blocks)] += width * self.dtype.itemsize
+        block = self.tokens * max(widths.values(), default=0)
         if self.checkpointing:
-            # Every block's input, and one block's activations with their gradients.
-            per_token = len(widths) * hidden * self.dtype.itemsize + 2 * max(widths.values(), default=0)
+            kept, working = self.tokens * len(widths) * hidden * self.dtype.itemsize, _BACKWARD_SHARE * block
         else:
-            per_token = sum(widths.values())
+            kept, working = self.tokens * sum(widths.values()), (_BACKWARD_SHARE - 1) * block
+        largest = max(
+            (math.prod(site.shape[1:]) for site in self.decision.frozen if not site.is_experts), default=0
+        )
+        panel = min(largest, GPU_PANEL_WEIGHTS) * self.dtype.itemsize * is_quantized
         vocabulary = getattr(text, "vocab_size", 1)
-        return round(self.tokens * per_token) + 16 * min(self.tokens, chunk_rows(vocabulary)) * vocabulary
+        logits = (
+            min(self.tokens, chunk_rows(vocabulary, on_gpu=True)) * vocabulary * (4 + self.dtype.itemsize)
+        )
+        loss = logits + self.tokens * hidden * (4 + 4 * self.dtype.itemsize)
+        return round(kept + max(working + panel, loss - gather_buffers))
 
     def price(self, settings: Settings) -> Plan:
         world, stage, frozen = self.world_size, self.zero_stage, self.decision.frozen
@@ -199,7 +228,9 @@ class Planner:
         ]
         base = sum(rows * size for rows, size in own)
         offloaded = sum(round(rows * ratio) * size for rows, size in own)
-        largest = max((rows * size * shards for rows, size in own), default=0)
+        buffers = self._gather_buffer_bytes([rows * size * shards for rows, size in own]) * (
+            shards > 1 or ratio > 0
+        )
         parameters = list(self.model.parameters())
         dense = sum(p.nbytes for p in parameters) - sum(
             math.prod(s.matrix) * s.dtype.itemsize for s in frozen
@@ -228,10 +259,10 @@ class Planner:
             gradient_bytes=split(adapter, 2),
             # Two moments, and under ZeRO an fp32 master copy.
             optimizer_bytes=split((12 if stage else 8) * trainable, 1),
-            gather_buffer_bytes=2 * largest if shards > 1 or ratio else 0,
-            activation_bytes=self._activation_bytes(),
+            gather_buffer_bytes=buffers,
+            activation_bytes=self._activation_bytes(any(not f.is_dense for f in formats), buffers),
             host_bytes=(0 if in_files else offloaded) + 4 * CHUNK_ELEMENTS,
-            gather_traffic_bytes=(3 if self.checkpointing else 2) * (shards - 1) * base,
+            gather_traffic_bytes=2 * (shards - 1) * base,
             gradient_traffic_bytes=2 * adapter * (world - 1) // world,
         )
 

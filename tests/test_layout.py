@@ -43,6 +43,7 @@ TORCH_OWNERS = (
     torch,
     torch._C,
     torch.autograd,
+    torch.autograd.Variable,
     torch.ops.aten,
     torch.ops.mkldnn,
 )

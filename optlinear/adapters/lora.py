@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optlinear.adapters.fused import add_product, dropout_mask, input_gradient
+from optlinear.adapters.fused import dropout_mask
+from optlinear.adapters.lora_products import FusedLoRA, GroupedLoRA
 from optlinear.adapters.method import Adapter, Shape, Size, Target, register_method
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
@@ -21,9 +22,9 @@ from optlinear.checks import check_dropout, check_flags, check_int, check_number
 from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import ConfigError
 from optlinear.integrations.internals.engines import unsharded, whole
-from optlinear.weight import scratch
+from optlinear.kernels.groups import Groups
 from optlinear.weight.frozen import FrozenWeight, RowReader
-from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
+from optlinear.weight.matmul import run
 from optlinear.weight.residual import fit_residual
 
 _STARTS = ("zero", "gaussian", "random", "loftq")
@@ -126,64 +127,6 @@ class LoRAConfig(AdapterConfig):  # type: ignore[misc]
         return _look_up(self.alpha_pattern, name, self.lora_alpha)
 
 
-class _Fused(torch.autograd.Function):
-    """Base and LoRA in one node. It saves `x` as it came, and the `[rows, r]` hidden values."""
-
-    @staticmethod
-    def _outputs(
-        x: Tensor,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        base: FrozenWeight | None,
-        scale: float,
-        mask: Tensor | None,
-        exact: bool,
-    ) -> tuple[Tensor, Tensor]:
-        wide = widen(x, scratch.INPUT)
-        if a.dtype != wide.dtype:
-            a, b = a.to(wide.dtype), b.to(wide.dtype)
-        hidden = F.linear(wide if mask is None else wide * mask, a)
-        return add_product(base, x, wide, bias, exact, hidden, b.t(), scale), hidden
-
-    @staticmethod
-    def compute(*args: Any) -> Tensor:
-        return _Fused._outputs(*args)[0]
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        base: FrozenWeight | None,
-        scale: float,
-        mask: Tensor | None,
-        exact: bool,
-    ) -> Tensor:
-        y, hidden = _Fused._outputs(x, a, b, bias, base, scale, mask, exact)
-        ctx.save_for_backward(x if a.requires_grad else None, hidden, mask, a, b)
-        ctx.base, ctx.scale = base, scale
-        return y
-
-    @staticmethod
-    @plain_backward
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, hidden, mask, a, b = ctx.saved_tensors
-        need_x, need_a, need_b, need_bias = ctx.needs_input_grad[:4]
-        wide = widen(grad, scratch.INPUT)
-        grad_hidden = (wide @ b.to(wide.dtype)).mul_(ctx.scale)
-        grad_x = grad_a = grad_b = None
-        if need_a:
-            grad_a = (grad_hidden.T @ widen(x if mask is None else x * mask, scratch.SPARE)).to(a.dtype)
-        if need_b:
-            grad_b = (wide.T @ hidden).to(b.dtype).mul_(ctx.scale)
-        if need_x:
-            grad_x = input_gradient(ctx.base, wide, grad_hidden, a.to(wide.dtype), mask, grad.dtype)
-        return grad_x, grad_a, grad_b, bias_gradient(wide, need_bias), None, None, None, None
-
-
 @register_method
 class LoRA(Adapter):
     """One layer's LoRA. For `experts` fused matrices it has PEFT's layout: A `[experts * r, in]` with
@@ -259,15 +202,16 @@ class LoRA(Adapter):
         base: FrozenWeight | None = None,
         bias: Tensor | None = None,
         y: Tensor | None = None,
-        counts: Sequence[int] | None = None,
+        groups: Groups | None = None,
     ) -> Tensor:
-        """On fused experts the rows of `x` are sorted by expert, `counts[e]` of them for expert `e`."""
+        """On fused experts the rows of `x` are sorted by expert, as `groups` says."""
+        if groups is not None:
+            a = self.lora_A.view(self.experts, self.r, -1)
+            b = self.lora_B.view(-1, self.r, self.experts).permute(2, 0, 1)
+            return run(GroupedLoRA, x, y, a, b, groups, self.scale)
         if y is not None:
             base = bias = None
-        if counts is None:
-            out = self._product(x, base, bias, dropout_mask(x, self.dropout, self.training))
-        else:
-            out = self._by_expert(x, counts)
+        out = self._product(x, base, bias, dropout_mask(x, self.dropout, self.training))
         return out if y is None else y + out
 
     def _product(
@@ -275,19 +219,8 @@ class LoRA(Adapter):
     ) -> Tensor:
         """The adapter's term, plus the product with `base` and `bias` where they are given."""
         scale = self.scale if mask is None else self.scale / (1 - self.dropout)
-        y = run(_Fused, x, self.lora_A, self.lora_B, bias, base, scale, mask, not self.training)
+        y = run(FusedLoRA, x, self.lora_A, self.lora_B, bias, base, scale, mask, not self.training)
         return y.view(*x.shape[:-1], self.out_features)
-
-    def _by_expert(self, x: Tensor, counts: Sequence[int]) -> Tensor:
-        a = self.lora_A.view(self.experts, self.r, -1).unbind(0)
-        b = self.lora_B.view(-1, self.r, self.experts).unbind(2)
-        parts = [
-            run(_Fused, rows, a[expert], b[expert], None, None, self.scale, None, False)
-            for expert, rows in enumerate(x.split(list(counts)))
-            # Expert 0 always runs, so that the parameters get a gradient on a rank with no tokens.
-            if len(rows) or expert == 0
-        ]
-        return torch.cat(parts)
 
     def factors(self, expert: int = 0) -> tuple[Tensor, Tensor]:
         """fp32 `(left [out, r], right [r, in])`, whose product is the adapter's term as a weight."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import StateError
-from optlinear.weight.gather import in_backward
+from optlinear.weight.passes import in_backward
 
 
 class Call(NamedTuple):
@@ -89,7 +89,7 @@ class Penalty:
                 self.begin(None)
             self.calls = (*self.calls, call)
         elif debt.per_token is not None:
-            output = output + _Owed.apply(call.value, debt.per_token * call.tokens)
+            output = output + _Owed.apply(call.value, debt.per_token.to(output.device) * call.tokens)
             debt.calls -= 1
             debt.per_token = debt.per_token if debt.calls else None
         return output

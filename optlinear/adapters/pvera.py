@@ -24,12 +24,12 @@ from optlinear.checks import check_dropout, check_flags, check_int, check_number
 from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import StateError
 from optlinear.integrations.internals.engines import unsharded, whole
+from optlinear.kernels import gaussian
 from optlinear.weight import ranks, scratch
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
+from optlinear.weight.passes import in_backward
 
-# A standard deviation of e^8 = 2981 leaves room for the noise's tails below fp16's 65504.
-MAX_LOGVAR = 16.0
 _PAIR_KEYS = ("base_model.pvera_A", "base_model.pvera_B")
 
 
@@ -91,7 +91,7 @@ class Projection:
 
     def __init__(self, a: Tensor, b: Tensor, seed: int | None) -> None:
         self.a, self.b, self.seed = a, b, seed
-        self._cast: tuple[Tensor, Tensor] = (a, b)
+        self._casts: dict[torch.device, tuple[Tensor, Tensor]] = {}
         self._generator: torch.Generator | None = None
 
     @classmethod
@@ -107,13 +107,13 @@ class Projection:
         return cls(a.to(dtype).float(), b.to(dtype).float(), config.generator_seed)
 
     def sliced(self, out_features: int, in_features: int, like: Tensor) -> tuple[Tensor, Tensor]:
-        a, b = self._cast
+        a, b = self._casts.get(like.device, (self.a, self.b))
         if a.device != like.device or a.dtype != like.dtype:
             if torch.compiler.is_compiling():
                 a, b = self.a.to(like), self.b.to(like)
             else:
                 with torch.inference_mode(False):
-                    a, b = self._cast = (self.a.to(like), self.b.to(like))
+                    a, b = self._casts[like.device] = (self.a.to(like), self.b.to(like))
         return a[:, :in_features], b[:out_features]
 
     def inference_generator(self) -> torch.Generator | None:
@@ -122,7 +122,7 @@ class Projection:
         return self._generator
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cast": (self.a, self.b), "_generator": None}
+        return vars(self) | {"_casts": {}, "_generator": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,11 +137,6 @@ class _Layer:
 
     def pair(self, like: Tensor) -> tuple[Tensor, Tensor]:
         return self.projection.sliced(self.out_features, self.in_features, like)
-
-
-def _posterior(hidden: Tensor, lambda_d: Tensor) -> tuple[Tensor, Tensor]:
-    mu, logvar = (hidden.float() * lambda_d).chunk(2, dim=-1)
-    return mu, logvar.clamp(max=MAX_LOGVAR)
 
 
 class _Fused(torch.autograd.Function):
@@ -159,22 +154,24 @@ class _Fused(torch.autograd.Function):
         training: bool,
         mask: Tensor | None,
         eps: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
+        """`y`, the KL, and then what backward needs."""
         wide = widen(x, scratch.INPUT)
         a, b = layer.pair(wide)
         hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
-        mu, logvar = _posterior(hidden, lambda_d)
-        kl = logvar.expm1().sub_(logvar).addcmul_(mu, mu).mean() / 2
-        z = (mu if eps is None else torch.addcmul(mu, eps, (logvar / 2).exp_())).to(wide.dtype)
-        if len(z) > layer.r:
-            y = add_product(base, x, wide, bias, not training, z, (b * lambda_b[:, None]).to(z.dtype).T)
+        # With few tokens it is cheaper to scale the output than B.
+        z, parts, gains, up = gaussian.draw(hidden, lambda_d, eps, b if len(x) > layer.r else None, lambda_b)
+        if up is not None:
+            y = add_product(base, x, wide, bias, not training, z, up.T)
         else:
             y = (z @ b.T).mul_(lambda_b)
             y = (y if base is None else y.add_(base.product(x, wide, bias, not training))).to(x.dtype)
-        return y, kl, hidden
+        # When checkpointing runs the layer again, nobody reads the KL's value.
+        kl = parts if parts.dim() == 0 else parts.new_empty(()) if in_backward() else parts.sum()
+        return y, kl, hidden, z, gains
 
     @staticmethod
-    def compute(*args: Any) -> tuple[Tensor, Tensor]:
+    def compute(*args: Any) -> tuple[Tensor, ...]:
         return _Fused._outputs(*args)[:2]
 
     @staticmethod
@@ -191,11 +188,11 @@ class _Fused(torch.autograd.Function):
         mask: Tensor | None,
         eps: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        y, kl, hidden = _Fused._outputs(
+        y, kl, hidden, z, gains = _Fused._outputs(
             x, lambda_d, lambda_b, bias, base, layer, kl_weight, training, mask, eps
         )
         # A copy of lambda_d, because a gradient that comes by the KL alone passes none of ZeRO-3's hooks.
-        ctx.save_for_backward(hidden, mask, eps, lambda_d.clone(), lambda_b)
+        ctx.save_for_backward(hidden, z, mask, eps, gains, lambda_b)
         ctx.base, ctx.layer, ctx.dtype, ctx.kl_weight = base, layer, x.dtype, kl_weight if training else 0
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
@@ -204,37 +201,28 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     @plain_backward
     def backward(ctx: Any, grad: Tensor | None, grad_kl: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, mask, eps, lambda_d, lambda_b = ctx.saved_tensors
+        hidden, z, mask, eps, lambda_d, lambda_b = ctx.saved_tensors
         need_x, _, need_b, need_bias = ctx.needs_input_grad[:4]
         layer = ctx.layer
         if grad_kl is None and ctx.kl_weight > 0:
             raise dropped(ctx.kl_weight)
         a, b = layer.pair(hidden)
-        mu, logvar = _posterior(hidden, lambda_d)
-        wide = grad_b = grad_bias = grad_x = None
-        grad_both = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_mu, grad_logvar = grad_both[:, : layer.r], grad_both[:, layer.r :]
+        wide = grad_bias = grad_z = grad_up = grad_x = None
         if grad is not None:
             wide = widen(grad, scratch.INPUT)
             grad_bias = bias_gradient(wide, need_bias)
-            noise = None if eps is None else (logvar / 2).exp_().mul_(eps)
-            if need_b:
-                z = (mu if noise is None else mu + noise).to(wide.dtype)
-                grad_b = (wide.T @ z).float().mul_(b).sum(1).to(lambda_b.dtype)
-            grad_mu += wide @ (b * lambda_b[:, None]).to(wide.dtype)
-            if noise is not None:
-                grad_logvar.addcmul_(grad_mu, noise, value=0.5)
-        if grad_kl is not None:
-            each = grad_kl / max(1, mu.numel())
-            grad_mu += each * mu
-            grad_logvar += each * logvar.expm1() / 2
-        grad_logvar *= logvar < MAX_LOGVAR
-        grad_d = (grad_both * hidden).sum(0).to(lambda_d.dtype)
+            grad_up = wide.T @ z if need_b else None
+            grad_z = wide @ _scaled_rows(b, lambda_b)
+        kept = 1.0 if mask is None else 1 - layer.dropout
+        grads = gaussian.gradients(hidden, lambda_d, eps, b, grad_z, grad_kl, grad_up, kept)
         if need_x:
-            kept = 1.0 if mask is None else 1 - layer.dropout
-            grad_hidden = (grad_both * (lambda_d / kept)).to(hidden.dtype)
-            grad_x = input_gradient(ctx.base, wide, grad_hidden, a, mask, ctx.dtype)
-        return grad_x, grad_d, grad_b, grad_bias, None, None, None, None, None, None
+            grad_x = input_gradient(ctx.base, wide, grads.hidden, a, mask, ctx.dtype)
+        return grad_x, grads.gains, grads.row_gains, grad_bias, None, None, None, None, None, None
+
+
+def _scaled_rows(matrix: Tensor, gains: Tensor) -> Tensor:
+    """In the dtype of `matrix`, with no pass of its own for the cast."""
+    return torch.mul(matrix, gains[:, None], out=torch.empty_like(matrix))
 
 
 def _widest(shapes: Sequence[Shape]) -> tuple[int, int]:

@@ -1,17 +1,20 @@
-"""Checking, when an engine takes a frozen model, that all ranks loaded the same checkpoint.
+"""When an engine takes a frozen model. It gives every replica the first one's parameters, but not its base.
 
-An unsharded load involves no other rank. The engine then gives every rank rank 0's parameters, but not its
-frozen weights.
+So ranks must have loaded the same checkpoint, the base must stay where it is, and `DataParallel` cannot run.
 """
 
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 
-from optlinear.integrations.patching import Function, Patch
+from optlinear.integrations.internals.engines import is_partitioned
+from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments
 from optlinear.layers.record import state_of
-from optlinear.layers.sites import is_prepared
+from optlinear.layers.sites import frozen_weights, is_prepared
+from optlinear.log import logger
 from optlinear.weight import ranks
 
 
@@ -36,13 +39,51 @@ def _wrapping(group: str, stock: Function) -> Function:
 
 
 def _prepare_fsdp2(stock: Function) -> Function:
-    def prepare(self: Any, *args: Any) -> Any:
-        for model in args:
-            if isinstance(model, nn.Module):
-                _require_one_base(model)
-        return stock(self, *args)
+    """With `cpu_ram_efficient_loading` accelerate moves the model to the meta device, and then restores rank
+    0's state dict, which lacks the base. Here rank 0's values are sent in place instead."""
+
+    def prepare(accelerator: Any, model: nn.Module) -> Any:
+        plugin = accelerator.state.fsdp_plugin
+        _require_one_base(model)
+        if not (plugin.cpu_ram_efficient_loading and is_prepared(model)):
+            return stock(accelerator, model)
+        with torch.no_grad():
+            for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
+                if not is_partitioned(tensor):
+                    dist.broadcast(values := tensor.detach().to(accelerator.device).contiguous(), 0)
+                    tensor.copy_(values)
+        plugin.cpu_ram_efficient_loading = False
+        try:
+            return stock(accelerator, model)
+        finally:
+            plugin.cpu_ram_efficient_loading = True
 
     return prepare
+
+
+def _on_one_gpu(stock: Function) -> Function:
+    """In one process that sees several GPUs, `Trainer` would copy the model to all of them for each step."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = given_arguments(stock, self, *args, **kwargs)
+        _leave_other_gpus(given["model"], given["args"])
+        stock(self, *args, **kwargs)
+        # It may have made the model or the arguments itself.
+        if _leave_other_gpus(self.model, self.args):
+            self._train_batch_size = self.args.train_batch_size
+
+    return __init__
+
+
+def _leave_other_gpus(model: object, args: Any) -> bool:
+    if args is None or not isinstance(model, nn.Module) or args.n_gpu <= 1:
+        return False
+    devices = {weight.device for weight in frozen_weights(model)}
+    if len(devices) == 1:
+        logger.warning("Training on one of %d GPUs. To use all of them, launch with torchrun.", args.n_gpu)
+    if devices:
+        args._n_gpu = 1
+    return bool(devices)
 
 
 def _ddp(module: Any) -> list[Patch]:
@@ -54,11 +95,16 @@ def _deepspeed(module: Any) -> list[Patch]:
 
 
 def _accelerate(module: Any) -> list[Patch]:
-    return [Patch(module.Accelerator, "_prepare_fsdp2", "args", _prepare_fsdp2)]
+    return [Redirect(module, "fsdp2_prepare_model", "accelerator model", _prepare_fsdp2)]
+
+
+def _trainer(module: Any) -> list[Patch]:
+    return [Patch(module.Trainer, "__init__", "model args", _on_one_gpu)]
 
 
 MODULES = [
     ("torch.nn.parallel", _ddp),
     ("deepspeed.runtime.engine", _deepspeed),
-    ("accelerate", _accelerate),
+    ("accelerate.utils.fsdp_utils", _accelerate),
+    ("transformers.trainer", _trainer),
 ]

@@ -2,6 +2,15 @@
 
 from optlinear.kernels.dispatch import describe
 from optlinear.kernels.hardware import compute_dtype
-from optlinear.kernels.ops import decode, encode, matmul, matmul_backward
+from optlinear.kernels.ops import decode, encode, matmul, matmul_and_cast, matmul_backward, scaled_product
 
-__all__ = ["compute_dtype", "decode", "describe", "encode", "matmul", "matmul_backward"]
+__all__ = [
+    "compute_dtype",
+    "decode",
+    "describe",
+    "encode",
+    "matmul",
+    "matmul_and_cast",
+    "matmul_backward",
+    "scaled_product",
+]

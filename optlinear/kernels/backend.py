@@ -1,13 +1,23 @@
 """The reference backend. The others subclass it, and replace what they can do faster."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from optlinear.formats import Format, reference
 from optlinear.kernels.hardware import compute_dtype
+from optlinear.kernels.self_checks import SelfChecks
 
 # The reference makes several temporaries for each weight, so it works through a matrix in pieces.
 _PIECE_WEIGHTS = 1 << 18
+# On a GPU most layers are one panel, and one launch.
+GPU_PANEL_WEIGHTS = 1 << 26
+# cuBLAS keeps its fast kernels for operands whose rows start at multiples of 16 bytes.
+_PANEL_ALIGNMENT = 16
+
+# None, or two `(source, target)` pairs of contiguous tensors. The sources have one dtype, as do the targets.
+Copies = Sequence[tuple[Tensor, Tensor]]
 
 
 def dense_view(packed: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor | None:
@@ -22,10 +32,14 @@ class Backend:
 
     Arguments arrive checked: contiguous, detached, not empty, and on one device. Every matmul is
     written with `out=`, which autocast leaves alone. A matmul may return its result in `into`.
+
+    Attributes:
+        checks: Set by a backend that can run Triton kernels.
     """
 
     name = "torch reference"
     panel_weights = 1 << 21
+    checks: SelfChecks | None = None
 
     def encode(self, rows: Tensor, fmt: Format, out: Tensor) -> bool:
         """Fills `out`, and returns whether every weight was finite."""
@@ -55,12 +69,13 @@ class Backend:
         dtype: torch.dtype,
         into: Tensor | None = None,
     ) -> Tensor:
-        work = x.to(compute_dtype(x.device, x.dtype))
-        out = work.new_empty(x.shape[0], packed.shape[0])
-        step = self._panel_rows(packed, fmt, width, dtype, work.dtype)
-        for piece, target in zip(packed.split(step), out.split(step, dim=1), strict=True):
-            torch.mm(work, self._panel(piece, fmt, width, dtype, work.dtype).T, out=target)
-        return out.to(x.dtype)
+        return self._by_panels(x, packed, fmt, width, dtype)
+
+    def matmul_and_copy(
+        self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, copies: Copies
+    ) -> Tensor:
+        _copy(copies)
+        return self.matmul(x, packed, fmt, width, dtype)
 
     def matmul_backward(
         self,
@@ -81,19 +96,54 @@ class Backend:
             total += torch.mm(columns, self._panel(piece, fmt, width, dtype, work.dtype), out=product)
         return total.to(g.dtype)
 
+    def scaled_product(self, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+        product = (a @ b).to(dtype)
+        return product if scale == 1 else product.mul_(scale)
+
+    def _decode_and_copy(self, packed: Tensor, fmt: Format, width: int, out: Tensor, copies: Copies) -> None:
+        _copy(copies)
+        self.decode(packed, fmt, width, out)
+
+    def _by_panels(
+        self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, copies: Copies = ()
+    ) -> Tensor:
+        work = x.to(compute_dtype(x.device, x.dtype))
+        out = work.new_empty(x.shape[0], packed.shape[0])
+        step = self._panel_rows(packed, fmt, width, dtype, work.dtype)
+        for piece, target in zip(packed.split(step), out.split(step, dim=1), strict=True):
+            torch.mm(work, self._panel(piece, fmt, width, dtype, work.dtype, copies).T, out=target)
+            copies = ()
+        return out.to(x.dtype)
+
+    def _panel_length(self, across: int, multiple: int) -> int:
+        return max(1, self.panel_weights // (across * multiple)) * multiple
+
     def _panel_rows(
         self, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, work: torch.dtype
     ) -> int:
         if dtype == work and dense_view(packed, fmt, dtype) is not None:
             return packed.shape[0]
-        return max(1, self.panel_weights // width)
+        return self._panel_length(width, _PANEL_ALIGNMENT)
 
     def _panel(
-        self, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, work: torch.dtype
+        self,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        work: torch.dtype,
+        copies: Copies = (),
     ) -> Tensor:
         """The rows of `packed` as a `work` matrix, rounded through `dtype`."""
         panel = dense_view(packed, fmt, dtype)
         if panel is None:
             panel = packed.new_empty(packed.shape[0], width, dtype=dtype)
-            self.decode(packed, fmt, width, panel)
+            self._decode_and_copy(packed, fmt, width, panel, copies)
+        else:
+            _copy(copies)
         return panel.to(work)
+
+
+def _copy(copies: Copies) -> None:
+    for source, target in copies:
+        target.copy_(source)

@@ -37,7 +37,10 @@ def backend_for(device: torch.device) -> Backend:
         return _cpu_backend(forced)
     if device.type == "cuda":
         return _gpu_backend(torch.cuda.current_device() if device.index is None else device.index)
-    return _slow_backend(f"optlinear has no kernels for {device.type} devices.")
+    advice = " Its CPU kernels are faster: keep the model there, with use_cpu=True for Trainer."
+    return _slow_backend(
+        f"optlinear has no kernels for {device.type} devices.{advice * (device.type == 'mps')}"
+    )
 
 
 def _cpu_backend(forced: str) -> Backend:

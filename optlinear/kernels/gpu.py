@@ -1,37 +1,41 @@
-"""The Triton backend. Each kernel must agree with the reference on its device before it is used."""
-
-import warnings
-from collections.abc import Callable
+"""The Triton backend."""
 
 import torch
 from torch import Tensor
 
 from optlinear.formats import Format, reference
 from optlinear.kernels import triton_launch
-from optlinear.kernels.backend import Backend
+from optlinear.kernels.backend import GPU_PANEL_WEIGHTS, Backend, Copies
+from optlinear.kernels.hardware import compute_dtype
+from optlinear.kernels.self_checks import SelfChecks, is_near, sample
 
-# A check's matrix spans several tiles and ends within one, in both directions.
-_CHECK_ROWS, _CHECK_WIDTH = 11, 1071
+# A check's matrix has a real layer's width. Its rows span several tiles and end within one.
+_CHECK_ROWS = 11
 
 
 class TritonBackend(Backend):
     """Triton kernels for one device. Dense formats, and matmuls of many rows, are left to torch."""
 
-    # Large enough that most layers are one panel, and one launch.
-    panel_weights = 1 << 26
+    checks: SelfChecks
+    panel_weights = GPU_PANEL_WEIGHTS
 
     def __init__(self, device: torch.device) -> None:
-        self.name = "Triton"
-        self._device = device
-        self._verdicts: dict[tuple[str, str, torch.dtype], bool] = {}
+        self._device, self.checks = device, SelfChecks(device)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        failed = ", with the torch reference where a self-check failed"
+        return "Triton" + (failed if self.checks.has_failed else "")
 
     def encode(self, rows: Tensor, fmt: Format, out: Tensor) -> bool:
-        if self._trusts("encode", fmt, rows.dtype, self._check_encode):
-            return self._encode(rows, fmt, out)
-        return super().encode(rows, fmt, out)
+        if fmt.is_dense or not self.checks.passes(
+            "encode", self._check_encode, fmt, rows.shape[1], rows.dtype
+        ):
+            return super().encode(rows, fmt, out)
+        return self._encode(rows, fmt, out)
 
     def decode(self, packed: Tensor, fmt: Format, width: int, out: Tensor) -> None:
-        if self._trusts("decode", fmt, out.dtype, self._check_decode):
+        if self._decodes(fmt, width, out.dtype):
             triton_launch.decode(packed, fmt, width, out).run(self._device)
         else:
             super().decode(packed, fmt, width, out)
@@ -45,11 +49,56 @@ class TritonBackend(Backend):
         dtype: torch.dtype,
         into: Tensor | None = None,
     ) -> Tensor:
-        if x.shape[0] <= triton_launch.FUSED_ROWS and self._trusts(
-            "matmul", fmt, x.dtype, self._check_matmul
-        ):
+        is_few = not fmt.is_dense and len(x) <= triton_launch.FUSED_ROWS
+        if is_few and self.checks.passes("matmul", self._check_matmul, fmt, width, x.dtype, len(x) == 1):
             return self._fused_matmul(x, packed, fmt, width)
         return super().matmul(x, packed, fmt, width, dtype)
+
+    def matmul_and_copy(
+        self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, copies: Copies
+    ) -> Tensor:
+        if len(x) <= triton_launch.FUSED_ROWS:
+            return super().matmul_and_copy(x, packed, fmt, width, dtype, copies)
+        return self._by_panels(x, packed, fmt, width, dtype, copies)
+
+    def matmul_backward(
+        self,
+        g: Tensor,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        into: Tensor | None = None,
+    ) -> Tensor:
+        """A panel is a run of columns, so each gives its own columns of the result and none is summed."""
+        if not self._decodes(fmt, width, dtype):
+            return super().matmul_backward(g, packed, fmt, width, dtype)
+        work = g.to(compute_dtype(g.device, g.dtype))
+        out, step = work.new_empty(len(g), width), self._panel_length(len(packed), triton_launch.TILE_COLUMNS)
+        for first in range(0, width, step):
+            target = out[:, first : first + step]
+            panel = packed.new_empty(len(packed), target.shape[1], dtype=dtype)
+            triton_launch.decode(packed, fmt, width, panel, first).run(self._device)
+            torch.mm(work, panel.to(work.dtype), out=target)
+            del panel
+        return out.to(g.dtype)
+
+    def scaled_product(self, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+        if dtype == a.dtype:
+            out = a.new_empty(len(a), b.shape[1])
+            return torch.addmm(out, a, b, beta=0, alpha=scale, out=out)
+        if dtype == torch.float32 and self.checks.passes("fp32 product", self._check_product, a.dtype):
+            return _fp32_product(a, b, scale)
+        return super().scaled_product(a, b, scale, dtype)
+
+    def _decode_and_copy(self, packed: Tensor, fmt: Format, width: int, out: Tensor, copies: Copies) -> None:
+        if copies and self._decodes(fmt, width, out.dtype, *(tensor.dtype for tensor in copies[0])):
+            triton_launch.decode(packed, fmt, width, out, 0, copies).run(self._device)
+        else:
+            super()._decode_and_copy(packed, fmt, width, out, copies)
+
+    def _decodes(self, fmt: Format, width: int, dtype: torch.dtype, *cast: torch.dtype) -> bool:
+        return not fmt.is_dense and self.checks.passes("decode", self._check_decode, fmt, width, dtype, *cast)
 
     def _encode(self, rows: Tensor, fmt: Format, out: Tensor) -> bool:
         non_finite = out.new_zeros(1, dtype=torch.int32)
@@ -62,58 +111,39 @@ class TritonBackend(Backend):
         triton_launch.matmul(x, packed, fmt, width, out).run(self._device)
         return out
 
-    def _trusts(
-        self, kernel: str, fmt: Format, dtype: torch.dtype, check: Callable[[Format, torch.dtype], bool]
-    ) -> bool:
-        if fmt.is_dense:
-            return False
-        key = (kernel, fmt.spec, dtype)
-        if key not in self._verdicts:
-            try:
-                problem = "" if check(fmt, dtype) else "its result differs from the reference"
-            except torch.OutOfMemoryError:
-                raise
-            except (
-                Exception
-            ) as error:  # Triton's compiler, its driver and the host's cc each raise their own.
-                problem = f"{type(error).__name__}: {error}"
-            self._verdicts[key] = not problem
-            if problem:
-                self.name = "Triton, with the torch reference where a self-check failed"
-                warnings.warn(
-                    f"The Triton {kernel} kernel for {fmt.spec} and {dtype} failed its self-check on "
-                    f"{self._device} ({problem}). Using the torch reference, which is slow. Check that "
-                    "triton is the version that torch requires, and that a C compiler is installed.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-        return self._verdicts[key]
-
-    def _check_encode(self, fmt: Format, dtype: torch.dtype) -> bool:
-        weights = _sample(_CHECK_ROWS, dtype)
+    def _check_encode(self, fmt: Format, width: int, dtype: torch.dtype) -> bool:
+        weights = sample(_CHECK_ROWS, width, dtype=dtype)
         expected = reference.encode(weights, fmt)
         out = torch.zeros_like(expected, device=self._device)
         return self._encode(weights.to(self._device), fmt, out) and torch.equal(out.cpu(), expected)
 
-    def _check_decode(self, fmt: Format, dtype: torch.dtype) -> bool:
-        packed = reference.encode(_sample(_CHECK_ROWS, dtype), fmt)
-        expected = reference.decode(packed, fmt, _CHECK_WIDTH, dtype)
-        out = torch.zeros_like(expected, device=self._device)
-        triton_launch.decode(packed.to(self._device), fmt, _CHECK_WIDTH, out).run(self._device)
-        return torch.equal(out.cpu(), expected)
-
-    def _check_matmul(self, fmt: Format, dtype: torch.dtype) -> bool:
-        packed = reference.encode(_sample(_CHECK_ROWS, dtype), fmt)
-        weights = reference.decode(packed, fmt, _CHECK_WIDTH, torch.float32).double()
-        for x in (_sample(1, dtype), _sample(3, dtype)):
-            expected = x.double() @ weights.T
-            out = self._fused_matmul(x.to(self._device), packed.to(self._device), fmt, _CHECK_WIDTH)
-            if not (out.cpu() - expected).norm() <= max(torch.finfo(dtype).eps, 1e-5) * expected.norm():
+    def _check_decode(self, fmt: Format, width: int, dtype: torch.dtype, *cast: torch.dtype) -> bool:
+        """`cast` holds the two dtypes of the copies that go with the launch, if there are any."""
+        packed = reference.encode(sample(_CHECK_ROWS, width, dtype=dtype), fmt)
+        expected = reference.decode(packed, fmt, width, dtype)
+        sources = [sample(count, dtype=cast[0]).to(self._device) for count in ((5, 2500) if cast else ())]
+        copies = [(source, torch.zeros_like(source, dtype=cast[1])) for source in sources]
+        for first in (0, triton_launch.TILE_COLUMNS)[: 1 + (width > triton_launch.TILE_COLUMNS)]:
+            out = torch.zeros(_CHECK_ROWS, width - first, dtype=dtype, device=self._device)
+            triton_launch.decode(packed.to(self._device), fmt, width, out, first, copies).run(self._device)
+            if not torch.equal(out.cpu(), expected[:, first:]):
                 return False
-        return True
+        return all(torch.equal(source.to(target.dtype), target) for source, target in copies)
+
+    def _check_matmul(self, fmt: Format, width: int, dtype: torch.dtype, is_one_row: bool) -> bool:
+        packed = reference.encode(sample(_CHECK_ROWS, width, dtype=dtype), fmt)
+        x = sample(1 if is_one_row else 3, width, dtype=dtype)
+        out = self._fused_matmul(x.to(self._device), packed.to(self._device), fmt, width)
+        return is_near(
+            out, x.double() @ reference.decode(packed, fmt, width, torch.float32).double().T, dtype
+        )
+
+    def _check_product(self, dtype: torch.dtype) -> bool:
+        a, b = sample(40, 16, dtype=dtype), sample(40, 24, dtype=dtype)
+        out = _fp32_product(a.to(self._device).T, b.to(self._device), 0.5)
+        return is_near(out, 0.5 * a.double().T @ b.double(), dtype)
 
 
-def _sample(rows: int, dtype: torch.dtype) -> Tensor:
-    # A generator of its own: a check must not move the caller's random state.
-    generator = torch.Generator("cpu").manual_seed(rows)
-    return torch.randn(rows, _CHECK_WIDTH, generator=generator, dtype=dtype, device="cpu")
+def _fp32_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    out = a.new_empty(len(a), b.shape[1], dtype=torch.float32)
+    return torch.addmm(out, a, b, out_dtype=torch.float32, beta=0, alpha=scale, out=out)

@@ -1,4 +1,4 @@
-"""The four operations: their argument checks, and their registration with `torch.library`.
+"""The operations on one matrix: their argument checks, and their registration with `torch.library`.
 
 An eager call goes straight to its backend, because the dispatcher costs more than a one-row matmul
 of a small layer. Tracing goes through the custom ops, which call the same functions.
@@ -13,10 +13,13 @@ from torch.compiler import is_compiling
 from optlinear.errors import ConfigError, NonFiniteError
 from optlinear.formats import FLOAT_DTYPES, Format
 from optlinear.formats.packing import check_packed
+from optlinear.kernels.backend import Backend, Copies
 from optlinear.kernels.dispatch import backend_for
+from optlinear.kernels.self_checks import SelfChecks
 
 # A subclass, such as a fake tensor, may have no memory behind its pointer.
 _PLAIN = (Tensor, torch.nn.Parameter)
+_REFERENCE = Backend()
 
 
 def encode(rows: Tensor, fmt: Format, out: Tensor | None = None) -> Tensor:
@@ -56,6 +59,43 @@ def matmul_backward(
     if _is_traced() or type(g) not in _PLAIN or type(packed) not in _PLAIN:
         return _deliver(torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.spec, width, dtype), out)
     return _matmul_backward(g, packed, fmt, width, dtype, out)
+
+
+def matmul_and_cast(
+    x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, first: Tensor, second: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`matmul`, and two tensors in the dtype of `x`. On a GPU the casts need no launch of their own."""
+    backend = _gpu_backend(x, packed, first, second)
+    if backend is None or first.dtype != second.dtype or first.dtype == x.dtype:
+        return matmul(x, packed, fmt, width, dtype), first.to(x.dtype), second.to(x.dtype)
+    _check_weight(packed, fmt, width, dtype)
+    _check_input(x, width, packed)
+    copies: Copies = [(_plain(source), x.new_empty(source.shape)) for source in (first, second)]
+    return backend.matmul_and_copy(_plain(x), packed, fmt, width, dtype, copies), copies[0][1], copies[1][1]
+
+
+def scaled_product(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """`scale * a @ b` as `dtype`, for two dense matrices. On a GPU it is one launch."""
+    return (_gpu_backend(a, b) or _REFERENCE).scaled_product(a, b, scale, dtype)
+
+
+def gpu_checks(first: Tensor, *others: Tensor | None) -> SelfChecks | None:
+    """The self-checks of these tensors' device, if Triton kernels can run on them."""
+    backend = _gpu_backend(first, *others)
+    return None if backend is None else backend.checks
+
+
+def _gpu_backend(first: Tensor, *others: Tensor | None) -> Backend | None:
+    """The Triton backend, if it may take these tensors' addresses: all have values, on one GPU."""
+    if not first.is_cuda or _is_traced():
+        return None
+    for tensor in (first, *others):
+        if tensor is not None and not (
+            type(tensor) in _PLAIN and tensor.numel() and tensor.device == first.device
+        ):
+            return None
+    backend = backend_for(first.device)
+    return None if backend.checks is None else backend
 
 
 def _is_traced() -> bool:

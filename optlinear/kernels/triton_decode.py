@@ -2,6 +2,9 @@
 
 Every offset is 64-bit. bf16 is converted by integer arithmetic, so that the interpreter and every GPU
 round alike. `RUN` is a power of two such that each aligned run of that many columns has one scale.
+
+Triton compiles a variant for each integer that is 1 or a multiple of 16. Counts of rows are exempted, so that
+a self-check on a few rows runs the very code that a whole layer does.
 """
 
 import triton
@@ -84,6 +87,14 @@ def load_weights(
 
 
 @triton.jit
+def copy_block(
+    source: tl.tensor, target: tl.tensor, block: tl.tensor, count: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    index = block * SIZE + tl.arange(0, SIZE)
+    store_floats(target + index, load_floats(source + index, index < count), index < count)
+
+
+@triton.jit(do_not_specialize=["rows", "tiles", "first_count", "second_count"])
 def decode_kernel(
     packed: tl.tensor,
     values: tl.tensor,
@@ -92,6 +103,15 @@ def decode_kernel(
     width: tl.tensor,
     code_bytes: tl.tensor,
     row_bytes: tl.tensor,
+    skipped: tl.tensor,
+    out_width: tl.tensor,
+    tiles: tl.tensor,
+    first: tl.tensor,
+    first_out: tl.tensor,
+    first_count: tl.tensor,
+    second: tl.tensor,
+    second_out: tl.tensor,
+    second_count: tl.tensor,
     BITS: tl.constexpr,
     SCALE_BYTES: tl.constexpr,
     GROUP: tl.constexpr,
@@ -99,19 +119,38 @@ def decode_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Decodes `out_width` columns after the first `skipped`.
+
+    Programs beyond the `tiles` cast two other tensors, if there are any. That saves an adapter two launches.
+    """
     program = tl.program_id(0).to(tl.int64)
-    across = (width - 1) // COLUMNS + 1
-    index = program // across * ROWS + tl.arange(0, ROWS)[:, None]
-    start = program % across * COLUMNS
-    row, row_mask = packed + index * row_bytes, index < rows
-    weights = load_weights(
-        row, row_mask, start, values, width, code_bytes, BITS, SCALE_BYTES, GROUP, RUN, ROWS, COLUMNS
-    )
-    column = start + tl.arange(0, COLUMNS)[None, :]
-    store_floats(out + index * width + column, weights, row_mask & (column < width))
+    if program < tiles:
+        across = (out_width - 1) // COLUMNS + 1
+        index = program // across * ROWS + tl.arange(0, ROWS)[:, None]
+        start = program % across * COLUMNS
+        row, row_mask = packed + index * row_bytes, index < rows
+        weights = load_weights(
+            row,
+            row_mask,
+            skipped + start,
+            values,
+            width,
+            code_bytes,
+            BITS,
+            SCALE_BYTES,
+            GROUP,
+            RUN,
+            ROWS,
+            COLUMNS,
+        )
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        store_floats(out + index * out_width + column, weights, row_mask & (column < out_width))
+    elif first is not None:
+        copy_block(first, first_out, program - tiles, first_count, ROWS * COLUMNS)
+        copy_block(second, second_out, program - tiles, second_count, ROWS * COLUMNS)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["m", "rows"])
 def matmul_kernel(
     x: tl.tensor,
     packed: tl.tensor,

@@ -27,7 +27,7 @@ def divide(weights: tl.tensor, divisors: tl.tensor) -> tl.tensor:
     return tl.div_rn(weights, tl.broadcast_to(tl.where(divisors == 0, 1.0, divisors), weights.shape))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def scales_kernel(
     source: tl.tensor,
     packed: tl.tensor,

@@ -12,9 +12,12 @@ from optlinear.formats import Format
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.tables import FIXED_POINT, HALF_BINS, tables
 from optlinear.kernels import triton_decode, triton_encode
+from optlinear.kernels.backend import Copies
 
 # The most rows of input that the fused matmul takes.
 FUSED_ROWS = 8
+# Decoding can start at any multiple of this many columns.
+TILE_COLUMNS = 256
 
 
 @dataclass
@@ -41,7 +44,7 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[L
     searched = book.kind == "table"
     columns = min(32 if searched else 512, triton.next_power_of_2(fmt.group_width(width)))
     groups, words = (128 if searched else 1024) // columns, 128
-    arguments = _layout(out, fmt, width) | {
+    arguments = layout(out, fmt, width) | {
         "source": rows,
         "non_finite": non_finite,
         "ratios": constants.ratios,
@@ -66,24 +69,34 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[L
     ]
 
 
-def decode(packed: Tensor, fmt: Format, width: int, out: Tensor) -> Launch:
-    rows, columns = 8, 256
-    arguments = _layout(packed, fmt, width) | _tile(fmt, width, rows, columns) | {"out": out}
-    programs = triton.cdiv(packed.shape[0], rows) * triton.cdiv(width, columns)
-    return Launch(triton_decode.decode_kernel, programs, arguments)
+def decode(
+    packed: Tensor, fmt: Format, width: int, out: Tensor, skipped: int = 0, copies: Copies = ()
+) -> Launch:
+    """Fills `out` with the columns that follow the first `skipped`."""
+    rows, columns = 8, TILE_COLUMNS
+    tiles = triton.cdiv(packed.shape[0], rows) * triton.cdiv(out.shape[1], columns)
+    arguments = layout(packed, fmt, width) | tile(fmt, width, rows, columns)
+    arguments |= {"out": out, "skipped": skipped, "out_width": out.shape[1], "tiles": tiles}
+    pairs: Any = copies or [(None, None)] * 2
+    for name, (source, target) in zip(("first", "second"), pairs, strict=True):
+        count = 0 if source is None else source.numel()
+        arguments |= {name: source, f"{name}_out": target, f"{name}_count": count}
+    blocks = triton.cdiv(max(arguments["first_count"], arguments["second_count"]), rows * columns)
+    return Launch(triton_decode.decode_kernel, tiles + blocks, arguments)
 
 
 def matmul(x: Tensor, packed: Tensor, fmt: Format, width: int, out: Tensor) -> Launch:
     # Two variants are enough, and each is compiled and checked on first use.
     m = x.shape[0]
     rows, columns, padded = (4, 512, 1) if m == 1 else (4, 128, FUSED_ROWS)
-    arguments = _layout(packed, fmt, width) | _tile(fmt, width, rows, columns)
+    arguments = layout(packed, fmt, width) | tile(fmt, width, rows, columns)
     arguments |= {"x": x, "out": out, "m": m, "M": padded}
     return Launch(triton_decode.matmul_kernel, triton.cdiv(packed.shape[0], rows), arguments, fuse=True)
 
 
-def _layout(packed: Tensor, fmt: Format, width: int) -> dict[str, Any]:
+def layout(packed: Tensor, fmt: Format, width: int) -> dict[str, Any]:
     return {
+        "format": fmt,
         "packed": packed,
         "values": tables(fmt, packed.device).values,
         "rows": packed.shape[0],
@@ -96,6 +109,6 @@ def _layout(packed: Tensor, fmt: Format, width: int) -> dict[str, Any]:
     }
 
 
-def _tile(fmt: Format, width: int, rows: int, columns: int) -> dict[str, int]:
+def tile(fmt: Format, width: int, rows: int, columns: int) -> dict[str, int]:
     run = columns if fmt.group_size >= width else math.gcd(fmt.group_size, columns)
     return {"ROWS": rows, "COLUMNS": columns, "RUN": run}

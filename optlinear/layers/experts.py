@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.integrations.internals.expert_forwards import expert_layout
+from optlinear.kernels.groups import Groups
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import extended_class
 from optlinear.weight.matmul import grouped_linear
@@ -20,11 +21,20 @@ class ExpertProjection(FrozenHost):
         super().__init__()
         self.start_hosting()
 
-    def forward(self, x: Tensor, counts: Sequence[int]) -> Tensor:
+    def sort(self, chosen: Tensor) -> tuple[Tensor, Tensor, Groups]:
+        """The experts in `chosen` in rising order, where each came from, and the groups that they form."""
+        experts, order = chosen.sort(stable=True)
+        return experts, order, Groups.of_sorted(experts, self.stored_shape[0])
+
+    def group(self, counts: Sequence[int], device: torch.device) -> Groups:
+        """For rows that are sorted already, `counts[e]` of them for expert `e`."""
+        return Groups.of_counts(counts, device)
+
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
         assert self.base is not None
-        y = grouped_linear(x, self.base, counts)
+        y = grouped_linear(x, self.base, groups)
         for adapter in self.active_adapters():
-            y = adapter(x, self.base, None, y, counts=counts)
+            y = adapter(x, self.base, None, y, groups=groups)
         return y
 
     def view(self) -> WeightView:

@@ -16,9 +16,10 @@ from optlinear.layers.overlays import adapt_parameter
 from optlinear.layers.parameters import OwnBias, active_host, wants_registered
 from optlinear.layers.pending import ReplayedParameters
 from optlinear.weight import ranks
+from optlinear.weight.devices import default_device
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import check_input, linear
-from optlinear.weight.placement import Placement, default_device, start_ranks
+from optlinear.weight.placement import Placement, start_ranks
 from optlinear.weight.view import WeightView, refuse_write
 
 
@@ -29,7 +30,7 @@ class OptimizedLinear(FrozenHost, nn.Linear):
 
     Args:
         lora_config: An adapter's config. With `delay_lora_init` the layer waits for `init_lora`.
-        device: By default this rank's accelerator, else the CPU.
+        device: By default this process's GPU, else the CPU.
         linear_cls: A subclass of `nn.Linear` whose initialisation and `forward` the layer keeps.
 
     Attributes:

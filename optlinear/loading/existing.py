@@ -15,8 +15,8 @@ from optlinear.layers.sites import Site, find_sites
 from optlinear.loading import postinit
 from optlinear.loading.pipeline import Origin, Part, Rows, RowsOf, Step, loading
 from optlinear.selection.decision import Decision, decide
+from optlinear.weight.devices import default_device
 from optlinear.weight.digests import digest
-from optlinear.weight.placement import default_device
 
 
 class _InMemory(Origin):

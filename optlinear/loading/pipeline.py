@@ -11,11 +11,16 @@ from optlinear.adapters.method import method_for
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.config import Settings
 from optlinear.formats import Format
+from optlinear.kernels import compute_dtype
 from optlinear.layers.frozen_host import as_rows, draw_seed
 from optlinear.layers.sites import Site
+from optlinear.log import warn
 from optlinear.selection.decision import Decision
+from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.weight import ranks
+from optlinear.weight.buckets import assign_buckets
+from optlinear.weight.devices import has_own_memory
 from optlinear.weight.digests import digest
 from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.placement import Placement, start_ranks
@@ -83,6 +88,7 @@ class Load:
     Attributes:
         seed: Equal on all ranks that load together.
         starts: For each target, what its adapter method kept from the original weight.
+        elsewhere: The device of each block that is not on `device`.
         fingerprint: That of the checkpoint, if the weights come from one.
     """
 
@@ -95,10 +101,16 @@ class Load:
     bases: dict[str, FrozenWeight] = field(default_factory=dict)
     starts: dict[str, tuple[Tensor, ...] | None] = field(default_factory=dict)
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    elsewhere: dict[str, torch.device] = field(default_factory=dict)
+
+    def device_for(self, key: str) -> torch.device:
+        above = ancestors(key) if self.elsewhere else ()
+        return next((self.elsewhere[path] for path in above if path in self.elsewhere), self.device)
 
     def run(self, origin: Origin) -> None:
         self.decision = origin.decide(self.settings)
         self.starts = dict.fromkeys(site.name for site in self.decision.targets)
+        self._warn_of_emulation()
         origin.read_dense(self.decision)
         for part in _parts(origin.model, self.decision.frozen):
             self._encode_part(origin, part)
@@ -107,17 +119,27 @@ class Load:
         for site in self.decision.frozen:
             site.install(self.bases[site.name])
 
+    def _warn_of_emulation(self) -> None:
+        is_bf16 = has_own_memory(self.device) and any(s.dtype == torch.bfloat16 for s in self.decision.frozen)
+        if is_bf16 and compute_dtype(self.device, torch.bfloat16) != torch.bfloat16:
+            warn(
+                f"{self.device} has no bfloat16, so the layers multiply in float32, several times slower. "
+                "Load the model with dtype=torch.float16, and train with fp16=True."
+            )
+
     def _encode_part(self, origin: Origin, part: Part) -> None:
         with origin.read(part) as rows_of:
             for step in self.steps:
                 rows_of = step(part, rows_of)
             for site in part.sites:
                 self._encode(site, rows_of(site))
+        if part.path:
+            assign_buckets([self.bases[site.name] for site in part.sites])
 
     def _encode(self, site: Site, rows: Rows) -> None:
         ranks.current_task().poll()
         fmt, config = rows.format or self.settings.format_for(site.dtype), self.decision.config
-        base = FrozenWeight(site.key, site.matrix, fmt, site.dtype, self.device, self.placement)
+        base = FrozenWeight(site.key, site.matrix, fmt, site.dtype, self.device_for(site.key), self.placement)
         self.bases[site.name] = base
         if rows.is_packed:
             base.fill_packed(rows.read)

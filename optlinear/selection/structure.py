@@ -32,3 +32,11 @@ def find_blocks(model: nn.Module, path: str = "") -> dict[str, nn.Module]:
 
 def block_of(path: str, blocks: dict[str, nn.Module]) -> str | None:
     return next((above for above in ancestors(path) if above in blocks), None)
+
+
+def stacks_of(blocks: dict[str, nn.Module]) -> list[list[str]]:
+    """The paths of the blocks, in one list for each stack."""
+    stacks: dict[str, list[str]] = {}
+    for path in blocks:
+        stacks.setdefault(path.rpartition(".")[0], []).append(path)
+    return list(stacks.values())

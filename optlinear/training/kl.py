@@ -1,7 +1,7 @@
 """Adapters' penalties, such as PVeRA's KL: their total, and its way into the loss."""
 
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -86,7 +86,8 @@ def _deferred_sums(terms: Sequence[_Term]) -> dict[Penalty, Tensor]:
         (term.penalty.debt, len(term.cut_off()), None if anchor is None else term.penalty.anchor)
         for term, anchor in zip(terms, anchors, strict=True)
     ]
-    sums = torch.stack([_sum(term.cut_off()) for term in terms]).requires_grad_()
+    each = [_sum(term.cut_off()) for term in terms]
+    sums = torch.stack([one.to(each[0].device) for one in each]).requires_grad_()
     sums = _Deferred.apply(sums, debts, *{anchor for anchor in anchors if anchor is not None})
     return dict(zip((term.penalty for term in terms), sums, strict=True))
 
@@ -104,11 +105,15 @@ def _mean(penalty: Penalty, deferred: Tensor | None) -> Tensor:
 def _total(model: nn.Module, terms: Sequence[_Term], weighted: bool) -> Tensor:
     cut_off = [term for term in terms if term.cut_off()] if torch.is_grad_enabled() else []
     deferred = _deferred_sums(cut_off) if cut_off else {}
-    blocks, groups = find_blocks(model), defaultdict(list)
-    for path, name, _, penalty in terms:
-        mean = _mean(penalty, deferred.get(penalty))
-        groups[name, block_of(path, blocks)].append(mean * (penalty.weight if weighted else 1))
-    return torch.stack([torch.stack(group).mean() for group in groups.values()]).sum()
+    blocks = find_blocks(model)
+    places = [(term.name, block_of(term.path, blocks)) for term in terms]
+    # Terms with one factor are added up together, which spares a GPU a launch for each layer.
+    sizes, by_factor, device = Counter(places), defaultdict(list), terms[0].penalty.calls[0].value.device
+    for place, (_, _, _, penalty) in zip(places, terms, strict=True):
+        factor = (penalty.weight if weighted else 1) / sizes[place]
+        by_factor[factor].append(_mean(penalty, deferred.get(penalty)).to(device))
+    parts = [torch.stack(means).sum() * factor for factor, means in by_factor.items()]
+    return sum(parts[1:], parts[0])
 
 
 def pvera_kl(model: nn.Module) -> Tensor:

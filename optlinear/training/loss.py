@@ -24,11 +24,11 @@ from optlinear.training.logits import (
 
 _CHUNK_LOGITS = 1 << 23
 # Below this many rows the head's matmul waits for memory.
-_MIN_CHUNK_ROWS = 128
+_MIN_CPU_ROWS, _MIN_GPU_ROWS = 128, 512
 
 
-def chunk_rows(vocabulary: int) -> int:
-    return max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS // vocabulary)
+def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
+    return max(_MIN_GPU_ROWS if on_gpu else _MIN_CPU_ROWS, _CHUNK_LOGITS // vocabulary)
 
 
 def head_forward(module: Any, input: Tensor) -> Tensor:
@@ -60,29 +60,37 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
         return Project.apply(hidden, rows, head, (*input.shape[:-1], len(weight)), bool(defer))
 
 
-def _loss_and_gradient(
+def _log_probs_and_gradient(
     logits: Tensor, operations: tuple[Operation, ...], labels: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The gradient is softmax minus one-hot, made in place: autograd's own takes two more passes."""
+    """Each label's log-probability, and the gradient of the summed loss. `logits` may be overwritten.
+
+    The gradient is softmax minus one-hot, made in place: autograd's own takes two more passes.
+    """
     with torch.enable_grad():
         final = apply_operations(logits.requires_grad_(), operations)
-    log_probs = final.log_softmax(-1, dtype=torch.float32)
-    chosen = log_probs.gather(1, labels)
+    work = kernels.compute_dtype(logits.device, logits.dtype)
+    log_probs = final.detach().to(torch.float32, copy=final is not logits)
+    graph = None if final is logits else (final, logits)
+    del logits, final
+    chosen = torch.log_softmax(log_probs, -1, out=log_probs).gather(1, labels)
     grad = log_probs.exp_().scatter_(1, labels, chosen.expm1())
-    if final is not logits:
-        (grad,) = torch.autograd.grad(final, logits, grad.to(final.dtype))
-    return -chosen.sum(), grad.to(kernels.compute_dtype(logits.device, logits.dtype))
+    if graph is not None:
+        (grad,) = torch.autograd.grad(*graph, grad.to(graph[0].dtype))
+    return chosen, grad.to(work)
 
 
 def _whole_gradient(recipe: Recipe, labels: Tensor, used: Tensor, scale: Tensor, depth: int) -> Tensor:
     """The gradient of the logits after `depth` operations, for someone who reads it."""
     head, before, after = recipe.head, recipe.operations[:depth], recipe.operations[depth:]
     whole = None
-    for chunk in used.split(chunk_rows(len(head.weight))):
+    for chunk in used.split(chunk_rows(len(head.weight), not used.is_cpu)):
         logits = apply_operations(head.logits(recipe.hidden[chunk], recipe.rows), before)
         if whole is None:
             whole = logits.new_zeros(len(labels), logits.shape[1])
-        whole[chunk] = (_loss_and_gradient(logits, after, labels[chunk, None])[1] * scale).to(whole.dtype)
+        whole[chunk] = (_log_probs_and_gradient(logits, after, labels[chunk, None])[1] * scale).to(
+            whole.dtype
+        )
     assert whole is not None
     return whole
 
@@ -94,20 +102,21 @@ class _SummedCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: LazyLogits, labels: Tensor, used: Tensor) -> Tensor:
         recipe = logits.recipe
         head, hidden, rows = recipe.head, recipe.hidden, recipe.rows
-        total = hidden.new_zeros((), dtype=torch.float32)
+        step, chosen = chunk_rows(len(head.weight), not used.is_cpu), []
         grad_hidden = torch.zeros_like(hidden, dtype=kernels.compute_dtype(hidden.device, hidden.dtype))
         grad_rows = None if rows is None else torch.zeros_like(rows, dtype=torch.float32)
-        for chunk in used.split(chunk_rows(len(head.weight))):
+        for chunk, targets in zip(used.split(step), labels[used, None].split(step), strict=True):
             part = hidden[chunk]
-            loss, grad = _loss_and_gradient(head.logits(part, rows), recipe.operations, labels[chunk, None])
-            total += loss
+            log_probs, grad = _log_probs_and_gradient(head.logits(part, rows), recipe.operations, targets)
+            chosen.append(log_probs)
             through, own = head.gradients(grad, part, rows)
+            del grad
             grad_hidden[chunk] = through.to(grad_hidden.dtype)
             if grad_rows is not None and own is not None:
                 grad_rows += own
         ctx.save_for_backward(hidden, rows, labels, used, grad_hidden, grad_rows)
         ctx.head, ctx.operations, ctx.shape, ctx.dtype = head, recipe.operations, logits.shape, logits.dtype
-        return total
+        return -torch.cat(chosen).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable

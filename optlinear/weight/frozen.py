@@ -18,8 +18,12 @@ from optlinear import kernels
 from optlinear.errors import NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format
 from optlinear.formats.packing import from_bytes
+from optlinear.kernels import grouped
+from optlinear.kernels.groups import Groups
 from optlinear.weight import ranks, scratch
+from optlinear.weight.buckets import Bucket
 from optlinear.weight.digests import digest
+from optlinear.weight.host_rows import HostRows
 from optlinear.weight.placement import Placement, rows_per_shard
 from optlinear.weight.spill import SpilledRows
 
@@ -52,6 +56,7 @@ class FrozenWeight:
         own: The rows that this rank holds; the first are `resident`, the rest `offloaded`.
         tag: Identifies the weight to the other ranks.
         edition: Stands for the changes to a sharded weight since it was loaded. Ranks must agree on it.
+        bucket: The weights that it is fetched with, in a pass.
     """
 
     def __init__(
@@ -74,13 +79,13 @@ class FrozenWeight:
         self.tag = digest(name, tuple(shape), format.spec, placement.serial)
         away = round(len(self.own) * placement.offload_ratio)
         self.resident = torch.empty(len(self.own) - away, self.row_bytes, dtype=torch.uint8, device=device)
-        self.offloaded: Tensor | SpilledRows
+        self.offloaded: HostRows | SpilledRows
         if placement.spill is not None:
             self.offloaded = SpilledRows(placement.spill, away, self.row_bytes)
         else:
-            host, pin = "meta" if device.type == "meta" else "cpu", device.type == "cuda" and away > 0
-            self.offloaded = torch.empty(away, self.row_bytes, dtype=torch.uint8, device=host, pin_memory=pin)
-        placement.gatherer.register(self)
+            self.offloaded = HostRows.empty(away, self.row_bytes, device, placement.slabs)
+        self.bucket: Bucket | None = None
+        self._register()
 
     @classmethod
     def over(cls, name: str, matrix: Tensor) -> "FrozenWeight":
@@ -102,10 +107,23 @@ class FrozenWeight:
         """The packed bytes that this rank holds, offloaded or not."""
         return len(self.own) * self.row_bytes
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for equal rows. Of a sharded weight, each rank may hold a different one of its copies."""
+        return (
+            (id(self), self.version) if self.placement.shards == 1 else (self.tag, self.edition, self.device)
+        )
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self.placement.gatherer.register(self)
+        if self.bucket is not None:
+            self.bucket.add(self)
+        self._register()
         self._pin()
+
+    def _register(self) -> None:
+        if (peers := self.placement.gatherer.peers) is not None:
+            peers.register(self)
 
     def follow(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Take the device and dtype that `Module._apply` gives a parameter."""
@@ -113,13 +131,14 @@ class FrozenWeight:
         check_dtype(self.name, probe.dtype)
         self.dtype = probe.dtype
         if probe.device != self.device:
+            self.placement.gatherer.settle()
             self.resident = self.resident.to(probe.device)
             self.version += 1
             self._pin()
 
     def _pin(self) -> None:
-        if self.device.type == "cuda" and isinstance(self.offloaded, Tensor) and len(self.offloaded):
-            self.offloaded = self.offloaded.pin_memory()
+        if isinstance(self.offloaded, HostRows):
+            self.offloaded.serve(self.device, self.placement.slabs)
 
     # Writing
 
@@ -131,6 +150,7 @@ class FrozenWeight:
 
     def fill(self, read: RowReader) -> None:
         """Encode this rank's rows, a few megabytes at a time."""
+        self.placement.gatherer.settle()
         for start, stop in row_chunks(self.own, self.width):
             first, last = start - self.own.start, stop - self.own.start
             if last <= len(self.resident):
@@ -156,15 +176,14 @@ class FrozenWeight:
     def note_change(self, *values: object) -> None:
         """Record what a change to all rows was made from. Each rank must give the same `values`."""
         if self.placement.shards > 1:
+            self.placement.gatherer.settle()
             self.edition = digest(*values)
 
     def write_own(self, start: int, packed: Tensor) -> None:
+        self.placement.gatherer.settle()
         near, far_start = self._split(start, len(packed))
         self.resident[start : start + near] = packed[:near]
-        if isinstance(self.offloaded, SpilledRows):
-            self.offloaded.write(far_start, packed[near:])
-        elif near < len(packed):
-            self.offloaded[far_start : far_start + len(packed) - near] = packed[near:]
+        self.offloaded.write(far_start, packed[near:])
         self.version += 1
 
     # Reading
@@ -174,21 +193,18 @@ class FrozenWeight:
         held = len(self.resident)
         return max(0, min(count, held - start)), max(0, start - held)
 
-    def read_own(self, start: int, out: Tensor, non_blocking: bool = False) -> Tensor:
-        near, far_start = self._split(start, len(out))
-        out[:near] = self.resident[start : start + near]
-        if isinstance(self.offloaded, SpilledRows):
-            self.offloaded.read(far_start, out[near:])
-        elif near < len(out):
-            out[near:].copy_(self.offloaded[far_start : far_start + len(out) - near], non_blocking)
-        return out
-
     def own_packed(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Own rows `[start, stop)`, counted from this rank's first. Do not write to the result."""
         stop = len(self.own) if stop is None else stop
         if stop <= len(self.resident):
             return self.resident[start:stop]
-        return self.read_own(start, self.resident.new_empty(stop - start, self.row_bytes))
+        out, (near, far_start) = (
+            self.resident.new_empty(stop - start, self.row_bytes),
+            self._split(start, stop - start),
+        )
+        out[:near] = self.resident[start : start + near]
+        self.offloaded.read(far_start, out[near:])
+        return out
 
     def own_chunks(self) -> Iterator[tuple[int, Tensor]]:
         """This rank's rows decoded, a few megabytes at a time, each run with the number of its first."""
@@ -197,33 +213,22 @@ class FrozenWeight:
 
     def sum_over_shards(self, own: Tensor) -> Tensor:
         """Add up, in place, what each rank made from its own rows. Every rank must call this."""
-        if self.placement.shards > 1:
+        if (peers := self.placement.gatherer.peers) is not None:
+            self.placement.gatherer.settle()
             ranks.current_task().meet()
-            dist.all_reduce(own, group=self.placement.gatherer.data_group)
+            dist.all_reduce(own, group=peers.data_group)
         return own
 
-    def expect(self) -> None:
-        if isinstance(self.offloaded, SpilledRows):
-            self.offloaded.expect()
-
-    def use(
-        self, compute: Callable[[Tensor], _Result], for_gradient: bool = False, predict: bool = True
-    ) -> _Result:
-        """`compute(all packed rows)`, which may use this weight again but no other. Every rank must call it.
-
-        Args:
-            predict: Whether this is a step of a pass, after which the next weight can be fetched ahead.
-        """
-        return (
-            compute(self.resident) if self.is_whole else _use_gathered(self, compute, for_gradient, predict)
-        )
+    def use(self, compute: Callable[[Tensor], _Result]) -> _Result:
+        """`compute(all packed rows)`, which may use this weight again but no other. All ranks call it."""
+        return compute(self.resident) if self.is_whole else _use_gathered(self, compute)
 
     def decode(self, packed: Tensor) -> Tensor:
         return kernels.decode(packed, self.format, self.width, self.dtype)
 
     def dense(self) -> Tensor:
         """A new dense copy of the whole matrix. Every rank must call this."""
-        return self.use(self.decode, predict=False)
+        return self.use(self.decode)
 
     # Products, with no autograd
 
@@ -243,6 +248,18 @@ class FrozenWeight:
             return self._product(x, wide, bias, exact, self.resident)
         return self.use(partial(self._product, x, wide, bias, exact))
 
+    def product_and_casts(
+        self, x: Tensor, wide: Tensor, bias: Tensor | None, exact: bool, first: Tensor, second: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`product`, and two tensors in the dtype of `wide`."""
+        if self.format.is_dense:
+            return self.product(x, wide, bias, exact), first.to(wide.dtype), second.to(wide.dtype)
+        layout = self.format, self.width, self.dtype
+        y, first, second = self.use(
+            lambda packed: kernels.matmul_and_cast(wide, packed, *layout, first, second)
+        )
+        return y if bias is None else y.add_(bias), first, second
+
     def _product(self, x: Tensor, wide: Tensor, bias: Tensor | None, exact: bool, packed: Tensor) -> Tensor:
         if self.format.is_dense and x.dtype == self.dtype == self.format.scale_dtype:
             if exact or wide.dtype == x.dtype:
@@ -254,12 +271,15 @@ class FrozenWeight:
     def input_gradient(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
         """`wide @ W`, which the caller must cast to `dtype`."""
         out = None if wide.dtype == dtype else scratch.borrow(scratch.OUTPUT, wide, self.width)
-        return self.use(lambda packed: self.matmul_backward(wide, packed, out), for_gradient=True)
+        return self.use(lambda packed: self.matmul_backward(wide, packed, out))
+
+    def grouped_product(self, x: Tensor, groups: Groups, backward: bool) -> Tensor:
+        """For stacked experts: `x @ W.T`, or `x @ W` if `backward`, each expert on its own rows."""
+        layout = self.format, self.width, self.dtype
+        return self.use(lambda packed: grouped.packed_matmul(x, packed, *layout, groups, backward))
 
 
 @torch.compiler.disable
-def _use_gathered(
-    weight: FrozenWeight, compute: Callable[[Tensor], _Result], for_gradient: bool, predict: bool
-) -> _Result:
-    with weight.placement.gatherer.lend(weight, for_gradient, predict) as packed:
+def _use_gathered(weight: FrozenWeight, compute: Callable[[Tensor], _Result]) -> _Result:
+    with weight.placement.gatherer.lend(weight) as packed:
         return compute(packed)

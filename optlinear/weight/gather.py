@@ -1,169 +1,214 @@
-"""Assembling a sharded or offloaded weight in a reused buffer, one layer ahead of its use."""
+"""Assembling sharded or offloaded weights, one bucket ahead of their use.
+
+A pass is expected to need the buckets that the last pass with the same first weight did. Ranks agree on that
+order in one exchange, and then each takes part in all of its gathers whatever its own model does. So a rank
+that goes another way can neither mix shards nor leave the others waiting. It is found at the next exchange.
+"""
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from optlinear.weight import forks
-from optlinear.weight.peers import Peers, Use
+from optlinear.weight import forks, passes
+from optlinear.weight.devices import has_own_memory
+from optlinear.weight.fetch import Fetch
+from optlinear.weight.peers import Offer, Peers, Weights
 
 if TYPE_CHECKING:
     from optlinear.weight.frozen import FrozenWeight
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+@dataclass(eq=False)
+class _Pass:
+    """`order` has the weight that asked for each bucket so far."""
 
-
-@dataclass
-class _Fetch:
-    identity: tuple[object, ...]
-    packed: Tensor
-    work: "dist.Work | None"
-    stream: torch.cuda.Stream | None
-
-    def wait(self) -> Tensor:
-        if self.work is not None:
-            self.work.wait()
-        if self.stream is not None:
-            torch.cuda.current_stream(self.packed.device).wait_stream(self.stream)
-        return self.packed
+    is_backward: bool
+    first_tag: int
+    order: list[weakref.ref["FrozenWeight"]] = field(default_factory=list)
+    checks_at_end: bool = False
 
 
 class Gatherer:
-    """Two buffers: one holds the weight in use while the other receives the one expected next.
+    """One for all the models that a group of ranks shares, or for one offloaded model. Threads take turns."""
 
-    The expectation is the order seen last time. Ranks compare the layer's identity before they act on a
-    request, so their histories, and with them the collectives that they start, are always the same. Threads
-    take turns, one weight at a time.
-    """
-
-    def __init__(self, data_group: "dist.ProcessGroup | None" = None, peers: Peers | None = None) -> None:
-        self.data_group, self.peers = data_group, peers
-        self.capacity = 0
-        self.bytes_gathered = 0
-        self.prefetched = 0
-        self._buffers: list[Tensor] = []
-        self._stream: torch.cuda.Stream | None = None
-        self._ahead: _Fetch | None = None
-        self._last: Use | None = None
-        self._next: dict[Use, weakref.ref[FrozenWeight]] = {}
-        self._order: dict[int, int] = {}
+    def __init__(self, peers: Peers | None = None) -> None:
+        self.peers = peers
+        self.gathers = self.bytes_gathered = 0
         self._turn = forks.Lock()
+        self._pass: _Pass | None = None
+        self._orders: dict[tuple[int, bool], list[weakref.ref[FrozenWeight]]] = {}
+        # What has been agreed on, and not used yet. After a failed pass it is still owed to the other ranks.
+        self._queue: deque[Fetch] = deque()
+        # The buckets of one span, by the identities of their weights.
+        self._held: dict[object, Fetch] = {}
+        self._span: int | None = None
         # The thread and the weight of the open `lend`, and the rows that it gave.
         self._lent: tuple[tuple[int, int], Tensor] | None = None
-        # The streams that have read the buffers since they were last filled.
-        self._readers: list[torch.cuda.Stream] = []
-
-    def register(self, weight: "FrozenWeight") -> None:
-        if self.peers is not None:
-            self.peers.register(weight)
-        self.capacity = max(self.capacity, weight.gather_bytes)
 
     @contextmanager
-    def lend(
-        self, weight: "FrozenWeight", for_gradient: bool = False, predict: bool = True
-    ) -> Iterator[Tensor]:
+    def lend(self, weight: "FrozenWeight") -> Iterator[Tensor]:
         """The whole packed weight, valid inside the block. No other weight may be asked for there."""
         borrower = threading.get_ident(), id(weight)
         with self._turn as has_waited:
             if self._lent is not None and self._lent[0] == borrower:
                 yield self._lent[1]
                 return
-            use = Use(weight.tag, in_backward(), for_gradient, predict)
-            if self.peers is not None:
-                self.peers.ask(weight, use, has_waited)
-            self._lent = borrower, self._fetch(weight, use)
             try:
+                self._lent = borrower, self._obtain(weight, has_waited)
                 yield self._lent[1]
             finally:
                 self._lent = None
+                if self._pass is None:
+                    self._release()
 
-    def serve(self, weight: "FrozenWeight", use: Use) -> None:
-        """Take part in what the other ranks fetch."""
-        with self._turn:
-            self._fetch(weight, use)
+    def settle(self) -> None:
+        """Call this before a weight changes or moves: nothing that was fetched, or is owed, outlives it."""
+        if self._held or self._queue:
+            with self._turn:
+                self._release()
+                self._drain()
 
-    def forget(self) -> None:
-        """Drop the order that has been learned. Every rank must call this."""
-        self._next, self._last = {}, None
-
-    def _identity(self, weight: "FrozenWeight") -> tuple[object, ...]:
-        """Equal for equal rows. Of a sharded weight, each rank may hold a different one of its copies."""
-        return (
-            (id(weight), weight.version)
-            if self.peers is None
-            else (weight.tag, weight.edition, weight.device)
-        )
-
-    def _fetch(self, weight: "FrozenWeight", use: Use) -> Tensor:
-        ahead, self._ahead = self._ahead, None
-        packed = None if ahead is None else ahead.wait()
-        if ahead is not None and packed is not None and ahead.identity == self._identity(weight):
-            self.prefetched += 1
-        else:
-            packed = self._start(weight).wait()
-        if use.is_in_pass:
-            self._learn(use, weight)
-            following = self._next[use]() if use in self._next else None
-            if following is not None:
-                self._prefetch(following)
-        else:
-            self._last = None
-        if self._stream is not None:
-            self._readers = list({*self._readers, torch.cuda.current_stream(weight.device)})
-        return packed
-
-    def _learn(self, use: Use, weight: "FrozenWeight") -> None:
-        last, self._last = self._last, use
-        position = self._order.setdefault(weight.tag, len(self._order))
-        if last is None:
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """In this block each rank goes its own way, and gives its shards to the others until all are done."""
+        peers = self.peers
+        if peers is None or peers.is_serving:
+            yield
             return
-        # Nothing is fetched past the end of a pass: the next one may never come.
-        same_pass = use.in_backward == last.in_backward and (
-            use.in_backward or position > self._order[last.tag]
+        peers.is_serving = True
+        try:
+            yield
+            with self._turn:
+                self._drain()
+                peers.finish(self._offer, self._serve)
+        finally:
+            peers.is_serving = False
+
+    # Passes
+
+    def _join_pass(self, weight: "FrozenWeight") -> None:
+        if self._pass is not None and self._pass.is_backward and not passes.in_backward():
+            self._end_pass(self._pass, False)
+        if self._pass is None:
+            self._drain()
+            new = _Pass(passes.in_backward(), weight.tag)
+            self._pass = new if passes.join(partial(self._end_pass, new)) else None
+
+    def _end_pass(self, ended: _Pass, is_complete: bool) -> None:
+        with self._turn:
+            if self._pass is not ended:
+                return
+            self._pass = None
+            self._release()
+            # After a failure the other ranks may be waiting elsewhere, and joining them would hide the error.
+            if is_complete or self.peers is None:
+                self._drain()
+            if is_complete:
+                self._orders[ended.first_tag, ended.is_backward] = ended.order
+                if self.peers is not None and ended.checks_at_end:
+                    self.peers.finish(self._offer, self._serve)
+
+    # Fetching
+
+    def _obtain(self, weight: "FrozenWeight", has_waited: bool) -> Tensor:
+        if self.peers is not None:
+            self.peers.check_caller(has_waited)
+        self._join_pass(weight)
+        if weight.identity not in self._held:
+            span = weight.bucket.span if weight.bucket is not None and self._looks_ahead(weight) else None
+            if span is None or span != self._span:
+                self._release()
+            if not any(weight.identity in fetch.places for fetch in self._queue):
+                self._drain()
+                self._enqueue(self._agree(weight))
+            while weight.identity not in (fetch := self._next()).places:
+                fetch.release()
+            self._held |= dict.fromkeys(fetch.places, fetch)
+            self._span = span
+            if self._pass is not None:
+                self._pass.order.append(weakref.ref(weight))
+        if self.peers is not None:
+            self.peers.note_use(weight)
+        return self._held[weight.identity].rows(weight)
+
+    def _next(self) -> Fetch:
+        with self._in_contact():
+            self._queue[0].wait()
+            fetch = self._queue.popleft()
+            started = int(self._looks_ahead(fetch.weights[0]))
+            for position, later in enumerate(islice(self._queue, started + 1)):
+                later.start() if position < started else later.prepare()
+        self.gathers, self.bytes_gathered = self.gathers + 1, self.bytes_gathered + fetch.nbytes
+        return fetch
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if self.peers is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            self._queue.clear()
+            raise self.peers.absent("a gather", error) from error
+
+    def _drain(self) -> None:
+        while self._queue:
+            (self._queue.popleft() if self.peers is None else self._next()).release()
+
+    def _release(self) -> None:
+        held, self._held = self._held, {}
+        for fetch in held.values():
+            fetch.release()
+
+    def _looks_ahead(self, weight: "FrozenWeight") -> bool:
+        """A CPU that only reads its own rows has nothing to overlap, and holds one weight at a time."""
+        return self.peers is not None or has_own_memory(weight.device)
+
+    # Agreeing
+
+    def _bucket(self, weight: "FrozenWeight") -> Weights:
+        is_shared = weight.bucket is not None and self._looks_ahead(weight)
+        return weight.bucket.fetched_with(weight) if is_shared else [weight]  # type: ignore[union-attr]
+
+    def _expected(self, first: "FrozenWeight", is_backward: bool) -> list[Weights]:
+        """The buckets of a pass that begins with `first`, or none if they are not known."""
+        askers = [asker() for asker in self._orders.get((first.tag, is_backward), ())]
+        buckets = [self._bucket(asker) for asker in askers if asker is not None]
+        is_valid = (
+            buckets and len(buckets) == len(askers) and first.identity in (w.identity for w in buckets[0])
         )
-        if same_pass:
-            self._next[last] = weakref.ref(weight)
-        else:
-            self._next.pop(last, None)
+        return buckets if is_valid else []
 
-    def _prefetch(self, weight: "FrozenWeight") -> None:
-        if self.data_group is None and weight.device.type != "cuda":
-            weight.expect()
-        else:
-            self._ahead = self._start(weight)
+    def _offer(self, weight: "FrozenWeight", is_backward: bool, opens_pass: bool = True) -> Offer:
+        return Offer(self._expected(weight, is_backward) if opens_pass else [], self._bucket(weight))
 
-    def _start(self, weight: "FrozenWeight") -> _Fetch:
-        whole = self._free_buffer(weight.device)[: weight.gather_bytes].view(-1, weight.row_bytes)
-        own = whole.chunk(weight.placement.shards)[weight.placement.index]
-        stream = self._stream
-        if stream is not None:
-            # The buffer is free only when the compute queued on it has run.
-            for reader in {*self._readers, torch.cuda.current_stream(weight.device)}:
-                stream.wait_stream(reader)
-            self._readers = []
-        work = None
-        with nullcontext() if stream is None else torch.cuda.stream(stream):
-            weight.read_own(0, own[: len(weight.own)], non_blocking=True)
-            if self.data_group is not None:
-                work = dist.all_gather_single(whole, own, group=self.data_group, async_op=True)
-                self.bytes_gathered += whole.numel()
-        return _Fetch(self._identity(weight), whole[: weight.rows], work, stream)
+    def _agree(self, weight: "FrozenWeight") -> list[Weights]:
+        """What to fetch, from `weight` on."""
+        own = self._pass
+        offer = Offer([], [weight]) if own is None else self._offer(weight, own.is_backward, not own.order)
+        if self.peers is None:
+            return offer.order or [offer.bucket]
+        # A pass with gradients is checked when its backward begins.
+        is_last = passes.is_inference() and not self.peers.is_serving
+        buckets, all_are_last = self.peers.agree(weight, offer, is_last, self._offer, self._serve)
+        if own is not None and not own.order:
+            own.checks_at_end = all_are_last
+        return buckets
 
-    def _free_buffer(self, device: torch.device) -> Tensor:
-        first = self._buffers[0] if self._buffers else None
-        if first is None or first.device != device or first.numel() < self.capacity:
-            # Buffers made under inference_mode could not be written to in training afterwards.
-            with torch.inference_mode(False):
-                self._buffers = [torch.empty(self.capacity, dtype=torch.uint8, device=device) for _ in "ab"]
-            self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._buffers.reverse()
-        return self._buffers[0]
+    def _enqueue(self, buckets: list[Weights]) -> None:
+        group = None if self.peers is None else self.peers.data_group
+        self._queue.extend(Fetch(weights, group) for weights in buckets)
+
+    def _serve(self, buckets: list[Weights]) -> None:
+        """Take part in what only other ranks need."""
+        self._enqueue(buckets)
+        self._drain()

@@ -1,13 +1,13 @@
 """Differentiable products with a frozen weight. Backward gathers and decodes again; nothing is saved."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from optlinear import kernels
+from optlinear.kernels.groups import Groups
 from optlinear.weight import scratch
 from optlinear.weight.frozen import FrozenWeight
 
@@ -94,35 +94,25 @@ def linear(x: Tensor, weight: FrozenWeight, bias: Tensor | None = None, exact: b
     return run(_Linear, x, weight, bias, exact).view(*x.shape[:-1], weight.rows)
 
 
-def _by_expert(
-    product: Callable[[Tensor, Tensor], Tensor], x: Tensor, counts: Sequence[int], width: int, packed: Tensor
-) -> Tensor:
-    pairs = zip(x.split(list(counts)), packed.chunk(len(counts)), strict=True)
-    parts = [product(widen(rows), matrix).to(x.dtype) for rows, matrix in pairs if len(rows)]
-    return torch.cat(parts) if parts else x.new_empty(0, width)
-
-
 class _GroupedLinear(torch.autograd.Function):
     # All experts are fetched whatever the routing, so ranks that route differently stay in step.
 
     @staticmethod
-    def compute(x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:
-        return weight.use(partial(_by_expert, weight.matmul, x, counts, weight.rows // len(counts)))
+    def compute(x: Tensor, weight: FrozenWeight, groups: Groups) -> Tensor:
+        return weight.grouped_product(x, groups, backward=False)
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:
-        ctx.weight, ctx.counts = weight, counts
-        return _GroupedLinear.compute(x, weight, counts)
+    def forward(ctx: Any, x: Tensor, weight: FrozenWeight, groups: Groups) -> Tensor:
+        ctx.weight, ctx.groups = weight, groups
+        return _GroupedLinear.compute(x, weight, groups)
 
     @staticmethod
     @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight = ctx.weight
-        product = partial(_by_expert, weight.matmul_backward, grad, ctx.counts, weight.width)
-        return weight.use(product, for_gradient=True), None, None
+        return ctx.weight.grouped_product(grad, ctx.groups, backward=True), None, None
 
 
-def grouped_linear(x: Tensor, weight: FrozenWeight, counts: Sequence[int]) -> Tensor:
-    """Rows of `x` are sorted by expert, `counts[e]` of them for expert `e`. Idle experts are not decoded."""
+def grouped_linear(x: Tensor, weight: FrozenWeight, groups: Groups) -> Tensor:
+    """Each expert's matrix times its own rows of `x`. Idle experts are not decoded."""
     check_input(x, weight)
-    return run(_GroupedLinear, x, weight, counts)
+    return run(_GroupedLinear, x, weight, groups)

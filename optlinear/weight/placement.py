@@ -1,10 +1,9 @@
 """Where a model's frozen rows live: on which ranks, and on the device, in host memory or in a file."""
 
 import itertools
-import os
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,22 +12,14 @@ import torch.distributed as dist
 from optlinear.config import Settings, Sharding
 from optlinear.errors import ConfigError, StateError
 from optlinear.weight import ranks
+from optlinear.weight.fetch import Buffers
 from optlinear.weight.gather import Gatherer
+from optlinear.weight.host_rows import PinnedSlabs
 from optlinear.weight.peers import Peers
 from optlinear.weight.spill import SpillFolder
 
-if TYPE_CHECKING:
-    Groups = tuple[dist.ProcessGroup, Peers | None]
-
-_groups: WeakKeyDictionary["dist.ProcessGroup | None", dict[int, "Groups"]] = WeakKeyDictionary()
+_gatherers: WeakKeyDictionary["dist.ProcessGroup | None", dict[int, Gatherer]] = WeakKeyDictionary()
 _serials = itertools.count(1)
-
-
-def default_device() -> torch.device:
-    """This rank's accelerator, else the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def shard_count(sharding: Sharding, world_size: int) -> int:
@@ -65,6 +56,8 @@ class Placement:
     spill: SpillFolder | None = None
     gatherer: Gatherer = field(default_factory=Gatherer)
     serial: int = 0
+    buffers: Buffers = field(default_factory=Buffers)
+    slabs: PinnedSlabs = field(default_factory=PinnedSlabs)
     _staging: torch.Tensor | None = None
 
     @classmethod
@@ -73,7 +66,7 @@ class Placement:
         shards = shard_count(settings.sharding, ranks.world_size())
         placement = cls(shards, ranks.rank() % shards)
         if shards > 1:
-            placement.gatherer = Gatherer(*_process_groups(shards))
+            placement.gatherer = _shared_gatherer(shards)
             # Tells two models with the same layer names apart. Sharded loads count alike on all ranks.
             placement.serial = next(_serials)
         placement.offload_ratio = settings.offload_ratio
@@ -105,16 +98,12 @@ class Placement:
         return Placement, (1, 0, self.offload_ratio)
 
 
-def _process_groups(shards: int) -> "Groups":
-    """This rank's group for packed bytes, and the peers with which it checks which layer comes next."""
-    known = _groups.setdefault(dist.group.WORLD, {})
+def _shared_gatherer(shards: int) -> Gatherer:
+    """The gatherer of the ranks with which this one holds a base in that many shards."""
+    known = _gatherers.setdefault(dist.group.WORLD, {})
     if shards not in known:
         limit = timedelta(seconds=ranks.timeout())
         data, _ = dist.new_subgroups(shards, timeout=limit)
-        peers = (
-            None
-            if ranks.is_simulated()
-            else Peers(dist.new_subgroups(shards, timeout=limit, backend="gloo")[0])
-        )
-        known[shards] = data, peers
+        words = data if ranks.is_simulated() else dist.new_subgroups(shards, timeout=limit, backend="gloo")[0]
+        known[shards] = Gatherer(Peers(data, words))
     return known[shards]

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from optlinear.errors import ConfigError, DistributedError
+from optlinear.weight.devices import has_own_memory
 from optlinear.weight.digests import digest
 
 SAVE_SECONDS = 30.0
@@ -62,9 +63,12 @@ def start(device: torch.device) -> None:
     """Start the default process group from the launcher's environment, if there is none."""
     if is_started() or world_size() == 1 or _alone.get():
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    backend = dist.get_default_backend_for_device(device)
+    if has_own_memory(device):
+        torch.accelerator.set_device_index(device)
+        # Engines that offload send CPU tensors over the default group too.
+        backend = f"cpu:gloo,{device.type}:{backend}"
+    dist.init_process_group(backend)
 
 
 @contextmanager

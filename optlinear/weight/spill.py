@@ -8,6 +8,8 @@ import io
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ from torch import Tensor
 
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.weight import forks
+from optlinear.weight.devices import has_own_memory
+from optlinear.weight.host_rows import HostRows
+from optlinear.weight.read_ahead import ReadAhead
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
@@ -69,7 +74,7 @@ class SpillFolder:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder, self.lock = os.path.abspath(folder), forks.Lock()
-        self._file = _File(self.folder)
+        self._file, self.reader = _File(self.folder), ReadAhead()
 
     def reserve(self, nbytes: int) -> tuple[_File, int]:
         """A file that only this process has, and where the room in it begins."""
@@ -91,6 +96,8 @@ class SpilledRows:
         self.file, self.offset = spill.reserve(self.nbytes)
 
     def write(self, start: int, packed: Tensor) -> None:
+        if not len(packed):
+            return
         with self.spill.lock:
             if self.file.is_shared:
                 moved = self.__deepcopy__({})
@@ -107,10 +114,13 @@ class SpilledRows:
         if staged is not out:
             out.copy_(staged)
 
-    def expect(self) -> None:
-        """Let the system read ahead while the present layer computes."""
-        if hasattr(os, "posix_fadvise"):
+    def stage(self, device: torch.device) -> Callable[[Tensor], None]:
+        """Begin to read all rows, for a weight on `device`. Returns a function that puts them in a tensor."""
+        if self.nbytes and has_own_memory(device):
+            return self.spill.reader.stage(self.nbytes, partial(self.read, 0))
+        if self.nbytes and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.file.io.fileno(), self.offset, self.nbytes, os.POSIX_FADV_WILLNEED)
+        return partial(self.read, 0)
 
     def load(self) -> Tensor:
         out = torch.empty(self.shape, dtype=torch.uint8, device="cpu")
@@ -124,4 +134,4 @@ class SpilledRows:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The file does not travel: the rows come back in host memory.
-        return torch.as_tensor, (self.load(),)
+        return HostRows, ([self.load().view(-1)], self.shape[1])

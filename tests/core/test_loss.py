@@ -50,7 +50,7 @@ class LargestLogits(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(loss, "_MIN_CHUNK_ROWS", 5)
+    monkeypatch.setattr(loss, "_MIN_CPU_ROWS", 5)
     monkeypatch.setattr(loss, "_CHUNK_LOGITS", 1)
 
 

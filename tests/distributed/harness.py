@@ -39,15 +39,14 @@ def command(launcher, ranks):
     return [sys.executable, "-m", "accelerate.commands.launch", *options]
 
 
-def launch(script, folder, ranks=2, launcher="torchrun", select=""):
+def launch(script, folder, ranks=2, launcher="torchrun", select="", on_gpus=False):
     """The failures by case name, with an empty text for each case that passed on all ranks."""
     if not (folder / "llama").exists():
         save_random(llama_config(attention_bias=True), folder / "llama")
         save_random(llama_config(tie_word_embeddings=True), folder / "tied")
         save_random(mixtral_config(), folder / "mixtral")
-    environment = child_environment(
-        GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OPTLINEAR_TIMEOUT="60"
-    )
+    environment = child_environment(GLOO_SOCKET_IFNAME="lo", OPTLINEAR_TIMEOUT="60")
+    environment |= {} if on_gpus else {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     environment |= {"CASES_FOLDER": str(folder), "CASES_SELECT": select}
     for old in folder.glob("rank*.json"):
         old.unlink()

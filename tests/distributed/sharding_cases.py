@@ -1,12 +1,15 @@
 """Sharding without an engine, on any number of ranks. The answer is always an unsharded model's."""
 
 import copy
+import itertools
 import multiprocessing
 import pickle
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,6 +20,7 @@ from transformers import AutoModelForCausalLM
 import optlinear
 from optlinear import DistributedError, Init, LoRAConfig, PVeRAConfig, QuantizationConfig, report
 from optlinear.layers.sites import frozen_weights
+from optlinear.weight import buckets
 from tests.distributed.harness import run_cases
 from tests.support import (
     LORA,
@@ -79,21 +83,123 @@ def every_divisor_decodes_the_same_bits(folder, output):
             close(gradients(model, ids), gradients(expected, ids), 0)
 
 
-def gathers_are_packed_prefetched_and_reuse_two_buffers(folder, output):
+def tally(model):
+    gatherer = frozen_weights(model)[0].placement.gatherer
+    return torch.tensor([gatherer.peers.exchanges, gatherer.gathers, gatherer.bytes_gathered])
+
+
+def cost(model, run):
+    """The exchanges, gathers and gathered bytes of `run(model)`."""
+    before = tally(model)
+    run(model)
+    return (tally(model) - before).tolist()
+
+
+def a_known_step_takes_two_exchanges_and_gathers_each_block_twice(folder, output):
     for reentrant in (None, False, True):
         model, expected = pair(folder / "llama")
         if reentrant is not None:
             enable_checkpointing(model, reentrant)
-        gatherer = frozen_weights(model)[0].placement.gatherer
-        assert not gatherer._buffers
+        weights = frozen_weights(model)
         gradients(model)
-        buffers, moved = {b.data_ptr() for b in gatherer._buffers}, gatherer.bytes_gathered
-        gatherer.prefetched = 0
+        assert cost(model, gradients) == [2, 4, 2 * sum(weight.gather_bytes for weight in weights)]
+        assert len(weights[0].placement.buffers.spare) == 2
         close(gradients(model), gradients(expected), 0)
-        assert gatherer.bytes_gathered == 2 * moved <= 2 * 3.3 * report(expected).base_bytes
-        assert gatherer.prefetched >= 2 * 14 - 5
-        assert gatherer._ahead is None
-        assert {b.data_ptr() for b in gatherer._buffers} == buffers
+    assert cost(model, logits)[:2] == [2, 2]
+    assert cost(model, lambda m: m.generate(tokens(), max_new_tokens=3, min_new_tokens=3))[:2] == [4, 6]
+
+
+def small_buckets(path, **fields):
+    """Each block takes several, as those of a large model do."""
+    with patch.object(buckets, "BUCKET_BYTES", 2500):
+        return pair(path, **fields)
+
+
+def larger_blocks_take_more_buckets_and_no_more_bytes(folder, output):
+    model, expected = small_buckets(folder / "llama", offload=True, offload_ratio=0.5)
+    enable_checkpointing(model, False)
+    gradients(model)
+    exchanges, gathers, nbytes = cost(model, gradients)
+    assert (exchanges, nbytes) == (2, 2 * sum(weight.gather_bytes for weight in frozen_weights(model)))
+    assert gathers > 8 and nbytes <= 2500 * gathers
+    close(gradients(model), gradients(expected), 0)
+
+
+def skip(block):
+    return patch.object(block, "forward", lambda hidden, *args, **kwargs: hidden)
+
+
+def detours(model):
+    """Ways to leave the known order: each of them as a context."""
+    first, last = model.model.layers
+    twice = lambda x: type(last.mlp).forward(last.mlp, first.mlp(x))  # noqa: E731
+    return [
+        skip(first),
+        skip(last),
+        patch.object(last.mlp, "forward", twice),
+        patch.object(last.self_attn.o_proj, "forward", last.self_attn.q_proj.forward),
+    ]
+
+
+def a_rank_that_leaves_the_known_order_is_an_error_on_all(folder, output):
+    for make, run in itertools.product((pair, small_buckets), (logits, gradients)):
+        model, expected = make(folder / "llama")
+        for detour in detours(model):
+            gradients(model)
+            with (
+                detour if dist.get_rank() == 1 else nullcontext(),
+                pytest.raises(DistributedError, match=r"rank 0 (wants|has fin).*rank 1 (wants|has fin)"),
+            ):
+                run(model)
+        close(gradients(model), gradients(expected), 0)
+
+
+def ranks_may_leave_the_known_order_together(folder, output):
+    model, expected = small_buckets(folder / "llama")
+    for own, same in zip(detours(model), detours(expected), strict=True):
+        logits(model)
+        with own, same:
+            close(logits(model), logits(expected), 0)
+
+
+def a_pass_that_fails_leaves_the_ranks_in_step(folder, output):
+    model, expected = small_buckets(folder / "llama")
+    fail = partial(patch.object, model.model.layers[0].mlp, "forward")
+    for error in (MemoryError, KeyboardInterrupt):
+        gradients(model)
+        with fail(side_effect=error), pytest.raises(error):
+            gradients(model)
+        close(gradients(model), gradients(expected), 0)
+    with (
+        model.model.layers[1].mlp.register_full_backward_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        gradients(model)
+    close(gradients(model), gradients(expected), 0)
+    # One rank runs out of memory, and goes on to its next batch.
+    if dist.get_rank() == 1:
+        with fail(side_effect=MemoryError), pytest.raises(MemoryError):
+            gradients(model)
+    with pytest.raises(DistributedError, match="disagree"):
+        gradients(model)
+    close(gradients(model), gradients(expected), 0)
+
+
+def a_weight_that_changes_in_a_pass_is_not_mixed(folder, output):
+    model, expected = pair(folder / "llama", None)
+    key, values = "model.layers.1.mlp.up_proj.weight", torch.full((70, 40), 0.1)
+    logits(model)
+    change = lambda *_: model.load_state_dict({key: values}, strict=False) and None  # noqa: E731
+    with model.model.layers[0].register_forward_hook(change):
+        changed = logits(model)
+    expected.load_state_dict({key: values}, strict=False)
+    close(changed, logits(expected), 0)
+    values *= 2
+    with (
+        model.model.layers[0].register_forward_hook(change) if dist.get_rank() == 1 else nullcontext(),
+        pytest.raises(DistributedError, match="disagree"),
+    ):
+        logits(model)
 
 
 def ranks_seeded_apart_get_rank_zeros_model(folder, output):
@@ -196,8 +302,7 @@ def dora_equals_pefts_and_gathers_no_more_than_lora(folder, output):
     moved = []
     for dora in (False, True):
         model = pair(folder / "llama", None, use_dora=dora, lora_dropout=0.1)[0]
-        gradients(model)
-        moved.append(frozen_weights(model)[0].placement.gatherer.bytes_gathered)
+        moved.append(cost(model, gradients)[2])
     assert moved[0] == moved[1]
     unmerged = logits(model)
     optlinear.merge_adapters(model)
@@ -327,10 +432,9 @@ def a_save_that_needs_all_ranks_says_so(folder, output):
     model = load(folder / "llama", SHARDED)
     if dist.get_rank() == 0:
         with (
-            pytest.MonkeyPatch.context() as patch,
+            patch.dict("os.environ", OPTLINEAR_TIMEOUT="0.5"),
             pytest.raises(DistributedError, match="save_base must be called on all"),
         ):
-            patch.setenv("OPTLINEAR_TIMEOUT", "0.5")
             optlinear.save_base(model, output)
     dist.barrier()
     optlinear.save_base(model, output)
@@ -342,7 +446,12 @@ CASES = {
     for case in (
         init_starts_the_process_group,
         every_divisor_decodes_the_same_bits,
-        gathers_are_packed_prefetched_and_reuse_two_buffers,
+        a_known_step_takes_two_exchanges_and_gathers_each_block_twice,
+        larger_blocks_take_more_buckets_and_no_more_bytes,
+        a_rank_that_leaves_the_known_order_is_an_error_on_all,
+        ranks_may_leave_the_known_order_together,
+        a_pass_that_fails_leaves_the_ranks_in_step,
+        a_weight_that_changes_in_a_pass_is_not_mixed,
         ranks_seeded_apart_get_rank_zeros_model,
         ranks_route_to_different_experts,
         a_saved_base_opens_at_any_world_size,

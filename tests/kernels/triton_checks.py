@@ -8,9 +8,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from optlinear.formats import FLOAT_DTYPES, Format
-from optlinear.kernels import triton_launch
+from optlinear.formats import FLOAT_DTYPES, Format, dense_format, get_format
+from optlinear.kernels import gpu_gaussian, gpu_grouped, triton_launch
 from optlinear.kernels.gpu import TritonBackend
+from optlinear.kernels.groups import Groups
 from tests.kernels import cases
 
 POINTERS = {
@@ -20,6 +21,7 @@ POINTERS = {
     torch.uint8: "*u8",
     torch.int16: "*i16",
     torch.int32: "*i32",
+    torch.int64: "*i64",
 }
 ODD_GROUPS = [
     Format("nf4", 45, torch.float32),
@@ -28,15 +30,10 @@ ODD_GROUPS = [
 ]
 
 
-class Unguarded(TritonBackend):
-    """Runs every kernel without its self-check, which is slow to interpret and could hide a fault."""
-
-    def _trusts(self, kernel, fmt, dtype, check):
-        return not fmt.is_dense
-
-
 def interpret() -> None:
-    backend = Unguarded(torch.device("cpu"))
+    # Without the self-checks, which are slow to interpret and could hide a fault.
+    backend = TritonBackend(torch.device("cpu"))
+    backend.checks.passes = lambda *case: True
     for index, fmt in enumerate(cases.QUANTIZED + ODD_GROUPS):
         print(fmt.spec, flush=True)
         dtype, x_dtype = FLOAT_DTYPES[index % 3], FLOAT_DTYPES[index // 3 % 3]
@@ -45,6 +42,8 @@ def interpret() -> None:
         cases.check_every_code(backend, fmt)
         cases.check_matmuls(backend, fmt, (1, 5, 530), dtype, x_dtype)
         cases.check_matmuls(backend, fmt, (3, 5, 141), dtype, x_dtype)
+    backend.panel_weights = 1
+    cases.check_matmuls(backend, ODD_GROUPS[0], (9, 20, 530), torch.bfloat16, torch.bfloat16)
     for fmt, dtype in zip(cases.QUANTIZED[::3], FLOAT_DTYPES, strict=True):
         cases.check_non_finite(backend, fmt, dtype)
 
@@ -61,10 +60,12 @@ def compile_launch(launch: triton_launch.Launch, capability: int, integer: str) 
     signature, constants = {}, {}
     for parameter in launch.kernel.params:
         value = launch.arguments[parameter.name]
-        if parameter.is_constexpr:
+        if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif torch.is_tensor(value):
+            signature[parameter.name] = POINTERS[value.dtype]
         else:
-            signature[parameter.name] = POINTERS[value.dtype] if torch.is_tensor(value) else integer
+            signature[parameter.name] = "fp32" if isinstance(value, float) else integer
     source, target = ASTSource(launch.kernel, signature, constants), GPUTarget("cuda", capability, 32)
     kernel = triton.compile(source, target, {"enable_fp_fusion": launch.fuse})
     assert kernel.asm["cubin"]
@@ -80,7 +81,9 @@ def compile_all() -> None:
             packed = torch.empty(2, fmt.row_bytes(1024), dtype=torch.uint8)
             launches = [
                 *triton_launch.encode(weights, fmt, packed, torch.zeros(1, dtype=torch.int32)),
-                triton_launch.decode(packed, fmt, 1024, weights),
+                triton_launch.decode(
+                    packed, fmt, 1024, weights, 0, [(weights.float(), weights)] * (turn % 2 * 2)
+                ),
                 triton_launch.matmul(weights[: 1 + turn % 2], packed, fmt, 1024, weights),
             ]
             for launch in launches:
@@ -89,6 +92,26 @@ def compile_all() -> None:
                 # The interpreter cannot show these, and each would change the bits.
                 for inexact in () if launch.fuse else (".ftz", "fma.", "div.full", "div.approx"):
                     assert inexact not in ptx, inexact
+    for turn, launch in enumerate(adapter_and_expert_launches()):
+        print(launch.kernel.__name__, flush=True)
+        compile_launch(launch, (80, 90, 75)[turn % 3], "i32")
+
+
+def adapter_and_expert_launches():
+    """Every branch of the grouped and the Gaussian kernels, at real widths."""
+    groups, nf4 = Groups.of_counts([40] * 4, torch.device("cpu")), get_format("nf4")
+    for dtype, backward in zip(FLOAT_DTYPES * 2, (False, True) * 3, strict=True):
+        x = torch.empty(160 if backward else 4, 256, dtype=dtype)
+        for fmt, matrix, addend in (
+            (nf4, torch.empty(1024, nf4.row_bytes(256), dtype=torch.uint8), None),
+            (dense_format(torch.float32), torch.empty(1024, 256), x if backward else None),
+        ):
+            product = gpu_grouped.Product.of(x, fmt, matrix, 256, groups, backward, addend)
+            yield product.launch(x, matrix, groups, 1.0, addend)
+        yield gpu_grouped.outer_launch(x, x[:, :16], groups, 1.0)
+        gains, maybe = torch.empty(256), x if backward else None
+        yield gpu_gaussian.draw_launch([x, gains, maybe, maybe, gains])[0]
+        yield gpu_gaussian.gradients_launch([x, gains, maybe, x, maybe, gains[0], maybe], 1.0)[0]
 
 
 if __name__ == "__main__":

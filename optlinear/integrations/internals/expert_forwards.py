@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class _Forward:
-    """Mixed into an experts module, whose `projections[name](x, counts)` multiplies rows sorted by expert."""
+    """Mixed into an experts module, whose `projections[name](x, groups)` multiplies rows sorted by expert."""
 
     projections: Mapping[str, Any]
     has_bias: bool
@@ -24,27 +24,30 @@ class _Routed(_Forward):
     """Experts in transformers' registry, which get each token's chosen experts and their weights."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        experts, order = top_k_index.reshape(-1).sort(stable=True)
-        total = self.projections["down_proj"].stored_shape[0]
-        # An index past the last expert means no expert; those sort to the end.
-        counts = torch.bincount(experts, minlength=total)[:total].tolist()
-        experts, order = experts[: sum(counts)], order[: sum(counts)]
-        tokens = order // top_k_index.shape[-1]
+        experts, order, groups = self.projections["down_proj"].sort(top_k_index.reshape(-1))
+        x, has_norm = (
+            hidden_states[order // top_k_index.shape[-1]],
+            getattr(self, "has_post_expert_norm", False),
+        )
+        # An index past the last expert means no expert. Products give zeros there, but biases would not.
+        known = experts.clamp(max=groups.experts - 1) if self.has_bias or has_norm else experts
 
         def project(name: str, x: Tensor) -> Tensor:
-            y = self.projections[name](x, counts)
-            return y + getattr(self, f"{name}_bias")[experts] if self.has_bias else y
+            y = self.projections[name](x, groups)
+            return y + getattr(self, f"{name}_bias")[known] if self.has_bias else y
 
-        if self.has_gate:
-            hidden = self._apply_gate(project("gate_up_proj", hidden_states[tokens]))
-        else:
-            hidden = self.act_fn(project("up_proj", hidden_states[tokens]))
+        hidden = (
+            self._apply_gate(project("gate_up_proj", x))
+            if self.has_gate
+            else self.act_fn(project("up_proj", x))
+        )
         out = project("down_proj", hidden)
-        if getattr(self, "has_post_expert_norm", False):
-            out = self._apply_post_expert_norm(out, experts)
-        out = out * top_k_weights.reshape(-1, 1)[order]
-        by_choice = out.new_zeros(top_k_index.numel(), out.shape[-1]).index_copy(0, order, out)
-        return by_choice.view(*top_k_index.shape, -1).sum(-2).to(hidden_states.dtype)
+        if has_norm:
+            out = self._apply_post_expert_norm(out, known)
+        if known is not experts:
+            out = out * known.eq(experts)[:, None]
+        by_choice = torch.empty_like(out).index_copy_(0, order, out).view(*top_k_index.shape, -1)
+        return (by_choice * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
 
 
 class _Masked(_Forward):
@@ -53,18 +56,19 @@ class _Masked(_Forward):
     def forward(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states.reshape(self.num_experts, -1, self.hidden_size)
         # A row of zeros gives zeros and gets no gradient, so leaving it out changes nothing.
-        chosen = x.ne(0).any(-1)
-        counts = chosen.sum(1).tolist()
-        gate, up = self.projections["gate_up_proj"](x[chosen], counts).chunk(2, dim=-1)
-        out = self.projections["down_proj"](up * self.act_fn(gate), counts)
-        return out.new_zeros(x.shape).index_put((chosen,), out).view(-1, self.hidden_size)
+        chosen = x.ne(0).any(-1).nonzero(as_tuple=True)
+        groups = self.projections["down_proj"].sort(chosen[0])[2]
+        gate, up = self.projections["gate_up_proj"](x[chosen], groups).chunk(2, dim=-1)
+        out = self.projections["down_proj"](up * self.act_fn(gate), groups)
+        return out.new_zeros(x.shape).index_put(chosen, out).view(-1, self.hidden_size)
 
 
 class _Sorted(_Forward):
     """JetMoE, which sorts the tokens itself."""
 
     def forward(self, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
-        return self.projections["weight"](inputs, list(expert_size))
+        projection = self.projections["weight"]
+        return projection(inputs, projection.group(expert_size, inputs.device))
 
 
 class ExpertLayout(NamedTuple):

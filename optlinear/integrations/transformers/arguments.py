@@ -7,16 +7,17 @@ from typing import Any
 import torch
 
 from optlinear.checkpoint.files import read_json
-from optlinear.config import Settings
+from optlinear.config import Settings, Spread
 from optlinear.errors import ConfigError
 from optlinear.foreign import with_quantization
-from optlinear.weight.placement import default_device
+from optlinear.sizes import parse_size
+from optlinear.weight import ranks
+from optlinear.weight.devices import default_device, has_own_memory, indexed, is_launched
 
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _REFUSED = {
     **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), "Use base_weight_sharding."),
-    **dict.fromkeys(
-        ("max_memory", "offload_folder", "offload_buffers"), "Use offload=True and offload_ratio."
-    ),
+    **dict.fromkeys(("offload_folder", "offload_buffers"), "Use offload=True and offload_ratio."),
     "gguf_file": "Load a safetensors checkpoint.",
 }
 
@@ -32,9 +33,14 @@ def apply_arguments(settings: Settings, kwargs: dict[str, Any]) -> Settings:
         if settings.quant is not None:
             raise ConfigError("Both Init's quant_config and from_pretrained's quantization_config are set.")
         settings = with_quantization(settings, given)
-    if (device_map := kwargs.pop("device_map", None)) is not None:
-        device = _only_device(device_map)
-        if settings.device is not None and _indexed(settings.device) != _indexed(device):
+    device_map, max_memory = kwargs.pop("device_map", None), kwargs.pop("max_memory", None)
+    if device_map in _STRATEGIES:
+        settings = _with_strategy(settings, device_map, max_memory or {})
+    elif max_memory:
+        raise ConfigError(f'max_memory is honoured only with device_map="auto", but that is {device_map!r}.')
+    elif device_map is not None:
+        device = indexed(_only_device(device_map))
+        if settings.device is not None and _place(settings.device) != _place(device):
             raise ConfigError(f"device_map={device_map!r} contradicts Init(device={str(settings.device)!r}).")
         settings = dataclasses.replace(settings, device=device)
     if settings.device is not None and settings.device.type == "meta":
@@ -52,22 +58,43 @@ def check_config_file(path: object, subfolder: str = "") -> None:
         read_json(file)
 
 
-def _indexed(device: torch.device) -> tuple[str, int]:
+def _place(device: torch.device) -> tuple[str, int]:
     return device.type, device.index or 0
 
 
+def _with_strategy(settings: Settings, strategy: str, max_memory: dict[Any, int | str]) -> Settings:
+    """A process that a launcher started, or that `Init` gave a device, has only that one."""
+    home = settings.device or default_device()
+    if not has_own_memory(home):
+        if max_memory:
+            raise ConfigError(
+                f"max_memory limits GPUs, but the model goes on {home}. Use offload_dir instead."
+            )
+        return settings
+    is_pinned = settings.device is not None or is_launched() or ranks.world_size() > 1
+    indices = [home.index] if is_pinned else range(torch.accelerator.device_count())
+    if max_memory:
+        indices = [index for index in indices if index in max_memory]
+        if not indices:
+            raise ConfigError(
+                f"max_memory={max_memory!r} names no GPU that this process can use, such as {home.index}."
+            )
+    elif len(indices) == 1:
+        return settings
+    devices = tuple(torch.device(home.type, index) for index in indices)
+    limits = tuple(parse_size(max_memory[index]) for index in indices if max_memory)
+    spread = Spread(strategy, devices, limits)
+    return dataclasses.replace(settings, device=home if home in devices else devices[0], spread=spread)
+
+
 def _only_device(device_map: str | int | torch.device | dict[str, Any]) -> torch.device:
-    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
-        if torch.accelerator.device_count() <= 1:
-            return default_device()
-    else:
-        places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
-        if len(places) == 1 and places != {"disk"}:
-            try:
-                return torch.device(places.pop())
-            except (RuntimeError, TypeError) as error:
-                raise ConfigError(f"device_map={device_map!r} names no usable device: {error}") from None
-    raise ConfigError(
-        f"device_map={device_map!r} spreads the model over several places, but Init keeps each rank on one "
-        "device. Name one, and use base_weight_sharding or offload to spread the base."
-    )
+    places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
+    if len(places) > 1 or places <= {"disk"}:
+        raise ConfigError(
+            f'device_map={device_map!r} is not one device. Inside Init, name one, or pass "auto" with '
+            "max_memory to divide the blocks among GPUs, or use offload=True and offload_ratio."
+        )
+    try:
+        return torch.device(places.pop())
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"device_map={device_map!r} names no usable device: {error}") from None

@@ -33,9 +33,8 @@ def _generate(stock: Function) -> Function:
             kwargs["synced_gpus"] = True
         with ExitStack() as stack:
             stack.callback(_is_synced.reset, _is_synced.set(has_engine if synced is None else synced))
-            for peers in dict.fromkeys(weight.placement.gatherer.peers for weight in frozen_weights(self)):
-                if peers is not None:
-                    stack.enter_context(peers.serving())
+            for gatherer in dict.fromkeys(weight.placement.gatherer for weight in frozen_weights(self)):
+                stack.enter_context(gatherer.serving())
             return stock(self, *args, **kwargs)
 
     return generate

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.utils.loading_report import log_state_dict_report
 from transformers.utils.logging import tqdm
 
+from optlinear.adapters.method import method_for
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.readers.reader import Reader
 from optlinear.checkpoint.sources import Source, Staging
@@ -28,6 +29,7 @@ from optlinear.integrations.transformers.routing import needed_shape, read_dense
 from optlinear.integrations.transformers.unloaded import Filler, Vacancy, seeded_rng, set_tensor, vacancies
 from optlinear.layers.sites import Site, find_sites
 from optlinear.loading.pipeline import Load, Origin, Part, Rows, RowsOf
+from optlinear.loading.spreading import choose_devices
 from optlinear.log import is_first_rank
 from optlinear.selection.decision import Decision, decide
 from optlinear.selection.names import ancestors
@@ -65,6 +67,28 @@ class Pretrained(Origin):
     # Deciding
 
     def decide(self, settings: Settings) -> Decision:
+        decision = self._choose_layers(settings)
+        if settings.spread is not None:
+            sizes = self._sizes(decision, settings)
+            self.load.elsewhere = choose_devices(self.model, sizes, settings.spread, self.load.device)
+        return decision
+
+    def _sizes(self, decision: Decision, settings: Settings) -> dict[str, int]:
+        """The bytes that each tensor will take on a GPU. An adapter's include gradients and AdamW's state."""
+        sizes = {key: tensor.nbytes for key, tensor in self.expected.items() if key in self.found}
+        for site in decision.frozen:
+            fmt, (rows, width) = self.rows[site.key].format or settings.format_for(site.dtype), site.matrix
+            sizes[site.key] = round(
+                rows * (1 - settings.offload_ratio) / self.load.placement.shards
+            ) * fmt.row_bytes(width)
+        if (config := decision.config) is not None:
+            for site in decision.targets:
+                sizes[f"{site.key}.adapter"] = (
+                    16 * method_for(config).size(config, {site.name: site.shape}).parameters
+                )
+        return sizes
+
+    def _choose_layers(self, settings: Settings) -> Decision:
         heads = self._check()
         self.load.fingerprint = Fingerprint.of(self.found, self.config.sharded_metadata)
         if settings.compute_dtype not in (None, self.config.dtype):
@@ -146,7 +170,7 @@ class Pretrained(Origin):
         ranks.current_task().poll()
         like = self.expected[key]
         dtype = planned_dtype(self.config.dtype_plan, key, like)
-        tensor = read_dense(self.sites.get(key), self.found[key], dtype, self.load.device)
+        tensor = read_dense(self.sites.get(key), self.found[key], dtype, self.load.device_for(key))
         # Buffers may hold infinities by design, as masks and clipping bounds do.
         if isinstance(like, nn.Parameter):
             check_finite(key, tensor)
@@ -186,6 +210,8 @@ class Pretrained(Origin):
 
     def finish(self, decision: Decision) -> None:
         self.progress.close()
+        if self.load.elsewhere:
+            self._place_the_rest()
         if is_first_rank():
             log_state_dict_report(
                 model=self.model,
@@ -194,6 +220,14 @@ class Pretrained(Origin):
                 loading_info=self.info,
                 logger=modeling_utils.logger,
             )
+
+    def _place_the_rest(self) -> None:
+        """Move what was initialised, and not read, to its block. Trainers look at `hf_device_map`."""
+        for key, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            if not tensor.is_meta:
+                tensor.data = tensor.data.to(self.load.device_for(key))
+        places = {"": self.load.device, **self.load.elsewhere}
+        self.model.hf_device_map = {path: device.index for path, device in places.items()}
 
 
 def _check_same_format(site: Site, stored: Format, settings: Settings) -> None:

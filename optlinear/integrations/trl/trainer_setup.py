@@ -17,6 +17,7 @@ from optlinear.errors import UnsupportedError
 from optlinear.integrations.internals.engines import is_under_zero3, unwrap
 from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments, is_installed
 from optlinear.integrations.peft.recognition import adapter_model, passing_as_plain
+from optlinear.integrations.trl import fused_head
 from optlinear.layers.host import named_adapters, selected_names
 from optlinear.layers.sites import frozen_weights, is_prepared
 from optlinear.manage import changes_nothing
@@ -112,7 +113,8 @@ def _gathering_head(stock: Function) -> Function:
     """Under ZeRO-3 TRL gathers the head's weight, and fails on one that an adapter has made whole already."""
 
     def gather(*params: Tensor | None) -> Any:
-        return stock(*(p if p is not None and is_under_zero3(p) else None for p in params))
+        held = (p.source if isinstance(p, fused_head.WidenedTable) else p for p in params)
+        return stock(*(p if p is not None and is_under_zero3(p) else None for p in held))
 
     return gather
 
@@ -121,6 +123,7 @@ def _utils_patches(utils: Any) -> list[Patch]:
     return [
         Redirect(utils, "hash_module", "module", _hash_module),
         Redirect(utils, "maybe_gather_lm_head_ctx", "params", _gathering_head),
+        *fused_head.patches(utils),
     ]
 
 

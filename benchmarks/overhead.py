@@ -1,0 +1,166 @@
+"""What one training step asks of a GPU and of its host, at real widths: launches, waits, gathers and memory.
+
+    python -m tests.emulated_gpu python -m benchmarks.overhead
+
+These are counts, so they are taken on the emulated device, where large tensors have shapes and no values.
+This process plays one rank of eight. Each step is checkpointed, and has 2,048 tokens.
+"""
+
+import gc
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import datasets
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import optlinear
+from optlinear import Init, LoRAConfig, PVeRAConfig
+from optlinear.layers.sites import frozen_weights
+from optlinear.sizes import format_size, format_table
+from tests.emulated_gpu import native
+from tests.emulated_gpu.launches import shapes_only
+from tests.support import NF4, enable_checkpointing, word_tokenizer
+
+RANKS, TOKENS = 8, 2048
+LORA = LoRAConfig(16, base_weight_sharding=RANKS)
+SIZES = {
+    "8B": {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 32,
+    }
+    | {"num_key_value_heads": 8, "vocab_size": 128256},
+    "405B": json.loads((Path(__file__).parents[1] / "examples/configs/llama-3.1-405b.json").read_text()),
+}
+
+
+def llama(size, blocks=None):
+    fields = {name: value for name, value in SIZES[size].items() if name != "model_type"}
+    return transformers.LlamaConfig(**fields | {"num_hidden_layers": blocks or fields["num_hidden_layers"]})
+
+
+def mixture(experts, blocks):
+    """Qwen3-30B-A3B's widths."""
+    return transformers.Qwen3MoeConfig(num_experts=experts, num_hidden_layers=blocks)
+
+
+def build(config, adapter):
+    with torch.device("meta"), Init(adapter, NF4):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for weight in frozen_weights(model):
+        weight.resident = torch.empty_like(weight.resident, device="cuda")
+    enable_checkpointing(model.to_empty(device="cuda"), reentrant=False)
+    model.config.use_cache = False
+    return model.train()
+
+
+def step(model):
+    ids = torch.ones(1, TOKENS, dtype=torch.long, device="cuda")
+    model(input_ids=ids, labels=ids).loss.backward()
+    model.zero_grad()
+
+
+def counts(config, adapter=LORA):
+    """Of the second step, when the order of the layers is known."""
+    model = build(config, adapter)
+    weights = frozen_weights(model)
+    peers = weights[0].placement.gatherer.peers
+    step(model)
+    exchanges = peers.exchanges
+    with native.watch() as events:
+        step(model)
+    gathers = [int(event.what.split()[-1]) for event in events.of("collective")]
+    return {
+        "Blocking exchanges": peers.exchanges - exchanges,
+        "All-gathers": len(gathers),
+        "Largest all-gather, in MB": max(gathers) / 1e6,
+        "Bytes gathered, in bases": sum(gathers) / sum(weight.gather_bytes for weight in weights),
+        "Our launches": len(events.of("launch").ours),
+        "Others' launches": len(events.of("launch")) - len(events.of("launch").ours),
+        "Our syncs": len(events.of("sync").ours),
+    }
+
+
+def block_counts(make_config, adapter):
+    """What one more block adds."""
+    few, more = (counts(make_config(blocks), adapter) for blocks in (2, 3))
+    return {name: more[name] - few[name] for name in ("Our launches", "Our syncs")}
+
+
+class _PeakFromFirstStep(transformers.TrainerCallback):
+    """Before that, DDP copies the dense tensors to broadcast them."""
+
+    def on_train_begin(self, *args, **kwargs):
+        torch.cuda.reset_peak_memory_stats()
+
+
+def trainer_peak(config, sft, adapter=LORA):
+    """The most memory that two steps under DDP take, beyond the loaded model and AdamW's state."""
+    model = build(config, adapter)
+    data = datasets.Dataset.from_list([{"input_ids": [1] * TOKENS, "labels": [1] * TOKENS}] * 2 * RANKS)
+    options = {"max_steps": 2, "per_device_train_batch_size": 1, "bf16": True, "save_strategy": "no"}
+    options |= {"report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
+    with tempfile.TemporaryDirectory() as folder:
+        if sft:
+            arguments = trl.SFTConfig(folder, max_length=TOKENS, **options)
+            trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=word_tokenizer())
+        else:
+            trainer = transformers.Trainer(
+                model, transformers.TrainingArguments(folder, **options), train_dataset=data
+            )
+        trainer.remove_callback(transformers.PrinterCallback)
+        gc.collect()
+        loaded = torch.cuda.memory_allocated()
+        trainer.add_callback(_PeakFromFirstStep())
+        trainer.train()
+    state = sum(t.nbytes for own in trainer.optimizer.state.values() for t in own.values())
+    return torch.cuda.max_memory_allocated() - loaded - state
+
+
+def planned_peak(config, adapter=LORA):
+    plan = optlinear.plan(config, adapter, NF4, RANKS, dtype=torch.bfloat16, seq_len=TOKENS)
+    return plan.total_bytes - plan.resident_bytes - plan.optimizer_bytes
+
+
+def play_one_rank():
+    os.environ.update(WORLD_SIZE=str(RANKS), RANK="0", LOCAL_RANK="0")
+    datasets.disable_progress_bars()
+    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+
+
+def main():
+    play_one_rank()
+    lora, pvera = (
+        counts(llama("8B")),
+        counts(llama("8B"), PVeRAConfig(kl_weight=0.1, base_weight_sharding=RANKS)),
+    )
+    rows = [(name, f"{lora[name]:g}", f"{pvera[name]:g}") for name in lora]
+    print(format_table([("Llama-8B", "LoRA", "PVeRA"), *rows]), end="\n\n")
+    everywhere = LoRAConfig(16, base_weight_sharding=RANKS, target_mods=r".*(_proj|experts.*)")
+    rows = [
+        (
+            f"{experts} experts, {name}",
+            *map(str, block_counts(lambda n, e=experts: mixture(e, n), adapter).values()),
+        )
+        for experts in (16, 128)
+        for name, adapter in (("LoRA on attention", LORA), ("LoRA on experts too", everywhere))
+    ]
+    print(format_table([("One block", "Our launches", "Our syncs"), *rows]), end="\n\n")
+    rows = []
+    for size, blocks in (("8B", 2), ("8B", None), ("405B", 2), ("405B", None)):
+        config = llama(size, blocks)
+        peaks = planned_peak(config), *(trainer_peak(config, sft) for sft in (False, True))
+        rows.append((f"{size}, {config.num_hidden_layers} blocks", *map(format_size, peaks)))
+    print(format_table([("Step peak", "Planned", "Trainer", "SFTTrainer"), *rows]))
+
+
+if __name__ == "__main__":
+    with shapes_only():
+        main()

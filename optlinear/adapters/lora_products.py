@@ -1,0 +1,115 @@
+"""LoRA's autograd nodes: on a linear layer, and on fused experts."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from optlinear import kernels
+from optlinear.adapters.fused import add_product, input_gradient
+from optlinear.kernels import grouped
+from optlinear.kernels.groups import Groups
+from optlinear.weight import scratch
+from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.matmul import bias_gradient, plain_backward, widen
+
+
+class FusedLoRA(torch.autograd.Function):
+    """Base and LoRA in one node. It saves `x` as it came, and the `[rows, r]` hidden values."""
+
+    @staticmethod
+    def _outputs(
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        base: FrozenWeight | None,
+        scale: float,
+        mask: Tensor | None,
+        exact: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """`y`, the hidden values, and A and B as backward is to get them."""
+        wide = widen(x, scratch.INPUT)
+        if base is None or not x.is_cuda:
+            near_a, near_b = a.to(wide.dtype), b.to(wide.dtype)
+            hidden = F.linear(wide if mask is None else wide * mask, near_a)
+            return add_product(base, x, wide, bias, exact, hidden, near_b.t(), scale), hidden, a, b
+        # A GPU waits for the host at each launch, so the casts are made with the decoding, and only once.
+        y, a, b = base.product_and_casts(x, wide, bias, exact, a, b)
+        hidden = F.linear(wide if mask is None else wide * mask, a)
+        return y.addmm_(hidden, b.t(), alpha=scale).to(x.dtype), hidden, a, b
+
+    @staticmethod
+    def compute(*args: Any) -> Tensor:
+        return FusedLoRA._outputs(*args)[0]
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        base: FrozenWeight | None,
+        scale: float,
+        mask: Tensor | None,
+        exact: bool,
+    ) -> Tensor:
+        y, hidden, *factors = FusedLoRA._outputs(x, a, b, bias, base, scale, mask, exact)
+        ctx.save_for_backward(x if a.requires_grad else None, hidden, mask, *factors)
+        ctx.base, ctx.scale, ctx.dtype = base, scale, a.dtype
+        return y
+
+    @staticmethod
+    @plain_backward
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, hidden, mask, a, b = ctx.saved_tensors
+        need_x, need_a, need_b, need_bias = ctx.needs_input_grad[:4]
+        wide = widen(grad, scratch.INPUT)
+        grad_hidden = kernels.scaled_product(wide, b.to(wide.dtype), ctx.scale, wide.dtype)
+        grad_x = grad_a = grad_b = None
+        if need_a:
+            kept = widen(x if mask is None else x * mask, scratch.SPARE)
+            grad_a = kernels.scaled_product(grad_hidden.T, kept, 1.0, ctx.dtype)
+        if need_b:
+            grad_b = kernels.scaled_product(wide.T, hidden, ctx.scale, ctx.dtype)
+        if need_x:
+            grad_x = input_gradient(ctx.base, wide, grad_hidden, a.to(wide.dtype), mask, grad.dtype)
+        return grad_x, grad_a, grad_b, bias_gradient(wide, need_bias), None, None, None, None
+
+
+class GroupedLoRA(torch.autograd.Function):
+    """`y` plus each expert's term for its own rows, with `a [experts, r, in]` and `b [experts, out, r]`."""
+
+    @staticmethod
+    def _outputs(
+        x: Tensor, y: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float
+    ) -> tuple[Tensor, ...]:
+        # In PEFT's layout the experts' values of B are interleaved, which a GPU reads slowly.
+        b = b.contiguous() if x.is_cuda else b
+        hidden = grouped.matmul(widen(x), a, groups)
+        return grouped.matmul(hidden, b, groups, scale, y).to(y.dtype), hidden, b
+
+    @staticmethod
+    def compute(*args: Any) -> Tensor:
+        return GroupedLoRA._outputs(*args)[0]
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float) -> Tensor:
+        out, hidden, b = GroupedLoRA._outputs(x, y, a, b, groups, scale)
+        ctx.save_for_backward(x, hidden, a, b)
+        ctx.groups, ctx.scale = groups, scale
+        return out
+
+    @staticmethod
+    @plain_backward
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, hidden, a, b), groups = ctx.saved_tensors, ctx.groups
+        need_x, _, need_a, need_b = ctx.needs_input_grad[:4]
+        wide = grad.to(hidden.dtype)
+        grad_hidden = grouped.matmul(wide, b.mT, groups, ctx.scale)
+        grad_x = grouped.matmul(grad_hidden, a.mT, groups) if need_x else None
+        grad_a = grouped.outer_sums(grad_hidden, x.to(hidden.dtype), groups) if need_a else None
+        grad_b = grouped.outer_sums(wide, hidden, groups, ctx.scale) if need_b else None
+        return grad_x, grad, grad_a, grad_b, None, None

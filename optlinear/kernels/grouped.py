@@ -1,0 +1,69 @@
+"""Products in which each expert multiplies its own rows. On a GPU each is one launch, for any number.
+
+Rows that belong to no expert give zeros. Neither autograd nor autocast sees these products.
+"""
+
+import torch
+from torch import Tensor
+
+from optlinear.formats import Format
+from optlinear.kernels import ops
+from optlinear.kernels.backend import dense_view
+from optlinear.kernels.groups import Groups
+from optlinear.kernels.hardware import compute_dtype
+
+
+def packed_matmul(
+    x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, groups: Groups, backward: bool
+) -> Tensor:
+    """`x @ W.T`, or `x @ W` if `backward`. The experts' matrices are stacked along the rows of `packed`."""
+    work, height = compute_dtype(x.device, x.dtype), len(packed) // groups.experts
+    if (checks := ops.gpu_checks(x, packed, groups.offsets)) is not None:
+        from optlinear.kernels import gpu_grouped
+
+        if not fmt.is_dense:
+            out = gpu_grouped.packed_matmul(checks, x.to(work), packed, fmt, width, groups, backward)
+        elif (dense := dense_view(packed, fmt, fmt.scale_dtype)) is not None:
+            stack = dense.view(groups.experts, height, width)
+            out = gpu_grouped.matmul(checks, x.to(work), stack.mT if backward else stack, groups, 1.0, None)
+        else:
+            out = None
+        if out is not None:
+            return out.to(x.dtype)
+    product, out = (
+        ops.matmul_backward if backward else ops.matmul,
+        x.new_zeros(len(x), width if backward else height),
+    )
+    for expert, rows in groups.spans():
+        out[rows] = product(
+            x[rows].to(work), packed[expert * height : (expert + 1) * height], fmt, width, dtype
+        )
+    return out
+
+
+def matmul(
+    x: Tensor, stack: Tensor, groups: Groups, scale: float = 1.0, addend: Tensor | None = None
+) -> Tensor:
+    """`addend + scale * x @ M.T`, for dense matrices `stack` `[experts, out, in]` of any float dtype."""
+    if (checks := ops.gpu_checks(x, stack, groups.offsets, addend)) is not None:
+        from optlinear.kernels import gpu_grouped
+
+        if (out := gpu_grouped.matmul(checks, x, stack, groups, scale, addend)) is not None:
+            return out
+    out = x.new_zeros(len(x), stack.shape[1]) if addend is None else addend.to(x.dtype, copy=True)
+    for expert, rows in groups.spans():
+        out[rows].addmm_(x[rows], stack[expert].to(x.dtype).T, alpha=scale)
+    return out
+
+
+def outer_sums(left: Tensor, right: Tensor, groups: Groups, scale: float = 1.0) -> Tensor:
+    """`scale * left.T @ right` over each expert's rows, as fp32 `[experts, left's width, right's width]`."""
+    if (checks := ops.gpu_checks(left, right, groups.offsets)) is not None:
+        from optlinear.kernels import gpu_grouped
+
+        if (out := gpu_grouped.outer_sums(checks, left, right, groups, scale)) is not None:
+            return out
+    out = left.new_zeros(groups.experts, left.shape[1], right.shape[1], dtype=torch.float32)
+    for expert, rows in groups.spans():
+        out[expert] = ops.scaled_product(left[rows].T, right[rows], scale, torch.float32)
+    return out

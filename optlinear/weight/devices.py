@@ -1,0 +1,40 @@
+"""Which device a model goes on, and what kind of device that is."""
+
+import os
+
+import torch
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """Whether it is a GPU, to which rows are copied from pinned memory on a stream of their own."""
+    return device.type not in ("cpu", "meta", "mps")
+
+
+def is_launched() -> bool:
+    """Whether a launcher started this process, and so has given it one device."""
+    return int(os.environ.get("LOCAL_RANK", -1)) >= 0
+
+
+def indexed(device: torch.device) -> torch.device:
+    """`device`, or for one such as "cuda" this process's own device of that kind."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if (
+        device.index is not None
+        or not has_own_memory(device)
+        or getattr(accelerator, "type", "") != device.type
+    ):
+        return device
+    if is_launched():
+        # A scheduler may show each task only its own GPU.
+        return torch.device(device.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+    return torch.device(device.type, torch.accelerator.current_device_index())
+
+
+def default_device() -> torch.device:
+    """This process's GPU, else the CPU. On a Mac that is the CPU, since Apple's GPUs have no kernels."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return (
+        indexed(accelerator)
+        if accelerator is not None and has_own_memory(accelerator)
+        else torch.device("cpu")
+    )

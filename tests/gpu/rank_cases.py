@@ -1,0 +1,164 @@
+"""Trainers under each engine on two GPUs. The answer is a plain loop over an unsharded model on the CPU."""
+
+import dataclasses
+import itertools
+import os
+from functools import partial
+
+import datasets
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+from accelerate.state import AcceleratorState
+
+import optlinear
+from optlinear import LoRAConfig
+from optlinear.layers.sites import frozen_weights
+from tests import emulated_gpu
+from tests.distributed.engine_cases import deepspeed_module, shard_bytes, zero_config
+from tests.distributed.harness import run_cases
+from tests.gpu.twins import assert_alike, gpu_arguments, on_cpu, on_gpu
+from tests.support import ROOT, close, logits, losses, rows, tokens, word_tokenizer
+
+SHARDED = LoRAConfig(4, 8, "auto")
+WITH_ROWS = dataclasses.replace(
+    SHARDED, trainable_token_indices={"embed_tokens": [5, 7], "lm_head": tokens(4).unique()[:5].tolist()}
+)
+# With Adam's usual epsilon a gradient near zero turns rounding noise into a full step.
+EPSILON = 1e-3
+
+
+def fsdp2(**config):
+    return {"fsdp": True, "fsdp_config": {"version": 2} | config}
+
+
+ENGINES = {
+    "ddp": {},
+    **{f"zero{stage}": {"deepspeed": zero_config(stage)} for stage in (1, 2, 3)},
+    "fsdp2": fsdp2(),
+}
+
+
+def expected_run(path, adapter):
+    model = on_cpu(path, dataclasses.replace(adapter, base_weight_sharding=1)).train()
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], 1e-2, eps=EPSILON, weight_decay=0
+    )
+    found = []
+    for _ in range(3):
+        (loss := model(input_ids=tokens(4), labels=tokens(4)).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        found.append(loss.item())
+    return model, found
+
+
+def trains(options, sft, adapter, folder, output, base="llama", dtype=torch.float32):
+    """The model comes before the arguments, as in the README. Each step takes all four rows."""
+    model = on_gpu(folder / base, adapter, dtype=dtype)
+    held, data = shard_bytes(model), datasets.Dataset.from_list(rows(4))
+    options = options | {"adam_epsilon": EPSILON, "max_grad_norm": 0.0}
+    if "deepspeed" in options:
+        deepspeed_module()
+    if sft:
+        arguments = gpu_arguments(output, trl.SFTConfig, **options)
+        trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=word_tokenizer())
+    else:
+        trainer = transformers.Trainer(model, gpu_arguments(output, **options), train_dataset=data)
+    trainer.train()
+    assert trainer.is_deepspeed_enabled == ("deepspeed" in options) and trainer.is_fsdp_enabled == (
+        "fsdp" in options
+    )
+    assert {weight.device for weight in frozen_weights(model)} == {torch.device("cuda", dist.get_rank())}
+    close(shard_bytes(model), held, 0)
+    optlinear.save_adapter(model, output / "adapter")
+    dist.barrier()
+    forget_engine()
+    expected, right = expected_run(folder / base, adapter)
+    close(losses(trainer), right, 1e-3 if dtype == torch.float32 else 2e-2)
+    if dtype == torch.float32:
+        optlinear.load_adapter(reloaded := on_cpu(folder / base, None), output / "adapter")
+        close(logits(reloaded), logits(expected), 3e-3)
+
+
+def forget_engine():
+    AcceleratorState._reset_state(True)
+    transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    for name in [name for name in os.environ if name.startswith(("FSDP_", "ACCELERATE_"))]:
+        del os.environ[name]
+
+
+def init_starts_a_group_for_both_kinds_of_tensor(folder, output):
+    model = on_gpu(folder / "llama", SHARDED, device="cuda")
+    assert model.device.index == torch.cuda.current_device() == dist.get_rank()
+    for device in ("cpu", "cuda"):
+        dist.all_reduce(ones := torch.ones(1, device=device))
+        assert ones.item() == 2
+    assert_alike(model, on_cpu(folder / "llama"))
+
+
+def shards_may_be_offloaded_and_uneven(folder, output):
+    for spill in (None, output):
+        adapter = dataclasses.replace(SHARDED, offload=True, offload_ratio=0.5, offload_dir=spill)
+        model, expected = on_gpu(folder / "llama", adapter, device_map="auto"), on_cpu(folder / "llama")
+        assert_alike(model, expected)
+        prompt, options = tokens(1, 4, dist.get_rank()), {"max_new_tokens": 2 + 3 * dist.get_rank()}
+        assert torch.equal(
+            model.generate(prompt.cuda(), **options).cpu(), expected.generate(prompt, **options)
+        )
+    optlinear.save_base(model, output / "base")
+    assert_alike(on_gpu(output / "base", SHARDED), expected, 1)
+    close(logits(optlinear.merge_and_dequantize_lora(model)), logits(expected), 1e-3)
+
+
+TIED = dataclasses.replace(SHARDED, modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)
+CASES = {
+    **{
+        case.__name__: case
+        for case in (init_starts_a_group_for_both_kinds_of_tensor, shards_may_be_offloaded_and_uneven)
+    },
+    **{
+        f"{engine} {'SFTTrainer with token rows' if sft else 'Trainer'}": partial(
+            trains, options, sft, WITH_ROWS if sft else SHARDED
+        )
+        for (engine, options), sft in itertools.product(ENGINES.items(), (False, True))
+    },
+    "ddp unsharded": partial(trains, {}, False, LoRAConfig(4, 8)),
+    "ddp experts": partial(
+        trains, {}, False, dataclasses.replace(SHARDED, target_mods=["experts"]), base="mixtral"
+    ),
+    "fsdp2 ram efficient": partial(trains, fsdp2(cpu_ram_efficient_loading=True), False, WITH_ROWS),
+    "fsdp2 ram efficient tied": partial(
+        trains, fsdp2(cpu_ram_efficient_loading=True), True, TIED, base="tied"
+    ),
+    "fsdp2 offload": partial(trains, fsdp2(cpu_offload=True, cpu_ram_efficient_loading=True), True, SHARDED),
+    "fsdp2 bf16": partial(trains, fsdp2() | {"bf16": True}, True, SHARDED, dtype=torch.bfloat16),
+    "zero2 fp16": partial(
+        trains,
+        {"deepspeed": zero_config(2) | {"fp16": {"enabled": True, "initial_scale_power": 8}}, "fp16": True},
+        False,
+        SHARDED,
+        dtype=torch.float16,
+    ),
+    "zero3 bf16 tied rows": partial(
+        trains,
+        {"deepspeed": str(ROOT / "examples/zero3.json"), "bf16": True},
+        True,
+        dataclasses.replace(SHARDED, trainable_token_indices=[5, 7]),
+        base="tied",
+        dtype=torch.bfloat16,
+    ),
+}
+
+
+def without_races(case, *arguments):
+    case(*arguments)
+    if emulated_gpu.is_active():
+        from tests.emulated_gpu import native
+
+        assert native.claim_races() == []
+
+
+if __name__ == "__main__":
+    run_cases({name: partial(without_races, case) for name, case in CASES.items()})
