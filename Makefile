@@ -7,7 +7,7 @@ EXTRA_demo := examples
 EXTRA_test := test
 EXTRA_benchmarks := benchmarks
 
-.PHONY: demo test test-oldest test-gpu lint benchmark check-packages
+.PHONY: demo test test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -29,6 +29,10 @@ test-oldest: .venv-test/transformers-$(OLDEST)
 test-gpu: .venv-test/installed
 	.venv-test/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device was found.')"
 	.venv-test/bin/python -m pytest -q -m gpu
+
+test-emulated-gpu: .venv-test/installed
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m tests.emulated_gpu \
+		.venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5 -m gpu tests/gpu tests/kernels
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

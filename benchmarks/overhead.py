@@ -10,6 +10,7 @@ import gc
 import json
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -29,6 +30,8 @@ from tests.support import NF4, enable_checkpointing, word_tokenizer
 
 RANKS, TOKENS = 8, 2048
 LORA = LoRAConfig(16, base_weight_sharding=RANKS)
+PVERA = PVeRAConfig(kl_weight=0.1, base_weight_sharding=RANKS)
+ON_EXPERTS = LoRAConfig(16, base_weight_sharding=RANKS, target_mods=r".*(_proj|experts.*)")
 SIZES = {
     "8B": {
         "hidden_size": 4096,
@@ -137,20 +140,16 @@ def play_one_rank():
 
 def main():
     play_one_rank()
-    lora, pvera = (
-        counts(llama("8B")),
-        counts(llama("8B"), PVeRAConfig(kl_weight=0.1, base_weight_sharding=RANKS)),
-    )
+    lora, pvera = (counts(llama("8B"), adapter) for adapter in (LORA, PVERA))
     rows = [(name, f"{lora[name]:g}", f"{pvera[name]:g}") for name in lora]
     print(format_table([("Llama-8B", "LoRA", "PVeRA"), *rows]), end="\n\n")
-    everywhere = LoRAConfig(16, base_weight_sharding=RANKS, target_mods=r".*(_proj|experts.*)")
     rows = [
         (
             f"{experts} experts, {name}",
-            *map(str, block_counts(lambda n, e=experts: mixture(e, n), adapter).values()),
+            *map(str, block_counts(partial(mixture, experts), adapter).values()),
         )
         for experts in (16, 128)
-        for name, adapter in (("LoRA on attention", LORA), ("LoRA on experts too", everywhere))
+        for name, adapter in (("LoRA on attention", LORA), ("LoRA on experts too", ON_EXPERTS))
     ]
     print(format_table([("One block", "Our launches", "Our syncs"), *rows]), end="\n\n")
     rows = []

@@ -26,7 +26,9 @@ def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
 
 
 def run_example(name, capsys, *arguments):
-    runpy.run_path(str(ROOT / "examples" / name))["main"](list(arguments))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "examples")
+        runpy.run_path(str(ROOT / "examples" / name))["main"](list(arguments))
     return capsys.readouterr().out
 
 

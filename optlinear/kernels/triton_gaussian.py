@@ -45,8 +45,9 @@ def draw_kernel(
         token = program // across * ROWS + tl.arange(0, ROWS)[:, None]
         mask = (token < m) & (rank < r)
         mu_gain, logvar_gain = load_halves(gains + rank, rank < r, r)
-        store_floats(gains_copy + rank, mu_gain, (rank < r) & (program < across))
-        store_floats(gains_copy + r + rank, logvar_gain, (rank < r) & (program < across))
+        if program < across:
+            store_floats(gains_copy + rank, mu_gain, rank < r)
+            store_floats(gains_copy + r + rank, logvar_gain, rank < r)
         mu, logvar = load_halves(hidden + token * 2 * r + rank, mask, r)
         mu, logvar = mu * mu_gain, logvar * logvar_gain
         # Unlike `minimum`, this keeps a NaN.

@@ -1,5 +1,8 @@
 """Triton kernels on the device. They run in Triton's interpreter, over the same memory."""
 
+import threading
+
+import numpy
 import torch
 
 from tests.emulated_gpu.launches import launch
@@ -10,7 +13,13 @@ uses_stand_ins = True
 
 
 def interpret(interpreter):
-    stock = interpreter.InterpretedFunction.run
+    from triton.language import core
+    from triton.language.extra import libdevice
+
+    # The interpreter keeps its state in globals, and backward has a thread for each device.
+    stock, turn = interpreter.InterpretedFunction.run, threading.Lock()
+    # TRL's loss needs this, and the interpreter has none of CUDA's math library.
+    libdevice.expm1 = lambda x: core.tensor(interpreter.interpreter_builder.unary_op(x.handle, numpy.expm1), x.type)
 
     def run(kernel, *args, **kwargs):
         named = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
@@ -18,7 +27,8 @@ def interpret(interpreter):
             return stock(kernel, *args, **kwargs)
 
         def compute(*given):
-            stock(kernel, *given[: len(args)], **kwargs | dict(zip(named, given[len(args) :], strict=True)))
+            with turn:
+                stock(kernel, *given[: len(args)], **kwargs | dict(zip(named, given[len(args) :], strict=True)))
 
         return launch(f"triton {kernel.fn.__name__}", compute, (*args, *named.values()))
 

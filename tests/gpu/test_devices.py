@@ -143,7 +143,8 @@ def test_trainers_leave_a_spread_model_where_it_is(deep, tmp_path, sft):
 def test_a_spread_model_is_freed_at_once(deep):
     gc.disable()
     try:
-        assert weakref.ref(on_gpu(deep, **SPREAD).model.layers[0])() is None
+        block = weakref.ref(on_gpu(deep, **SPREAD).model.layers[0])
+        assert block() is None
     finally:
         gc.enable()
 

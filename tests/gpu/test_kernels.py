@@ -164,7 +164,7 @@ def test_panels_are_aligned_and_backward_sums_nothing(monkeypatch):
 
 
 def test_a_self_check_runs_the_variant_that_the_real_launch_does(monkeypatch):
-    """Triton compiles one for each set of dtypes and constants, and of integers that are 1 or divide by 16."""
+    """Triton has one for each set of dtypes, of constants, and of integers that are 1 or divide by 16."""
     from optlinear.kernels.self_checks import SelfChecks
     from optlinear.kernels.triton_launch import Launch
 

@@ -179,7 +179,7 @@ def test_16_bit_gradients_are_near_those_of_fp32(dtype, dora, tmp_path):
 
 
 def test_training_logits_take_no_memory_until_they_are_touched(tmp_path):
-    vocabulary = 1 << 17
+    vocabulary = 1 << 14
     model = perturb(load(save_random(llama_config(vocab_size=vocabulary), tmp_path), init=ON_GPU)).train()
     ids, results = tokens(4, 512).cuda(), []
     for touched in (False, True):
