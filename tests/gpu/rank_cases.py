@@ -157,7 +157,7 @@ def without_races(case, *arguments):
     if emulated_gpu.is_active():
         from tests.emulated_gpu import native
 
-        assert native.claim_races() == []
+        assert not (races := native.claim_races()), races[:5]
 
 
 if __name__ == "__main__":

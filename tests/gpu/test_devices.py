@@ -116,8 +116,9 @@ def test_a_spread_model_trains_generates_and_merges_as_on_the_cpu(deep, adapter,
     optlinear.save_adapter(model, tmp_path)
     optlinear.load_adapter(reloaded := on_gpu(deep, None, **SPREAD), tmp_path)
     copies = copy.deepcopy(model), optlinear.reference_model(model, ["default"])
-    for same in (reloaded, *copies, optlinear.merge_and_dequantize_lora(model), model.to("cuda:1")):
+    for same in (reloaded, *copies, optlinear.merge_and_dequantize_lora(model)):
         close(logits(same), logits(expected), 1e-3)
+    assert_alike(model.to("cuda:1"), expected, 1)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

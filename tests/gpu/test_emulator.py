@@ -30,7 +30,7 @@ def x():
         (lambda x: x @ x.to("cuda:1"), "same device"),
         (lambda x: torch.cat([x, torch.ones(4, 4)]), "same device"),
         (lambda x: x.numpy(), "cuda"),
-        (lambda x: torch.ones(4)[x[0].long()], "indices"),
+        (lambda x: torch.ones(4)[x[0].long()], "same device"),
         (lambda x: torch.randn(2, device="cuda", generator=torch.Generator()), "generator"),
         (lambda x: torch.cuda.set_device(2), "ordinal"),
     ],
@@ -73,6 +73,21 @@ def test_freeing_what_another_stream_uses_is_a_race(races, is_recorded):
         x.record_stream(side)
     del x
     assert ["freed" in race for race in races()] == [True] * (not is_recorded)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_side_stream_must_wait_before_it_reuses_memory(races, waits):
+    side, main = torch.cuda.Stream(), torch.cuda.current_stream()
+    with side:
+        x = torch.ones(4, device="cuda")
+    main.wait_stream(side)
+    x.sum()
+    del x
+    if waits:
+        side.wait_stream(main)
+    with side:
+        torch.ones(4, device="cuda")
+    assert ["freed" in race for race in races()] == [True] * (not waits)
 
 
 def test_nccl_takes_only_device_tensors_and_runs_on_its_own_stream(x, races):

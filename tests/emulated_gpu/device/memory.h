@@ -43,7 +43,11 @@ inline void *aligned_bytes(size_t size) {
   return aligned_alloc(kAlignment, (size / kAlignment + 1) * kAlignment);
 }
 
-// torch's caching allocator hands a freed block at once to the stream on which it was made.
+// For each side stream, the uses of its freed blocks that may still be running.
+inline auto &unfinished_uses = *new std::map<StreamKey, std::vector<Access>>;
+
+// torch's caching allocator hands a freed block at once to the stream on which it was made. The default
+// stream can reuse it at any time. A side stream may first wait, so its next blocks inherit those uses.
 inline void free_block(void *context) {
   std::unique_ptr<Block> block(static_cast<Block *>(context));
   std::string race;
@@ -51,9 +55,15 @@ inline void free_block(void *context) {
     Lock lock(state_mutex);
     bytes_used[block->device] -= block->size;
     stream_waits(block->home, host_clock);
-    for (const Access &access : block->accesses)
-      if (access.time > stream_clocks[block->home][access.stream] && !block->recorded.count(access.stream))
+    for (const Access &access : block->accesses) {
+      if (access.time <= stream_clocks[block->home][access.stream] || block->recorded.count(access.stream))
+        continue;
+      if (block->home == stream_key(block->device, 0))
         race = c10::str(block->size, " bytes freed on stream ", block->home, " while ", access.describe());
+      else
+        unfinished_uses[block->home].push_back(
+            {access.stream, access.time, 0, SIZE_MAX, access.writes, "on freed memory, " + access.operation});
+    }
   }
   if (block->size >= kMappedBytes) munmap(block->data, block->size);
   else free(block->data);
@@ -71,10 +81,14 @@ inline c10::DataPtr allocate_block(size_t size, int device) {
   }
   Lock lock(state_mutex);
   StreamKey stream = current_stream(device);
-  Access earlier{stream, enqueue(stream), 0, size, true, "its last owner"};
+  Access owner{stream, enqueue(stream), 0, size, true, "its last owner"};
+  std::erase_if(unfinished_uses[stream],
+                [&](const Access &use) { return use.time <= stream_clocks[stream][use.stream]; });
+  std::vector<Access> earlier = unfinished_uses[stream];
+  earlier.push_back(owner);
   bytes_used[device] += size;
   bytes_at_peak[device] = std::max(bytes_at_peak[device], bytes_used[device]);
-  return {data, new Block{data, size, device, stream, {earlier}, {}}, free_block,
+  return {data, new Block{data, size, device, stream, earlier, {}}, free_block,
           c10::Device(c10::kCUDA, device)};
 }
 
