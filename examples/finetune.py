@@ -143,6 +143,8 @@ def training_settings(args: argparse.Namespace) -> SFTConfig:
 
 
 def train(args: argparse.Namespace, trainer: SFTTrainer, model: Any) -> None:
+    if not (len(trainer.train_dataset) and len(trainer.eval_dataset)):
+        raise DataError(f"No reply begins within --max-length {args.max_length} tokens. Raise it.")
     trainer.train()
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     say(f"Held-out loss: {losses[0]:.4f} before, {losses[-1]:.4f} after {args.steps} steps")

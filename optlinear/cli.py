@@ -133,9 +133,11 @@ def _env(args: argparse.Namespace) -> None:
     rows = [("python", f"{platform.python_version()} on {platform.platform()}")]
     rows += [(package, _version(package)) for package in _PACKAGES.split()]
     devices = {torch.device("cpu"): f"{platform.machine()}, {torch.get_num_threads()} threads"}
-    devices |= {
-        torch.device("cuda", i): torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())
-    }
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        name_of = getattr(torch.get_device_module(accelerator), "get_device_name", lambda index: "GPU")
+        devices |= {
+            torch.device(accelerator.type, i): name_of(i) for i in range(torch.accelerator.device_count())
+        }
     for device, name in devices.items():
         compute = str(kernels.compute_dtype(device, torch.bfloat16)).removeprefix("torch.")
         rows.append(

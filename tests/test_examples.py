@@ -115,3 +115,8 @@ def test_chat_template_reports_stop_rates_without_and_with_the_fixes(example, tm
     example("chat_template").main(["--model", base, "--template-from", base, "--steps", "2"])
     rates = r"\n  greedy: \d+ of 20 replies stop.*\n  sampled: \d+ of 20 replies stop.*\n"
     assert re.search(f"Without the fixes:{rates}With the fixes:{rates}", capsys.readouterr().out)
+
+
+def test_finetune_says_when_every_reply_is_cut_off(example, tmp_path):
+    with pytest.raises(ValueError, match="--max-length 8"):
+        example("finetune").main(["--model", save_base(tmp_path, False), "--max-length", "8"])

@@ -36,7 +36,9 @@ def backend_for(device: torch.device) -> Backend:
     if device.type == "cpu":
         return _cpu_backend(forced)
     if device.type == "cuda":
-        return _gpu_backend(torch.cuda.current_device() if device.index is None else device.index)
+        return _gpu_backend(
+            torch.accelerator.current_device_index() if device.index is None else device.index
+        )
     advice = " Its CPU kernels are faster: keep the model there, with use_cpu=True for Trainer."
     return _slow_backend(
         f"optlinear has no kernels for {device.type} devices.{advice * (device.type == 'mps')}"

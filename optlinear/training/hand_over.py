@@ -54,7 +54,9 @@ class _SendOn:
 
 
 def connect_devices(model: nn.Module) -> None:
-    """If the model's blocks are on several GPUs, make tensors follow them. Idempotent."""
+    """If `device_map` has put the model's blocks on several GPUs, make tensors follow them. Idempotent."""
+    if not any("hf_device_map" in vars(module) for module in model.modules()):
+        return
     blocks = find_blocks(model)
     devices = {path: device_of(block) for path, block in blocks.items()}
     if len({device for device in devices.values() if device is not None and device.type != "cpu"}) < 2:

@@ -19,7 +19,9 @@ def interpret(interpreter):
     # The interpreter keeps its state in globals, and backward has a thread for each device.
     stock, turn = interpreter.InterpretedFunction.run, threading.Lock()
     # TRL's loss needs this, and the interpreter has none of CUDA's math library.
-    libdevice.expm1 = lambda x: core.tensor(interpreter.interpreter_builder.unary_op(x.handle, numpy.expm1), x.type)
+    libdevice.expm1 = lambda x: core.tensor(
+        interpreter.interpreter_builder.unary_op(x.handle, numpy.expm1), x.type
+    )
 
     def run(kernel, *args, **kwargs):
         named = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
@@ -28,7 +30,9 @@ def interpret(interpreter):
 
         def compute(*given):
             with turn:
-                stock(kernel, *given[: len(args)], **kwargs | dict(zip(named, given[len(args) :], strict=True)))
+                stock(
+                    kernel, *given[: len(args)], **kwargs | dict(zip(named, given[len(args) :], strict=True))
+                )
 
         return launch(f"triton {kernel.fn.__name__}", compute, (*args, *named.values()))
 

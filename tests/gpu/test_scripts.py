@@ -15,7 +15,7 @@ from tests.gpu.test_devices import without_bf16  # noqa: F401
 from tests.support import child_environment
 from tests.test_examples import CHAT, EXAMPLES, example, held_out_losses, save_base  # noqa: F401
 
-QUICK = ["--steps", "3", "--learning-rate", "0.01", "--max-length", "24"]
+QUICK = ["--steps", "3", "--learning-rate", "0.01"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -12,6 +12,7 @@ import torch
 from optlinear import kernels
 from optlinear.formats import get_format, reference
 from optlinear.kernels.dispatch import backend_for
+from tests import emulated_gpu
 from tests.kernels import cases
 from tests.kernels.toolchain import ROOT, require
 
@@ -66,8 +67,8 @@ def test_gpu_matches_the_reference(fmt):
 @pytest.mark.gpu
 @needs_cuda
 def test_gpu_offsets_pass_2_to_the_31():
-    if torch.cuda.mem_get_info()[0] < 8 << 30:
-        pytest.skip("needs 8 GiB of free GPU memory")
+    if emulated_gpu.is_active() or torch.cuda.mem_get_info()[0] < 8 << 30:
+        pytest.skip("needs a real GPU with 8 GiB of free memory")
     fmt, width = get_format("int8"), 4096
     last = cases.gaussian(2, width, torch.bfloat16)
     weights = torch.zeros(2**19 + 2, width, dtype=torch.bfloat16, device="cuda")

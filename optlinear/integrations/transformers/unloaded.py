@@ -13,16 +13,18 @@ from transformers.pytorch_utils import Conv1D
 from optlinear.errors import UnsupportedError
 from optlinear.integrations.internals.architectures import mark_initialized
 from optlinear.integrations.transformers.construction import is_custom
+from optlinear.weight.devices import has_own_memory
 
 
 @contextmanager
 def seeded_rng(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from `seed` inside the block, and leave the caller's generators as they were."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"):
+    is_gpu = has_own_memory(device)
+    with torch.random.fork_rng([device] * is_gpu, device_type=device.type if is_gpu else "cpu"):
         torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
+        if is_gpu:
+            with torch.accelerator.device_index(device.index):
+                torch.get_device_module(device).manual_seed(seed)
         yield
 
 

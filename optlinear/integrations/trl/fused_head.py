@@ -116,7 +116,7 @@ def _projecting(stock: Function) -> Function:
         chunk = min(chunk, 1 << (_TILE_WEIGHTS // weight.shape[1]).bit_length() - 1)
         hidden = torch.cat([hidden, F.linear(hidden, values).to(hidden.dtype)], dim=1)
         # A hook that offloads what is saved for backward would build the whole table.
-        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach(), lambda saved: saved):
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             return stock(hidden, table, bias, targets, temperature, chunk, *rest)
 
     return apply
