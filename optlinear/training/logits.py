@@ -98,7 +98,7 @@ class Recipe:
 
 
 class LazyLogits(Deferred):
-    """Scaling, soft-capping and casting them gives new lazy logits."""
+    """Scaling, soft-capping, casting and cloning them gives new lazy logits."""
 
     recipe: Recipe
 
@@ -109,6 +109,9 @@ class LazyLogits(Deferred):
         return logits
 
     def defer(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Deferred | None:
+        if func is _aten.clone.default:
+            # DDP clones every output when it looks for unused parameters, as it does under Trainer.
+            return self.of(self.recipe, self.shape, self.dtype)
         if func.overloadpacket not in _BACKWARD or not _is_simple(func, kwargs, self.device):
             return None
         if not all(isinstance(arg, int | float) for arg in args):

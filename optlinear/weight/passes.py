@@ -1,5 +1,6 @@
 """Where a pass through a model begins and ends. Weights are fetched ahead only inside one."""
 
+import inspect
 import threading
 from collections.abc import Callable
 
@@ -48,11 +49,20 @@ def join(ending: Ending) -> bool:
     return in_backward() or bool(_forward.modules)
 
 
+def _is_running(module_id: int) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is nn.Module._call_impl.__code__ and id(frame.f_locals["self"]) == module_id:
+            return True
+        frame = frame.f_back
+    return False
+
+
 @torch.compiler.disable
 def enter(module: nn.Module, args: object) -> None:
     if in_backward():
         return
-    if id(module) in _forward.modules:
+    if _forward.modules and (id(module) in _forward.modules or not _is_running(_forward.modules[0])):
         # Ctrl-C leaves a module without calling its hooks.
         _forward.end(False)
     if not _forward.modules:

@@ -287,3 +287,15 @@ def test_hooks_and_casts_that_read_nothing_keep_the_saving(name, tmp_path):
     stock(input_ids=tokens(), labels=tokens()).loss.backward()
     assert seen.rows == 5 and out.logits.is_pending
     close(grads(model), grads(stock))
+
+
+def test_a_clone_stays_lazy_and_has_values_and_gradients_of_its_own(tmp_path):
+    model, stock = pair(CONFIGS["soft-capped"], tmp_path)
+    found = []
+    for one in (model, stock):
+        out = one(input_ids=tokens(), labels=tokens())
+        clone = out.logits.clone()
+        assert one is stock or (clone.is_pending and out.logits.is_pending)
+        (out.loss + clone.mul_(2).mean()).backward()
+        found.append((clone.detach(), out.logits.detach(), grads(one)))
+    close(*found)

@@ -176,6 +176,10 @@ def a_pass_that_fails_leaves_the_ranks_in_step(folder, output):
     ):
         gradients(model)
     close(gradients(model), gradients(expected), 0)
+    with fail(side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        gradients(model)
+    gradients(other := pair(folder / "llama")[0])
+    assert cost(other, gradients)[:2] == [2, 4]
     # One rank runs out of memory, and goes on to its next batch.
     if dist.get_rank() == 1:
         with fail(side_effect=MemoryError), pytest.raises(MemoryError):
