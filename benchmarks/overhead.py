@@ -54,8 +54,8 @@ def mixture(experts, blocks):
     return transformers.Qwen3MoeConfig(num_experts=experts, num_hidden_layers=blocks)
 
 
-def build(config, adapter):
-    with torch.device("meta"), Init(adapter, NF4):
+def build(config, adapter, **options):
+    with torch.device("meta"), Init(adapter, NF4, **options):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for weight in frozen_weights(model):
         weight.resident = torch.empty_like(weight.resident, device="cuda")
@@ -64,8 +64,8 @@ def build(config, adapter):
     return model.train()
 
 
-def step(model):
-    ids = torch.ones(1, TOKENS, dtype=torch.long, device="cuda")
+def step(model, tokens=TOKENS):
+    ids = torch.ones(1, tokens, dtype=torch.long, device="cuda")
     model(input_ids=ids, labels=ids).loss.backward()
     model.zero_grad()
 
@@ -104,15 +104,14 @@ class _PeakFromFirstStep(transformers.TrainerCallback):
         torch.cuda.reset_peak_memory_stats()
 
 
-def trainer_peak(config, sft, adapter=LORA):
-    """The most memory that two steps under DDP take, beyond the loaded model and AdamW's state."""
-    model = build(config, adapter)
-    data = datasets.Dataset.from_list([{"input_ids": [1] * TOKENS, "labels": [1] * TOKENS}] * 2 * RANKS)
+def train(model, sft, tokens=TOKENS):
+    """Two steps under DDP. Returns the bytes in use before them, at their peak, and in AdamW's state."""
+    data = datasets.Dataset.from_list([{"input_ids": [1] * tokens, "labels": [1] * tokens}] * 2 * RANKS)
     options = {"max_steps": 2, "per_device_train_batch_size": 1, "bf16": True, "save_strategy": "no"}
     options |= {"report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:
         if sft:
-            arguments = trl.SFTConfig(folder, max_length=TOKENS, **options)
+            arguments = trl.SFTConfig(folder, max_length=tokens, **options)
             trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=word_tokenizer())
         else:
             trainer = transformers.Trainer(
@@ -124,11 +123,17 @@ def trainer_peak(config, sft, adapter=LORA):
         trainer.add_callback(_PeakFromFirstStep())
         trainer.train()
     state = sum(t.nbytes for own in trainer.optimizer.state.values() for t in own.values())
-    return torch.cuda.max_memory_allocated() - loaded - state
+    return loaded, torch.cuda.max_memory_allocated(), state
 
 
-def planned_peak(config, adapter=LORA):
-    plan = optlinear.plan(config, adapter, NF4, RANKS, dtype=torch.bfloat16, seq_len=TOKENS)
+def trainer_peak(config, sft, adapter=LORA, tokens=TOKENS, **options):
+    """The most memory that a step takes, beyond the loaded model and AdamW's state."""
+    loaded, peak, state = train(build(config, adapter, **options), sft, tokens)
+    return peak - loaded - state
+
+
+def planned_peak(config, adapter=LORA, tokens=TOKENS, **options):
+    plan = optlinear.plan(config, adapter, NF4, RANKS, dtype=torch.bfloat16, seq_len=tokens, **options)
     return plan.total_bytes - plan.resident_bytes - plan.optimizer_bytes
 
 

@@ -5,12 +5,14 @@ from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.pvera import PVeRAConfig
 from optlinear.checkpoint.saving import save_adapter
 from optlinear.checkpoint.writers.base_files import save_base
+from optlinear.config import ActivationConfig
 from optlinear.context import Init, init_lora
 from optlinear.errors import (
     CheckpointError,
     ConfigError,
     DistributedError,
     NonFiniteError,
+    OffloadError,
     OptlinearError,
     StateError,
     UnsupportedError,
@@ -46,12 +48,14 @@ from optlinear.training.uncertainty import Prediction, predict_with_uncertainty,
 
 __all__ = [
     "SKIP_QUANTIZATION_MODULES",
+    "ActivationConfig",
     "CheckpointError",
     "ConfigError",
     "DistributedError",
     "Init",
     "LoRAConfig",
     "NonFiniteError",
+    "OffloadError",
     "OptimizedLinear",
     "OptlinearError",
     "PVeRAConfig",

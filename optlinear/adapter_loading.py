@@ -21,7 +21,7 @@ from optlinear.layers.merge import merged_names, require_unmerged
 from optlinear.layers.overlays import adapt_parameter, overlay, own_tensors
 from optlinear.layers.parameters import parameter_host
 from optlinear.layers.record import ModelState, find_state
-from optlinear.layers.sites import packed_sites
+from optlinear.layers.sites import packed_sites, quantized_formats
 from optlinear.loading import postinit
 from optlinear.log import warn
 from optlinear.manage import (
@@ -93,7 +93,7 @@ def warn_of_other_start(model: nn.Module, stored: StoredAdapter) -> None:
     """If the model's base, or its format, is not the one that the adapter was trained on."""
     warn_of_other_base((find_state(model) or ModelState()).base_marks, stored.notes, stored.fields)
     trained = stored.trained_formats()
-    live = {site.key: site.base.format.spec for site in packed_sites(model) if not site.base.format.is_dense}
+    live = quantized_formats(model)
     # The file of a LoftQ start is made to fit the original weights too.
     if "formats" not in stored.notes or trained == live or (stored.notes.get("loftq") and not live):
         return
@@ -101,7 +101,7 @@ def warn_of_other_start(model: nn.Module, stored: StoredAdapter) -> None:
     warn(
         f"The adapter was trained with {key} as {trained.get(key, 'unquantized')}, and here that is "
         f"{live.get(key, 'unquantized')}, so its outputs will differ. For the trained model, give Init the "
-        "same quant_config."
+        "same quant_config and embedding_format."
     )
 
 

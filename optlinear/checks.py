@@ -1,6 +1,7 @@
 """Checks of single settings. Each raises a `ConfigError` that names the setting."""
 
 import math
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
@@ -40,6 +41,11 @@ def check_regex(name: str, value: Any) -> None:
 def check_sharding(value: object) -> None:
     if value != "auto" and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):
         raise ConfigError(f"base_weight_sharding={value!r}, but it must be a positive integer or 'auto'.")
+
+
+def check_folder(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise ConfigError(f"{name}={value!r}, but it must be the path of a folder.")
 
 
 def check_flags(config: object, *names: str) -> None:

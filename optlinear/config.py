@@ -7,7 +7,17 @@ from typing import Literal, Self
 
 import torch
 
-from optlinear.checks import check_flags, check_names, check_number, check_regex, check_sharding, normalize
+from optlinear.assignable import config_class
+from optlinear.checks import (
+    check_flags,
+    check_folder,
+    check_int,
+    check_names,
+    check_number,
+    check_regex,
+    check_sharding,
+    normalize,
+)
 from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, QuantizationConfig, dense_format, get_format
 from optlinear.peft_options import PeftOptions
@@ -64,8 +74,7 @@ class AdapterConfig(PeftOptions):
             raise ConfigError(
                 "Set target_mods, or PEFT's target_modules and target_parameters, but not both."
             )
-        if self.offload_dir is not None and not isinstance(self.offload_dir, str | os.PathLike):
-            raise ConfigError(f"offload_dir={self.offload_dir!r}, but it must be the path of a folder.")
+        check_folder("offload_dir", self.offload_dir)
         normalize(self, "modules_to_save", check_names("modules_to_save", self.modules_to_save or ()))
         if isinstance(self.target_mods, str):
             check_regex("target_mods", self.target_mods)
@@ -89,6 +98,40 @@ class AdapterConfig(PeftOptions):
     def experts_obstacle(self) -> str | None:
         """What keeps this adapter off fused experts and other bare parameters, or None."""
         return type(self).__name__.removesuffix("Config")
+
+
+@config_class()
+class ActivationConfig:
+    """How a training step keeps its activations. Giving one to `Init` switches gradient checkpointing on.
+
+    Attributes:
+        offload: Keep each block's input in pinned host memory until backward needs it.
+        offload_dir: Keep those inputs in a file in this folder instead. It implies `offload`.
+        tile_tokens: The most tokens that an MLP, experts or a norm work on at once. "auto" is 512 on a CPU
+            and 2,048 on a GPU, and up to four times that for 64 experts or more. With None they run whole.
+    """
+
+    offload: bool = False
+    offload_dir: str | os.PathLike[str] | None = None
+    tile_tokens: int | Literal["auto"] | None = "auto"
+
+    def __post_init__(self) -> None:
+        check_flags(self, "offload")
+        check_folder("offload_dir", self.offload_dir)
+        normalize(self, "offload", self.offload or self.offload_dir is not None)
+        if self.tile_tokens not in ("auto", None):
+            normalize(self, "tile_tokens", check_int("tile_tokens", self.tile_tokens, 1))
+
+    def _assigned(self, name: str, previous: object) -> None:
+        if name == "offload" and not self.offload and self.offload_dir is not None:
+            raise ConfigError("offload=False cannot go with an offload_dir. Set offload_dir=None first.")
+        self.__post_init__()
+
+    def tile_size(self, on_gpu: bool, experts: int = 1) -> int | None:
+        if not isinstance(self.tile_tokens, str):
+            return self.tile_tokens
+        # Each tile decodes the weights again, which takes enough tokens for each weight to be worth it.
+        return (2048 if on_gpu else 512) * min(4, max(1, experts // 32))
 
 
 @dataclass(frozen=True)
@@ -131,11 +174,14 @@ class Settings:
     offload_ratio: float = 0.0
     offload_dir: str | os.PathLike[str] | None = None
     spread: Spread | None = None
+    activations: ActivationConfig | None = None
+    embedding_format: str | None = None
 
     @property
     def freezes(self) -> bool:
         """With no adapter, format or sharding there is nothing to freeze for: the model stays plain."""
-        return self.frozen or self.adapter is not None or self.quant is not None or self.sharding != 1
+        asked = (self.adapter, self.quant, self.embedding_format)
+        return self.frozen or self.sharding != 1 or any(setting is not None for setting in asked)
 
     def format_for(self, dtype: torch.dtype) -> Format:
         """The format in which a weight of `dtype` is frozen."""
@@ -145,6 +191,14 @@ class Settings:
             return dense_format(dtype)
         return get_format(str(self.quant.format), self.quant.group_size)
 
+    def table_format(self, dtype: torch.dtype) -> Format:
+        """The format of an embedding or head of `dtype`, in the layers' groups if it is their format."""
+        if self.quant is not None and self.quant.format == self.embedding_format:
+            return self.format_for(dtype)
+        if self.embedding_format in (None, "dense"):
+            return Settings().format_for(dtype)
+        return get_format(str(self.embedding_format), None)
+
     def facts(self) -> dict[str, str]:
         """What must be equal on all ranks. Paths and devices may differ."""
         facts = {"skip_modules": repr(self.skip_modules), "llm_int8_skip_modules": repr(self.unquantized)}
@@ -153,4 +207,7 @@ class Settings:
             if config is not None:
                 facts.update({name: repr(value) for name, value in vars(config).items()})
         facts.pop("offload_dir", None)
-        return facts | {"base_weight_sharding": repr(self.sharding)}
+        return facts | {
+            "base_weight_sharding": repr(self.sharding),
+            "embedding_format": repr(self.embedding_format),
+        }

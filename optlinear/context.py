@@ -12,7 +12,7 @@ from torch import nn
 
 from optlinear.adapter_loading import load_stored
 from optlinear.checks import check_names
-from optlinear.config import Settings, Sharding
+from optlinear.config import ActivationConfig, Settings, Sharding
 from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import make_settings
 from optlinear.hooks import refresh
@@ -29,6 +29,7 @@ from optlinear.loading.scope import blocks, current_block, suspended
 from optlinear.log import warn
 from optlinear.manage import ready_for
 from optlinear.tokens import repair_tokens
+from optlinear.training.activations import switch_on
 from optlinear.weight import ranks
 from optlinear.weight.devices import default_device
 
@@ -52,6 +53,8 @@ class Init:
         base_weight_sharding: For a base with no adapter; an adapter's config has its own.
         device: Where weights land. By default this process's GPU, else the CPU.
         local: Wait for no other rank, for a model that only this one builds.
+        activations: Switches gradient checkpointing on, and says how to tile and where to keep checkpoints.
+        embedding_format: Shard and offload the embedding and the head too, "dense" or in a format.
     """
 
     # What runs on each block between reading and encoding.
@@ -69,9 +72,12 @@ class Init:
         base_weight_sharding: Sharding | None = None,
         device: torch.device | str | int | None = None,
         local: bool = False,
+        activations: ActivationConfig | None = None,
+        embedding_format: str | None = None,
     ) -> None:
         skipped = check_names("skip_modules", skip_modules)
         self._arguments = (lora_config, quant_config, skipped, base_weight_sharding, device, local)
+        self._options: dict[str, Any] = {"activations": activations, "embedding_format": embedding_format}
         # A wrong setting fails here, before the block.
         _ = self.settings
         if isinstance(new_tokens, str):
@@ -84,7 +90,7 @@ class Init:
     @property
     def settings(self) -> Settings:
         """Read from the configs anew for each model, since their fields can be assigned."""
-        return make_settings(*self._arguments)
+        return make_settings(*self._arguments, **self._options)
 
     def __enter__(self) -> Self:
         from optlinear.integrations import ecosystem
@@ -162,6 +168,8 @@ class Init:
         return origin.model
 
     def _complete(self, model: nn.Module, settings: Settings, is_fresh: bool = True) -> None:
+        if settings.activations is not None:
+            switch_on(model, settings.activations)
         refresh(model)
         if self.tokenizer is not None:
             with ranks.alone(settings.local):
@@ -208,7 +216,13 @@ def init_lora(model: nn.Module) -> nn.Module:
         if block is None or not block.settings.freezes:
             if not find_sites(root):
                 raise StateError(f"This {type(root).__name__} has no linear layer for init_lora to prepare.")
-            warn("init_lora changed nothing: no layer was built inside an Init with an adapter or a format.")
+            if block is not None and block.settings.activations is not None:
+                block._complete(root, block.settings)
+            else:
+                warn(
+                    "init_lora changed nothing: no layer was built inside an Init with an adapter or a "
+                    "format."
+                )
             return model
     groups = dict.fromkeys(layer.waiting for layer in waiting.values()) or {block.settings: None}  # type: ignore[union-attr]
     with suspended():

@@ -25,6 +25,10 @@ class NonFiniteError(CheckpointError):
     """A weight holds NaN or infinity."""
 
 
+class OffloadError(OptlinearError, OSError):
+    """A file in `offload_dir` cannot be written, as when its disk is full."""
+
+
 class StateError(OptlinearError, RuntimeError):
     """The call is not possible in the model's present state."""
 

@@ -10,9 +10,10 @@ from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.method import method_for, methods_by_peft_type
 from optlinear.assignable import snapshot
 from optlinear.checks import check_names, check_sharding
-from optlinear.config import AdapterConfig, Settings, Sharding
+from optlinear.config import ActivationConfig, AdapterConfig, Settings, Sharding
 from optlinear.errors import ConfigError, NotOursError
 from optlinear.formats import QuantizationConfig
+from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.integrations.internals import configs
 from optlinear.peft_options import PEFT_DEFAULT
 from optlinear.weight.devices import indexed
@@ -148,6 +149,19 @@ def _with_bitsandbytes(settings: Settings, value: Any) -> Settings:
     )
 
 
+def _embedding_format(value: object) -> str | None:
+    if value is None:
+        return None
+    if str(value).strip().lower() == "dense":
+        return "dense"
+    try:
+        return QuantizationConfig(format=value).format  # type: ignore[arg-type]
+    except ConfigError:
+        raise ConfigError(
+            f"embedding_format={value!r}, but it must be 'dense' or one of {', '.join(CODEBOOKS)}."
+        ) from None
+
+
 def make_settings(
     lora_config: object,
     quant_config: object,
@@ -155,7 +169,11 @@ def make_settings(
     sharding: Sharding | None = None,
     device: torch.device | str | int | None = None,
     local: bool = False,
+    activations: object = None,
+    embedding_format: object = None,
 ) -> Settings:
+    if not isinstance(activations, ActivationConfig | None):
+        raise ConfigError(f"activations={activations!r}, but it must be an ActivationConfig.")
     adapter = adapter_config(lora_config)
     own = 1 if adapter is None else adapter.base_weight_sharding
     if sharding is not None:
@@ -181,6 +199,8 @@ def make_settings(
         local=local,
         offload_ratio=shared.offload_ratio,
         offload_dir=shared.offload_dir,
+        activations=activations and snapshot(activations),
+        embedding_format=_embedding_format(embedding_format),
     )
     settings = with_quantization(settings, quant_config)
     if settings.quant is None and (start := shared.start_from_error()) is not None:

@@ -15,7 +15,8 @@ from optlinear.layers.host import has_hook
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.parameters import ParameterHost
 from optlinear.layers.record import record_of
-from optlinear.layers.sites import is_prepared
+from optlinear.layers.sites import frozen_weights, is_prepared
+from optlinear.training.activations import manage_activations
 from optlinear.training.checkpointing import requires_grad_for_gradient_checkpointing
 from optlinear.training.hand_over import connect_devices
 from optlinear.training.idle import guard_against_idling
@@ -26,6 +27,7 @@ from optlinear.weight import passes
 def refresh(model: nn.Module) -> None:
     """Call this after any change to the model's layers or adapters. Idempotent."""
     connect_devices(model)
+    manage_activations(model)
     if not is_prepared(model):
         return
     guard_against_kernels(model)
@@ -54,7 +56,7 @@ def _watch(root: nn.Module, models: list[nn.Module]) -> None:
     for layer in layers:
         layer.watch = watch
     hooks: list[Any] = [(watch.enter, watch.leave)]
-    if any(layer.base is not None and not layer.base.is_whole for layer in layers):
+    if not all(weight.is_whole for weight in frozen_weights(root)):
         hooks.append((passes.enter, passes.leave))
     for module, (enter, leave) in itertools.product((root, *models), hooks):
         if not has_hook(module, enter):

@@ -27,6 +27,7 @@ from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import acting_on, identity, own_tensors
 from optlinear.layers.record import drop_record, find_record
 from optlinear.layers.sites import Site, is_prepared, packed_sites
+from optlinear.layers.tables import ATTRIBUTE, with_table
 from optlinear.training.hand_over import connect_devices
 
 
@@ -50,6 +51,10 @@ class _DenseValues:
         return self.made[key]
 
 
+def _entries(module: nn.Module, table: str) -> dict[str, Any]:
+    return with_table(module, module._parameters) if table == "_parameters" else module._buffers
+
+
 def _dense_twins(model: nn.Module) -> dict[nn.Module, Any]:
     """A twin for each module, with its own copy of every tensor that is not packed."""
     values = _DenseValues()
@@ -57,7 +62,7 @@ def _dense_twins(model: nn.Module) -> dict[nn.Module, Any]:
         (module, table, name, tensor, values.of(module, name, tensor))
         for module in plain_modules(model).values()
         for table in ("_parameters", "_buffers")
-        for name, tensor in list(getattr(module, table).items())
+        for name, tensor in list(_entries(module, table).items())
         if tensor is not None
     ]
     twins = copy_modules(model, {id(old): new for _, _, _, old, new in slots})
@@ -65,6 +70,8 @@ def _dense_twins(model: nn.Module) -> dict[nn.Module, Any]:
     for module, table, name, _, new in slots:
         getattr(twins[module], table)[name] = new
     for twin in twins.values():
+        if vars(twin).pop(ATTRIBUTE, None) is not None:
+            twin._parameters = {"weight": twin._parameters["weight"], **twin._parameters}
         for name in twin.added_children() if isinstance(twin, AdapterHost) else ():
             del twin._modules[name]
     return twins

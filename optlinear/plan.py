@@ -12,7 +12,7 @@ from torch import nn
 
 from optlinear.adapters.method import method_for
 from optlinear.checks import check_int
-from optlinear.config import Settings, Sharding
+from optlinear.config import ActivationConfig, Settings, Sharding
 from optlinear.foreign import make_settings
 from optlinear.formats import Format, QuantizationConfig, dense_format
 from optlinear.formats.codebooks import CODEBOOKS
@@ -292,6 +292,8 @@ def plan(
     *,
     base_weight_sharding: Sharding | None = None,
     skip_modules: Iterable[str] = (),
+    activations: ActivationConfig | None = None,
+    embedding_format: str | None = None,
     **options: Any,
 ) -> Plan:
     """Per-rank memory and traffic for a model, config, config file, folder or hub id. Reads no weights.
@@ -304,5 +306,12 @@ def plan(
     """
     if lora_config is None and base_weight_sharding is None:
         base_weight_sharding = "auto"
-    settings = make_settings(lora_config, quant_config, skip_modules, base_weight_sharding)
+    settings = make_settings(
+        lora_config,
+        quant_config,
+        skip_modules,
+        base_weight_sharding,
+        activations=activations,
+        embedding_format=embedding_format,
+    )
     return Planner(model_or_config, settings, world_size, **options).price(settings)

@@ -11,7 +11,7 @@ from optlinear.adapters.method import Adapter
 from optlinear.integrations.internals.engines import full_shape, held_bytes, unwrap
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, named_adapters, selected_names
 from optlinear.layers.record import ModelState, find_state
-from optlinear.layers.sites import find_sites, frozen_weights
+from optlinear.layers.sites import find_sites, frozen_weights, packed_tables
 from optlinear.selection.candidates import find_candidates
 from optlinear.sizes import format_size, format_table
 
@@ -103,6 +103,14 @@ class Report:
         )
 
 
+def _with_tables(layers: tuple[Layer, ...], model: nn.Module) -> tuple[Layer, ...]:
+    by_name = {layer.name: layer for layer in layers}
+    for key, table in packed_tables(model).items():
+        name = key.removesuffix(".weight")
+        by_name[name] = Layer(name, table.format.name, by_name[name].adapters if name in by_name else (), "")
+    return tuple(by_name.values())
+
+
 def report(model: nn.Module) -> Report:
     """What was quantized, adapted and skipped, and why; bytes held; the kernel; and token repairs."""
     model = unwrap(model)
@@ -121,6 +129,7 @@ def report(model: nn.Module) -> Report:
         )
         for site in sites
     )
+    layers = _with_tables(layers, model)
     weights, parameters = frozen_weights(model), list(model.parameters())
     owned = adapter_tensor_ids(model)
     shared = {t for _, _, _, adapter in named_adapters(model, Adapter) for t in adapter.shared_tensors()}

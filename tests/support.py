@@ -91,10 +91,10 @@ def gradients(model, ids=None, **options):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
-def enable_checkpointing(model, reentrant):
+def enable_checkpointing(model, reentrant, **options):
     """Later versions of transformers deprecate the name that 5.20 has."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": reentrant})
+    enable({"use_reentrant": reentrant, **options})
 
 
 def trainable(model):

@@ -13,6 +13,7 @@ from optlinear.kernels.groups import Groups
 from optlinear.weight import scratch
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import bias_gradient, plain_backward, widen
+from optlinear.weight.postponing import may_be_last, postpone
 
 
 class FusedLoRA(torch.autograd.Function):
@@ -28,17 +29,31 @@ class FusedLoRA(torch.autograd.Function):
         scale: float,
         mask: Tensor | None,
         exact: bool,
+        replayed: Any = None,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """`y`, the hidden values, and A and B as backward is to get them."""
-        wide = widen(x, scratch.INPUT)
-        if base is None or not x.is_cuda:
-            near_a, near_b = a.to(wide.dtype), b.to(wide.dtype)
-            hidden = F.linear(wide if mask is None else wide * mask, near_a)
-            return add_product(base, x, wide, bias, exact, hidden, near_b.t(), scale), hidden, a, b
-        # A GPU waits for the host at each launch, so the casts are made with the decoding, and only once.
-        y, a, b = base.product_and_casts(x, wide, bias, exact, a, b)
-        hidden = F.linear(wide if mask is None else wide * mask, a)
-        return y.addmm_(hidden, b.t(), alpha=scale).to(x.dtype), hidden, a, b
+        """`y`, the hidden values, and A and B as backward is to get them.
+
+        Args:
+            replayed: The node, if `y` may turn out not to be needed.
+        """
+        wide, on_gpu = widen(x, scratch.INPUT), base is not None and x.is_cuda
+        if base is not None and on_gpu and (replayed is None or base.experience.was_needed()):
+            # A GPU waits for the host at each launch, so the casts are made with the decoding, and only once.
+            y, a, b = base.product_and_casts(x, wide, bias, exact, a, b)
+            hidden = F.linear(wide if mask is None else wide * mask, a)
+            return y.addmm_(hidden, b.t(), alpha=scale).to(x.dtype), hidden, a, b
+        near_a, near_b = a.to(wide.dtype), b.to(wide.dtype)
+        hidden = F.linear(wide if mask is None else wide * mask, near_a)
+        factors = (near_a, near_b) if on_gpu else (a, b)
+        if replayed is None:
+            return add_product(base, x, wide, bias, exact, hidden, near_b.t(), scale), hidden, *factors
+
+        def product() -> Tensor:
+            if base is not None:
+                base.experience.note_need()
+            return add_product(base, x, wide, bias, exact, hidden, near_b.t(), scale)
+
+        return postpone(replayed, x, len(b), product), hidden, *factors
 
     @staticmethod
     def compute(*args: Any) -> Tensor:
@@ -56,7 +71,8 @@ class FusedLoRA(torch.autograd.Function):
         mask: Tensor | None,
         exact: bool,
     ) -> Tensor:
-        y, hidden, *factors = FusedLoRA._outputs(x, a, b, bias, base, scale, mask, exact)
+        replayed = ctx if may_be_last(ctx, x) else None
+        y, hidden, *factors = FusedLoRA._outputs(x, a, b, bias, base, scale, mask, exact, replayed)
         ctx.save_for_backward(x if a.requires_grad else None, hidden, mask, *factors)
         ctx.base, ctx.scale, ctx.dtype = base, scale, a.dtype
         return y

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from optlinear.errors import StateError
 from optlinear.weight.passes import in_backward
+from optlinear.weight.tiles import in_replayed_tile
 
 
 class Call(NamedTuple):
@@ -48,12 +49,13 @@ class _Owed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, owed: Tensor) -> Tensor:
-        ctx.save_for_backward(owed)
+        # Not saved, since a tile that is run again must save the same tensors, and owes nothing.
+        ctx.owed = owed
         return torch.zeros_like(value)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0], None
+        return ctx.owed, None
 
 
 class Penalty:
@@ -88,7 +90,7 @@ class Penalty:
             if self.opener is None:
                 self.begin(None)
             self.calls = (*self.calls, call)
-        elif debt.per_token is not None:
+        elif debt.per_token is not None and not in_replayed_tile():
             output = output + _Owed.apply(call.value, debt.per_token.to(output.device) * call.tokens)
             debt.calls -= 1
             debt.per_token = debt.per_token if debt.calls else None

@@ -29,6 +29,8 @@ from optlinear.weight import ranks, scratch
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
 from optlinear.weight.passes import in_backward
+from optlinear.weight.postponing import may_be_last, postpone
+from optlinear.weight.tiles import current_tile
 
 _PAIR_KEYS = ("base_model.pvera_A", "base_model.pvera_B")
 
@@ -154,18 +156,22 @@ class _Fused(torch.autograd.Function):
         training: bool,
         mask: Tensor | None,
         eps: Tensor | None,
+        replayed: Any = None,
     ) -> tuple[Tensor, ...]:
-        """`y`, the KL, and then what backward needs."""
+        """`y`, the KL, and then what backward needs. `replayed` is the node, if `y` may not be needed."""
         wide = widen(x, scratch.INPUT)
         a, b = layer.pair(wide)
         hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
         # With few tokens it is cheaper to scale the output than B.
         z, parts, gains, up = gaussian.draw(hidden, lambda_d, eps, b if len(x) > layer.r else None, lambda_b)
-        if up is not None:
-            y = add_product(base, x, wide, bias, not training, z, up.T)
-        else:
+
+        def product() -> Tensor:
+            if up is not None:
+                return add_product(base, x, wide, bias, not training, z, up.T)
             y = (z @ b.T).mul_(lambda_b)
-            y = (y if base is None else y.add_(base.product(x, wide, bias, not training))).to(x.dtype)
+            return (y if base is None else y.add_(base.product(x, wide, bias, not training))).to(x.dtype)
+
+        y = product() if replayed is None else postpone(replayed, x, layer.out_features, product)
         # When checkpointing runs the layer again, nobody reads the KL's value.
         kl = parts if parts.dim() == 0 else parts.new_empty(()) if in_backward() else parts.sum()
         return y, kl, hidden, z, gains
@@ -188,8 +194,9 @@ class _Fused(torch.autograd.Function):
         mask: Tensor | None,
         eps: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
+        replayed = ctx if may_be_last(ctx, x) else None
         y, kl, hidden, z, gains = _Fused._outputs(
-            x, lambda_d, lambda_b, bias, base, layer, kl_weight, training, mask, eps
+            x, lambda_d, lambda_b, bias, base, layer, kl_weight, training, mask, eps, replayed
         )
         # A copy of lambda_d, because a gradient that comes by the KL alone passes none of ZeRO-3's hooks.
         ctx.save_for_backward(hidden, z, mask, eps, gains, lambda_b)
@@ -290,14 +297,22 @@ class PVeRA(Adapter):
         return out if y is None else y + out
 
     def _noise(self, x: Tensor) -> Tensor:
-        shape = (x.numel() // x.shape[-1], self.r)
+        tokens, rank, device = x.numel() // x.shape[-1], self.r, x.device
         if torch.compiler.is_compiling():
-            return torch.randn(shape, device=x.device, dtype=torch.float32).roll(ranks.rank())
+            return torch.randn(tokens, rank, device=device, dtype=torch.float32).roll(ranks.rank())
+
+        def draw(seed: int, rows: int) -> Tensor:
+            generator = torch.Generator(device).manual_seed(seed + ranks.rank())
+            return torch.randn(rows, rank, generator=generator, device=device, dtype=torch.float32)
+
+        if (tile := current_tile()) is not None and tile.size == tokens:
+            return tile.noise(self, self._new_seed, draw)
+        return draw(self._new_seed(), tokens)
+
+    def _new_seed(self) -> int:
         # Training draws from torch's own generator, because that is the one that checkpointing replays.
         source = None if self.training else self.projection.inference_generator()
-        seed = int(torch.randint(2**62, (), generator=source, device="cpu"))
-        generator = torch.Generator(x.device).manual_seed(seed + ranks.rank())
-        return torch.randn(shape, generator=generator, device=x.device, dtype=torch.float32)
+        return int(torch.randint(2**62, (), generator=source, device="cpu"))
 
     def factors(self, expert: int = 0) -> tuple[Tensor, Tensor]:
         """fp32 `(left [out, r], right [r, in])`, whose product is the mean term as a weight."""

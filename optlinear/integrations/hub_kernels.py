@@ -14,9 +14,8 @@ from torch import nn
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import has_hook
 from optlinear.log import warn
-from optlinear.selection.names import ancestors
+from optlinear.selection.structure import caller_of
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _MARKING_VERSION = "0.19.1"
 
 
@@ -50,10 +49,9 @@ def guard_against_kernels(model: nn.Module) -> None:
     """Kernels are put in anew at each `train()` and `eval()`, so the check comes just before each call."""
     modules = dict(model.named_modules())
     for path, module in modules.items():
-        if path and _is_at_risk(module):
-            callers = (
-                modules[above] for above in sorted({"", *ancestors(path)} - {path}, key=len, reverse=True)
-            )
-            caller = next((above for above in callers if not isinstance(above, _CONTAINERS)), model)
-            if not has_hook(caller, _restore_forwards):
-                caller.register_forward_pre_hook(_restore_forwards)
+        if (
+            path
+            and _is_at_risk(module)
+            and not has_hook(caller := caller_of(path, modules), _restore_forwards)
+        ):
+            caller.register_forward_pre_hook(_restore_forwards)

@@ -3,6 +3,8 @@
 Rows that belong to no expert give zeros. Neither autograd nor autocast sees these products.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -30,14 +32,26 @@ def packed_matmul(
             out = None
         if out is not None:
             return out.to(x.dtype)
-    product, out = (
-        ops.matmul_backward if backward else ops.matmul,
-        x.new_zeros(len(x), width if backward else height),
+    return by_expert(
+        x, lambda e: packed[e * height : (e + 1) * height], height, fmt, width, dtype, groups, backward
     )
+
+
+def by_expert(
+    x: Tensor,
+    packed_of: Callable[[int], Tensor],
+    height: int,
+    fmt: Format,
+    width: int,
+    dtype: torch.dtype,
+    groups: Groups,
+    backward: bool,
+) -> Tensor:
+    """`packed_matmul`, one expert at a time. `packed_of` is asked only for experts that have rows."""
+    product, work = ops.matmul_backward if backward else ops.matmul, compute_dtype(x.device, x.dtype)
+    out = x.new_zeros(len(x), width if backward else height)
     for expert, rows in groups.spans():
-        out[rows] = product(
-            x[rows].to(work), packed[expert * height : (expert + 1) * height], fmt, width, dtype
-        )
+        out[rows] = product(x[rows].to(work), packed_of(expert), fmt, width, dtype)
     return out
 
 

@@ -13,6 +13,7 @@ from optlinear.layers.bypass import Watch, warn_of_bypass
 from optlinear.layers.host import AdapterHost
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight, row_chunks
+from optlinear.weight.matmul import Matrix
 from optlinear.weight.view import WeightView
 
 
@@ -41,6 +42,22 @@ def from_first_rank(dense: Tensor, device: torch.device) -> Tensor:
     dense = dense.detach().to(device).contiguous()
     dist.broadcast(dense, 0)
     return dense
+
+
+@torch.no_grad()
+def load_rows(
+    base: Matrix, key: str, dense: Tensor, stored_shape: tuple[int, ...], transposed: bool, errors: list[str]
+) -> None:
+    """Fill `base` for `load_state_dict`. A bad weight changes nothing."""
+    if tuple(dense.shape) != stored_shape:
+        errors.append(f"size mismatch for {key}: got {tuple(dense.shape)}, needed {stored_shape}.")
+        return
+    rows = as_rows(dense.produce() if isinstance(dense, WeightView) else dense, transposed)
+    for start, stop in row_chunks(range(len(rows)), base.width):
+        if not rows[start:stop].to(base.dtype).isfinite().all():
+            raise NonFiniteError(f"{key} holds NaN or infinite values as {base.dtype}.")
+    base.fill(lambda start, stop: rows[start:stop])
+    base.note_change(rows)
 
 
 class FrozenHost(AdapterHost):
@@ -109,21 +126,11 @@ class FrozenHost(AdapterHost):
         delta = merge_into(before.clone(), [own]).sub_(before)
         return as_stored(delta, self.stored_shape, self.transposed) if len(self.stored_shape) == 3 else delta
 
-    @torch.no_grad()
     def load_dense(self, key: str, dense: Tensor, errors: list[str]) -> None:
-        """Fill the base for `load_state_dict`. A bad weight changes nothing."""
         assert self.base is not None
         if self.merged:
             raise StateError(f"{key} has merged adapters. Call unmerge_adapters before loading weights.")
-        if tuple(dense.shape) != self.stored_shape:
-            errors.append(f"size mismatch for {key}: got {tuple(dense.shape)}, needed {self.stored_shape}.")
-            return
-        rows = as_rows(dense.produce() if isinstance(dense, WeightView) else dense, self.transposed)
-        for start, stop in row_chunks(range(len(rows)), self.base.width):
-            if not rows[start:stop].to(self.base.dtype).isfinite().all():
-                raise NonFiniteError(f"{key} holds NaN or infinite values as {self.base.dtype}.")
-        self.base.fill(lambda start, stop: rows[start:stop])
-        self.base.note_change(rows)
+        load_rows(self.base, key, dense, self.stored_shape, self.transposed, errors)
 
     def hold(self, base: FrozenWeight, stored_shape: Sequence[int], transposed: bool) -> None:
         self.base, self.stored_shape, self.transposed = base, tuple(stored_shape), transposed

@@ -1,5 +1,6 @@
 """What every module that carries adapters has in common, and how a model's own modules gain it."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -94,6 +95,19 @@ def named_adapters(model: nn.Module, kind: type[_Kind]) -> Iterator[tuple[str, A
     """`(module path, host, adapter name, adapter)` for each adapter of class `kind`."""
     for path, host in hosts(model):
         yield from ((path, host, n, a) for n, a in host.adapters.items() if isinstance(a, kind))
+
+
+class WeaklyBound:
+    """A function bound to one module. Unlike a bound method it does not keep that module alive."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self.function, self.module = function, weakref.ref(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return WeaklyBound, (self.function, self.module())
 
 
 def has_hook(module: nn.Module, hook: Callable[..., object]) -> bool:

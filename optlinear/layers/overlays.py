@@ -3,8 +3,9 @@
 The frozen originals stay in place, so adapters can be switched, disabled and deleted.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from optlinear.adapters.rows import TokenRows, patch_embeddings, patch_logits
 from optlinear.integrations.internals.architectures import is_conv1d
 from optlinear.integrations.internals.engines import is_under_zero3, unsharded, whole
-from optlinear.layers.frozen_host import as_rows
+from optlinear.layers.frozen_host import as_rows, load_rows
 from optlinear.layers.host import AdapterHost, DenseHost, extended_class
 from optlinear.layers.parameters import (
     ParameterHost,
@@ -23,7 +24,11 @@ from optlinear.layers.parameters import (
     registered_tensors,
     wants_registered,
 )
+from optlinear.layers.pending import peek_parameters
+from optlinear.layers.tables import ATTRIBUTE, PackedTable, packed_table, table_of, with_table
 from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.sliced import SlicedWeight
+from optlinear.weight.view import refuse_write
 
 
 def trained_dtype(parameter: Tensor) -> torch.dtype:
@@ -68,11 +73,15 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]
     """The parameters and the persistent buffers of `module` itself."""
     transient = module._non_persistent_buffers_set
     buffers = {n: b for n, b in module._buffers.items() if b is not None and n not in transient}
-    return {n: p for n, p in module._parameters.items() if p is not None}, buffers
+    return with_table(module, {n: p for n, p in module._parameters.items() if p is not None}), buffers
 
 
 class Overlaid(DenseHost):
-    """Mixed into a dense module. Reading a parameter gives the active adapter's version of it."""
+    """Mixed into a dense module, or a packed table's. Reading a parameter gives the adapter's version."""
+
+    def _registered(self, name: str) -> Any:
+        table = packed_table(self) if name == "weight" else None
+        return super().__getattr__(name) if table is None else table.view
 
     def active_copy(self) -> Copy | None:
         return next((a for a in self.active_adapters() if isinstance(a, Copy)), None)
@@ -89,7 +98,7 @@ class Overlaid(DenseHost):
     def table(self, name: str = "weight") -> Tensor:
         """A parameter or buffer of the module, or the active adapter's copy of it."""
         copy = self.active_copy()
-        frozen: Any = super().__getattr__(name)
+        frozen = self._registered(name)
         return copy.read(name).to(frozen.dtype) if copy is not None and hasattr(copy, name) else frozen
 
     def with_rows(self, table: Tensor) -> Tensor:
@@ -97,7 +106,7 @@ class Overlaid(DenseHost):
         return table if rows is None else whole(table).index_copy(0, *rows)
 
     def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
+        value = self._registered(name)
         if not isinstance(value, Tensor):
             return value
         host = active_host(self, name)
@@ -105,6 +114,20 @@ class Overlaid(DenseHost):
             return value
         value = self.with_rows(self.table()) if name == "weight" else self.table(name)
         return value if host is None else host.value(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight" or (table := packed_table(self)) is None:
+            super().__setattr__(name, value)
+        # This is how weights are tied.
+        elif (other := table_of(value)) is not None:
+            table.weight = other
+        else:
+            refuse_write(table.weight.name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if (table := packed_table(self)) is not None:
+            table.weight.follow(fn)
+        return super()._apply(fn, recurse)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         with registered_tensors():
@@ -115,8 +138,10 @@ class Overlaid(DenseHost):
             super().register_buffer(name, tensor, persistent)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if any(prefix + name in state_dict for name in self._parameters):
+        if any(prefix + name in state_dict for name in with_table(self, self._parameters)):
             self.excuse_absent_adapters(state_dict, prefix)
+        if (table := packed_table(self)) is not None and (key := f"{prefix}weight") in state_dict:
+            load_rows(table.weight, key, state_dict.pop(key), tuple(table.view.shape), False, errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -168,10 +193,18 @@ def _start_overlaying(module: Any) -> None:
         module.start_hosting()
 
 
+def hold_table(module: Any, weight: SlicedWeight) -> None:
+    """Put a packed table in the place of the module's weight."""
+    _start_overlaying(module)
+    module._parameters = {name: value for name, value in dict.items(module._parameters) if name != "weight"}
+    setattr(module, ATTRIBUTE, PackedTable(weight))
+
+
 def overlay(module: Any, name: str, adapter: nn.Module) -> None:
     """Give adapter `name` a `Copy` of the module, or `TokenRows` in it."""
     _start_overlaying(module)
-    module.adapters[name] = adapter.to(next(module.parameters(), torch.empty(0)).device)
+    held = itertools.chain(peek_parameters(module).values(), module.parameters(), [torch.empty(0)])
+    module.adapters[name] = adapter.to(next(held).device)
 
 
 def adapt_parameter(
@@ -182,7 +215,7 @@ def adapt_parameter(
         _start_overlaying(module)
     if (host := parameter_host(module, parameter)) is None:
         module.add_module(child_name(parameter), host := ParameterHost(transposed).train(module.training))
-    host.adapters[name] = adapter.to(module._parameters[parameter].device).train(module.training)
+    host.adapters[name] = adapter.to(peek_parameters(module)[parameter].device).train(module.training)
 
 
 def drop_empty_hosts(module: AdapterHost) -> None:
@@ -190,7 +223,9 @@ def drop_empty_hosts(module: AdapterHost) -> None:
     for name, child in module.added_children().items():
         if not child.adapters:
             del module._modules[name]
-    if isinstance(module, Overlaid) and not module.adapters and not module.added_children():
+    if isinstance(module, Overlaid) and not (
+        module.adapters or module.added_children() or packed_table(module)
+    ):
         module.stop_hosting(module.original_class)
 
 
@@ -213,7 +248,7 @@ def acting_on(module: nn.Module, name: str) -> list[nn.Module]:
 
 def base_weight(module: nn.Module) -> nn.Parameter:
     """The table itself, without trainable rows or copies."""
-    return module._parameters["weight"] if isinstance(module, Overlaid) else module.weight  # type: ignore[return-value]
+    return module._registered("weight") if isinstance(module, Overlaid) else module.weight  # type: ignore[return-value]
 
 
 def copies(module: nn.Module) -> list[nn.Module]:

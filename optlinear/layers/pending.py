@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optlinear.layers.tables import with_table
+
 
 class ReplayedParameters(dict[str, Any]):
     """A module's `_parameters`, whose weight is drawn again from `rng_state` when it is first read.
@@ -54,8 +56,12 @@ class ReplayedParameters(dict[str, Any]):
 
 
 def peek_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """A module's own parameters as they are now: an untouched weight shows as a meta tensor."""
-    return {name: value for name, value in dict.items(module._parameters) if value is not None}
+    """A module's own parameters as they are now.
+
+    An untouched weight shows as a meta tensor, and a packed table as its view.
+    """
+    own = {name: value for name, value in dict.items(module._parameters) if value is not None}
+    return with_table(module, own)
 
 
 def read_parameter(module: nn.Module, name: str) -> Tensor:

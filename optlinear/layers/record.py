@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
+from optlinear.config import ActivationConfig
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
@@ -69,6 +71,7 @@ class Record:
 
     Attributes:
         state: On the root.
+        activations: On the root, what `Init` was given.
         anchor: On a module that was called, a scalar that depends on its output. Penalties hold it weakly.
         patches: On the root, an object that puts optlinear's patches in place when it is unpickled.
         ecosystem: On a transformers model, the same for the patches of PEFT and the trainers.
@@ -82,6 +85,7 @@ class Record:
     """
 
     state: ModelState | None = None
+    activations: ActivationConfig | None = None
     anchor: Tensor | None = None
     patches: object = None
     ecosystem: object = None

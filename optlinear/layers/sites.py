@@ -18,7 +18,10 @@ from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import adapt_parameter
 from optlinear.layers.parameters import ParameterHost, parameter_host
 from optlinear.layers.pending import peek_parameters
+from optlinear.layers.tables import packed_table
 from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.matmul import Matrix
+from optlinear.weight.sliced import SlicedWeight
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class Site:
         """`base`, or for a dense site its present values in that form."""
         if self.host is not None:
             return self.base
-        dense = whole(self.module._parameters[self.parameter])
+        dense = whole(peek_parameters(self.module)[self.parameter])
         return FrozenWeight.over(self.key, as_rows(dense, self.transposed))
 
     def attach(self, name: str, adapter: Adapter) -> None:
@@ -157,10 +160,29 @@ def packed_sites(model: nn.Module) -> list[Site]:
 def is_prepared(model: nn.Module) -> bool:
     """Whether the model has a frozen weight, or failing that an adapter on a dense one."""
     return any(
-        isinstance(m, ParameterHost) or (isinstance(m, FrozenHost) and m.base is not None)
+        isinstance(m, ParameterHost) or (isinstance(m, FrozenHost) and m.base is not None) or packed_table(m)
         for m in model.modules()
     )
 
 
 def frozen_weights(model: nn.Module) -> list[FrozenWeight]:
-    return [m.base for m in model.modules() if isinstance(m, FrozenHost) and m.base is not None]
+    """The layers' weights, and then the slices of the packed tables."""
+    modules = list(model.modules())
+    tables = dict.fromkeys(table.weight for table in map(packed_table, modules) if table is not None)
+    layers = [m.base for m in modules if isinstance(m, FrozenHost) and m.base is not None]
+    return layers + [weight for table in tables for _, weight in table.slices]
+
+
+def packed_tables(model: nn.Module) -> dict[str, SlicedWeight]:
+    """By the key of each weight that it stands for. A tied table has several."""
+    found = ((path, packed_table(module)) for path, module in plain_modules(model).items())
+    return {f"{path}.weight".lstrip("."): table.weight for path, table in found if table is not None}
+
+
+def quantized_formats(model: nn.Module) -> dict[str, str]:
+    """The spec of each quantized weight, by key."""
+    weights: dict[str, Matrix] = {
+        **{site.key: site.base for site in packed_sites(model)},
+        **packed_tables(model),
+    }
+    return {key: weight.format.spec for key, weight in weights.items() if not weight.format.is_dense}

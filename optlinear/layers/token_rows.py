@@ -14,7 +14,9 @@ from optlinear.integrations.internals.architectures import output_embedding, tie
 from optlinear.integrations.internals.engines import full_shape, unwrap, whole
 from optlinear.layers.host import named_adapters, plain_modules, selected_names
 from optlinear.layers.overlays import Copy, Overlaid, base_weight, overlay
+from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import find_state
+from optlinear.layers.tables import rows_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,11 +32,13 @@ def input_embedding(model: "PreTrainedModel") -> nn.Module | None:
 def token_tables(model: "PreTrainedModel") -> list[list[nn.Module]]:
     """The embedding and the head, each with all the modules that are tied to it."""
     ends = [input_embedding(model), output_embedding(model)]
-    weights = {id(end._parameters.get("weight")): None for end in ends if end is not None}
-    tables: list[nn.Module] = [
-        m for m in model.modules() if isinstance(m, nn.Embedding | nn.Linear) and "weight" in m._parameters
-    ]
-    return [tied for key in weights if (tied := [m for m in tables if id(m._parameters["weight"]) == key])]
+    tables: dict[nn.Module, int] = {
+        m: id(own["weight"])
+        for m in model.modules()
+        if isinstance(m, nn.Embedding | nn.Linear) and "weight" in (own := peek_parameters(m))
+    }
+    keys = dict.fromkeys(tables[end] for end in ends if end in tables)
+    return [[module for module, own in tables.items() if own == key] for key in keys]
 
 
 def tied_to_embedding(model: nn.Module) -> list[nn.Module]:
@@ -64,7 +68,7 @@ def _extend(tied: Sequence[nn.Module], name: str, ids: Sequence[int]) -> None:
         known = old.ids if isinstance(old, TokenRows) else ()
         has_row = set(known)
         if not isinstance(old, Copy) and (new := [i for i in ids if i not in has_row]):
-            values = whole(base_weight(modules[0]))[new].float()
+            values = rows_of(base_weight(modules[0]), new).float()
             values = torch.cat([whole(old.token_rows), values]) if isinstance(old, TokenRows) else values
             rows = TokenRows([*known, *new], values)
             for module in modules:

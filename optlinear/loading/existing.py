@@ -11,7 +11,7 @@ from optlinear.layers.frozen_host import from_first_rank
 from optlinear.layers.host import plain_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.pending import peek_parameters, read_parameter
-from optlinear.layers.sites import Site, find_sites
+from optlinear.layers.sites import Site, find_sites, packed_tables
 from optlinear.loading import postinit
 from optlinear.loading.pipeline import Origin, Part, Rows, RowsOf, Step, loading
 from optlinear.selection.decision import Decision, decide
@@ -39,7 +39,7 @@ class _InMemory(Origin):
             stays_dense = site.name in decision.dense and site.name not in self.left_out
             if stays_dense and site.host is None and isinstance(site.module, OptimizedLinear):
                 site.module.release(site.module.weight)
-        frozen = {site.key for site in decision.frozen}
+        frozen = decision.packed_keys | packed_tables(self.model).keys()
         for path, module in plain_modules(self.model).items():
             for name, parameter in peek_parameters(module).items():
                 if f"{path}.{name}".lstrip(".") not in frozen and not parameter.is_meta:

@@ -13,17 +13,21 @@ from optlinear.config import Settings
 from optlinear.formats import Format
 from optlinear.kernels import compute_dtype
 from optlinear.layers.frozen_host import as_rows, draw_seed
+from optlinear.layers.overlays import hold_table
 from optlinear.layers.sites import Site
 from optlinear.log import warn
 from optlinear.selection.decision import Decision
 from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
+from optlinear.selection.tables import Table
 from optlinear.weight import ranks
 from optlinear.weight.buckets import assign_buckets
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.digests import digest
 from optlinear.weight.frozen import FrozenWeight, RowReader
+from optlinear.weight.matmul import Matrix
 from optlinear.weight.placement import Placement, start_ranks
+from optlinear.weight.sliced import SlicedWeight
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,12 @@ class Rows:
 
 @dataclass(frozen=True)
 class Part:
-    """One repeated block and the sites to freeze in it. The path "" stands for all outside the blocks."""
+    """One repeated block and what to freeze in it. The path "" stands for all outside the blocks."""
 
     path: str
     module: nn.Module
     sites: list[Site]
+    tables: list[Table] = field(default_factory=list)
 
 
 RowsOf = Callable[[Site], Rows]
@@ -99,6 +104,7 @@ class Load:
     steps: Sequence[Step] = ()
     decision: Decision = field(default_factory=Decision)
     bases: dict[str, FrozenWeight] = field(default_factory=dict)
+    tables: dict[str, SlicedWeight] = field(default_factory=dict)
     starts: dict[str, tuple[Tensor, ...] | None] = field(default_factory=dict)
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     elsewhere: dict[str, torch.device] = field(default_factory=dict)
@@ -112,12 +118,15 @@ class Load:
         self.starts = dict.fromkeys(site.name for site in self.decision.targets)
         self._warn_of_emulation()
         origin.read_dense(self.decision)
-        for part in _parts(origin.model, self.decision.frozen):
+        for part in _parts(origin.model, self.decision):
             self._encode_part(origin, part)
         self._agree()
         origin.finish(self.decision)
         for site in self.decision.frozen:
             site.install(self.bases[site.name])
+        for table in self.decision.tables:
+            for site in table:
+                hold_table(site.module, self.tables[table[0].key])
 
     def _warn_of_emulation(self) -> None:
         is_bf16 = has_own_memory(self.device) and any(s.dtype == torch.bfloat16 for s in self.decision.frozen)
@@ -133,8 +142,20 @@ class Load:
                 rows_of = step(part, rows_of)
             for site in part.sites:
                 self._encode(site, rows_of(site))
+            for first, *_ in part.tables:
+                self._encode_table(first, rows_of(first))
         if part.path:
-            assign_buckets([self.bases[site.name] for site in part.sites])
+            apart = self.placement.reads_busy_experts
+            assign_buckets([self.bases[site.name] for site in part.sites if not (apart and site.is_experts)])
+
+    def _encode_table(self, site: Site, rows: Rows) -> None:
+        ranks.current_task().poll()
+        fmt, device = rows.format or self.settings.table_format(site.dtype), self.device_for(site.key)
+        table = self.tables[site.key] = SlicedWeight(
+            site.key, site.matrix, fmt, site.dtype, device, self.placement
+        )
+        if device.type != "meta":
+            (table.fill_packed if rows.is_packed else table.fill)(rows.read)
 
     def _encode(self, site: Site, rows: Rows) -> None:
         ranks.current_task().poll()
@@ -149,7 +170,8 @@ class Load:
                 self.starts[site.name] = method_for(config).study(config, site.name, base, rows.read)
 
     def _agree(self) -> None:
-        layout = [(base.name, base.rows, base.width, base.format.spec) for base in self.bases.values()]
+        bases: list[Matrix] = [*self.bases.values(), *self.tables.values()]
+        layout = [(base.name, base.rows, base.width, base.format.spec) for base in bases]
         facts = ranks.current_task().meet({"the model's layers and formats": f"{digest(layout):x}"})
         ranks.require_equal("the loaded model", facts)
         ranks.require_same_weights(ranks.current_task().meet, self.fingerprint.exact)
@@ -170,9 +192,11 @@ def loading(
         yield Load(settings, device, Placement.create(settings, device), task.seed, steps)
 
 
-def _parts(model: nn.Module, sites: Sequence[Site]) -> list[Part]:
+def _parts(model: nn.Module, decision: Decision) -> list[Part]:
     blocks = find_blocks(model)
     parts = {path: Part(path, module, []) for path, module in {"": model, **blocks}.items()}
-    for site in sites:
+    for site in decision.frozen:
         parts[block_of(site.key, blocks) or ""].sites.append(site)
+    for table in decision.tables:
+        parts[block_of(table[0].key, blocks) or ""].tables.append(table)
     return list(parts.values())

@@ -14,6 +14,7 @@ from optlinear.layers.parameters import OwnBias
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import ModelState, record_of, state_of
 from optlinear.layers.sites import Site, frozen_weights
+from optlinear.layers.tables import packed_table
 from optlinear.layers.token_rows import attach_token_rows, tied_to_embedding
 from optlinear.loading.pipeline import Load
 from optlinear.log import warn
@@ -32,7 +33,7 @@ def finish(model: nn.Module, load: Load) -> None:
     state.task_heads = decision.task_heads or state.task_heads
     state.base_marks = load.fingerprint.marks or state.base_marks
     state.base_samples = load.fingerprint.exact or state.base_samples
-    if not decision.frozen and not load.settings.freezes:
+    if not decision.frozen and not decision.tables and not load.settings.freezes:
         return
     for module in plain_modules(model).values():
         for parameter in peek_parameters(module).values():
@@ -106,7 +107,10 @@ def warn_if_mostly_dense(model: nn.Module) -> None:
     heads |= {name for name in state.dense if name.rpartition(".")[2] == "lm_head"}
     modules = plain_modules(model)
     spared = {
-        id(p) for n, m in modules.items() if n in heads or isinstance(m, nn.Embedding) for p in m.parameters()
+        id(p)
+        for n, m in modules.items()
+        if n in heads or isinstance(m, nn.Embedding) or packed_table(m)
+        for p in (*m.parameters(), *peek_parameters(m).values())
     }
     dense = {
         id(p): (p.numel(), f"{path}.{name}")

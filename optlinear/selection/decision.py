@@ -15,6 +15,7 @@ from optlinear.layers.token_rows import tied_to_embedding
 from optlinear.log import warn
 from optlinear.selection.names import ancestors, first_match, has_segments
 from optlinear.selection.sensitive import SPARED, TASK_HEAD, sensitive_sites
+from optlinear.selection.tables import Table, choose_tables
 from optlinear.selection.targets import check_module_names, choose_targets
 
 
@@ -28,6 +29,11 @@ class Decision:
     unadapted: dict[str, str] = field(default_factory=dict)
     task_heads: tuple[str, ...] = ()
     config: AdapterConfig | None = None
+    tables: list[Table] = field(default_factory=list)
+
+    @property
+    def packed_keys(self) -> set[str]:
+        return {site.key for sites in (self.frozen, *self.tables) for site in sites}
 
 
 def decide(
@@ -47,6 +53,9 @@ def decide(
     dense |= {**(keep_dense or {}), **sensitive_sites(model, sites, settings.skip_modules, trained)}
     dense |= {site.name: TASK_HEAD for site in sites if {*ancestors(site.path), site.path} & set(heads)}
     decision = Decision([site for site in sites if site.name not in dense], dense=dense, task_heads=heads)
+    decision.tables = [
+        t for t in choose_tables(model, settings) if not decision.packed_keys & {s.key for s in t}
+    ]
     if config is not None:
         choice = choose_targets(model, sites, dense, config, copied_modules(model, config, heads))
         decision.targets, decision.unadapted, decision.config = (

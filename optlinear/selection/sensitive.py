@@ -34,7 +34,7 @@ OUTPUT_EMBEDDING, TASK_HEAD = "output embedding", "task head"
 IN_SKIP_MODULES, SPARED = "is in skip_modules", "in llm_int8_skip_modules"
 _RESCALED = "RWKV rescales it in place"
 
-_ROUTER_NAME = re.compile(r"(.*_)?(gate|gating|wg)")
+ROUTER_NAME = re.compile(r"(.*_)?(gate|gating|wg)")
 _PROJECTOR_NAME = re.compile(r"merger|projector|connector|(^|[._])heads?($|\.)")
 
 
@@ -83,7 +83,7 @@ class _Judge:
         beside_experts = bool(above) and any("expert" in name for name in above[-1]._modules)
         if (
             "router" in site.path
-            or (beside_experts and _ROUTER_NAME.fullmatch(leaf))
+            or (beside_experts and ROUTER_NAME.fullmatch(leaf))
             or any(map(architectures.is_router, (*above[1:], site.module)))
         ):
             return "router"

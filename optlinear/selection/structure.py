@@ -1,5 +1,7 @@
 """What a model's shape says about its parts."""
 
+from collections.abc import Mapping
+
 from torch import nn
 
 from optlinear.layers.host import AdapterHost
@@ -32,6 +34,12 @@ def find_blocks(model: nn.Module, path: str = "") -> dict[str, nn.Module]:
 
 def block_of(path: str, blocks: dict[str, nn.Module]) -> str | None:
     return next((above for above in ancestors(path) if above in blocks), None)
+
+
+def caller_of(path: str, modules: Mapping[str, nn.Module]) -> nn.Module:
+    """The nearest module above `path` that is more than a list or a dict of modules."""
+    above = (modules[outer] for outer in reversed(["", *ancestors(path)]))
+    return next((m for m in above if not isinstance(m, nn.ModuleList | nn.ModuleDict)), modules[""])
 
 
 def stacks_of(blocks: dict[str, nn.Module]) -> list[list[str]]:

@@ -20,6 +20,7 @@ from optlinear.integrations.internals.stock_peft import inside_wrappers
 from optlinear.layers.overlays import base_weight, copies
 from optlinear.layers.parameters import parameter_host
 from optlinear.layers.record import Record, find_record, record_of
+from optlinear.layers.tables import rows_of, table_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -114,20 +115,19 @@ class TokenTables:
         sharing = [other for other in self if other.weight is table.weight]
         for other in sharing:
             other.require_adaptable(growing=False)
-        before = read_rows(table.weight, ids)
+        before = rows_of(table.weight, ids)
         for copy in (copy for other in sharing for copy in other.copies):
             write_rows(base_weight(copy), ids, rows, only_if=before)
         write_rows(table.weight, ids, rows)
         record_of(self.embedding.layer).written_rows |= frozenset(ids)
 
 
-def read_rows(parameter: Tensor, ids: list[int]) -> Tensor:
-    return whole(parameter)[ids]
-
-
 @torch.no_grad()
 def write_rows(parameter: Tensor, ids: list[int], rows: Tensor, only_if: Tensor | None = None) -> None:
     """`parameter[ids] = rows`. With `only_if`, a row is replaced only where it rounds to that value."""
+    if (table := table_of(parameter)) is not None:
+        table.write(ids, rows)
+        return
     values = whole(parameter)
     rows = rows.to(values)
     if only_if is not None:

@@ -9,8 +9,9 @@ from torch import nn
 from optlinear.integrations.internals.stock_peft import inner_model
 from optlinear.layers.host import has_hook
 from optlinear.layers.record import note_tokens
+from optlinear.layers.tables import rows_of
 from optlinear.tokens.added import plan_addition
-from optlinear.tokens.embeddings import TokenTables, read_rows
+from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.settings import (
     configured_ids,
     generation_configs,
@@ -153,7 +154,7 @@ def _guard_zero_pad(tables: TokenTables, pad: int) -> list[str]:
     # An encoder-decoder's mask describes its inputs, not the states that it returns.
     if getattr(root.config, "is_encoder_decoder", False):
         return []
-    if read_rows(tables.embedding.weight, [pad]).float().abs().max() > EPS:
+    if rows_of(tables.embedding.weight, [pad]).float().abs().max() > EPS:
         return []
     backbone.register_forward_hook(_detach_padding, with_kwargs=True)
     return ["The pad row is zero, so gradients now stop at padded positions."]

@@ -15,7 +15,9 @@ from optlinear.integrations.internals.stock_peft import is_adapted_layer
 from optlinear.layers.host import named_adapters
 from optlinear.layers.overlays import base_weight
 from optlinear.layers.parameters import OwnBias, parameter_host
+from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import find_state
+from optlinear.layers.tables import readable, table_of
 from optlinear.tokens.embeddings import Table, TokenTables, write_rows
 from optlinear.tokens.settings import nested_configs, text_configs
 from optlinear.tokens.survey import mean_of_rows
@@ -84,7 +86,7 @@ def _change(tables: TokenTables, extra: int) -> None:
     old_sizes = {table.size for table in tables}
     per_layer = _per_layer_table(tables)
     weights = {id(base_weight(m)) for table in [*tables, *per_layer] for m in (table.layer, *table.copies)}
-    holders = [m for m in tables.model.modules() if weights & {id(p) for p in m._parameters.values()}]
+    holders = [m for m in tables.model.modules() if weights & {id(p) for p in peek_parameters(m).values()}]
     parameters = [p for layer in holders for p in (base_weight(layer), layer._parameters.get("bias"))]
     for parameter in {id(p): p for p in parameters if p is not None}.values():
         _grow(tables.model, parameter, extra)
@@ -176,6 +178,10 @@ def with_mean_rows(values: Tensor, extra: int) -> Tensor:
 
 
 def _grow(model: nn.Module, parameter: nn.Parameter, extra: int) -> None:
+    if (table := table_of(parameter)) is not None:
+        needs_mean = extra > 0 and not parameter.is_meta
+        table.resize(table.rows + extra, mean_of_rows(readable(parameter)) if needs_mean else None)
+        return
     # A new parameter, since autograd and ZeRO-3 both remember the shape of the old one.
     grown = nn.Parameter(with_mean_rows(whole(parameter), extra), requires_grad=parameter.requires_grad)
     succeed(parameter, grown)

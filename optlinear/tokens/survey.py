@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear.errors import StateError
-from optlinear.integrations.internals.engines import whole
+from optlinear.layers.tables import readable
 from optlinear.tokens.embeddings import Table
 
 EPS = 1e-16
@@ -45,7 +45,7 @@ class Survey:
 
     def __init__(self, table: Table, eps: float = EPS) -> None:
         self.table = table
-        self.values = whole(table.weight)
+        self.values = readable(table.weight)
         peaks = torch.cat([chunk.abs().amax(1) for _, chunk in chunks(self.values)])
         self._live = (peaks > eps) & peaks.isfinite()
         self._eps = eps

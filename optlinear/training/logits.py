@@ -18,6 +18,7 @@ from optlinear import kernels
 from optlinear.formats import Format, dense_format
 from optlinear.training.deferred import Contents, Deferred
 from optlinear.weight.matmul import plain_backward, widen
+from optlinear.weight.sliced import SlicedWeight
 
 _aten = torch.ops.aten
 # What models do between head and loss, and the operation that is each one's backward.
@@ -32,25 +33,37 @@ _BACKWARD = {
 Operation = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
+def _as_packed(weight: Tensor) -> tuple[Tensor, Format, int, torch.dtype]:
+    return weight.view(torch.uint8), dense_format(weight.dtype), weight.shape[1], weight.dtype
+
+
 @dataclass(eq=False)
 class Head:
     """A frozen `[vocabulary, width]` table, in which `ids` are replaced by trainable rows."""
 
-    weight: Tensor
+    weight: Tensor | SlicedWeight
     bias: Tensor | None
     ids: Tensor | None
     exact: bool
 
-    def _packed(self) -> tuple[Tensor, Format, int, torch.dtype]:
-        weight = self.weight
-        return weight.view(torch.uint8), dense_format(weight.dtype), weight.shape[1], weight.dtype
+    @property
+    def is_fetched(self) -> bool:
+        """Whether each product gathers or reads the whole table again."""
+        return isinstance(self.weight, SlicedWeight) and not self.weight.is_whole
+
+    def _through_table(self, wide: Tensor) -> Tensor:
+        if isinstance(self.weight, SlicedWeight):
+            return self.weight.input_gradient(wide, wide.dtype)
+        return kernels.matmul_backward(wide, *_as_packed(self.weight))
 
     def logits(self, hidden: Tensor, rows: Tensor | None) -> Tensor:
         wide = widen(hidden)
-        if hidden.dtype == self.weight.dtype and (self.exact or wide.dtype == hidden.dtype):
+        if isinstance(self.weight, SlicedWeight):
+            out = self.weight.product(hidden, wide, self.bias, self.exact).to(hidden.dtype)
+        elif hidden.dtype == self.weight.dtype and (self.exact or wide.dtype == hidden.dtype):
             out = F.linear(hidden, self.weight, self.bias)
         else:
-            out = kernels.matmul(wide, *self._packed())
+            out = kernels.matmul(wide, *_as_packed(self.weight))
             out = (out if self.bias is None else out.add_(self.bias)).to(hidden.dtype)
         if rows is not None and self.ids is not None:
             bias = None if self.bias is None else self.bias[self.ids].to(wide.dtype)
@@ -63,9 +76,9 @@ class Head:
         """Of `hidden` and `rows`, in the fastest dtype."""
         wide = widen(grad)
         if rows is None or hidden is None or self.ids is None:
-            return kernels.matmul_backward(wide, *self._packed()), None
+            return self._through_table(wide), None
         own = wide[:, self.ids]
-        through_table = kernels.matmul_backward(wide.index_fill(1, self.ids, 0), *self._packed())
+        through_table = self._through_table(wide.index_fill(1, self.ids, 0))
         return through_table.addmm_(own, rows.to(wide.dtype)), own.T @ hidden.to(wide.dtype)
 
 

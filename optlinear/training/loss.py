@@ -10,7 +10,9 @@ from optlinear import kernels
 from optlinear.formats import FLOAT_DTYPES
 from optlinear.integrations.internals.engines import is_dtensor
 from optlinear.layers.overlays import Overlaid
+from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import record_of
+from optlinear.layers.tables import table_of
 from optlinear.training.logits import (
     Head,
     LazyGradient,
@@ -21,6 +23,7 @@ from optlinear.training.logits import (
     Recipe,
     apply_operations,
 )
+from optlinear.training.sliced_loss import SlicedSoftmax
 
 _CHUNK_LOGITS = 1 << 23
 # Below this many rows the head's matmul waits for memory.
@@ -32,11 +35,11 @@ def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
 
 
 def head_forward(module: Any, input: Tensor) -> Tensor:
-    """The `forward` of a dense output embedding. It is torch's own unless the head is frozen and training."""
+    """The `forward` of an output embedding. It is torch's own unless the head is frozen and training."""
     stock = type(module).forward
     if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and input.requires_grad):
         return stock(module, input)
-    weight, bias = module._parameters["weight"], module._parameters["bias"]
+    weight, bias = peek_parameters(module)["weight"], module._parameters["bias"]
     overlaid = isinstance(module, Overlaid)
     trains = (
         weight.requires_grad
@@ -48,13 +51,16 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
     device = input.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
     defer = record_of(module).loss_follows
-    if not defer and kernels.compute_dtype(input.device, dtype) == dtype:
+    table = table_of(weight)
+    if not defer and table is None and kernels.compute_dtype(input.device, dtype) == dtype:
         return stock(module, input)
     ids, rows = (module.active_rows() if overlaid else None) or (None, None)
-    frozen: list[Any] = [
-        t if t is None else t.detach().clone() if defer == "copy" else t.detach() for t in (weight, bias)
-    ]
-    head = Head(frozen[0], frozen[1], ids, exact=not module.training)
+
+    def held(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone() if defer == "copy" else tensor.detach()
+
+    matrix = held(weight) if table is None else table
+    head = Head(matrix, None if bias is None else held(bias), ids, exact=not module.training)
     with torch.autocast(device, enabled=False):
         hidden = input.to(dtype).reshape(-1, input.shape[-1])
         return Project.apply(hidden, rows, head, (*input.shape[:-1], len(weight)), bool(defer))
@@ -80,11 +86,19 @@ def _log_probs_and_gradient(
     return chosen, grad.to(work)
 
 
+def _results(recipe: Recipe, chunk: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For the tokens `chunk`: log-probabilities, and the gradients of their hidden states and of the rows."""
+    head, part, rows = recipe.head, recipe.hidden[chunk], recipe.rows
+    log_probs, grad = _log_probs_and_gradient(head.logits(part, rows), recipe.operations, targets)
+    return log_probs, *head.gradients(grad, part, rows)
+
+
 def _whole_gradient(recipe: Recipe, labels: Tensor, used: Tensor, scale: Tensor, depth: int) -> Tensor:
     """The gradient of the logits after `depth` operations, for someone who reads it."""
     head, before, after = recipe.head, recipe.operations[:depth], recipe.operations[depth:]
     whole = None
-    for chunk in used.split(chunk_rows(len(head.weight), not used.is_cpu)):
+    # Ranks that share the table must use it equally often.
+    for chunk in [used] if head.is_fetched else used.split(chunk_rows(len(head.weight), not used.is_cpu)):
         logits = apply_operations(head.logits(recipe.hidden[chunk], recipe.rows), before)
         if whole is None:
             whole = logits.new_zeros(len(labels), logits.shape[1])
@@ -102,15 +116,15 @@ class _SummedCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: LazyLogits, labels: Tensor, used: Tensor) -> Tensor:
         recipe = logits.recipe
         head, hidden, rows = recipe.head, recipe.hidden, recipe.rows
+        results = (
+            SlicedSoftmax(recipe, labels, used).results if head.is_fetched else partial(_results, recipe)
+        )
         step, chosen = chunk_rows(len(head.weight), not used.is_cpu), []
         grad_hidden = torch.zeros_like(hidden, dtype=kernels.compute_dtype(hidden.device, hidden.dtype))
         grad_rows = None if rows is None else torch.zeros_like(rows, dtype=torch.float32)
         for chunk, targets in zip(used.split(step), labels[used, None].split(step), strict=True):
-            part = hidden[chunk]
-            log_probs, grad = _log_probs_and_gradient(head.logits(part, rows), recipe.operations, targets)
+            log_probs, through, own = results(chunk, targets)
             chosen.append(log_probs)
-            through, own = head.gradients(grad, part, rows)
-            del grad
             grad_hidden[chunk] = through.to(grad_hidden.dtype)
             if grad_rows is not None and own is not None:
                 grad_rows += own

@@ -1,6 +1,7 @@
 """Which device a model goes on, and what kind of device that is."""
 
 import os
+from functools import cache
 
 import torch
 
@@ -8,6 +9,12 @@ import torch
 def has_own_memory(device: torch.device) -> bool:
     """Whether it is a GPU, to which rows are copied from pinned memory on a stream of their own."""
     return device.type not in ("cpu", "meta", "mps")
+
+
+@cache
+def side_stream(device: torch.device, purpose: str) -> torch.Stream:
+    """The stream on which one kind of copy runs beside a GPU's other work."""
+    return torch.Stream(device)
 
 
 def is_launched() -> bool:

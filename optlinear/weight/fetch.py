@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optlinear.weight.devices import has_own_memory
+from optlinear.weight.devices import has_own_memory, side_stream
 
 if TYPE_CHECKING:
     from optlinear.weight.frozen import FrozenWeight
@@ -36,11 +35,6 @@ class Buffers:
     def give_back(self, buffer: Tensor) -> None:
         if buffer.is_cpu:
             self.spare.append(buffer)
-
-
-@cache
-def _copy_stream(device: torch.device) -> torch.Stream:
-    return torch.Stream(device)
 
 
 class Fetch:
@@ -76,7 +70,7 @@ class Fetch:
         if has_own_memory(self.device):
             self._home = torch.accelerator.current_stream(self.device)
             if any(weight.offloaded.nbytes for weight in self.weights):
-                side = _copy_stream(self.device)
+                side = side_stream(self.device, "weights")
                 # The buffer is free only when the work that is queued on its last contents has run.
                 side.wait_stream(self._home)
         with side or nullcontext():

@@ -18,6 +18,7 @@ from optlinear import kernels
 from optlinear.errors import NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format
 from optlinear.formats.packing import from_bytes
+from optlinear.integrations.internals.engines import whole
 from optlinear.kernels import grouped
 from optlinear.kernels.groups import Groups
 from optlinear.weight import ranks, scratch
@@ -25,6 +26,7 @@ from optlinear.weight.buckets import Bucket
 from optlinear.weight.digests import digest
 from optlinear.weight.host_rows import HostRows
 from optlinear.weight.placement import Placement, rows_per_shard
+from optlinear.weight.postponing import Experience
 from optlinear.weight.spill import SpilledRows
 
 CHUNK_ELEMENTS = 1 << 21
@@ -57,6 +59,7 @@ class FrozenWeight:
         tag: Identifies the weight to the other ranks.
         edition: Stands for the changes to a sharded weight since it was loaded. Ranks must agree on it.
         bucket: The weights that it is fetched with, in a pass.
+        experience: What recomputation has shown about its product.
     """
 
     def __init__(
@@ -85,6 +88,7 @@ class FrozenWeight:
         else:
             self.offloaded = HostRows.empty(away, self.row_bytes, device, placement.slabs)
         self.bucket: Bucket | None = None
+        self.experience = Experience()
         self._register()
 
     @classmethod
@@ -93,7 +97,7 @@ class FrozenWeight:
         shape, dtype = (len(matrix), matrix.shape[1]), matrix.dtype
         check_dtype(name, dtype)
         weight = cls(name, shape, dense_format(dtype), dtype, torch.device("meta"), Placement())
-        weight.resident = matrix.detach().contiguous().view(torch.uint8)
+        weight.resident = whole(matrix).contiguous().view(torch.uint8)
         # The values may have changed since the last such view, so nothing cached for that one is valid.
         weight.version = next(_view_versions)
         return weight
@@ -115,7 +119,7 @@ class FrozenWeight:
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({"experience": Experience()} | state)
         if self.bucket is not None:
             self.bucket.add(self)
         self._register()
@@ -275,6 +279,8 @@ class FrozenWeight:
 
     def grouped_product(self, x: Tensor, groups: Groups, backward: bool) -> Tensor:
         """For stacked experts: `x @ W.T`, or `x @ W` if `backward`, each expert on its own rows."""
+        if self.placement.reads_busy_experts:
+            return _with_busy_experts(self, x, groups, backward)
         layout = self.format, self.width, self.dtype
         return self.use(lambda packed: grouped.packed_matmul(x, packed, *layout, groups, backward))
 
@@ -283,3 +289,8 @@ class FrozenWeight:
 def _use_gathered(weight: FrozenWeight, compute: Callable[[Tensor], _Result]) -> _Result:
     with weight.placement.gatherer.lend(weight) as packed:
         return compute(packed)
+
+
+@torch.compiler.disable
+def _with_busy_experts(weight: FrozenWeight, x: Tensor, groups: Groups, backward: bool) -> Tensor:
+    return weight.placement.experts.product(weight, x, groups, backward)

@@ -50,6 +50,7 @@ class Gatherer:
         self._queue: deque[Fetch] = deque()
         # The buckets of one span, by the identities of their weights.
         self._held: dict[object, Fetch] = {}
+        self._used: set[object] = set()
         self._span: int | None = None
         # The thread and the weight of the open `lend`, and the rows that it gave.
         self._lent: tuple[tuple[int, int], Tensor] | None = None
@@ -136,7 +137,9 @@ class Gatherer:
             self._span = span
             if self._pass is not None:
                 self._pass.order.append(weakref.ref(weight))
-        if self.peers is not None:
+        # Only the first use counts: ranks with more tokens use a weight for more tiles.
+        if self.peers is not None and weight.identity not in self._used:
+            self._used.add(weight.identity)
             self.peers.note_use(weight)
         return self._held[weight.identity].rows(weight)
 
@@ -165,7 +168,7 @@ class Gatherer:
             (self._queue.popleft() if self.peers is None else self._next()).release()
 
     def _release(self) -> None:
-        held, self._held = self._held, {}
+        held, self._held, self._used = self._held, {}, set()
         for fetch in held.values():
             fetch.release()
 

@@ -60,17 +60,17 @@ class HostRows:
                 yield own, rest[: len(own)]
                 rest = rest[len(own) :]
 
-    def write(self, start: int, packed: Tensor) -> None:
+    def write(self, start: int, packed: Tensor, non_blocking: bool = False) -> None:
         for own, given in self._pairs(start, packed.contiguous()):
-            own.copy_(given)
+            own.copy_(given, non_blocking)
 
     def read(self, start: int, out: Tensor, non_blocking: bool = False) -> None:
         for own, target in self._pairs(start, out):
             target.copy_(own, non_blocking)
 
-    def stage(self, device: torch.device) -> Callable[[Tensor], None]:
-        """A function that queues the copy of all rows into a tensor on `device`."""
-        return partial(self.read, 0, non_blocking=has_own_memory(device))
+    def stage(self, device: torch.device, rows: range | None = None) -> Callable[[Tensor], None]:
+        """A function that queues the copy of `rows`, or of all, into a tensor on `device`."""
+        return partial(self.read, rows.start if rows else 0, non_blocking=has_own_memory(device))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HostRows":
         return HostRows(*self.__reduce__()[1])

@@ -10,8 +10,12 @@ from optlinear import kernels
 from optlinear.kernels.groups import Groups
 from optlinear.weight import scratch
 from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.postponing import complete
+from optlinear.weight.sliced import SlicedWeight
 
 _FEW_ROWS = 2
+
+Matrix = FrozenWeight | SlicedWeight
 
 
 def widen(x: Tensor, slot: int | None = None) -> Tensor:
@@ -40,7 +44,12 @@ def run(function: Any, x: Tensor, *args: Any) -> Any:
         with torch._C.DisableTorchFunction():
             return run(function, x, *args)
     x = x.reshape(-1, x.shape[-1])
-    return function.apply(x, *args) if torch.is_grad_enabled() else function.compute(x, *args)
+    if not torch.is_grad_enabled():
+        return function.compute(x, *args)
+    outputs = function.apply(x, *args)
+    if not torch.compiler.is_compiling():
+        complete(outputs)
+    return outputs
 
 
 def plain_backward(backward: Callable[..., Any]) -> Any:
@@ -62,11 +71,11 @@ def bias_gradient(grad: Tensor, needed: bool) -> Tensor | None:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def compute(x: Tensor, weight: FrozenWeight, bias: Tensor | None, exact: bool) -> Tensor:
+    def compute(x: Tensor, weight: Matrix, bias: Tensor | None, exact: bool) -> Tensor:
         return weight.product(x, widen(x, scratch.INPUT), bias, exact).to(x.dtype)
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: FrozenWeight, bias: Tensor | None, exact: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Matrix, bias: Tensor | None, exact: bool) -> Tensor:
         ctx.weight = weight
         return _Linear.compute(x, weight, bias, exact)
 
@@ -80,7 +89,7 @@ class _Linear(torch.autograd.Function):
         return grad_x, None, bias_gradient(wide, ctx.needs_input_grad[2]), None
 
 
-def check_input(x: Tensor, weight: FrozenWeight) -> None:
+def check_input(x: Tensor, weight: Matrix) -> None:
     if x.dim() == 0 or x.shape[-1] != weight.width or not x.is_floating_point():
         raise RuntimeError(
             f"{weight.name} takes floating-point inputs of width {weight.width}, but got {x.dtype} of "
@@ -88,14 +97,14 @@ def check_input(x: Tensor, weight: FrozenWeight) -> None:
         )
 
 
-def linear(x: Tensor, weight: FrozenWeight, bias: Tensor | None = None, exact: bool = True) -> Tensor:
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, exact: bool = True) -> Tensor:
     """`x @ weight.T + bias`."""
     check_input(x, weight)
     return run(_Linear, x, weight, bias, exact).view(*x.shape[:-1], weight.rows)
 
 
 class _GroupedLinear(torch.autograd.Function):
-    # All experts are fetched whatever the routing, so ranks that route differently stay in step.
+    # Sharded experts are all fetched whatever the routing, so ranks that route differently stay in step.
 
     @staticmethod
     def compute(x: Tensor, weight: FrozenWeight, groups: Groups) -> Tensor:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from optlinear.config import Settings, Sharding
 from optlinear.errors import ConfigError, StateError
 from optlinear.weight import ranks
+from optlinear.weight.busy_experts import BusyExperts
 from optlinear.weight.fetch import Buffers
 from optlinear.weight.gather import Gatherer
 from optlinear.weight.host_rows import PinnedSlabs
@@ -58,6 +59,7 @@ class Placement:
     serial: int = 0
     buffers: Buffers = field(default_factory=Buffers)
     slabs: PinnedSlabs = field(default_factory=PinnedSlabs)
+    experts: BusyExperts = field(default_factory=BusyExperts)
     _staging: torch.Tensor | None = None
 
     @classmethod
@@ -73,6 +75,11 @@ class Placement:
         if settings.offload_dir is not None and device.type != "meta":
             placement.spill = SpillFolder(settings.offload_dir)
         return placement
+
+    @property
+    def reads_busy_experts(self) -> bool:
+        """Ranks that share a base need different experts, and would have to say which in every block."""
+        return self.shards == 1 and self.offload_ratio > 0
 
     def own_rows(self, rows: int) -> range:
         step = rows_per_shard(rows, self.shards)

@@ -29,7 +29,11 @@ class ReadAhead:
         # torch reuses a pinned buffer only when the copies from it have run.
         with torch.inference_mode(False):
             buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        return partial(self._send, buffer, self._thread.submit(_read_after, overdue, read, buffer))
+        return partial(self._send, buffer, self._thread.submit(_work_after, overdue, read, buffer))
+
+    def after(self, copy: torch.Event, work: Callable[[Tensor], None], buffer: Tensor) -> "Future[None]":
+        """Run `work` on a pinned buffer once `copy` has filled it, and before any later read."""
+        return self._thread.submit(_work_after, [copy], work, buffer)
 
     def _send(self, buffer: Tensor, reading: "Future[None]", out: Tensor) -> None:
         reading.result()
@@ -37,7 +41,7 @@ class ReadAhead:
         self._in_flight.append((torch.accelerator.current_stream(out.device).record_event(), len(buffer)))
 
 
-def _read_after(copies: list[torch.Event], read: Callable[[Tensor], None], buffer: Tensor) -> None:
+def _work_after(copies: list[torch.Event], work: Callable[[Tensor], None], buffer: Tensor) -> None:
     for copy in copies:
         copy.synchronize()
-    read(buffer)
+    work(buffer)

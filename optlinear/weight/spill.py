@@ -1,21 +1,24 @@
-"""Packed rows kept in a file, for a base that is larger than memory.
+"""Rows of bytes kept in a file, for a base or activations that are larger than memory.
 
 A forked process shares its parent's open files. So reads and writes name their position, and a file from
 before a fork is never written to again: rows that change move to a new one.
 """
 
+import errno
 import io
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optlinear.errors import CheckpointError, ConfigError
+from optlinear.errors import CheckpointError, ConfigError, OffloadError
+from optlinear.sizes import format_size
 from optlinear.weight import forks
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.host_rows import HostRows
@@ -84,8 +87,22 @@ class SpillFolder:
             file, offset = self._file, self._file.size
             file.size += nbytes
             # So that rows which are not written yet can be moved with the others.
-            file.io.truncate(file.size)
+            with self.writing(nbytes):
+                file.io.truncate(file.size)
         return file, offset
+
+    @contextmanager
+    def writing(self, nbytes: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            failure = OffloadError(
+                f"offload_dir={self.folder!r} {'is full: it ' * is_full}could not take {format_size(nbytes)} "
+                f"more ({error.strerror or error}). Free some space there, or choose another folder."
+            )
+            failure.errno = error.errno
+            raise failure from error
 
 
 class SpilledRows:
@@ -103,9 +120,10 @@ class SpilledRows:
                 moved = self.__deepcopy__({})
                 self.file, self.offset = moved.file, moved.offset
             view, offset = _bytes_of(packed.cpu()), self.offset + start * self.shape[1]
-            while view:
-                count = _write_at(self.file.io, view, offset)
-                view, offset = view[count:], offset + count
+            with self.spill.writing(len(view)):
+                while view:
+                    count = _write_at(self.file.io, view, offset)
+                    view, offset = view[count:], offset + count
 
     def read(self, start: int, out: Tensor) -> None:
         staged = out if out.device.type == "cpu" else torch.empty_like(out, device="cpu")
@@ -114,13 +132,16 @@ class SpilledRows:
         if staged is not out:
             out.copy_(staged)
 
-    def stage(self, device: torch.device) -> Callable[[Tensor], None]:
-        """Begin to read all rows, for a weight on `device`. Returns a function that puts them in a tensor."""
-        if self.nbytes and has_own_memory(device):
-            return self.spill.reader.stage(self.nbytes, partial(self.read, 0))
-        if self.nbytes and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.file.io.fileno(), self.offset, self.nbytes, os.POSIX_FADV_WILLNEED)
-        return partial(self.read, 0)
+    def stage(self, device: torch.device, rows: range | None = None) -> Callable[[Tensor], None]:
+        """Begin to read `rows`, or all, for use on `device`. Returns a function that fills a tensor."""
+        rows = rows or range(self.shape[0])
+        read, nbytes = partial(self.read, rows.start), len(rows) * self.shape[1]
+        if nbytes and has_own_memory(device):
+            return self.spill.reader.stage(nbytes, read)
+        if nbytes and hasattr(os, "posix_fadvise"):
+            offset = self.offset + rows.start * self.shape[1]
+            os.posix_fadvise(self.file.io.fileno(), offset, nbytes, os.POSIX_FADV_WILLNEED)
+        return read
 
     def load(self) -> Tensor:
         out = torch.empty(self.shape, dtype=torch.uint8, device="cpu")

@@ -10,8 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optlinear.errors import StateError
 from optlinear.integrations.internals.architectures import mark_initialized
-from optlinear.weight.frozen import FrozenWeight
-from optlinear.weight.matmul import linear
+from optlinear.weight.matmul import Matrix, linear
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 _TRANSPOSES = (Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t)  # type: ignore[attr-defined]
@@ -34,7 +33,7 @@ class WeightView(Tensor):
     Views and slices are `WeightView`s too, so that a write through one raises and is not lost.
     """
 
-    base: FrozenWeight
+    base: Matrix
     produce: Callable[[], Tensor]
     # Told of each use of the values, and whether it is a product with an input.
     on_read: Callable[[bool], None] | None
@@ -45,7 +44,7 @@ class WeightView(Tensor):
     @staticmethod
     def __new__(
         cls: type["WeightView"],
-        base: FrozenWeight,
+        base: Matrix,
         like: Tensor,
         produce: Callable[[], Tensor],
         flipped: bool | None = None,
@@ -61,7 +60,7 @@ class WeightView(Tensor):
         pass
 
     @classmethod
-    def of(cls, base: FrozenWeight, on_read: Callable[[bool], None] | None = None) -> "WeightView":
+    def of(cls, base: Matrix, on_read: Callable[[bool], None] | None = None) -> "WeightView":
         like = torch.empty(base.rows, base.width, dtype=base.dtype, device="meta")
         return cls(base, like, base.dense, False, on_read)
 
@@ -92,7 +91,8 @@ class WeightView(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        # A subclass's views are of this class.
+        cls, kwargs = WeightView, kwargs or {}
         if func is F.linear:
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             if isinstance(given["weight"], cls) and given["weight"].flipped is False:
@@ -118,7 +118,7 @@ class WeightView(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
+        cls, kwargs = WeightView, kwargs or {}
         for position, parameter in enumerate(func._schema.arguments):
             if parameter.alias_info is not None and parameter.alias_info.is_write:
                 value = args[position] if position < len(args) else kwargs.get(parameter.name)

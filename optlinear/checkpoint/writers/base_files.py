@@ -1,10 +1,12 @@
 """Writing a packed base: each rank's rows as they are held, plus the dense rest."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from optlinear.checkpoint.atomic import replacing
@@ -20,9 +22,11 @@ from optlinear.layers.host import plain_modules
 from optlinear.layers.merge import require_unmerged
 from optlinear.layers.overlays import own_tensors
 from optlinear.layers.record import ModelState, state_of
-from optlinear.layers.sites import packed_sites
+from optlinear.layers.sites import packed_sites, packed_tables
+from optlinear.layers.tables import table_of
 from optlinear.weight import ranks
 from optlinear.weight.peers import changed_apart
+from optlinear.weight.sliced import SlicedWeight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -38,6 +42,7 @@ def dense_rest(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for path, module in plain_modules(model).items()
         for own in own_tensors(module)
         for name, tensor in own.items()
+        if table_of(tensor) is None
     }
     return ((key, t) for key, t in found.items() if key not in tied or found.get(tied[key]) is not t)
 
@@ -60,6 +65,8 @@ def save_base(model: nn.Module, path: PathLike) -> None:
         for site, *by_rank in zip(sites, *editions, strict=True):
             if len(set(by_rank)) > 1:
                 raise changed_apart(site.key)
+        tables = _tables(model)
+        own_tables = [(key, _own_part(table)) for key, table in tables.items()]
         leads = not ranks.has_peers() or ranks.rank() == 0
         rest = {key: value.cpu() for key, t in dense_rest(model) if (value := whole(t)) is not None and leads}
         folder = stack.enter_context(_replacing_base(path)) if leads else None
@@ -68,12 +75,31 @@ def save_base(model: nn.Module, path: PathLike) -> None:
         if leads or ranks.rank() < placement.shards:
             if not folder.is_dir():
                 raise CheckpointError(f"Rank {ranks.rank()} does not see {path}. Use a shared file system.")
-            own = ((f"{s.key}:{placement.index}", s.base.own_packed()) for s in sites)
+            rows = itertools.chain(((s.key, s.base.own_packed()) for s in sites), own_tables)
+            own = ((f"{key}:{placement.index}", packed) for key, packed in rows)
             files |= write_shards(folder, f"packed_base-part{placement.index}", own, _FILE_BYTES)
         parts = task.meet(files)
         if leads:
             weights = {s.key: [s.base.format.spec, *s.matrix] for s in sites}
+            weights |= {key: [t.format.spec, t.rows, t.width] for key, t in tables.items()}
             _write_description(model, folder, weights, placement.shards, parts)
+
+
+def _tables(model: nn.Module) -> dict[str, SlicedWeight]:
+    """The packed tables, with one key for each that is tied."""
+    found, tied = packed_tables(model), tied_keys(model)
+    return {key: table for key, table in found.items() if found.get(tied.get(key, "")) is not table}
+
+
+def _own_part(table: SlicedWeight) -> Tensor:
+    """A rank holds some rows of each slice, but a file has one run of rows. Every rank must call this."""
+    wanted, parts = table.placement.own_rows(table.rows), []
+    for own, _ in table.slices:
+        rows = table.packed_rows(own.start, own.stop)
+        parts.append(
+            rows[max(0, wanted.start - own.start) : max(0, wanted.stop - own.start)].to("cpu", copy=True)
+        )
+    return torch.cat(parts)
 
 
 def _unshared(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

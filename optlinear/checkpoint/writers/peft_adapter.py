@@ -26,7 +26,7 @@ from optlinear.layers.host import named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.record import ModelState, ShownConfig, find_state
-from optlinear.layers.sites import Site, packed_sites
+from optlinear.layers.sites import Site, packed_sites, quantized_formats
 from optlinear.layers.token_rows import token_tables
 from optlinear.log import warn
 from optlinear.selection.candidates import find_candidates
@@ -128,9 +128,8 @@ def base_notes(
     """What merging needs to rebuild the base that training saw. Stock PEFT saves grown tables itself."""
     frozen = [site for site in sites if site.host is not None]
     formats = defaultdict(list)
-    for site in frozen:
-        if not site.base.format.is_dense:
-            formats[site.base.format.spec].append(site.key)
+    for key, spec in quantized_formats(model).items():
+        formats[spec].append(key)
     notes = {
         "format_version": names.FORMAT_VERSION,
         "dtype": str((frozen or targets)[0].dtype).removeprefix("torch."),

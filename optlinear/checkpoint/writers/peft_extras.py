@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from optlinear.adapters.rows import TokenRows
 from optlinear.adapters.stored import AdapterFiles
 from optlinear.checkpoint import peft_keys as names
-from optlinear.integrations.internals.engines import is_partitioned
+from optlinear.integrations.internals.engines import is_partitioned, whole
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
+from optlinear.layers.tables import table_of
 from optlinear.layers.token_rows import tied_to_embedding
 from optlinear.selection.names import ancestors, ends_with
 
@@ -33,6 +34,12 @@ def add_frozen_for_peft(files: AdapterFiles, model: "PreTrainedModel", name: str
     return bool(table) or "trainable_token_indices" not in files.notes
 
 
+def _is_split(tensor: Tensor) -> bool:
+    """The other ranks may not be here to put such a tensor together."""
+    table = table_of(tensor)
+    return is_partitioned(tensor) or (table is not None and table.placement.shards > 1)
+
+
 def _table_with_rows(files: AdapterFiles, model: "PreTrainedModel", name: str) -> dict[str, Tensor]:
     """PEFT cannot hold rows beside a tied head's copy, but it does load a table that has them in it."""
     if not has_rows_beside_a_copy(model, name):
@@ -40,10 +47,9 @@ def _table_with_rows(files: AdapterFiles, model: "PreTrainedModel", name: str) -
     embedding = model.get_input_embeddings()
     path = next(path for path, module in plain_modules(model).items() if module is embedding)
     is_target = any(key.startswith(f"{names.key(path)}.lora_") for key in files.tensors)
-    # Where an engine has split the table, the other ranks may not be here to put it together.
-    if is_target or is_partitioned(weight := base_weight(embedding)):
+    if is_target or _is_split(weight := base_weight(embedding)):
         return {}
-    table, rows = weight.detach().to("cpu", copy=True), files.tensors[names.key(path, names.TOKEN_ROWS)]
+    table, rows = whole(weight).to("cpu", copy=True), files.tensors[names.key(path, names.TOKEN_ROWS)]
     table[list(embedding.adapters[name].ids)] = rows.to(table)
     return {names.key(path, "weight"): table}
 
@@ -52,10 +58,10 @@ def _namesakes(files: AdapterFiles, model: nn.Module) -> dict[str, Tensor]:
     """PEFT takes a head called `norm` to mean every module of that name, and wants all their values."""
     saved = files.config["modules_to_save"] or ()
     return {
-        key: tensor.detach().to("cpu", copy=True)
+        key: whole(tensor).to("cpu", copy=True)
         for path, module in plain_modules(model).items()
         if any(ends_with(outer, entry) for outer in (*ancestors(path), path) for entry in saved)
         for own in own_tensors(module)
         for field, tensor in own.items()
-        if (key := names.key(path, field)) not in files.tensors and not is_partitioned(tensor)
+        if (key := names.key(path, field)) not in files.tensors and not _is_split(tensor)
     }

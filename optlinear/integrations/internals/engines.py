@@ -141,7 +141,10 @@ def gathered(parameters: Iterable[Tensor], write: bool = False) -> Iterator[None
 
 
 def whole(parameter: Tensor) -> Tensor:
-    """The full, detached value. Every rank must call this if the parameter is partitioned."""
+    """The full, detached value. Every rank must call this if the parameter is partitioned or sharded."""
+    if hasattr(parameter, "produce"):
+        # A packed weight's view, which has no values of its own.
+        return parameter.produce()
     if is_dtensor(parameter):
         return unsharded(parameter.detach())
     if not is_under_zero3(parameter):

@@ -13,12 +13,14 @@ from optlinear.checkpoint.saving import STACKED
 from optlinear.checkpoint.writers.peft_adapter import write_notes_for_stock_peft
 from optlinear.errors import StateError, UnsupportedError
 from optlinear.integrations.internals import peft_targets
+from optlinear.integrations.internals.checkpoints import can_checkpoint, enable_checkpointing
 from optlinear.integrations.internals.engines import Shell
 from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments
 from optlinear.integrations.peft import shown
 from optlinear.integrations.peft.recognition import adapter_model, is_frozen_model, passing_as_plain
 from optlinear.layers.host import adapter_names, selected_names
-from optlinear.layers.sites import frozen_weights, is_prepared, packed_sites
+from optlinear.layers.record import ModelState, find_state
+from optlinear.layers.sites import frozen_weights, is_prepared, packed_sites, packed_tables
 from optlinear.log import warn
 from optlinear.manage import changes_nothing, set_adapter
 from optlinear.merging import merge_and_dequantize_lora
@@ -29,6 +31,11 @@ def _make_room(model: nn.Module) -> None:
     """PEFT is about to put its adapter on `model`, and to freeze any of ours."""
     if isinstance(model, Shell):
         raise StateError("The model that as_peft gave is a PeftModel already. Use its add_adapter.")
+    if packed_tables(model) and (find_state(model) or ModelState()).is_resized:
+        raise UnsupportedError(
+            "The token tables have been resized, and PEFT cannot save packed ones. Give the adapter's config "
+            "to Init, or leave embedding_format out."
+        )
     if not (names := selected_names(model)):
         return
     if changes_nothing(model, names):
@@ -114,17 +121,12 @@ def _prepare_for_kbit_training(stock: Function) -> Function:
             # PEFT's `modules_to_save` copies these, and a gradient scaler refuses fp16 parameters.
             stock(model, *args, **kwargs)
         is_quantized = not all(weight.format.is_dense for weight in frozen_weights(model))
-        if is_quantized and given["use_gradient_checkpointing"] and _can_checkpoint(model):
-            enable = getattr(model, "activation_checkpointing_enable", None)
+        if is_quantized and given["use_gradient_checkpointing"] and can_checkpoint(model):
             options = given.get("activation_checkpointing_kwargs") or given["gradient_checkpointing_kwargs"]
-            (enable or model.gradient_checkpointing_enable)(options)
+            enable_checkpointing(model, options)
         return model
 
     return prepare
-
-
-def _can_checkpoint(model: nn.Module) -> bool:
-    return getattr(model, "supports_gradient_checkpointing", False)
 
 
 def _get_state_dict(stock: Function) -> Function:

@@ -58,6 +58,7 @@ from optlinear.layers.overlays import Copy, identity, own_tensors
 from optlinear.layers.sites import Site, find_sites
 from optlinear.log import warn
 from optlinear.selection.decision import decide
+from optlinear.selection.tables import find_tables
 from optlinear.sizes import parse_size
 from optlinear.tokens.resize import set_table_size, with_mean_rows
 from optlinear.weight.frozen import row_chunks
@@ -76,7 +77,8 @@ class _Merger:
         self, model: PreTrainedModel, routes: Routes, stored: StoredAdapter, specs: dict[str, str]
     ) -> None:
         self.model, self.routes, self.staging = model, routes, Staging()
-        self.sites = {site.key: site for site in find_sites(model)}
+        tables = {site.key: site for table in find_tables(model) for site in table}
+        self.sites = tables | {site.key: site for site in find_sites(model)}
         self.found = routes.sources()
         if unknown := sorted(specs.keys() - self.sites.keys()):
             raise CheckpointError(
@@ -140,27 +142,27 @@ class _Merger:
                 )
 
     def _merged(self, key: str) -> Tensor:
-        site = self.sites.get(key)
         dtype = planned_dtype(self.model._get_dtype_plan(self.model.config.dtype), key, self.expected[key])
-        if key in self.copied:
-            tensor = self.copied[key].to(dtype, copy=True)
-        elif site is not None and key in self.formats:
-            tensor = self._as_trained(site, self.found[key], dtype)
-        else:
-            tensor = self._dense(key, dtype)
+        tensor = self.copied[key].to(dtype, copy=True) if key in self.copied else self._base(key, dtype)
         if (target := self.targets.get(key)) is None:
             return tensor
         # For fused experts that are stored transposed, this is a copy.
         matrix = merge_into(as_rows(tensor, target.transposed), [self.built.linear[target.name]])
         return as_stored(matrix, target.stored_shape, target.transposed).contiguous()
 
-    def _dense(self, key: str, dtype: torch.dtype) -> Tensor:
-        tensor = read_dense(self.sites.get(key), self.found[key], dtype, "cpu")
+    def _base(self, key: str, dtype: torch.dtype) -> Tensor:
+        """The frozen tensor, with the adapter's size of vocabulary and its token rows."""
+        if key in self.formats:
+            tensor = self._as_trained(self.sites[key], self.found[key], dtype)
+        else:
+            tensor = read_dense(self.sites.get(key), self.found[key], dtype, "cpu")
         if tensor.shape != self.shapes[key]:
             # Token tables grow in their first dimension, and BART's bias of one row in its last.
             axis = 0 if len(tensor) != self.shapes[key][0] else -1
             extra = self.shapes[key][axis] - tensor.shape[axis]
             tensor = with_mean_rows(tensor.movedim(axis, 0), extra).movedim(0, axis).contiguous()
+            if key in self.formats and extra > 0:
+                tensor[-extra:] = _rounded(tensor[-extra:], self.formats[key])
         path, _, name = key.rpartition(".")
         if isinstance(rows := self.built.overlays.get(path), TokenRows) and name == "weight":
             tensor[list(rows.ids)] = rows.token_rows.to(dtype)
@@ -174,10 +176,12 @@ class _Merger:
         width = matrix.shape[1]
         for start, stop in row_chunks(range(len(matrix)), width):
             rows = read(start, stop).to(dtype)
-            if fmt is not None:
-                rows = kernels.decode(kernels.encode(rows, fmt), fmt, width, dtype)
-            matrix[start:stop] = rows
+            matrix[start:stop] = rows if fmt is None else _rounded(rows, fmt)
         return as_stored(matrix, site.stored_shape, site.transposed).detach()
+
+
+def _rounded(rows: Tensor, fmt: Format) -> Tensor:
+    return kernels.decode(kernels.encode(rows, fmt), fmt, rows.shape[1], rows.dtype)
 
 
 def _check_output(base: str, adapter: Path, output: Path, overwrite: bool) -> None:
@@ -215,7 +219,9 @@ def _training_formats(model: PreTrainedModel, stored: StoredAdapter, quant: obje
     if quant is not None:
         settings = make_settings(None, quant)
         frozen = decide(model, settings, task_heads(model)).frozen
-        return {site.key: settings.format_for(site.dtype).spec for site in frozen}
+        tables = {site.key for table in find_tables(model) for site in table}
+        recorded = {key: spec for key, spec in stored.trained_formats().items() if key in tables}
+        return recorded | {site.key: settings.format_for(site.dtype).spec for site in frozen}
     if "formats" not in stored.notes:
         warn(
             "The adapter does not say how its base was quantized, so it is merged into the weights as they "

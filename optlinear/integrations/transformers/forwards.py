@@ -1,7 +1,5 @@
 """The faster head, loss and attention of a frozen transformers model. Each falls back on the model's own."""
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,24 +9,14 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from optlinear.integrations.internals.engines import is_under_fsdp2
-from optlinear.layers.host import has_hook
+from optlinear.layers.host import WeaklyBound, has_hook
 from optlinear.layers.record import record_of
 from optlinear.training.attention import attention_forward, needs_wide_attention
 from optlinear.training.logits import LazyLogits
 from optlinear.training.loss import chunked_cross_entropy, head_forward
 
-
-class _Method:
-    """A function bound to one module. Unlike a bound method it does not keep that module alive."""
-
-    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
-        self.function, self.module = function, weakref.ref(module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module(), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return _Method, (self.function, self.module())
+# Pickles of whole models have this name.
+_Method = WeaklyBound
 
 
 def causal_lm_loss(
@@ -68,11 +56,11 @@ def install_forwards(model: PreTrainedModel) -> None:
     if needs_wide_attention(model.device):
         for part in model.modules():
             if "is_causal" in vars(part):
-                vars(part).setdefault("forward", _Method(attention_forward, part))
+                vars(part).setdefault("forward", WeaklyBound(attention_forward, part))
     head = model.get_output_embeddings() if model.can_generate() else None
     if head is None or (getattr(head, "original_class", None) or type(head)) is not nn.Linear:
         return
-    vars(head).setdefault("forward", _Method(head_forward, head))
+    vars(head).setdefault("forward", WeaklyBound(head_forward, head))
     # Read as transformers does, without its warning for a class that has no loss_type.
     stock = vars(model).get("_loss_function") or LOSS_MAPPING.get(
         getattr(model, "loss_type", None), ForCausalLMLoss

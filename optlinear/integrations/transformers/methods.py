@@ -29,6 +29,7 @@ from optlinear.layers.host import selected_names
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import find_record, record_of, role_of
 from optlinear.layers.sites import is_prepared
+from optlinear.layers.tables import packed_table
 from optlinear.weight.frozen import FrozenWeight
 
 
@@ -76,6 +77,8 @@ def _leading_weight(model: nn.Module) -> FrozenWeight | None:
     for module in model.modules():
         if isinstance(module, FrozenHost) and module.base is not None:
             return module.base
+        if (table := packed_table(module)) is not None:
+            return table.weight.slices[0][1]
         if peek_parameters(module):
             break
     return None

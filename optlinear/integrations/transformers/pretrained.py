@@ -26,6 +26,7 @@ from optlinear.integrations.transformers.inspection import (
     route_checkpoint,
 )
 from optlinear.integrations.transformers.routing import needed_shape, read_dense, site_rows
+from optlinear.integrations.transformers.stored_tables import StoredTables
 from optlinear.integrations.transformers.unloaded import Filler, Vacancy, seeded_rng, set_tensor, vacancies
 from optlinear.layers.sites import Site, find_sites
 from optlinear.loading.pipeline import Load, Origin, Part, Rows, RowsOf
@@ -76,11 +77,18 @@ class Pretrained(Origin):
     def _sizes(self, decision: Decision, settings: Settings) -> dict[str, int]:
         """The bytes that each tensor will take on a GPU. An adapter's include gradients and AdamW's state."""
         sizes = {key: tensor.nbytes for key, tensor in self.expected.items() if key in self.found}
+
+        def held(site: Site, fmt: Format) -> int:
+            rows, width = site.matrix
+            return round(rows * (1 - settings.offload_ratio) / self.load.placement.shards) * fmt.row_bytes(
+                width
+            )
+
         for site in decision.frozen:
-            fmt, (rows, width) = self.rows[site.key].format or settings.format_for(site.dtype), site.matrix
-            sizes[site.key] = round(
-                rows * (1 - settings.offload_ratio) / self.load.placement.shards
-            ) * fmt.row_bytes(width)
+            sizes[site.key] = held(site, self.rows[site.key].format or settings.format_for(site.dtype))
+        for first, *repeats in decision.tables:
+            fmt = self.rows[first.key].format or settings.table_format(first.dtype)
+            sizes |= {first.key: held(first, fmt)} | {site.key: 0 for site in repeats}
         if (config := decision.config) is not None:
             for site in decision.targets:
                 sizes[f"{site.key}.adapter"] = (
@@ -108,6 +116,11 @@ class Pretrained(Origin):
             keep |= {site.name: "dense in the saved base" for site in unpacked}
         decision = decide(self.model, settings, heads, keep)
         self.rows = {site.key: self._rows(site, settings) for site in decision.frozen}
+        tables = StoredTables(self.model, self.found, self.staging, self.config.dtype_plan)
+        decision.tables = tables.settle(
+            decision.tables, self.reader is not None and self.reader.settles_dense
+        )
+        self.rows |= {site.key: tables.rows(table, settings) for table in decision.tables for site in table}
         return decision
 
     def _check(self) -> tuple[str, ...]:
@@ -154,14 +167,14 @@ class Pretrained(Origin):
 
     def read_dense(self, decision: Decision) -> None:
         self.progress = tqdm(total=len(self.found), desc="Loading weights", disable=not is_first_rank())
+        for key in self.rows:
+            mark_initialized(self.expected[key])
         for key in self.found:
-            if key in self.rows:
-                mark_initialized(self.expected[key])
-            else:
+            if key not in self.rows:
                 self._load_dense(key)
                 self.progress.update(1)
         mismatched = {key for key, _, _ in self.info.mismatched_keys}
-        self.info.missing_keys = self.expected.keys() - self.found.keys() - mismatched
+        self.info.missing_keys = self.expected.keys() - self.found.keys() - self.rows.keys() - mismatched
         with seeded_rng(self.load.seed, self.load.device):
             self._initialize_the_rest()
         self.model._adjust_missing_and_unexpected_keys(self.info)
@@ -206,7 +219,7 @@ class Pretrained(Origin):
     @contextmanager
     def read(self, part: Part) -> Iterator[RowsOf]:
         yield lambda site: self.rows[site.key]
-        self.progress.update(len(part.sites))
+        self.progress.update(len(part.sites) + sum(site.key in self.found for t in part.tables for site in t))
 
     def finish(self, decision: Decision) -> None:
         self.progress.close()

@@ -65,7 +65,7 @@ class RandomWeights(Origin):
                     self.filler.complete(vacancy)
         yield lambda site: Rows.of(site, getattr(site.module, site.parameter))
         # Back to meta, out of reach of the parents that are initialised again with each later part.
-        frozen = {site.key for site in part.sites}
+        frozen = self.load.decision.packed_keys
         for vacancy in own:
             if vacancy.key not in frozen:
                 self.dense[vacancy.key] = vacancy.tensor.detach().to(self.load.device)

@@ -19,8 +19,10 @@ from torch import Tensor, nn
 
 from optlinear.errors import UnsupportedError
 from optlinear.integrations.patching import Function, Patch
+from optlinear.integrations.trl.packed_head import sweeping_once
 from optlinear.layers.overlays import Overlaid, base_weight
 from optlinear.layers.parameters import registered_tensors
+from optlinear.layers.tables import table_of
 from optlinear.training.deferred import Contents, Deferred
 
 _TILE_WEIGHTS = 1 << 26
@@ -99,15 +101,20 @@ def _reading_head(stock: Function) -> Function:
     return align
 
 
-def _projecting(stock: Function) -> Function:
+def _projecting(function: Any) -> Function:
+    in_one_sweep = sweeping_once(function)
+
     def apply(hidden: Tensor, weight: Tensor, *others: Any) -> Any:
         rows = None if torch.compiler.is_compiling() else _pending.get()
+        stock = function.apply if table_of(weight) is None else in_one_sweep
         if rows is None:
             return stock(hidden, weight, *others)
         rows.is_used = True
         if len(rows.ids) > weight.shape[1]:
             # So many more columns would cost more than the table's gradient does.
-            return stock(hidden, weight.detach().clone().index_copy_(0, rows.ids, rows.values), *others)
+            return function.apply(
+                hidden, weight.detach().clone().index_copy_(0, rows.ids, rows.values), *others
+            )
         values = F.pad(rows.values.to(hidden.dtype), (0, 0, 0, -len(rows.ids) % _COLUMN_MULTIPLE))
         table, (bias, targets, temperature, chunk, *rest) = (
             WidenedTable.of(weight, rows.ids, len(values)),
@@ -132,7 +139,7 @@ class _FunctionPatch(Patch):
             or list(inspect.signature(function.forward).parameters)[: len(_LEADING)] != _LEADING
         ):
             raise self.changed()
-        return function.apply
+        return function
 
     def replacement(self) -> object:
         return SimpleNamespace(apply=self.wrap(self.original()))

@@ -1,0 +1,60 @@
+"""Where transformers and torch keep the function that checkpoints a block, and what torch's one is doing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+_FUNCTION = "_gradient_checkpointing_func"
+
+
+def checkpoint_attribute(module: nn.Module) -> str | None:
+    """If `module` has checkpointing on, its attribute that is called as `(function, *inputs)`."""
+    own = module.__dict__
+    if own.get("gradient_checkpointing") and _FUNCTION in own:
+        return _FUNCTION
+    return (
+        "checkpoint_fn"
+        if "checkpoint_fn" in own and "_checkpoint_wrapped_module" in module._modules
+        else None
+    )
+
+
+def can_checkpoint(model: nn.Module) -> bool:
+    return getattr(model, "supports_gradient_checkpointing", False)
+
+
+def enable_checkpointing(model: Any, options: dict[str, Any] | None = None) -> None:
+    """For a transformers model. Later versions deprecate the name that earlier ones have."""
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options)
+
+
+def give_checkpoint_function(block: nn.Module) -> None:
+    """Set on a block of any model what transformers sets on its own."""
+    function = partial(checkpoint.checkpoint, use_reentrant=False)
+    vars(block).update({"gradient_checkpointing": True, _FUNCTION: function})
+
+
+def checkpoint_function(block: nn.Module) -> Callable[..., Any] | None:
+    name = checkpoint_attribute(block)
+    return None if name is None else vars(block)[name]
+
+
+def has_saving_hooks() -> bool:
+    """Whether something, such as a checkpoint, is told of each tensor that is saved for backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_selective() -> bool:
+    """Whether selective checkpointing is counting operations, which must then be the same in both runs."""
+    return any(type(mode).__module__ == checkpoint.__name__ for mode in _get_current_dispatch_mode_stack())
+
+
+def has_inner_hooks(modules: Sequence[nn.Module]) -> bool:
+    """Whether calling one of these modules does more than run its `forward`."""
+    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(m, name, None) for m in modules for name in (*tables, "_compiled_call_impl"))
