@@ -15,10 +15,12 @@ import optlinear
 from benchmarks.common import PROJECTIONS, print_table
 from benchmarks.overhead import LORA, RANKS, TOKENS, build, llama, play_one_rank, step, train
 from optlinear import ActivationConfig, LoRAConfig
+from tests.distributed.engine_cases import deepspeed_module
 from tests.emulated_gpu.launches import shapes_only
-from tests.support import NF4, enable_checkpointing
+from tests.support import NF4, ROOT, enable_checkpointing
 
-LENGTHS = 16384, 32768
+LENGTHS = 8192, 16384
+ZERO2 = str(ROOT / "examples/zero2.json")
 OFFLOAD = ActivationConfig(offload=True)
 
 
@@ -46,10 +48,10 @@ def vectors(model, lengths=LENGTHS):
 
 
 def whole_peak(config, sft, **options):
-    """All that the device holds at the fullest moment of two steps, in GB."""
+    """All that the device holds at the fullest moment of two steps under ZeRO-2, in GB."""
     gc.collect()
     before = torch.cuda.memory_allocated()
-    return (train(build(config, LORA, **options), sft)[1] - before) / 1e9
+    return (train(build(config, LORA, **options), sft, deepspeed=ZERO2)[1] - before) / 1e9
 
 
 def main():
@@ -63,10 +65,13 @@ def main():
     }
     print_table(["Llama-8B", "Vectors a token"], [[name, vectors(make())] for name, make in makers.items()])
     play_one_rank()
+    deepspeed_module()
     config, rows = llama("405B"), []
     for fmt, activations in ((None, None), ("dense", OFFLOAD), ("nf4", OFFLOAD)):
         options = {"embedding_format": fmt, "activations": activations}
-        planned = optlinear.plan(config, LORA, NF4, RANKS, dtype=torch.bfloat16, seq_len=TOKENS, **options)
+        planned = optlinear.plan(
+            config, LORA, NF4, RANKS, dtype=torch.bfloat16, seq_len=TOKENS, zero_stage=2, **options
+        )
         peaks = (whole_peak(config, sft, **options) for sft in (False, True))
         rows.append([str(fmt), activations is not None, planned.total_bytes / 1e9, *peaks])
     print_table(["405B: embedding_format", "Offloaded", "Planned, GB", "Trainer", "SFTTrainer"], rows)

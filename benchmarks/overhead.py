@@ -104,10 +104,10 @@ class _PeakFromFirstStep(transformers.TrainerCallback):
         torch.cuda.reset_peak_memory_stats()
 
 
-def train(model, sft, tokens=TOKENS):
-    """Two steps under DDP. Returns the bytes in use before them, at their peak, and in AdamW's state."""
+def train(model, sft, tokens=TOKENS, **options):
+    """Two steps, by default under DDP. Returns the bytes before them, at their peak, and of AdamW."""
     data = datasets.Dataset.from_list([{"input_ids": [1] * tokens, "labels": [1] * tokens}] * 2 * RANKS)
-    options = {"max_steps": 2, "per_device_train_batch_size": 1, "bf16": True, "save_strategy": "no"}
+    options |= {"max_steps": 2, "per_device_train_batch_size": 1, "bf16": True, "save_strategy": "no"}
     options |= {"report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:
         if sft:

@@ -13,11 +13,13 @@ import torch
 from optlinear import kernels
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.pvera import PVeRAConfig
+from optlinear.config import ActivationConfig
 from optlinear.errors import OptlinearError
 from optlinear.foreign import make_settings
 from optlinear.formats import FORMAT_NAMES, QuantizationConfig
+from optlinear.longest import Context, longest_contexts
 from optlinear.merging import merge_and_overwrite_lora
-from optlinear.plan import USABLE, Planner
+from optlinear.plan import USABLE, Plan, Planner
 from optlinear.sizes import format_size, format_table
 
 _PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes triton"
@@ -53,7 +55,10 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--seq-len", type=int, default=2048)
     plan.add_argument("--zero-stage", type=int, default=0, choices=range(4))
     plan.add_argument("--gradient-checkpointing", action=argparse.BooleanOptionalAction, default=True)
-    plan.add_argument("--memory", help="also list the settings that fit a device of this size, such as 80GB")
+    plan.add_argument("--embedding-format", help="dense or a format, for the embedding and the head")
+    plan.add_argument("--offload-checkpoints", action="store_true", help="keep them in host memory")
+    plan.add_argument("--tile-tokens", type=int, help="the most that an MLP or a norm works on at once")
+    plan.add_argument("--memory", help="also give what fits a device of this size, such as 80GB")
     plan.add_argument("--json", action="store_true")
 
     merge = commands.add_parser("merge", help="write a base plus an adapter as a standard checkpoint")
@@ -87,29 +92,58 @@ def _plan(args: argparse.Namespace) -> None:
     adapter = make(rank if args.rank is None else args.rank, **shared)
     unquantized = args.format.lower() == "none" and args.group_size is None
     quant = None if unquantized else QuantizationConfig(format=args.format, group_size=args.group_size)
-    settings = make_settings(adapter, quant, sharding=args.sharding)
+    activations = None
+    if args.offload_checkpoints or args.tile_tokens is not None:
+        tile = "auto" if args.tile_tokens is None else args.tile_tokens
+        activations = ActivationConfig(args.offload_checkpoints, tile_tokens=tile)  # type: ignore[arg-type]
+    settings = make_settings(
+        adapter,
+        quant,
+        sharding=args.sharding,
+        activations=activations,
+        embedding_format=args.embedding_format,
+    )
     options = ("batch_size", "seq_len", "gradient_checkpointing", "zero_stage", "trust_remote_code")
     dtype = args.dtype and getattr(torch, args.dtype)
     planner = Planner(
         args.model, settings, args.world_size, dtype=dtype, **{o: getattr(args, o) for o in options}
     )
     result = planner.price(settings)
-    fits = None if args.memory is None else planner.fitting(args.memory)
+    if args.memory is None:
+        print(json.dumps(result.to_dict(), indent=2) if args.json else result)
+        return
+    fits, contexts = planner.fitting(args.memory), longest_contexts(planner, args.memory)
     if args.json:
-        extra = {} if fits is None else {"fits": [option.to_dict() for option in fits]}
+        extra = {
+            "fits": [option.to_dict() for option in fits],
+            "longest_context": contexts[-1].seq_len if contexts else 0,
+            "contexts": [c.plan.to_dict() | {"seq_len": c.seq_len, "settings": c.changes} for c in contexts],
+        }
         print(json.dumps(result.to_dict() | extra, indent=2))
         return
-    print(result)
-    if fits is not None:
-        print(f"\n{'Settings that fit' if fits else 'No setting fits'} in {USABLE:.0%} of {args.memory}")
-        rows = [
-            (p.format, p.shards, p.offload_ratio, format_size(p.total_bytes), format_size(p.host_bytes))
-            for p in fits
-        ]
-        print(format_table([("Format", "Sharding", "Offload", "Device", "Host"), *rows]) if fits else _ADVICE)
+    room = f"{USABLE:.0%} of {args.memory}"
+    print(result, _describe_fits(fits, room), _describe_contexts(contexts, result.format, room), sep="\n\n")
 
 
-_ADVICE = "Try more ranks, --zero-stage 3, or a shorter --seq-len."
+def _sizes(plan: Plan) -> tuple[str, str]:
+    return format_size(plan.total_bytes), format_size(plan.host_bytes)
+
+
+def _describe_fits(fits: Sequence[Plan], room: str) -> str:
+    if not fits:
+        return f"No setting fits in {room}\nTry more ranks, --zero-stage 3, or a shorter --seq-len."
+    rows = [(plan.format, plan.shards, plan.offload_ratio, *_sizes(plan)) for plan in fits]
+    return f"Settings that fit in {room}\n" + format_table(
+        [("Format", "Sharding", "Offload", "Device", "Host"), *rows]
+    )
+
+
+def _describe_contexts(contexts: Sequence[Context], base: str, room: str) -> str:
+    if not contexts:
+        return f"No context fits in {room} with the base as {base}."
+    rows = [(f"{c.seq_len:,}", *_sizes(c.plan), "; ".join(c.changes) or "nothing more") for c in contexts]
+    title = f"Longest context in {room} with the base as {base}: {contexts[-1].seq_len:,} tokens"
+    return f"{title}\n" + format_table([("Tokens", "Device", "Host", "With"), *rows])
 
 
 def _merge(args: argparse.Namespace) -> None:

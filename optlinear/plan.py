@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,22 +13,24 @@ from torch import nn
 from optlinear.adapters.method import method_for
 from optlinear.checks import check_int
 from optlinear.config import ActivationConfig, Settings, Sharding
+from optlinear.errors import ConfigError
 from optlinear.foreign import make_settings
 from optlinear.formats import Format, QuantizationConfig, dense_format
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.integrations.internals.architectures import task_heads
-from optlinear.kernels.backend import GPU_PANEL_WEIGHTS
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import base_weight
 from optlinear.layers.sites import Site
 from optlinear.layers.token_rows import named_rows
 from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide
 from optlinear.selection.structure import block_of, find_blocks
+from optlinear.selection.tables import choose_tables
 from optlinear.sizes import format_size, format_table, parse_size
-from optlinear.training.loss import chunk_rows
+from optlinear.step_memory import Step, StepMemory
 from optlinear.weight.buckets import partition
 from optlinear.weight.frozen import CHUNK_ELEMENTS
 from optlinear.weight.placement import rows_per_shard, shard_count
+from optlinear.weight.sliced import slice_rows
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -39,8 +41,6 @@ if TYPE_CHECKING:
 
 # The share of a device's memory that is not lost to the runtime and to fragmentation.
 USABLE = 0.9
-# A block's backward also holds a few gradients, beside what its forward kept.
-_BACKWARD_SHARE = 1.15
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,6 +74,8 @@ class Plan:
     host_bytes: int
     gather_traffic_bytes: int
     gradient_traffic_bytes: int
+    embedding_format: str | None = None
+    offloads_checkpoints: bool = False
 
     @property
     def resident_bytes(self) -> int:
@@ -95,7 +97,9 @@ class Plan:
         }
 
     def __repr__(self) -> str:
-        checkpointing = ", checkpointed" if self.gradient_checkpointing else ""
+        checkpointing = (
+            ", checkpointed" * self.gradient_checkpointing + ", offloaded" * self.offloads_checkpoints
+        )
         rows = {
             "Packed base": self.base_bytes - self.offloaded_bytes,
             "Dense rest": self.dense_bytes,
@@ -108,10 +112,11 @@ class Plan:
             "Traffic per step: base": self.gather_traffic_bytes,
             "Traffic per step: gradients": self.gradient_traffic_bytes,
         }
+        tables = f", {self.embedding_format} embedding and head" if self.embedding_format else ""
         title = (
             f"{self.model}: {self.total_parameters:,} parameters, {self.trainable_parameters:,} trainable\n"
             f"{self.format} base in {self.shards} shard(s) on {self.world_size} rank(s), "
-            f"ZeRO stage {self.zero_stage}"
+            f"ZeRO stage {self.zero_stage}{tables}"
         )
         return f"{title}\n\n" + format_table(
             [("Per rank", "Size"), *((k, format_size(v)) for k, v in rows.items())]
@@ -141,7 +146,8 @@ class Planner:
         self.settings, self.checkpointing = settings, gradient_checkpointing
         self.world_size = check_int("world_size", world_size, 1)
         self.zero_stage = check_int("zero_stage", zero_stage, 0, 3)
-        self.tokens = check_int("batch_size", batch_size, 1) * check_int("seq_len", seq_len, 1)
+        self.batch_size = check_int("batch_size", batch_size, 1)
+        self.tokens = self.batch_size * check_int("seq_len", seq_len, 1)
         config = read_config(model_or_config, trust_remote_code)
         self.reader = take_reader(config)
         live = isinstance(model_or_config, nn.Module)
@@ -150,6 +156,7 @@ class Planner:
             config, self.dtype, type(model_or_config).__name__ if live else None, trust_remote_code
         )
         self.decision: Decision = decide(self.model, settings, task_heads(self.model))
+        self.step_memory = StepMemory(self.model, self.decision.frozen, self.dtype)
 
     def _format(self, site: Site, settings: Settings) -> Format:
         stored = self.reader and self.reader.planned_format(site.matrix[1], site.is_experts)
@@ -185,39 +192,19 @@ class Planner:
         ahead = (span[0] if self.checkpointing else max(span[0], span[-1]) for span in spans)
         return max(map(sum, spans), default=0) + max(ahead, default=0)
 
-    def _activation_bytes(self, is_quantized: bool, gather_buffers: int) -> int:
-        """A block keeps about each projection's input and output, and its norms' inputs in fp32.
-
-        The peak is in the last block's backward, or else in the loss, when the gather buffers are free.
-        """
-        text, blocks = self.model.config.get_text_config(), find_blocks(self.model)
-        chosen = getattr(text, "num_experts_per_tok", None) or 1
-        try:
-            hidden = self.model.get_input_embeddings().weight.shape[1]
-        except (AttributeError, NotImplementedError):
-            # With no token table to say, the narrowest input is taken for the blocks' width.
-            hidden = min((site.shape[2] for site in self.decision.frozen), default=0)
-        widths: dict[str | None, float] = defaultdict(lambda: 8.0 * hidden)
-        for site in self.decision.frozen:
-            width = (site.shape[1] + site.shape[2]) * (chosen if site.is_experts else 1)
-            widths[block_of(site.path, blocks)] += width * self.dtype.itemsize
-        block = self.tokens * max(widths.values(), default=0)
-        if self.checkpointing:
-            kept, working = self.tokens * len(widths) * hidden * self.dtype.itemsize, _BACKWARD_SHARE * block
-        else:
-            kept, working = self.tokens * sum(widths.values()), (_BACKWARD_SHARE - 1) * block
-        largest = max(
-            (math.prod(site.shape[1:]) for site in self.decision.frozen if not site.is_experts), default=0
-        )
-        panel = min(largest, GPU_PANEL_WEIGHTS) * self.dtype.itemsize * is_quantized
-        vocabulary = getattr(text, "vocab_size", 1)
-        logits = (
-            min(self.tokens, chunk_rows(vocabulary, on_gpu=True)) * vocabulary * (4 + self.dtype.itemsize)
-        )
-        loss = logits + self.tokens * hidden * (4 + 4 * self.dtype.itemsize)
-        return round(kept + max(working + panel, loss - gather_buffers))
+    def _activations(self, settings: Settings) -> ActivationConfig | None:
+        if not self.checkpointing:
+            if settings.activations is not None:
+                raise ConfigError("activations= switches gradient checkpointing on, so that cannot be off.")
+            return None
+        config = settings.activations or ActivationConfig()
+        return dataclasses.replace(config, tile_tokens=None) if self.zero_stage == 3 else config
 
     def price(self, settings: Settings) -> Plan:
+        return self.pricer(settings)(self.tokens)
+
+    def pricer(self, settings: Settings) -> Callable[[int], Plan]:
+        """A quick function from the tokens of a step to its plan."""
         world, stage, frozen = self.world_size, self.zero_stage, self.decision.frozen
         shards = shard_count(settings.sharding, world)
         ratio = settings.offload_ratio
@@ -226,14 +213,19 @@ class Planner:
             (rows_per_shard(s.matrix[0], shards), f.row_bytes(s.matrix[1]))
             for s, f in zip(frozen, formats, strict=True)
         ]
+        is_whole = shards == 1 and ratio == 0
+        buffers = 0 if is_whole else self._gather_buffer_bytes([rows * size * shards for rows, size in own])
+        tables = [table[0] for table in choose_tables(self.model, settings)]
+        own += [
+            (rows_per_shard(len(rows), shards), settings.table_format(s.dtype).row_bytes(s.matrix[1]))
+            for s in tables
+            for rows in slice_rows(*s.matrix, is_whole)
+        ]
         base = sum(rows * size for rows, size in own)
         offloaded = sum(round(rows * ratio) * size for rows, size in own)
-        buffers = self._gather_buffer_bytes([rows * size * shards for rows, size in own]) * (
-            shards > 1 or ratio > 0
-        )
         parameters = list(self.model.parameters())
         dense = sum(p.nbytes for p in parameters) - sum(
-            math.prod(s.matrix) * s.dtype.itemsize for s in frozen
+            math.prod(s.matrix) * s.dtype.itemsize for s in (*frozen, *tables)
         )
         trainable, adapter, shared = self._adapter_bytes()
         in_files = settings.offload_dir is not None
@@ -241,7 +233,10 @@ class Planner:
         def split(count: int, from_stage: int) -> int:
             return -(-count // world) if stage >= from_stage else count
 
-        return Plan(
+        activations = self._activations(settings)
+        offloads = activations is not None and activations.offload
+        in_host_memory = activations is not None and offloads and activations.offload_dir is None
+        fixed = Plan(
             model=self.model.config.name_or_path or type(self.model).__name__,
             format=(formats[0] if formats else dense_format(self.dtype)).name,
             world_size=world,
@@ -260,10 +255,21 @@ class Planner:
             # Two moments, and under ZeRO an fp32 master copy.
             optimizer_bytes=split((12 if stage else 8) * trainable, 1),
             gather_buffer_bytes=buffers,
-            activation_bytes=self._activation_bytes(any(not f.is_dense for f in formats), buffers),
+            activation_bytes=0,
             host_bytes=(0 if in_files else offloaded) + 4 * CHUNK_ELEMENTS,
             gather_traffic_bytes=2 * (shards - 1) * base,
             gradient_traffic_bytes=2 * adapter * (world - 1) // world,
+            embedding_format=settings.embedding_format,
+            offloads_checkpoints=offloads,
+        )
+        step = Step(
+            0, activations, not all(f.is_dense for f in formats), bool(tables) and not is_whole, buffers
+        )
+        return lambda tokens: dataclasses.replace(
+            fixed,
+            tokens=tokens,
+            activation_bytes=self.step_memory.device_bytes(step._replace(tokens=tokens)),
+            host_bytes=fixed.host_bytes + in_host_memory * self.step_memory.checkpoint_bytes(tokens),
         )
 
     def fitting(self, memory: int | str) -> list[Plan]:
@@ -301,6 +307,7 @@ def plan(
     The base is sharded as `lora_config` or `base_weight_sharding` says, and with neither over all ranks.
 
     Args:
+        activations, embedding_format: As for `Init`.
         options: `dtype`, `batch_size` (1), `seq_len` (2048), `gradient_checkpointing` (True), `zero_stage`
             (0) and `trust_remote_code`.
     """

@@ -13,7 +13,7 @@ from optlinear.training.logits import Head, Recipe, apply_operations
 from optlinear.weight.matmul import widen
 from optlinear.weight.sliced import SlicedWeight
 
-_CPU_LOGITS, _GPU_LOGITS = 1 << 22, 1 << 24
+_CPU_LOGITS, GPU_LOGITS = 1 << 22, 1 << 24
 
 
 class SlicedSoftmax:
@@ -33,7 +33,7 @@ class SlicedSoftmax:
         for own, weight in table.slices:
             columns = slice(own.start, own.stop)
             piece = Head(weight.dense(), None if head.bias is None else head.bias[columns], None, head.exact)
-            step = max(1, (_CPU_LOGITS if hidden.is_cpu else _GPU_LOGITS) // len(own))
+            step = max(1, (_CPU_LOGITS if hidden.is_cpu else GPU_LOGITS) // len(own))
             for start in range(0, len(used), step):
                 self._add(
                     piece, own, slice(start, start + step), None if replaced is None else replaced[columns]

@@ -112,7 +112,7 @@ CONFIGS = {
         | {"model_type": "gemma2", "head_dim": 8, "final_logit_softcapping": 0.5, "tie_word_embeddings": True}
     ),
     "a head with a bias": transformers.PhiConfig(
-        **llama_config().to_diff_dict() | {"model_type": "phi", "num_attention_heads": 2}
+        **llama_config().to_diff_dict() | {"model_type": "phi", "num_attention_heads": 2, "head_dim": 20}
     ),
 }
 
@@ -302,15 +302,7 @@ def test_stock_peft_on_top(llama, fields, tmp_path):
             perturb(peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": ["q_proj"]} | fields)))
         )
     close(*map(gradients, made))
-    close(
-        *(
-            logits(
-                model.merge_and_unload() if model is made[1] else optlinear.merge_and_dequantize_lora(model)
-            )
-            for model in made
-        ),
-        1e-4,
-    )
+    close(*(logits(optlinear.merge_and_dequantize_lora(model)) for model in made), 1e-4)
 
 
 def test_skip_modules_and_wrong_settings(llama):

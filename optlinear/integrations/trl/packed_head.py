@@ -13,9 +13,10 @@ from torch import Tensor
 
 from optlinear.errors import UnsupportedError
 from optlinear.integrations.patching import Function
+from optlinear.weight import sliced
 
 _LIMIT = "TOKEN_CHUNK_SIZE"
-_TILE_VALUES = 1 << 25
+_TILE_LOGITS = 1 << 25
 
 
 def _without_limit(method: Any) -> Any:
@@ -40,7 +41,7 @@ def sweeping_once(function: Any) -> Function:
             hidden, targets, *rest = (
                 _with_one_row(v) if isinstance(v, Tensor) else v for v in (hidden, targets, *rest)
             )
-        most = max(1, min(_TILE_VALUES // width, max(width // 2, _TILE_VALUES // len(hidden))))
+        most = max(1, min(sliced.SLICE_WEIGHTS // width, max(width // 2, _TILE_LOGITS // len(hidden))))
         chunk = min(chunk, 1 << most.bit_length() - 1)
         # A hook that offloads what is saved for backward would build the whole table.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
