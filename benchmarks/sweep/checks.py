@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import torch
@@ -11,8 +12,12 @@ import torch
 import optlinear
 from benchmarks.sweep.shrink import tiny_configs
 from benchmarks.sweep.tasks import TASKS
-from optlinear import Init, LoRAConfig, QuantizationConfig
+from optlinear import ActivationConfig, Init, LoRAConfig, QuantizationConfig
+from optlinear.integrations.internals.checkpoints import enable_checkpointing
 from optlinear.layers.sites import find_sites
+from optlinear.selection.tables import find_tables
+from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.tiles import current_tile
 
 NF4 = QuantizationConfig(format="nf4")
 _MOST_PARAMETERS = 40_000_000
@@ -25,6 +30,10 @@ class PeftFailure(Exception):
 def _run(model, inputs):
     torch.manual_seed(0)
     return model.eval()(**inputs).logits
+
+
+def noting_tiles(method, tiled):
+    return lambda *args, **kwargs: tiled.append(current_tile() is not None) or method(*args, **kwargs)
 
 
 def _first_accepted(model, candidates):
@@ -69,8 +78,8 @@ class Trial:
     auto: type
     inputs: dict
 
-    def load(self, adapter=None, quant=None, path=None):
-        with Init(adapter, quant, device="cpu"):
+    def load(self, adapter=None, quant=None, path=None, **options):
+        with Init(adapter, quant, device="cpu", **options):
             return self.auto.from_pretrained(path or self.folder)
 
     def run(self, model):
@@ -104,11 +113,16 @@ class Trial:
             parameter.data += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
         self.check_gradients(model, plain, sites)
         self.check_ways_back(model)
+        savings = self.check_savings(optlinear.report(model).adapted)
         with Init(LoRAConfig(2), NF4, device="cpu"):
             assert self.run(self.auto.from_config(plain.config)).isfinite().all(), "from_config gives NaN"
         self.check_in_peft(plain, self.run(model))
         text_only = "vision_config" in vars(plain.config) and "pixel_values" not in self.inputs
-        notes = {"fused experts": experts, "some layers unadapted": is_short, "text only": text_only}
+        notes = {
+            "fused experts": experts,
+            "some layers unadapted": is_short,
+            "text only": text_only,
+        } | savings
         return [note for note, holds in notes.items() if holds]
 
     @staticmethod
@@ -128,6 +142,55 @@ class Trial:
             used = plain.get_parameter(site.key).grad
             for parameter in site.host.adapters.parameters() if used is not None and used.any() else ():
                 assert parameter.grad is not None and parameter.grad.any(), f"{site.name} gets no gradient"
+
+    def training_gradients(self, model):
+        """With no dropout, whose masks depend on the tiles. Router losses count where the model has them."""
+        routed = {"output_router_logits": True} if "output_router_logits" in vars(model.config) else {}
+        torch.manual_seed(0)
+        with patch("torch.nn.functional.dropout", lambda x, *_, **__: x):
+            output = model.train()(**self.inputs, **routed)
+            (output.logits.square().mean() + output.get("aux_loss", 0)).backward()
+        return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    def check_savings(self, targets):
+        """Tiles, checkpoints in a file and offloaded tables give the gradients of plain checkpointing."""
+
+        def trainee(activations, ratio=0, **options):
+            torch.manual_seed(0)
+            adapter = LoRAConfig(
+                2, target_mods=targets, init="random", offload=ratio > 0, offload_ratio=ratio
+            )
+            return self.load(adapter, NF4, activations=activations, **options)
+
+        probe = self.load(LoRAConfig(2))
+        tables = {"embedding_format": "dense"} if find_tables(probe) else {}
+        whole = ActivationConfig(tile_tokens=None) if probe.supports_gradient_checkpointing else None
+        try:
+            expected = self.training_gradients(trainee(whole))
+        except optlinear.OptlinearError:
+            raise
+        except Exception:
+            # Then plain transformers must fail too.
+            plain = self.auto.from_pretrained(self.folder)
+            if whole is not None:
+                enable_checkpointing(plain)
+            try:
+                self.training_gradients(plain)
+            except Exception:
+                return {"does not train at this size": True}
+            raise
+        lean = whole and ActivationConfig(offload_dir=self.folder / "spill", tile_tokens=3)
+        model, tiled = trainee(lean, 0.5, **tables), []
+        with (
+            patch.object(FrozenWeight, "use", noting_tiles(FrozenWeight.use, tiled)),
+            patch.object(FrozenWeight, "grouped_product", noting_tiles(FrozenWeight.grouped_product, tiled)),
+        ):
+            found = self.training_gradients(model)
+        assert found.keys() == expected.keys(), "tiles change which parameters get gradients"
+        largest = max(gradient.abs().max() for gradient in expected.values())
+        error = max((found[name] - expected[name]).abs().max() for name in found) / largest
+        assert error < 2e-4, f"tiled gradients differ by {error:.1e}"
+        return {"no checkpointing": whole is None, "no MLP tiled": whole is not None and not any(tiled)}
 
     def check_ways_back(self, model):
         expected, adapter = self.run(model), self.folder / "adapter"

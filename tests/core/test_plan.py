@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from optlinear import LoRAConfig, PVeRAConfig, plan, report
+from optlinear import ActivationConfig, LoRAConfig, PVeRAConfig, plan, report
 from optlinear.cli import main
 from tests.support import LORA, NF4, ROOT, load, plain
 
@@ -54,6 +54,37 @@ def test_experts_are_planned_as_packed(name, parameters):
     planned = plan(CONFIGS / f"{name}.json", None, NF4, 8)
     assert planned.total_parameters == pytest.approx(parameters, rel=0.002)
     assert planned.base_bytes == pytest.approx(parameters * 4.5 / 8 / 8, rel=0.01)
+
+
+def test_405b_fits_40_gb_with_offloaded_checkpoints_and_sharded_tables():
+    options = {"activations": ActivationConfig(offload=True), "embedding_format": "dense"}
+    usual, lean = (
+        plan(CONFIGS / "llama-3.1-405b.json", LoRAConfig(16, 16, 8), NF4, 8, zero_stage=2, **o)
+        for o in ({}, options)
+    )
+    tables, checkpoints = 2 * 128256 * 16384 * 2, 126 * 2048 * 16384 * 2
+    assert (usual.dense_bytes - lean.dense_bytes, lean.base_bytes - usual.base_bytes) == (tables, tables / 8)
+    assert lean.host_bytes - usual.host_bytes == checkpoints and lean.total_bytes < 40e9 < usual.total_bytes
+
+
+def test_each_longest_context_fits_with_its_settings_and_a_longer_one_does_not(capsys):
+    config = CONFIGS / "mixtral-8x7b.json"
+    arguments = ["plan", str(config), "--format", "nf4", "--batch-size", "2", "--memory", "40GB"]
+    assert main([*arguments, "--json"]) == main(arguments) == 0
+    result, printed = json.JSONDecoder().raw_decode(text := capsys.readouterr().out)
+    assert f"as nf4: {result['longest_context']:,} tokens" in text[printed:]
+    offload = {"activations": ActivationConfig(offload=True)}
+    both = offload | {"embedding_format": "nf4"}
+    ways = [(0, {}), (0, offload), (0, both), (1, both)]
+    for context, (ratio, options) in zip(result["contexts"], ways, strict=True):
+        assert all(name in " ".join(context["settings"]) for name in options)
+        adapter = LoRAConfig(16, offload=ratio > 0, offload_ratio=ratio)
+        lengths = context["seq_len"], context["seq_len"] + 128
+        fits, too_long = (plan(config, adapter, NF4, batch_size=2, seq_len=n, **options) for n in lengths)
+        assert fits.total_bytes <= 36e9 < too_long.total_bytes
+    assert (
+        main(["plan", str(config), "--memory", "1GB"]) == 0 and "No context fits" in capsys.readouterr().out
+    )
 
 
 def test_the_command_prints_tables_and_plain_errors(llama, capsys):

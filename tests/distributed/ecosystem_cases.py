@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig
-from tests.distributed import engine_cases
+from tests.distributed import engine_cases, memory_cases
 from tests.distributed.engine_cases import (
     ENGINES,
     build,
@@ -106,8 +106,8 @@ CASES |= {f"PEFT checkpoint stage{stage}": partial(pefts_checkpoint_case, stage,
 CASES["PEFT checkpoint in another order"] = partial(pefts_checkpoint_case, 2, PVeRAConfig(r=4))
 CASES |= {f"vLLM {engine}": partial(vllm_case, engine) for engine in ("fsdp2", "zero3")}
 
-# One launch for both files, since starting it takes longer than most cases.
-ALL_CASES = engine_cases.CASES | CASES
+# One launch for these files, since starting it takes longer than most cases.
+ALL_CASES = engine_cases.CASES | CASES | memory_cases.ENGINE_CASES
 
 if __name__ == "__main__":
     run_cases(ALL_CASES)

@@ -36,10 +36,10 @@ ADAM = {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.0}
 BATCHES = [tokens(4, 9, seed) for seed in range(4)]
 
 
-def build(folder, config, quant, checkpointing, shards, base="llama"):
+def build(folder, config, quant, checkpointing, shards, base="llama", init=None):
     torch.manual_seed(0)
     config = dataclasses.replace(config, base_weight_sharding=shards)
-    model = perturb(load(folder / base, config, quant)).train()
+    model = perturb(load(folder / base, config, quant, init=init)).train()
     if checkpointing is not None:
         enable_checkpointing(model, checkpointing)
     return model
@@ -185,11 +185,11 @@ def check_generate(model, expected, cache):
     assert torch.equal(model.eval().generate(prompt, **options), expected.eval().generate(prompt, **options))
 
 
-def engine_case(engine, config, quant, checkpointing, base, folder, output):
-    make = partial(build, folder, config, quant, checkpointing, base=base)
+def engine_case(engine, config, quant, checkpointing, base, folder, output, init=None):
+    make = partial(build, folder, config, quant, checkpointing, base=base, init=init)
     model = make(2)
     assert dist.get_world_size() == 2
-    before, one = shard_bytes(model), Plain(make(1))
+    before, one = shard_bytes(model), Plain(make(1, init=None))
     running = ENGINES[engine](model)
     for ids in BATCHES[:3]:
         close(mean_over_ranks(running.step(ids.chunk(2)[dist.get_rank()])), one.step(ids))

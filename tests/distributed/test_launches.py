@@ -1,6 +1,6 @@
 import pytest
 
-from tests.distributed import ecosystem_cases, engine_cases, sharding_cases
+from tests.distributed import ecosystem_cases, engine_cases, memory_cases, sharding_cases
 from tests.distributed.harness import check, launch
 
 
@@ -11,7 +11,7 @@ def engines(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    return launch(sharding_cases.__file__, tmp_path_factory.mktemp("shards"), 3)
+    return launch(memory_cases.__file__, tmp_path_factory.mktemp("shards"), 3)
 
 
 @pytest.mark.parametrize("case", ecosystem_cases.ALL_CASES)
@@ -19,7 +19,7 @@ def test_engine(engines, case):
     check(engines, case)
 
 
-@pytest.mark.parametrize("case", sharding_cases.CASES)
+@pytest.mark.parametrize("case", memory_cases.SHARDING_CASES)
 def test_sharding(shards, case):
     check(shards, case)
 

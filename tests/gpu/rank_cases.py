@@ -13,8 +13,9 @@ import trl
 from accelerate.state import AcceleratorState
 
 import optlinear
-from optlinear import LoRAConfig
+from optlinear import ActivationConfig, LoRAConfig
 from optlinear.layers.sites import frozen_weights
+from optlinear.weight import sliced
 from tests import emulated_gpu
 from tests.distributed.engine_cases import deepspeed_module, shard_bytes, zero_config
 from tests.distributed.harness import run_cases
@@ -54,9 +55,9 @@ def expected_run(path, adapter):
     return model, found
 
 
-def trains(options, sft, adapter, folder, output, base="llama", dtype=torch.float32):
+def trains(options, sft, adapter, folder, output, base="llama", dtype=torch.float32, init=None):
     """The model comes before the arguments, as in the README. Each step takes all four rows."""
-    model = on_gpu(folder / base, adapter, dtype=dtype)
+    model = on_gpu(folder / base, adapter, init=init, dtype=dtype)
     held, data = shard_bytes(model), datasets.Dataset.from_list(rows(4))
     options = options | {"adam_epsilon": EPSILON, "max_grad_norm": 0.0}
     if "deepspeed" in options:
@@ -113,6 +114,7 @@ def shards_may_be_offloaded_and_uneven(folder, output):
 
 
 TIED = dataclasses.replace(SHARDED, modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)
+LEAN = {"activations": ActivationConfig(offload=True, tile_tokens=5), "embedding_format": "dense"}
 CASES = {
     **{
         case.__name__: case
@@ -124,6 +126,10 @@ CASES = {
         )
         for (engine, options), sft in itertools.product(ENGINES.items(), (False, True))
     },
+    "zero2 lean": partial(trains, ENGINES["zero2"], True, WITH_ROWS, init=LEAN),
+    "fsdp2 lean tied": partial(
+        trains, fsdp2(cpu_ram_efficient_loading=True), False, SHARDED, base="tied", init=LEAN
+    ),
     "ddp unsharded": partial(trains, {}, False, LoRAConfig(4, 8)),
     "ddp experts": partial(
         trains, {}, False, dataclasses.replace(SHARDED, target_mods=["experts"]), base="mixtral"
@@ -161,4 +167,5 @@ def without_races(case, *arguments):
 
 
 if __name__ == "__main__":
+    sliced.SLICE_WEIGHTS = 1000
     run_cases({name: partial(without_races, case) for name, case in CASES.items()})

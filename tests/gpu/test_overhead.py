@@ -39,6 +39,25 @@ def measure():
             found[f"{size} peaks"] = [overhead.trainer_peak(config, sft) for sft in (False, True)]
             found[f"{size} plan"] = overhead.planned_peak(config)
         found["with rows"] = overhead.trainer_peak(config, True, with_rows)
+        found["context"] = context()
+    return found
+
+
+def context():
+    """For Llama-8B: vectors a token, from two depths, and measured and planned peaks at 16,384 tokens."""
+    from benchmarks import context_gpu, overhead
+
+    lean = {"activations": context_gpu.OFFLOAD, "embedding_format": "dense"}
+    found = {}
+    for name, options in (("tiled", {}), ("lean", lean)):
+        configs = [overhead.llama("8B", blocks) for blocks in (4, 5)]
+        slopes = [context_gpu.vectors(overhead.build(config, overhead.LORA, **options)) for config in configs]
+        arguments = configs[0], overhead.LORA, 16384
+        peaks = (
+            overhead.trainer_peak(configs[0], False, *arguments[1:], **options),
+            overhead.planned_peak(*arguments, **options),
+        )
+        found[name] = slopes[0] + 28 * (slopes[1] - slopes[0]), *peaks
     return found
 
 
@@ -84,6 +103,12 @@ def test_the_planned_peak_is_near_both_trainers(found, size):
 
 def test_token_rows_cost_sft_trainer_no_copy_of_the_head(found):
     assert found["with rows"] - found["405B peaks"][1] < 0.2e9
+
+
+@pytest.mark.parametrize(("name", "most"), [("tiled", 42), ("lean", 14)])
+def test_a_token_takes_few_vectors_and_the_plan_knows(found, name, most):
+    vectors, measured, planned = found["context"][name]
+    assert 5 < vectors <= most and planned == pytest.approx(measured, rel=0.15)
 
 
 if __name__ == "__main__":
