@@ -18,7 +18,15 @@ from precision import best_precision
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from optlinear import Init, LoRAConfig, QuantizationConfig, load_adapter, report, save_adapter
+from optlinear import (
+    ActivationConfig,
+    Init,
+    LoRAConfig,
+    QuantizationConfig,
+    load_adapter,
+    report,
+    save_adapter,
+)
 from optlinear.errors import OptlinearError
 
 MOST_HELD_OUT = 64
@@ -56,6 +64,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--encoding", help="of the data, if it is not Unicode")
     add("--plain-chats", action="store_true", help="write chats as plain text if the model has no template")
     add("--format", default="nf4", help="nf4, fp4, fp6, fp8, int8, fp12, or none for a dense base")
+    add("--embedding-format", help="pack the embedding and the head too, or only shard them with dense")
     add("--steps", type=positive, default=40)
     add("--output", default="output", help="folder for the adapter")
     add("--rank", type=positive, default=16, help="of LoRA")
@@ -63,6 +72,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--max-length", type=positive, default=512, help="tokens per example")
     add("--batch-size", type=positive, default=8, help="examples per step and process")
     add("--gradient-checkpointing", action="store_true")
+    add("--offload-checkpoints", action="store_true", help="checkpoint, with the inputs in host memory")
+    add("--offload-dir", help="checkpoint, with the inputs in a file in this folder")
     add("--sharding", type=sharding, default=1, help="processes that share one base, or auto for all")
     add("--deepspeed", help="DeepSpeed config file")
     return parser.parse_args(argv)
@@ -115,7 +126,16 @@ def load_model(args: argparse.Namespace, settings: SFTConfig, tokenizer: Any, da
     torch.manual_seed(settings.seed)
     lora = LoRAConfig(lora_r=args.rank, lora_alpha=2 * args.rank, base_weight_sharding=args.sharding)
     quantization = None if args.format.lower() == "none" else QuantizationConfig(format=args.format)
-    with Init(lora, quantization, device=settings.device, tokenizer=tokenizer, train_dataset=data):
+    offloads = args.offload_checkpoints or args.offload_dir is not None
+    with Init(
+        lora,
+        quantization,
+        device=settings.device,
+        tokenizer=tokenizer,
+        train_dataset=data,
+        embedding_format=args.embedding_format,
+        activations=ActivationConfig(offload=True, offload_dir=args.offload_dir) if offloads else None,
+    ):
         return AutoModelForCausalLM.from_pretrained(args.model, dtype=best_precision().dtype)
 
 

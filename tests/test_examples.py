@@ -46,7 +46,7 @@ def test_finetune_lowers_the_loss_and_saves_an_adapter_for_peft(example, data, t
     (tmp_path / "chats.json").write_text(json.dumps([{"messages": CHAT}] * 10))
     (tmp_path / "text.txt").write_text("the same line\n" * 10)
     options = {
-        "default": [],
+        "default": ["--embedding-format", "dense", "--offload-dir", str(tmp_path)],
         "chats": ["--data", str(tmp_path / "chats.json"), "--format", "FP8", "--gradient-checkpointing"],
         "text": [
             "--data",

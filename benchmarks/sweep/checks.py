@@ -36,6 +36,17 @@ def noting_tiles(method, tiled):
     return lambda *args, **kwargs: tiled.append(current_tile() is not None) or method(*args, **kwargs)
 
 
+def _jittered(model):
+    for parameter in model.parameters():
+        parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
+    return model
+
+
+def _gradients_differ(found, expected):
+    largest = max(gradient.abs().max() for gradient in expected.values())
+    return max((found[name] - expected[name]).abs().max() for name in found) / largest
+
+
 def _first_accepted(model, candidates):
     for inputs in candidates:
         try:
@@ -95,9 +106,7 @@ class Trial:
     def rounding_noise(self, model):
         """How far a plain model's logits move when its weights move by fp32's rounding, as in a merge."""
         before = self.run(model)
-        for parameter in model.parameters():
-            parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
-        return self.difference(model, before)
+        return self.difference(_jittered(model), before)
 
     def check(self):
         """Returns the notes that hold for this type."""
@@ -187,10 +196,15 @@ class Trial:
         ):
             found = self.training_gradients(model)
         assert found.keys() == expected.keys(), "tiles change which parameters get gradients"
-        largest = max(gradient.abs().max() for gradient in expected.values())
-        error = max((found[name] - expected[name]).abs().max() for name in found) / largest
-        assert error < 2e-4, f"tiled gradients differ by {error:.1e}"
-        return {"no checkpointing": whole is None, "no MLP tiled": whole is not None and not any(tiled)}
+        error, noise = _gradients_differ(found, expected), 0
+        if error > 2e-4:
+            noise = _gradients_differ(self.training_gradients(_jittered(trainee(whole))), expected)
+        assert error < 2e-4 + 10 * noise, f"tiled gradients differ by {error:.1e}"
+        return {
+            "gradients lost in rounding": noise > 1e-2,
+            "no checkpointing": whole is None,
+            "no MLP tiled": whole is not None and not any(tiled),
+        }
 
     def check_ways_back(self, model):
         expected, adapter = self.run(model), self.folder / "adapter"

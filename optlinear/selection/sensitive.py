@@ -32,7 +32,6 @@ SKIP_QUANTIZATION_MODULES = [
 
 OUTPUT_EMBEDDING, TASK_HEAD = "output embedding", "task head"
 IN_SKIP_MODULES, SPARED = "is in skip_modules", "in llm_int8_skip_modules"
-_RESCALED = "RWKV rescales it in place"
 
 ROUTER_NAME = re.compile(r"(.*_)?(gate|gating|wg)")
 _PROJECTOR_NAME = re.compile(r"merger|projector|connector|(^|[._])heads?($|\.)")
@@ -77,8 +76,8 @@ class _Judge:
         above = [self.modules[path] for path in ancestors(site.path)]
         if any(map(architectures.is_mamba_mixer, above)):
             return "part of a Mamba mixer"
-        if architectures.is_rescaled_in_place(site.path, above):
-            return _RESCALED
+        if (change := architectures.in_place_change(site.path, above)) is not None:
+            return change
         leaf = site.path.rpartition(".")[2]
         beside_experts = bool(above) and any("expert" in name for name in above[-1]._modules)
         if (
@@ -143,7 +142,7 @@ def dense_obstacle(site: Site, modules: Mapping[str, nn.Module]) -> str | None:
     if 0 in site.stored_shape:
         return "empty"
     above = [modules[path] for path in ancestors(site.path)]
-    return _RESCALED if architectures.is_rescaled_in_place(site.path, above) else None
+    return architectures.in_place_change(site.path, above)
 
 
 def sensitive_sites(

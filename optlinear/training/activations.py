@@ -18,6 +18,7 @@ from optlinear.layers.record import find_record, record_of
 from optlinear.layers.sites import is_prepared
 from optlinear.log import warn
 from optlinear.selection.structure import caller_of, find_blocks
+from optlinear.training.checkpointing import track_embeddings
 from optlinear.training.hand_over import device_of
 from optlinear.training.stowing import Trail
 from optlinear.training.tiling import DEFAULTS, Tiled, is_replaceable, tiling
@@ -137,6 +138,7 @@ def switch_on(model: nn.Module, config: ActivationConfig) -> None:
             f"ActivationConfig(offload=True) saves nothing on {device}, whose memory is the host's. Set "
             "offload_dir to keep the checkpoints in a file."
         )
+    track_embeddings(model)
     inner = {id(m) for outer in able for m in outer.modules() if m is not outer}
     for outermost in (one for one in able if id(one) not in inner):
         checkpoints.enable_checkpointing(outermost)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import unwrap
 from optlinear.layers.host import has_hook
+from optlinear.layers.token_rows import input_embedding
 
 INPUT_LAYERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -34,6 +35,16 @@ def _before_block(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] |
 
 def _after_input_layer(module: nn.Module, args: object, output: Tensor) -> Tensor | None:
     return _tracked((output,))[0] if _is_recording(module) else None
+
+
+def track_embeddings(model: nn.Module) -> None:
+    """Call this before transformers switches checkpointing on, which would make each embedded input a leaf.
+
+    A leaf is kept through the whole step, with its gradient, and some models go on to write to it.
+    """
+    for embedding in map(input_embedding, filter(is_transformers_model, model.modules())):
+        if isinstance(embedding, nn.Embedding) and not has_hook(embedding, _after_input_layer):
+            embedding.register_forward_hook(_after_input_layer)
 
 
 def requires_grad_for_gradient_checkpointing(model: nn.Module) -> None:

@@ -111,10 +111,13 @@ def is_mamba_mixer(module: nn.Module) -> bool:
     return {"A_log", "D"} <= module._parameters.keys() or bool(by_name)
 
 
-def is_rescaled_in_place(path: str, above: Sequence[Any]) -> bool:
-    """Whether one of the modules `above` the layer at `path` is an RWKV that writes to its weight."""
+def in_place_change(path: str, above: Sequence[Any]) -> str | None:
+    """How one of the modules `above` the layer at `path` writes to that layer's weight, if one does."""
     rescales = any(hasattr(module, "_rescale_layers") and module.config.rescale_every > 0 for module in above)
-    return rescales and path.endswith(("attention.output", "feed_forward.value"))
+    if rescales and path.endswith(("attention.output", "feed_forward.value")):
+        return "RWKV rescales it in place"
+    clip = getattr(getattr(above[-1], "config", None), "altup_coef_clip", None) if above else None
+    return "Gemma 3n clips it in place" if clip is not None and path.endswith(".prediction_coefs") else None
 
 
 def also_reads(owner: Any, child: str) -> bool:
