@@ -1,13 +1,15 @@
 """What a long context costs on a CPU: memory for each token, a step's time, and an offloaded mixture's RSS.
 
-python -m benchmarks.context              # a few minutes
+python -m benchmarks.context              # a quarter of an hour
 python -m benchmarks.context --mixture    # about 8 GB of disk
 """
 
 import argparse
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import peft
@@ -30,7 +32,9 @@ from optlinear import ActivationConfig, LoRAConfig, QuantizationConfig
 from optlinear.integrations.internals.checkpoints import enable_checkpointing
 
 NF4 = QuantizationConfig(format="nf4")
-LENGTH, BATCHES = 1024, (8, 16)
+LENGTH, BATCHES = 512, (8, 16)
+# With the second, glibc hands back every freed tensor at once, so RSS shows only those in use.
+ALLOCATORS = {"glibc's defaults": [], "Fixed mmap threshold": ["MALLOC_MMAP_THRESHOLD_=65536"]}
 WAYS = ("Whole parts, all recomputed", "Checkpointing alone", "Checkpoints in a file", "PEFT, checkpointed")
 
 
@@ -60,6 +64,7 @@ def stepper(path, way):
         with ExitStack() as stack:
             if way == WAYS[0]:
                 stack.enter_context(patch("optlinear.adapters.lora_products.may_be_last", lambda *_: False))
+                stack.enter_context(patch("optlinear.training.activations.trim_heap", lambda: None))
             model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
 
@@ -74,10 +79,19 @@ def peak(path, way, batch):
     return growth.peak_mb() * 1e6
 
 
+def vectors(way, variables, hidden=256):
+    """The slope of the peak between two batches, in fp32 vectors of the hidden size."""
+    launcher, path = ["env", "OMP_NUM_THREADS=1", *variables], str(proportions(hidden, 32))
+    measure = partial(in_own_process, "benchmarks.context", "peak", launcher, path=path, way=way)
+    with ThreadPoolExecutor() as pool:
+        low, high = pool.map(lambda batch: measure(batch=batch), BATCHES)
+    return (high - low) / ((BATCHES[1] - BATCHES[0]) * LENGTH) / (4 * hidden)
+
+
 def times(path, rounds=5):
     """The ways take turns in one process, since processes differ more than they do."""
     steps = {way: stepper(path, way) for way in WAYS}
-    taken = [[seconds(lambda step=step: step(2)) for step in steps.values()] for _ in range(rounds + 1)][1:]
+    taken = [[seconds(lambda step=step: step(4)) for step in steps.values()] for _ in range(rounds + 1)][1:]
     return [statistics.median(row[index] / row[0] for row in taken) for index in range(len(WAYS))]
 
 
@@ -114,15 +128,12 @@ def main():
         row = in_own_process("benchmarks.context", "mixture", path=str(path))
         print_table(["Packed, GB", "RSS growth in loading, GB", "And in training, GB"], [row])
         return
-    hidden, rows = 256, []
     ratios = in_own_process("benchmarks.context", "times", path=str(proportions(1024, 4)))
-    for way, ratio in zip(WAYS, ratios, strict=True):
-        path = str(proportions(hidden, 32))
-        low, high = (
-            in_own_process("benchmarks.context", "peak", path=path, way=way, batch=n) for n in BATCHES
-        )
-        rows.append([way, (high - low) / ((BATCHES[1] - BATCHES[0]) * LENGTH) / (4 * hidden), ratio])
-    print_table(["", "Vectors a token, by RSS", "Step time"], rows)
+    rows = [
+        [way, *(vectors(way, variables) for variables in ALLOCATORS.values()), ratio]
+        for way, ratio in zip(WAYS, ratios, strict=True)
+    ]
+    print_table(["", *(f"Vectors a token: {name}" for name in ALLOCATORS), "Step time"], rows)
 
 
 if __name__ == "__main__":

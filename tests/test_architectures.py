@@ -3,10 +3,10 @@ import pytest
 from benchmarks.sweep.checks import examine
 
 TYPES = [
-    *("gpt2", "gpt_neox", "falcon", "bloom", "phi3", "gemma3n_text", "rwkv", "jamba", "nemotron_h"),
+    *("gpt2", "gpt_neox", "falcon", "bloom", "phi3", "gemma3n_text", "rwkv", "git", "jamba", "nemotron_h"),
     *("qwen2_moe", "qwen3_5_moe_text", "deepseek_v3", "gpt_oss", "aria_text", "llama4_text", "jetmoe"),
 ]
-EXPERTS = TYPES[7:]
+EXPERTS = TYPES[8:]
 
 
 @pytest.mark.parametrize("model_type", TYPES)

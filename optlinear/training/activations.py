@@ -20,6 +20,7 @@ from optlinear.log import warn
 from optlinear.selection.structure import caller_of, find_blocks
 from optlinear.training.checkpointing import track_embeddings
 from optlinear.training.hand_over import device_of
+from optlinear.training.heap import trim_heap
 from optlinear.training.stowing import Trail
 from optlinear.training.tiling import DEFAULTS, Tiled, is_replaceable, tiling
 from optlinear.training.token_parts import candidates, is_norm
@@ -29,6 +30,8 @@ from optlinear.weight.spill import SpillFolder
 
 
 def _in_tiles(config: ActivationConfig, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], torch.Tensor) and args[0].is_cpu:
+        trim_heap()
     with tiling(config):
         return function(*args, **kwargs)
 
