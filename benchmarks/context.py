@@ -9,7 +9,6 @@ import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from unittest.mock import patch
 
 import peft
@@ -33,8 +32,8 @@ from optlinear.integrations.internals.checkpoints import enable_checkpointing
 
 NF4 = QuantizationConfig(format="nf4")
 LENGTH, BATCHES = 512, (8, 16)
-# With the second, glibc hands back every freed tensor at once, so RSS shows only those in use.
-ALLOCATORS = {"glibc's defaults": [], "Fixed mmap threshold": ["MALLOC_MMAP_THRESHOLD_=65536"]}
+# With this glibc hands back every freed tensor at once, so RSS shows only those in use.
+EXACT = "MALLOC_MMAP_THRESHOLD_=65536"
 WAYS = ("Whole parts, all recomputed", "Checkpointing alone", "Checkpoints in a file", "PEFT, checkpointed")
 
 
@@ -79,16 +78,21 @@ def peak(path, way, batch):
     return growth.peak_mb() * 1e6
 
 
-def vectors(way, variables, hidden=256):
-    """The slope of the peak between two batches, in fp32 vectors of the hidden size."""
-    launcher, path = ["env", "OMP_NUM_THREADS=1", *variables], str(proportions(hidden, 32))
-    measure = partial(in_own_process, "benchmarks.context", "peak", launcher, path=path, way=way)
-    with ThreadPoolExecutor() as pool:
-        low, high = pool.map(lambda batch: measure(batch=batch), BATCHES)
-    return (high - low) / ((BATCHES[1] - BATCHES[0]) * LENGTH) / (4 * hidden)
+def memory(way, hidden=256):
+    """The slope of the peak in fp32 vectors of the hidden size, and the lower peak with glibc's defaults."""
+    path = str(proportions(hidden, 32))
+
+    def measure(batch, *variables):
+        launcher = ["env", "OMP_NUM_THREADS=1", *variables]
+        return in_own_process("benchmarks.context", "peak", launcher, path=path, way=way, batch=batch)
+
+    with ThreadPoolExecutor(2) as pool:
+        jobs = ((BATCHES[1], EXACT), (BATCHES[0], EXACT), (BATCHES[0],))
+        high, low, default = pool.map(lambda job: measure(*job), jobs)
+    return (high - low) / ((BATCHES[1] - BATCHES[0]) * LENGTH) / (4 * hidden), default / 1e9
 
 
-def times(path, rounds=5):
+def times(path, rounds=3):
     """The ways take turns in one process, since processes differ more than they do."""
     steps = {way: stepper(path, way) for way in WAYS}
     taken = [[seconds(lambda step=step: step(4)) for step in steps.values()] for _ in range(rounds + 1)][1:]
@@ -129,11 +133,8 @@ def main():
         print_table(["Packed, GB", "RSS growth in loading, GB", "And in training, GB"], [row])
         return
     ratios = in_own_process("benchmarks.context", "times", path=str(proportions(1024, 4)))
-    rows = [
-        [way, *(vectors(way, variables) for variables in ALLOCATORS.values()), ratio]
-        for way, ratio in zip(WAYS, ratios, strict=True)
-    ]
-    print_table(["", *(f"Vectors a token: {name}" for name in ALLOCATORS), "Step time"], rows)
+    rows = [[way, *memory(way), ratio] for way, ratio in zip(WAYS, ratios, strict=True)]
+    print_table(["", "Vectors a token", "Peak with glibc's defaults, GB", "Step time"], rows)
 
 
 if __name__ == "__main__":

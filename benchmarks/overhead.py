@@ -33,14 +33,10 @@ LORA = LoRAConfig(16, base_weight_sharding=RANKS)
 PVERA = PVeRAConfig(kl_weight=0.1, base_weight_sharding=RANKS)
 ON_EXPERTS = LoRAConfig(16, base_weight_sharding=RANKS, target_mods=r".*(_proj|experts.*)")
 SIZES = {
-    "8B": {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_attention_heads": 32,
-        "num_hidden_layers": 32,
-    }
-    | {"num_key_value_heads": 8, "vocab_size": 128256},
-    "405B": json.loads((Path(__file__).parents[1] / "examples/configs/llama-3.1-405b.json").read_text()),
+    size: json.loads(
+        (Path(__file__).parents[1] / f"examples/configs/llama-3.1-{size.lower()}.json").read_text()
+    )
+    for size in ("8B", "405B")
 }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from optlinear.config import ActivationConfig, Settings
 from optlinear.plan import USABLE, Plan, Planner
-from optlinear.selection.tables import find_tables
+from optlinear.selection.token_tables import find_tables
 from optlinear.sizes import parse_size
 
 _LENGTHS = range(128, 1 << 27, 128)

@@ -25,9 +25,9 @@ from optlinear.layers.frozen_host import as_stored
 from optlinear.layers.host import AdapterHost, hosts, plain_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import acting_on, identity, own_tensors
+from optlinear.layers.packed_table import ATTRIBUTE, with_table
 from optlinear.layers.record import drop_record, find_record
 from optlinear.layers.sites import Site, is_prepared, packed_sites
-from optlinear.layers.tables import ATTRIBUTE, with_table
 from optlinear.training.hand_over import connect_devices
 
 

@@ -24,7 +24,7 @@ from optlinear.layers.sites import Site
 from optlinear.layers.token_rows import named_rows
 from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide
 from optlinear.selection.structure import block_of, find_blocks
-from optlinear.selection.tables import choose_tables
+from optlinear.selection.token_tables import choose_tables
 from optlinear.sizes import format_size, format_table, parse_size
 from optlinear.step_memory import Step, StepMemory
 from optlinear.weight.buckets import partition

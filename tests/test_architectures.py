@@ -20,11 +20,11 @@ def test_the_sweeps_checks_pass(model_type):
     ("task", "model_type", "note"),
     [
         ("seq2seq", "t5", ""),
-        ("masked-lm", "roberta", ""),
+        ("masked-lm", "roberta", "no MLP tiled"),
         # Its head is called `norm`, as are modules inside it.
-        ("image", "swiftformer", ""),
+        ("image", "swiftformer", "no MLP tiled"),
         ("audio", "wavlm", "some layers unadapted"),
-        ("speech-to-text", "whisper", ""),
+        ("speech-to-text", "whisper", "no MLP tiled"),
         ("vision-language", "llava", ""),
     ],
 )

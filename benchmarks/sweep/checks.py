@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import peft
 import torch
+import transformers
 
 import optlinear
 from benchmarks.sweep.shrink import tiny_configs
@@ -15,7 +16,7 @@ from benchmarks.sweep.tasks import TASKS
 from optlinear import ActivationConfig, Init, LoRAConfig, QuantizationConfig
 from optlinear.integrations.internals.checkpoints import enable_checkpointing
 from optlinear.layers.sites import find_sites
-from optlinear.selection.tables import find_tables
+from optlinear.selection.token_tables import find_tables
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.tiles import current_tile
 
@@ -155,7 +156,8 @@ class Trial:
     def training_gradients(self, model):
         """With no dropout, whose masks depend on the tiles. Router losses count where the model has them."""
         routed = {"output_router_logits": True} if "output_router_logits" in vars(model.config) else {}
-        torch.manual_seed(0)
+        # Speech models draw their masks from numpy.
+        transformers.set_seed(0)
         with patch("torch.nn.functional.dropout", lambda x, *_, **__: x):
             output = model.train()(**self.inputs, **routed)
             (output.logits.square().mean() + output.get("aux_loss", 0)).backward()

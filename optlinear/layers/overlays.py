@@ -16,6 +16,7 @@ from optlinear.integrations.internals.architectures import is_conv1d
 from optlinear.integrations.internals.engines import is_under_zero3, unsharded, whole
 from optlinear.layers.frozen_host import as_rows, load_rows
 from optlinear.layers.host import AdapterHost, DenseHost, extended_class
+from optlinear.layers.packed_table import ATTRIBUTE, PackedTable, packed_table, table_of, with_table
 from optlinear.layers.parameters import (
     ParameterHost,
     active_host,
@@ -25,7 +26,6 @@ from optlinear.layers.parameters import (
     wants_registered,
 )
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.tables import ATTRIBUTE, PackedTable, packed_table, table_of, with_table
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.sliced import SlicedWeight
 from optlinear.weight.view import refuse_write

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optlinear.layers.tables import with_table
+from optlinear.layers.packed_table import with_table
 
 
 class ReplayedParameters(dict[str, Any]):

@@ -16,9 +16,9 @@ from optlinear.layers.frozen_host import FrozenHost, as_rows
 from optlinear.layers.host import AdapterHost, plain_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import adapt_parameter
+from optlinear.layers.packed_table import packed_table
 from optlinear.layers.parameters import ParameterHost, parameter_host
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.tables import packed_table
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import Matrix
 from optlinear.weight.sliced import SlicedWeight

@@ -14,9 +14,9 @@ from optlinear.integrations.internals.architectures import output_embedding, tie
 from optlinear.integrations.internals.engines import full_shape, unwrap, whole
 from optlinear.layers.host import named_adapters, plain_modules, selected_names
 from optlinear.layers.overlays import Copy, Overlaid, base_weight, overlay
+from optlinear.layers.packed_table import rows_of
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import find_state
-from optlinear.layers.tables import rows_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -19,7 +19,7 @@ from optlinear.log import warn
 from optlinear.selection.decision import Decision
 from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
-from optlinear.selection.tables import Table
+from optlinear.selection.token_tables import Table
 from optlinear.weight import ranks
 from optlinear.weight.buckets import assign_buckets
 from optlinear.weight.devices import has_own_memory

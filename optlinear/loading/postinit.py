@@ -10,11 +10,11 @@ from optlinear.config import AdapterConfig
 from optlinear.integrations.internals.engines import whole
 from optlinear.layers.host import AdapterHost, hosts, named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, adapt_parameter, overlay, own_tensors
+from optlinear.layers.packed_table import packed_table
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import ModelState, record_of, state_of
 from optlinear.layers.sites import Site, frozen_weights
-from optlinear.layers.tables import packed_table
 from optlinear.layers.token_rows import attach_token_rows, tied_to_embedding
 from optlinear.loading.pipeline import Load
 from optlinear.log import warn

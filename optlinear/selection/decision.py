@@ -15,8 +15,8 @@ from optlinear.layers.token_rows import tied_to_embedding
 from optlinear.log import warn
 from optlinear.selection.names import ancestors, first_match, has_segments
 from optlinear.selection.sensitive import SPARED, TASK_HEAD, sensitive_sites
-from optlinear.selection.tables import Table, choose_tables
 from optlinear.selection.targets import check_module_names, choose_targets
+from optlinear.selection.token_tables import Table, choose_tables
 
 
 @dataclass

@@ -18,9 +18,9 @@ from optlinear.integrations.internals.engines import (
 )
 from optlinear.integrations.internals.stock_peft import inside_wrappers
 from optlinear.layers.overlays import base_weight, copies
+from optlinear.layers.packed_table import rows_of, table_of
 from optlinear.layers.parameters import parameter_host
 from optlinear.layers.record import Record, find_record, record_of
-from optlinear.layers.tables import rows_of, table_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

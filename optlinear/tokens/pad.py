@@ -8,8 +8,8 @@ from torch import nn
 
 from optlinear.integrations.internals.stock_peft import inner_model
 from optlinear.layers.host import has_hook
+from optlinear.layers.packed_table import rows_of
 from optlinear.layers.record import note_tokens
-from optlinear.layers.tables import rows_of
 from optlinear.tokens.added import plan_addition
 from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.settings import (

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear.errors import StateError
-from optlinear.layers.tables import readable
+from optlinear.layers.packed_table import readable
 from optlinear.tokens.embeddings import Table
 
 EPS = 1e-16

@@ -10,9 +10,9 @@ from optlinear import kernels
 from optlinear.formats import FLOAT_DTYPES
 from optlinear.integrations.internals.engines import is_dtensor
 from optlinear.layers.overlays import Overlaid
+from optlinear.layers.packed_table import table_of
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import record_of
-from optlinear.layers.tables import table_of
 from optlinear.training.logits import (
     Head,
     LazyGradient,

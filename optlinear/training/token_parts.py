@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from optlinear.integrations.internals.architectures import is_mamba_mixer, is_router
+from optlinear.integrations.internals.architectures import is_called_norm, is_mamba_mixer, is_router
 from optlinear.integrations.internals.engines import full_shape, own_class
 from optlinear.layers.host import AdapterHost, plain_modules
 from optlinear.layers.sites import find_sites
@@ -24,7 +24,7 @@ _CONTAINERS = (list, dict, set)
 def is_norm(module: nn.Module) -> bool:
     """torch's own LayerNorm is left out, since it keeps nothing but its input."""
     is_stock = own_class(module).forward is nn.LayerNorm.forward
-    return "Norm" in type(module).__name__ and not is_stock and not find_sites(module)
+    return is_called_norm(module) and not is_stock and not find_sites(module)
 
 
 def _routes_or_attends(module: nn.Module) -> bool:

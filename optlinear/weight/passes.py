@@ -1,7 +1,7 @@
 """Where a pass through a model begins and ends. Weights are fetched ahead only inside one."""
 
-import inspect
 import threading
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -16,6 +16,11 @@ class _Forward(threading.local):
         self.modules: list[int] = []
         self.endings: list[Ending] = []
         self.has_gradients = False
+        self.outermost: Callable[[], nn.Module | None] = lambda: None
+
+    def may_call(self, module: nn.Module) -> bool:
+        outer = self.outermost()
+        return id(module) not in self.modules and outer is not None and module in outer.modules()
 
     def end(self, is_complete: bool) -> None:
         self.modules.clear()
@@ -49,24 +54,15 @@ def join(ending: Ending) -> bool:
     return in_backward() or bool(_forward.modules)
 
 
-def _is_running(module_id: int) -> bool:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is nn.Module._call_impl.__code__ and id(frame.f_locals["self"]) == module_id:
-            return True
-        frame = frame.f_back
-    return False
-
-
 @torch.compiler.disable
 def enter(module: nn.Module, args: object) -> None:
     if in_backward():
         return
-    if _forward.modules and (id(module) in _forward.modules or not _is_running(_forward.modules[0])):
+    if _forward.modules and not _forward.may_call(module):
         # Ctrl-C leaves a module without calling its hooks.
         _forward.end(False)
     if not _forward.modules:
-        _forward.has_gradients = torch.is_grad_enabled()
+        _forward.has_gradients, _forward.outermost = torch.is_grad_enabled(), weakref.ref(module)
     _forward.modules.append(id(module))
 
 

@@ -146,14 +146,14 @@ def test_a_token_costs_fewer_bytes(tmp_path):
 
     def vectors(config):
         model, peaks = trainee(base, config), []
-        for length in (128, 256):
+        for length in (32, 64):
             with PeakBytes() as watch:
                 gradients(model, tokens(8, length))
             peaks.append(watch.peak)
-        return (peaks[1] - peaks[0]) / (8 * 128) / (4 * 32)
+        return (peaks[1] - peaks[0]) / (8 * 32) / (4 * 32)
 
-    whole, tiled = (vectors(ActivationConfig(tile_tokens=tile)) for tile in (None, 64))
-    assert tiled < whole - 8 and vectors(ActivationConfig(offload_dir=tmp_path, tile_tokens=64)) < tiled - 4
+    whole, tiled = (vectors(ActivationConfig(tile_tokens=tile)) for tile in (None, 32))
+    assert tiled < whole - 8 and vectors(ActivationConfig(offload_dir=tmp_path, tile_tokens=32)) < tiled - 4
 
 
 def test_the_graph_is_an_ordinary_one(llama):

@@ -54,7 +54,7 @@ class PeakBytes(TorchDispatchMode):
         self._known.update(t.untyped_storage() for t in tree_leaves(args) if type(t) is torch.Tensor)
         result = func(*args, **kwargs or {})
         for storage in (t.untyped_storage() for t in tree_leaves(result) if type(t) is torch.Tensor):
-            if storage not in self._known and not func.is_view:
+            if storage not in self._known and not func.is_view and storage.device.type != "meta":
                 self._known.add(storage)
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())

@@ -21,9 +21,9 @@ from optlinear.integrations.internals.engines import is_partitioned, own_class, 
 from optlinear.layers.host import plain_modules
 from optlinear.layers.merge import require_unmerged
 from optlinear.layers.overlays import own_tensors
+from optlinear.layers.packed_table import table_of
 from optlinear.layers.record import ModelState, state_of
 from optlinear.layers.sites import packed_sites, packed_tables
-from optlinear.layers.tables import table_of
 from optlinear.weight import ranks
 from optlinear.weight.peers import changed_apart
 from optlinear.weight.sliced import SlicedWeight

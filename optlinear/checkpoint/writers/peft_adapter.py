@@ -129,7 +129,7 @@ def base_notes(
     frozen = [site for site in sites if site.host is not None]
     formats = defaultdict(list)
     for key, spec in quantized_formats(model).items():
-        formats[spec].append(key)
+        formats[spec].append(_PEFT_WRAPPERS.sub("", key))
     notes = {
         "format_version": names.FORMAT_VERSION,
         "dtype": str((frozen or targets)[0].dtype).removeprefix("torch."),

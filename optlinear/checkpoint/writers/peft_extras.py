@@ -10,7 +10,7 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.integrations.internals.engines import is_partitioned, whole
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
-from optlinear.layers.tables import table_of
+from optlinear.layers.packed_table import table_of
 from optlinear.layers.token_rows import tied_to_embedding
 from optlinear.selection.names import ancestors, ends_with
 

@@ -106,6 +106,10 @@ def is_router(module: nn.Module) -> bool:
     return bool(_ROUTER_CLASS.search(type(module).__name__))
 
 
+def is_called_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
 def is_mamba_mixer(module: nn.Module) -> bool:
     by_name = re.search("Mamba.*Mixer", type(module).__name__)
     return {"A_log", "D"} <= module._parameters.keys() or bool(by_name)

@@ -58,7 +58,7 @@ from optlinear.layers.overlays import Copy, identity, own_tensors
 from optlinear.layers.sites import Site, find_sites
 from optlinear.log import warn
 from optlinear.selection.decision import decide
-from optlinear.selection.tables import find_tables
+from optlinear.selection.token_tables import find_tables
 from optlinear.sizes import parse_size
 from optlinear.tokens.resize import set_table_size, with_mean_rows
 from optlinear.weight.frozen import row_chunks

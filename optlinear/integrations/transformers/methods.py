@@ -26,10 +26,10 @@ from optlinear.integrations.transformers import generation, resizing
 from optlinear.integrations.transformers.forwards import install_forwards, restore_loss
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import selected_names
+from optlinear.layers.packed_table import packed_table
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import find_record, record_of, role_of
 from optlinear.layers.sites import is_prepared
-from optlinear.layers.tables import packed_table
 from optlinear.weight.frozen import FrozenWeight
 
 

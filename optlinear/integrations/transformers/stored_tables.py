@@ -16,7 +16,7 @@ from optlinear.integrations.transformers.inspection import planned_dtype
 from optlinear.layers.sites import Site
 from optlinear.loading.pipeline import Rows
 from optlinear.log import warn
-from optlinear.selection.tables import Table, find_tables
+from optlinear.selection.token_tables import Table, find_tables
 from optlinear.weight.frozen import row_chunks
 
 

@@ -21,8 +21,8 @@ from optlinear.errors import UnsupportedError
 from optlinear.integrations.patching import Function, Patch
 from optlinear.integrations.trl.packed_head import sweeping_once
 from optlinear.layers.overlays import Overlaid, base_weight
+from optlinear.layers.packed_table import table_of
 from optlinear.layers.parameters import registered_tensors
-from optlinear.layers.tables import table_of
 from optlinear.training.deferred import Contents, Deferred
 
 _TILE_WEIGHTS = 1 << 26

@@ -8,9 +8,9 @@ from optlinear.config import Settings
 from optlinear.errors import ConfigError
 from optlinear.integrations.internals.architectures import output_embedding, tied_keys
 from optlinear.layers.host import plain_modules
+from optlinear.layers.packed_table import packed_table
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site
-from optlinear.layers.tables import packed_table
 from optlinear.layers.token_rows import input_embedding
 from optlinear.log import warn
 from optlinear.selection.names import first_match
