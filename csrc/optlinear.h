@@ -13,28 +13,37 @@ extern "C" {
 #endif
 
 // Raise this with any change to this file, so that a stale build is refused.
-enum { OL_ABI = 2 };
+enum { OL_ABI = 3 };
 
-// optlinear/formats/tables.py has the same three numbers.
-enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127, OL_FIXED_POINT = 2048 };
+// optlinear/formats/has the same four numbers.
+enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127 };
+#define OL_TOLERANCE 0.0135f
+#define OL_ROW_FACTOR 0x1p-7f
 
 enum { OL_PORTABLE, OL_NEON, OL_AVX2, OL_AVX512 };
 
 // How an element is stored. The first three are also the types of inputs, outputs and scales.
 enum { OL_F32, OL_BF16, OL_F16, OL_TABLE4, OL_INT8, OL_E4M3, OL_E5M2, OL_E3M2, OL_E4M7, OL_CODECS };
 
+// A scale can also be OL_E4M3, or this power of two.
+enum { OL_E8M0 = OL_CODECS };
+
 enum { OL_OK, OL_NON_FINITE, OL_NO_MEMORY, OL_BAD_ARGUMENT };
 
-// A packed row: `code_bytes` of codes, then a scale for each `group` columns. A dense row has no scales,
-// and its `group` is its width. formats/tables.py describes the fields from `values` on.
+// A packed row: `code_bytes` of codes, then `group_bytes` for each `group` columns, which are a scale and
+// perhaps a zero point's code. With E4M3 scales it ends in two floats, to multiply and to divide them by.
+// With `column_groups` [orders, width] it ends in an int32, the row of that table which gives each column's
+// group. An int8 weight is multiplied by `unit` last. A dense row has no scales, and its `group` is its width.
+// formats/tables.py describes the fields from `values` on.
 typedef struct {
-  int32_t codec, scale_type;
-  int64_t width, group, code_bytes, row_bytes;
+  int32_t codec, scale_type, zero_point, half_scales;
+  int64_t width, group, code_bytes, group_bytes, row_bytes, orders;
+  const int16_t *column_groups;
   const float *values, *ratios;
   const int16_t *thresholds;
   const uint16_t *losses;
   const int16_t *order;
-  float largest, half_cap, full_cap;
+  float largest, half_cap, full_cap, fixed_point, unit;
 } OlLayout;
 
 OL_EXPORT int ol_abi(void);

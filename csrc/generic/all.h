@@ -16,6 +16,7 @@
 
 #include "vectors.h"
 // Each of these needs the ones above it.
+#include "scales.h"
 #include "decode.h"
 #include "encode.h"
 #include "dot.h"

@@ -30,14 +30,20 @@ OL_INLINE F load_values(const uint8_t *codes) {
 template <int Codec, int Through>
 struct Reader {
   static constexpr int kTableVectors = 16 / kLanes;
-  F table[kTableVectors] = {}, scale = {};
+  const OlLayout &layout;
+  // Whether an 8-bit code needs more than its scale.
+  const bool is_shifted = (Codec == OL_INT8 && layout.unit != 1) || layout.zero_point;
+  F table[kTableVectors] = {}, scale = {}, zero = {};
 
-  OL_INLINE void start_group(const OlLayout &layout, const uint8_t *row, int64_t group) {
-    if constexpr (!is_dense(Codec)) scale = splat(read_scale(layout, row, group));
+  OL_INLINE void start_group(const uint8_t *row, int64_t group) {
+    if constexpr (!is_dense(Codec)) {
+      scale = splat(read_scale(layout, row, group));
+      if (layout.zero_point) zero = splat(read_zero(layout, row, group));
+    }
     if constexpr (Codec == OL_TABLE4) {
       OL_UNROLL
       for (int v = 0; v < kTableVectors; ++v) {
-        table[v] = round_through<Through>(load<F>(layout.values + v * kLanes) * scale);
+        table[v] = round_through<Through>((load<F>(layout.values + v * kLanes) - zero) * scale);
       }
     }
   }
@@ -46,7 +52,9 @@ struct Reader {
     if constexpr (Codec == OL_TABLE4) return lookup(table, load_nibbles(codes));
     F values = load_values<Codec>(codes);
     if constexpr (half_factor(Codec) != 1) values *= half_factor(Codec);
-    if constexpr (!is_dense(Codec)) values *= scale;
+    if (Codec == OL_INT8 && is_shifted) values = (values - zero) * scale * layout.unit;
+    else if (Codec == OL_E4M3 && is_shifted) values = round_through(values - zero, layout.scale_type) * scale;
+    else if (!is_dense(Codec)) values *= scale;
     return Codec == Through ? values : round_through<Through>(values);
   }
 
@@ -57,6 +65,31 @@ struct Reader {
   }
 };
 
+// Decodes 4-bit or 8-bit integers whose groups are given column by column.
+template <int Codec, int Through>
+OL_INLINE F read_ordered(const OlLayout &layout, const uint8_t *row, const int16_t *groups, int64_t column) {
+  // One load takes a 16-bit scale and its zero point. The row's tail keeps the last one within bounds.
+  const auto words_from = [&](int64_t byte) {
+    U words;
+    OL_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      words[lane] = load<uint32_t>(row + layout.code_bytes + byte + groups[column + lane] * layout.group_bytes);
+    }
+    return words;
+  };
+  const U words = words_from(0);
+  const F scales = layout.scale_type == OL_F32    ? (F)words
+                   : layout.scale_type == OL_BF16 ? (F)(words << 16)
+                                                  : from_half(narrow(words & 0xFFFFu));
+  // A 4-bit code is its value plus 8.
+  I values = Codec == OL_INT8 ? load_int8(row + column) : (I)(load_nibbles(row + column / 2) & 15u) - 8;
+  if (layout.zero_point) {
+    const U zeros = layout.scale_type == OL_F32 ? words_from(4) : words >> 16;
+    values -= Codec == OL_INT8 ? (I)(zeros << 24) >> 24 : (I)(zeros & 15u) - 8;
+  }
+  return round_through<Through>(__builtin_convertvector(values, F) * scales * layout.unit);
+}
+
 // Up to kLanes weights from any column, in any groups, followed by zeros.
 F gather(const OlLayout &layout, const uint8_t *row, int64_t first, int64_t count) {
   const int bits = code_bits(layout.codec);
@@ -66,16 +99,18 @@ F gather(const OlLayout &layout, const uint8_t *row, int64_t first, int64_t coun
     if (layout.codec == OL_F32) return load_values<OL_F32>(bytes);
     return layout.codec == OL_BF16 ? load_values<OL_BF16>(bytes) : load_values<OL_F16>(bytes);
   }
-  float weights[kLanes] = {};
-  int64_t group = first / layout.group, position = first % layout.group;
+  F values = {}, scales = {};
+  const int16_t *groups = layout.column_groups ? read_order(layout, row) : nullptr;
+  int64_t run = first / layout.group, position = first % layout.group;
   for (int64_t lane = 0; lane < count; ++lane) {
     // A code never spans more than two bytes, and a scale always follows the last one.
-    const int64_t bit = (first + lane) * bits;
+    const int64_t bit = (first + lane) * bits, group = groups ? groups[first + lane] : run;
     const int code = (load<uint16_t>(row + bit / 8) >> (bit % 8)) & ((1 << bits) - 1);
-    weights[lane] = layout.values[code] * read_scale(layout, row, group);
-    if (++position == layout.group) position = 0, ++group;
+    values[lane] = layout.values[code] - (layout.zero_point ? read_zero(layout, row, group) : 0);
+    scales[lane] = read_scale(layout, row, group);
+    if (++position == layout.group) position = 0, ++run;
   }
-  return load<F>(weights);
+  return (layout.zero_point ? round_through(values, layout.scale_type) : values) * scales * layout.unit;
 }
 
 template <int Type>
@@ -91,12 +126,19 @@ void decode_span(const OlLayout &shared, const uint8_t *row, Range columns, uint
   const OlLayout layout = shared;
   constexpr int64_t size = type_bytes(Out);
   int64_t column = columns.begin;
-  if (column % kLanes == 0 && (layout.group % kLanes == 0 || layout.group == layout.width)) {
-    const int64_t end = columns.end - columns.end % kLanes;
+  const int64_t end = column % kLanes ? column : columns.end - columns.end % kLanes;
+  if (layout.column_groups) {
+    if constexpr (Codec == OL_TABLE4 || Codec == OL_INT8) {
+      for (const int16_t *groups = read_order(layout, row); column < end; column += kLanes) {
+        store_rounded<Out>(out, read_ordered<Codec, Through>(layout, row, groups, column));
+        out += kLanes * size;
+      }
+    }
+  } else if (layout.group % kLanes == 0 || layout.group == layout.width) {
     const uint8_t *codes = row + column * code_bits(Codec) / 8;
-    Reader<Codec, Through> reader;
+    Reader<Codec, Through> reader{layout};
     for (int64_t group = is_dense(Codec) ? 0 : column / layout.group; column < end; ++group) {
-      reader.start_group(layout, row, group);
+      reader.start_group(row, group);
       for (const int64_t stop = lesser(end, (group + 1) * layout.group); column < stop; column += kLanes) {
         store_rounded<Out>(out, reader(codes));
         codes += kLanes * code_bits(Codec) / 8;

@@ -1,6 +1,6 @@
 // x @ W.T for a few rows of x: weights are decoded in registers and never stored.
 
-// The loop takes this many weights at a time, all from one group.
+// The loop takes this many weights at a time, all from one group. A 4-bit group may be half as long.
 constexpr int kDotBlock = 32;
 // Hardware prefetchers stop at each page, and restart too slowly for a loop this short.
 constexpr int kPrefetchBytes = 2048;
@@ -22,20 +22,20 @@ float dot_tail(const OlLayout &layout, const uint8_t *row, const float *x, int64
 }
 
 // One row of weights against `M` rows of x.
-template <int Codec, int M>
+template <int Codec, int Block, int M>
 void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *out, int64_t out_stride) {
-  constexpr int chains = M == 1 ? lesser(4, kDotBlock / kLanes) : 2, bits = code_bits(Codec);
-  const int64_t width = layout.width, end = width - width % kDotBlock;
+  constexpr int chains = lesser(M == 1 ? 4 : 2, Block / kLanes), bits = code_bits(Codec);
+  const int64_t width = layout.width, end = width - width % Block;
   const uint8_t *codes = row;
   F sums[M][chains] = {};
-  Reader<Codec, OL_F32> reader;
+  Reader<Codec, OL_F32> reader{layout};
   for (int64_t group = 0, column = 0; column < end; ++group) {
-    reader.start_group(layout, row, group);
-    for (const int64_t stop = lesser(end, column + layout.group); column < stop; column += kDotBlock) {
+    reader.start_group(row, group);
+    for (const int64_t stop = lesser(end, column + layout.group); column < stop; column += Block) {
       prefetch(codes, kPrefetchBytes);
       if constexpr (bits == 32) prefetch(codes, kPrefetchBytes + 64);
       OL_UNROLL
-      for (int v = 0; v < kDotBlock / kLanes; ++v) {
+      for (int v = 0; v < Block / kLanes; ++v) {
         const F weights = reader.reduced(codes + v * kLanes * bits / 8);
         OL_UNROLL
         for (int i = 0; i < M; ++i) {
@@ -43,7 +43,7 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
           sum = multiply_add(weights, load<F>(x + i * width + column + v * kLanes), sum);
         }
       }
-      codes += kDotBlock * bits / 8;
+      codes += Block * bits / 8;
     }
   }
   OL_UNROLL
@@ -55,26 +55,34 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
   for (int i = 0; i < M && end < width; ++i) out[i * out_stride] += dot_tail(layout, row, x + i * width, end);
 }
 
-int dot_limit(const OlLayout &layout, int) {
-  return layout.group % kDotBlock == 0 || layout.group == layout.width ? 8 : 0;
+template <int Codec, int Block>
+void dot_rows(const Dot &job, Range rows) {
+  const OlLayout &layout = *job.layout;
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    for (int64_t i = 0; i < job.m;) {
+      const int64_t left = job.m - i, taken = left >= 4 ? 4 : left >= 2 ? 2 : 1;
+      const auto kernel = taken == 4   ? dot_row<Codec, Block, 4>
+                          : taken == 2 ? dot_row<Codec, Block, 2>
+                                       : dot_row<Codec, Block, 1>;
+      kernel(layout, job.packed + r * layout.row_bytes, job.x + i * layout.width, job.out + i * job.rows + r,
+             job.rows);
+      i += taken;
+    }
+  }
 }
+
+// The weights that the loop can take at a time, or zero if it cannot run.
+int dot_block(const OlLayout &layout) {
+  if (layout.column_groups || (layout.zero_point && layout.codec == OL_E4M3)) return 0;
+  if (layout.group % kDotBlock == 0 || layout.group == layout.width) return kDotBlock;
+  return layout.codec == OL_TABLE4 && layout.group % (kDotBlock / 2) == 0 ? kDotBlock / 2 : 0;
+}
+
+int dot_limit(const OlLayout &layout, int) { return dot_block(layout) ? 8 : 0; }
 
 [[maybe_unused]] void prepare_dot(const Dot &) {}
 
 void dot(const Dot &job, Range rows) {
-  const OlLayout &layout = *job.layout;
-  with_codec(layout.codec, [&](auto constant) {
-    constexpr int Codec = decltype(constant)::value;
-    for (int64_t r = rows.begin; r < rows.end; ++r) {
-      for (int64_t i = 0; i < job.m;) {
-        const int64_t left = job.m - i, taken = left >= 4 ? 4 : left >= 2 ? 2 : 1;
-        const auto kernel = taken == 4   ? dot_row<Codec, 4>
-                            : taken == 2 ? dot_row<Codec, 2>
-                                         : dot_row<Codec, 1>;
-        kernel(layout, job.packed + r * layout.row_bytes, job.x + i * layout.width,
-               job.out + i * job.rows + r, job.rows);
-        i += taken;
-      }
-    }
-  });
+  if (dot_block(*job.layout) < kDotBlock) return dot_rows<OL_TABLE4, kDotBlock / 2>(job, rows);
+  with_codec(job.layout->codec, [&](auto constant) { dot_rows<decltype(constant)::value, kDotBlock>(job, rows); });
 }

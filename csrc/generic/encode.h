@@ -34,24 +34,27 @@ OL_INLINE void add_losses(const uint16_t *table, const uint16_t *offsets, int64_
   }
 }
 
-OL_INLINE int best_candidate(const uint16_t *table, const uint16_t *offsets, int64_t count) {
+// The least loss, and among equals the first. `penalties` is null, or has one to add for each candidate.
+OL_INLINE int best_candidate(const uint16_t *table, const uint16_t *offsets, int64_t count,
+                             const uint32_t *penalties) {
   if (count <= 32) {
     Losses sums[kLossVectors] = {};
     add_losses(table, offsets, count, sums);
-    U even = {};
+    U lanes = {};
     OL_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) even[lane] = 2 * lane;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
     // The greatest complement of (loss, index) is the least loss, and among equals the first.
     I best = I{} + INT32_MIN;
     OL_UNROLL
-    for (int v = 0; v < kLossVectors; ++v) {
-      const U pairs = (U)sums[v], index = even + uint32_t(v * kLossLanes);
-      best = greater(best, (I) ~((pairs & 0xFFFFu) << 8 | index));
-      best = greater(best, (I) ~((pairs >> 16) << 8 | (index + 1u)));
+    for (int first = 0; first < OL_CANDIDATES; first += kLanes) {
+      U losses = widen(load<H>(reinterpret_cast<const uint8_t *>(sums) + 2 * first));
+      if (penalties) losses += load<U>(penalties + first);
+      best = greater(best, (I) ~(losses << 8 | (lanes + uint32_t(first))));
     }
     return ~largest(best) & 0xFF;
   }
   uint64_t totals[OL_CANDIDATES] = {};
+  for (int c = 0; penalties && c < OL_CANDIDATES; ++c) totals[c] = uint64_t{penalties[c]} << 24;
   for (int64_t i = 0; i < count; i += 32) {
     Losses sums[kLossVectors] = {};
     add_losses(table, offsets + i, lesser(32, count - i), sums);
@@ -64,18 +67,58 @@ OL_INLINE int best_candidate(const uint16_t *table, const uint16_t *offsets, int
   return best & 0xFF;
 }
 
+OL_INLINE float scale_cap(const OlLayout &layout, float peak) {
+  return peak <= 65504.0f ? layout.half_cap : layout.full_cap;
+}
+
 // Stores the scale of a group, and returns it as it will be read back.
 OL_INLINE float write_scale(const OlLayout &layout, uint8_t *row, int64_t group, float peak, float ratio) {
-  const float cap = peak <= 65504.0f ? layout.half_cap : layout.full_cap;
+  const float cap = scale_cap(layout, peak);
   float scale = peak * ratio;
   scale = scale > cap ? cap : scale < -cap ? -cap : scale;
-  if (layout.scale_type == OL_F32) {
-    store(row + layout.code_bytes + 4 * group, scale);
-    return scale;
+  if (layout.scale_type == OL_BF16) scale = bit_cast<float>(round_bits_to_bf16(bit_cast<uint32_t>(scale)));
+  if (layout.half_scales && __builtin_fabsf(scale) < 0x1p-14f) scale = scale + 0.75f - 0.75f;
+  if (layout.scale_type == OL_F32) store(row + layout.code_bytes + 4 * group, scale);
+  else store(row + layout.code_bytes + 2 * group, uint16_t(bit_cast<uint32_t>(scale) >> 16));
+  return scale;
+}
+
+// Stores the factors of a row whose scales are E4M3, and returns the one that is not 1.
+OL_INLINE float write_factors(const OlLayout &layout, uint8_t *row, float peak) {
+  const float needed = peak / (448.0f * layout.largest);
+  const float power = bit_cast<float>((bit_cast<int32_t>(needed) + 0x007FFFFF) & kInfinityBits);
+  const float factors[2] = {power < OL_ROW_FACTOR ? OL_ROW_FACTOR : power, 1};
+  memcpy(row + layout.row_bytes - sizeof factors, factors, sizeof factors);
+  return factors[0];
+}
+
+// The nearest numbers that a scale of one byte can hold.
+OL_INLINE F round_to_byte(F scales, int type) {
+  if (type == OL_E8M0) return (F)greater(((I)scales + (1 << 22)) & kInfinityBits, I{} + (1 << 23));
+  const I least = (I)splat(0x1p-9f), most = (I)splat(448.0f), raised = greater((I)scales, least);
+  const F clamped = (F)((I)scales == 0 ? I{} : raised > most ? most : raised);
+  // Floats near this one are as far apart as E4M3 is near the scale, so the sum does the rounding.
+  const F carrier = (F)(greater((I)clamped & kInfinityBits, (I)splat(0x1p-6f)) + (20 << 23));
+  return clamped + carrier - carrier;
+}
+
+// As write_scale, for a scale of one byte. It also does the search, among the numbers that the byte can hold.
+OL_INLINE float write_byte_scale(const OlLayout &layout, uint8_t *row, int64_t group, float peak, float factor,
+                                 const uint16_t *offsets, int64_t count) {
+  float scales[OL_CANDIDATES];
+  uint32_t penalties[OL_CANDIDATES];
+  const F cap = splat(scale_cap(layout, peak));
+  for (int c = 0; c < OL_CANDIDATES; c += kLanes) {
+    const F wanted = load<F>(layout.ratios + c) * peak;
+    const F held = round_to_byte((wanted > cap ? cap : wanted) / factor, layout.scale_type);
+    store(scales + c, held);
+    store(penalties + c, (U)((F)magnitude_bits(held * factor - wanted) > wanted * OL_TOLERANCE) & 0x10000u);
   }
-  const uint32_t bits = round_bits_to_bf16(bit_cast<uint32_t>(scale));
-  store(row + layout.code_bytes + 2 * group, uint16_t(bits >> 16));
-  return bit_cast<float>(bits);
+  const float scale = scales[best_candidate(layout.losses, offsets, count, penalties)];
+  // An E4M3 number over 256 has the same bits in fp16, but for their place.
+  row[layout.code_bytes + group] = uint8_t(layout.scale_type == OL_E8M0 ? bit_cast<uint32_t>(scale) >> 23
+                                                                        : to_half(splat(scale / 256))[0] >> 7);
+  return scale * factor;
 }
 
 // Turns fixed-point values into the codes of the nearest table entries, in place.
@@ -101,7 +144,7 @@ OL_INLINE void look_up_codes(const OlLayout &layout, uint16_t *codes) {
 template <int Codec>
 OL_INLINE U nearest_codes(const OlLayout &layout, F scaled) {
   if constexpr (Codec == OL_TABLE4) {
-    return round_to_integer(scaled * float(OL_FIXED_POINT)) & 0xFFFFu;
+    return round_to_integer(scaled * layout.fixed_point) & 0xFFFFu;
   } else {
     const I limit = (I)splat(layout.largest), unclamped = magnitude_bits(scaled);
     const U bits = (U)(unclamped < limit ? unclamped : limit), sign = (U)scaled & 0x80000000u;
@@ -150,9 +193,15 @@ bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, fl
       }
     }
   }
+  const float factor =
+      layout.scale_type == OL_E4M3 ? write_factors(layout, row, bit_cast<float>(peak_bits(scales, groups))) : 1;
   for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
-    const int choice =
-        Codec == OL_TABLE4 ? best_candidate(layout.losses, codes + first, lesser(size, width - first)) : 0;
+    const int64_t count = lesser(size, width - first);
+    if (Codec == OL_TABLE4 && layout.group_bytes == 1) {
+      scales[group] = write_byte_scale(layout, row, group, scales[group], factor, codes + first, count);
+      continue;
+    }
+    const int choice = Codec == OL_TABLE4 ? best_candidate(layout.losses, codes + first, count, nullptr) : 0;
     scales[group] = write_scale(layout, row, group, scales[group], layout.ratios[choice]);
   }
   for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {

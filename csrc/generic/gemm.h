@@ -52,7 +52,7 @@ OL_INLINE void stage_row(const Gemm &job, Decoder decoder, int64_t index, Range 
   for (int64_t byte = columns.begin * bits / 8; byte < columns.end * bits / 8 + 63; byte += 64) {
     prefetch(row, ahead + byte);
   }
-  prefetch(row, ahead + layout.code_bytes + columns.begin / layout.group * type_bytes(layout.scale_type));
+  prefetch(row, ahead + layout.code_bytes + columns.begin / layout.group * layout.group_bytes);
   decoder(layout, row, columns, reinterpret_cast<uint8_t *>(staged));
 }
 

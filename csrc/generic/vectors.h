@@ -1,4 +1,4 @@
-// Small helpers on vectors, and on the fields of a packed row.
+// Small helpers on vectors and codecs.
 
 template <class T>
 OL_INLINE T load(const void *address) {
@@ -49,6 +49,10 @@ OL_INLINE F round_through(F value) {
   return value;
 }
 
+OL_INLINE F round_through(F value, int type) {
+  return type == OL_BF16 ? round_through<OL_BF16>(value) : type == OL_F16 ? round_through<OL_F16>(value) : value;
+}
+
 constexpr bool is_dense(int codec) { return codec <= OL_F16; }
 
 constexpr int code_bits(int codec) {
@@ -59,12 +63,6 @@ constexpr int code_bits(int codec) {
 constexpr int exponent_bits(int codec) { return codec == OL_E5M2 ? 5 : codec == OL_E3M2 ? 3 : 4; }
 
 constexpr int exponent_bias(int codec) { return (1 << (exponent_bits(codec) - 1)) - 1; }
-
-OL_INLINE float read_scale(const OlLayout &layout, const uint8_t *row, int64_t group) {
-  const uint8_t *scales = row + layout.code_bytes;
-  if (layout.scale_type == OL_F32) return load<float>(scales + 4 * group);
-  return bit_cast<float>(uint32_t{load<uint16_t>(scales + 2 * group)} << 16);
-}
 
 template <int Value>
 struct Constant {

@@ -14,8 +14,8 @@ struct InputBlock {
 constexpr float kIntegerRange = 16383;
 
 bool suits_integers(const OlLayout &layout, int weight_type) {
-  const bool paired_scales = layout.group == 32 && layout.scale_type == OL_BF16;
-  return layout.codec == OL_TABLE4 && weight_type != OL_F32 && (paired_scales || layout.group % 64 == 0);
+  const bool is_plain_table = layout.codec == OL_TABLE4 && !layout.zero_point && !layout.column_groups;
+  return is_plain_table && weight_type != OL_F32 && (layout.group == 32 || layout.group % 64 == 0);
 }
 
 void prepare_x86_dot(const Dot &job) {
@@ -65,9 +65,12 @@ void integer_dot_row(const Dot &job, const BytePlanes &planes, int64_t r, int64_
   for (int64_t b = 0, group = 0, left = layout.group; b < blocks; ++b) {
     prefetch(row, 32 * b + kPrefetchBytes);
     __m256 scale;
-    if constexpr (PairedScales) {
+    if (PairedScales && layout.scale_type == OL_BF16) {
       scale = _mm256_castsi256_ps(
           _mm256_shuffle_epi8(_mm256_set1_epi32(load<int32_t>(scales + 4 * b)), widen_pair));
+    } else if (PairedScales) {
+      scale = _mm256_setr_m128(_mm_set1_ps(read_scale(layout, row, 2 * b)),
+                               _mm_set1_ps(read_scale(layout, row, 2 * b + 1)));
     } else {
       scale = _mm256_set1_ps(read_scale(layout, row, group));
       if ((left -= 64) == 0) left = layout.group, ++group;

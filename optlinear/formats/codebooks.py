@@ -14,7 +14,7 @@ from optlinear.errors import ConfigError
 class Codebook:
     """The values of a format's codes, and the format's defaults.
 
-    `kind` chooses the kernels: a "table" holds any 16 values that include zero, an "integer" is two's
+    `kind` chooses the kernels: a "table" holds any 16 values, an "integer" is two's
     complement, and a "float" is a sign, an exponent and `mantissa_bits`.
 
     Attributes:
@@ -23,6 +23,7 @@ class Codebook:
         aliases: Other names that `QuantizationConfig` accepts.
         variant_of: A format that this one satisfies, when a checkpoint is stored in it already.
         suggested: Whether the planner tries it when it looks for settings that fit.
+        half_scales: Whether small scales are rounded to what fp16 holds too, as GGUF and fp16 models need.
     """
 
     kind: Literal["table", "integer", "float"]
@@ -33,6 +34,7 @@ class Codebook:
     aliases: tuple[str, ...] = ()
     variant_of: str | None = None
     suggested: bool = False
+    half_scales: bool = False
 
     @property
     def bits(self) -> int:
@@ -44,7 +46,9 @@ class Codebook:
 
     @property
     def largest(self) -> float:
-        return max(value for value in self.values if math.isfinite(value))
+        """The greatest magnitude that the encoder gives a code. An integer never gets its lowest value."""
+        finite = [value for value in self.values if math.isfinite(value)]
+        return max(map(abs, finite) if self.kind == "table" else finite)
 
 
 def _minifloat(exponent_bits: int, mantissa_bits: int, top: tuple[float, ...] = ()) -> tuple[float, ...]:
@@ -82,21 +86,29 @@ _NF4 = (
 _BNB_FP4 = tuple(
     twelfths / 12 for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3, 0, -1 / 16, -8, -12, -4, -6, -2, -3)
 )
+# The 16 levels of llama.cpp's IQ4_NL.
+_IQ4_NL = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))
+_INT4 = tuple(map(float, range(-8, 8)))
 _INT8 = tuple(float(value) for value in (*range(128), *range(-128, 0)))
 
+_E2M1 = _minifloat(2, 1)
 _E4M3, _E5M2 = _minifloat(4, 3, (math.nan,)), _minifloat(5, 2, (math.inf, *[math.nan] * 3))
 
 CODEBOOKS: dict[str, Codebook] = {
     "nf4": Codebook("table", _NF4, 32, torch.bfloat16, suggested=True),
-    "fp4": Codebook("table", _minifloat(2, 1), 32, torch.bfloat16, 1),
+    "fp4": Codebook("table", _E2M1, 32, torch.bfloat16, 1),
     "bnb_fp4": Codebook("table", _BNB_FP4, 64, torch.float32, variant_of="fp4"),
+    "int4": Codebook("table", _INT4, 32, torch.bfloat16, half_scales=True),
+    "iq4_nl": Codebook("table", _IQ4_NL, 32, torch.bfloat16, half_scales=True),
+    "mxfp4": Codebook("table", _E2M1, 32, torch.float8_e8m0fnu, 1, variant_of="fp4"),
+    "nvfp4": Codebook("table", _E2M1, 16, torch.float8_e4m3fn, 1, variant_of="fp4"),
     "fp6": Codebook("float", _minifloat(3, 2), 64, torch.bfloat16, 2, suggested=True),
     "int8": Codebook("integer", _INT8, 64, torch.bfloat16, suggested=True),
     "fp8": Codebook("float", _E4M3, 512, torch.float32, 3, ("fp8_e4m3", "e4m3"), suggested=True),
     "fp8_e5m2": Codebook("float", _E5M2, 512, torch.float32, 2, ("e5m2",)),
     "fp12": Codebook("float", _minifloat(4, 7), 512, torch.float32, 7, suggested=True),
 }
-_LARGEST_TABLE_VALUE = 8
+_LARGEST_TABLE_VALUE = 128
 
 
 def register_format(name: str, book: Codebook) -> None:
@@ -112,11 +124,11 @@ def register_format(name: str, book: Codebook) -> None:
         if own in taken or not re.fullmatch(r"[a-z0-9_]+", own):
             raise ConfigError(f"{own!r} cannot name a format. Use a new name of a-z, 0-9 and '_'.")
     if book.kind == "table":
-        valid = len(book.values) == 16 and 0 in book.values and all(map(math.isfinite, book.values))
-        if not valid or not 0 < max(map(abs, book.values)) == book.largest <= _LARGEST_TABLE_VALUE:
+        valid = len(book.values) == 16 and all(map(math.isfinite, book.values))
+        if not valid or not 0 < book.largest <= _LARGEST_TABLE_VALUE:
             raise ConfigError(
-                f"The table of {name} must hold 16 finite values that include zero. Its largest magnitude "
-                f"must be positive, and at most {_LARGEST_TABLE_VALUE}."
+                f"The table of {name} must hold 16 finite values, whose largest magnitude is above 0 and at "
+                f"most {_LARGEST_TABLE_VALUE}."
             )
     elif not any(
         (b.kind, b.values, b.mantissa_bits) == (book.kind, book.values, book.mantissa_bits)

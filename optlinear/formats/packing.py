@@ -1,10 +1,11 @@
 """Codes and scales to and from packed rows.
 
 Code `i` of a row occupies bits `[i * bits, (i + 1) * bits)` of a little-endian bit stream. The scales
-start at the next whole byte.
+start at the next whole byte, each followed by its zero point if it has one. The row's tail comes last.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,69 @@ from torch import Tensor
 
 from optlinear.errors import ConfigError, NonFiniteError
 from optlinear.formats.codebooks import CODEBOOKS
-from optlinear.formats.format import Format
+from optlinear.formats.format import E4M3, Format
+
+# What a row's E4M3 scales are multiplied by, unless it needs a higher power of two. With one factor for
+# every row, shards encode alike, and a whole model has the single factor that servers need.
+ROW_FACTOR = 2.0**-7
+LARGEST_E4M3 = 448.0
+
+
+class Fields(NamedTuple):
+    """The parts of packed rows. Those that the format lacks are None.
+
+    Attributes:
+        stream: The codes, bit-packed: uint8 `[rows, code_bytes]`.
+        scales: `[rows, groups]`, in the format's `scale_dtype`.
+        zeros: The code of each group's zero point: uint8 `[rows, groups]`.
+        factors: What a row's E4M3 scales are multiplied by, and then divided by: fp32 `[rows, 2]`.
+        order: The number of each row's column order: int32 `[rows, 1]`.
+    """
+
+    stream: Tensor
+    scales: Tensor
+    zeros: Tensor | None = None
+    factors: Tensor | None = None
+    order: Tensor | None = None
+
+    @classmethod
+    def of(cls, packed: Tensor, fmt: Format, width: int) -> "Fields":
+        _require_codes(fmt)
+        check_packed(packed, fmt, width)
+        groups, size = fmt.groups(width), fmt.scale_dtype.itemsize
+        stream, middle, tail = packed.split(
+            [fmt.code_bytes(width), groups * fmt.group_bytes, fmt.tail_bytes], dim=1
+        )
+        records = middle.unflatten(1, (groups, fmt.group_bytes))
+        return cls(
+            stream,
+            from_bytes(records[:, :, :size].flatten(1), fmt.scale_dtype),
+            records[:, :, size] if fmt.zero_point else None,
+            from_bytes(tail, torch.float32) if fmt.scale_dtype == E4M3 else None,
+            from_bytes(tail, torch.int32) if fmt.orders else None,
+        )
+
+    def joined(self) -> Tensor:
+        """The packed rows, `[rows, row_bytes]`."""
+        middle = as_bytes(self.scales)
+        if self.zeros is not None:
+            records = middle.view(*self.scales.shape, self.scales.element_size())
+            middle = torch.cat([records, self.zeros[:, :, None]], dim=2).flatten(1)
+        tail = [as_bytes(part) for part in (self.factors, self.order) if part is not None]
+        return torch.cat([self.stream, middle, *tail], dim=1)
+
+    def full_scales(self) -> Tensor:
+        """The fp32 number that each group's values are multiplied by."""
+        scales = self.scales.float()
+        return scales if self.factors is None else scales * self.factors[:, :1] / self.factors[:, 1:]
+
+
+def row_factors(rows: Tensor, reach: float) -> Tensor:
+    """For each row, 1 and before it the least power of two from `ROW_FACTOR` on that covers peak / `reach`."""
+    peaks = F.pad(rows, (0, 1)).abs().amax(dim=1, keepdim=True).float()
+    # By a tensor: torch divides by a plain number inexactly on a GPU.
+    bits = ((peaks / peaks.new_full((1,), reach)).view(torch.int32) + 0x007FFFFF) & 0x7F800000
+    return F.pad(bits.view(torch.float32).clamp(min=ROW_FACTOR), (0, 1), value=1)
 
 
 def code_values(fmt: Format) -> Tensor:
@@ -21,8 +84,12 @@ def code_values(fmt: Format) -> Tensor:
     return torch.tensor(CODEBOOKS[fmt.name].values, dtype=torch.float32, device="cpu")
 
 
-def pack(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+def pack(codes: Tensor, scales: Tensor, fmt: Format, **more: Tensor) -> Tensor:
     """Packs integer `codes` `[rows, width]` and `scales` `[rows, groups]` into `[rows, row_bytes]`.
+
+    Args:
+        more: The `zeros`, `factors` or `order` of `Fields`, for a format that has them. Without
+            `factors`, E4M3 scales get those that an encoder would choose.
 
     Raises:
         ConfigError: The shapes disagree, or a code is outside `[0, 2 ** bits)`.
@@ -34,23 +101,38 @@ def pack(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
             f"codes is {codes.dtype} {list(codes.shape)}, but must be an integer matrix. "
             "View float8 codes as torch.uint8."
         )
-    needed = [codes.shape[0], fmt.groups(codes.shape[1])]
-    if list(scales.shape) != needed:
-        raise ConfigError(
-            f"scales is {list(scales.shape)}, but {fmt.spec} codes {list(codes.shape)} need {needed}."
-        )
-    scales = scales.detach().to(fmt.scale_dtype)
-    if codes.numel() and not codes.is_meta:
-        _check_values(codes, scales, fmt)
-    return torch.cat([pack_bits(codes, fmt.bits), as_bytes(scales)], dim=1)
+    rows, width = codes.shape
+    blank = Fields.of(torch.empty(0, fmt.row_bytes(width), dtype=torch.uint8, device="cpu"), fmt, width)
+    needed = {name: like for name, like in blank._asdict().items() if like is not None and name != "stream"}
+    given = {"scales": scales, **more}
+    if fmt.scale_dtype == E4M3 and "factors" not in more and scales.dim() == 2:
+        factors = row_factors(scales.float(), LARGEST_E4M3)
+        given |= {"scales": scales.float() / factors[:, :1], "factors": factors}
+    if given.keys() != needed.keys():
+        raise ConfigError(f"{fmt.spec} needs {', '.join(needed)}, but was given {', '.join(given)}.")
+    for name, like in needed.items():
+        if list(given[name].shape) != (shape := [rows, like.shape[1]]):
+            raise ConfigError(
+                f"{name} is {list(given[name].shape)}, but {fmt.spec} codes {list(codes.shape)} need {shape}."
+            )
+    has_values = codes.numel() > 0 and not codes.is_meta
+    for part in (codes, more.get("zeros")) if has_values else ():
+        _check_range(part, fmt)
+    parts = {name: given[name].detach().to(like.dtype) for name, like in needed.items()}
+    fields = Fields(pack_bits(codes, fmt.bits), **parts)
+    if has_values:
+        check_fields(fields, fmt)
+    return fields.joined()
 
 
 def unpack(packed: Tensor, fmt: Format, width: int) -> tuple[Tensor, Tensor]:
-    """The inverse of `pack`. Codes are uint8, or int16 when they have more than 8 bits."""
-    _require_codes(fmt)
-    check_packed(packed, fmt, width)
-    split = fmt.code_bytes(width)
-    return _unpack_bits(packed[:, :split], fmt.bits, width), from_bytes(packed[:, split:], fmt.scale_dtype)
+    """The inverse of `pack`. Codes are uint8, or int16 when they have more than 8 bits.
+
+    E4M3 scales come as fp32, with their row's factors applied. `Fields.of` gives every part as it is stored.
+    """
+    fields = Fields.of(packed, fmt, width)
+    scales = fields.scales if fields.factors is None else fields.full_scales()
+    return unpack_bits(fields.stream, fmt.bits, width), scales
 
 
 def check_packed(packed: Tensor, fmt: Format, width: int) -> None:
@@ -62,6 +144,31 @@ def check_packed(packed: Tensor, fmt: Format, width: int) -> None:
             f"The packed matrix is {packed.dtype} {list(packed.shape)}, but {fmt.spec} at width {width} "
             f"needs torch.uint8 [rows, {fmt.row_bytes(width)}]. Pass the format and width that encoded it."
         )
+    if fmt.orders and (fmt.orders.table.shape[1] != width or fmt.orders.groups > fmt.groups(width)):
+        raise ConfigError(
+            f"The column orders have {fmt.orders.table.shape[1]} columns in {fmt.orders.groups} groups, but "
+            f"{fmt.spec} at width {width} has {fmt.groups(width)} groups."
+        )
+
+
+def check_fields(fields: Fields, fmt: Format) -> None:
+    """Raises `NonFiniteError` or `ConfigError` if the rows would not decode to finite weights."""
+    if not fields.full_scales().isfinite().all() or any(
+        has_reserved_codes(codes, fmt) for codes in (fields.stream, fields.zeros) if codes is not None
+    ):
+        raise NonFiniteError(
+            f"The {fmt.name} codes or scales hold NaN or infinity, but weights must be finite. "
+            "Check the checkpoint that they came from."
+        )
+    if fmt.orders and fields.order is not None:
+        if ((fields.order < 0) | (fields.order >= len(fmt.orders.table))).any():
+            raise ConfigError(f"A row names a column order outside the {len(fmt.orders.table)} that exist.")
+
+
+def has_reserved_codes(stream: Tensor, fmt: Format) -> bool:
+    """Whether a code stands for NaN or infinity. Only 8-bit floats have such codes: their highest."""
+    finite = sum(map(math.isfinite, CODEBOOKS[fmt.name].values)) // 2 if fmt.bits == 8 else 128
+    return finite < 128 and stream.numel() > 0 and int((stream & 0x7F).max()) >= finite
 
 
 def as_bytes(values: Tensor) -> Tensor:
@@ -94,7 +201,8 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     return data.flatten(1)[:, : (width * bits + 7) // 8]
 
 
-def _unpack_bits(data: Tensor, bits: int, width: int) -> Tensor:
+def unpack_bits(data: Tensor, bits: int, width: int) -> Tensor:
+    """The inverse of `pack_bits`."""
     word_codes, word_bytes, word_dtype = _word(bits)
     padded = F.pad(data.to(word_dtype), (0, -data.shape[1] % word_bytes))
     words = padded[:, ::word_bytes]
@@ -115,16 +223,10 @@ def _require_codes(fmt: Format) -> None:
         raise ConfigError(f"{fmt.spec} has no codes or scales. Use a quantized format, or kernels.encode.")
 
 
-def _check_values(codes: Tensor, scales: Tensor, fmt: Format) -> None:
-    low, high = (int(bound) for bound in codes.aminmax())
+def _check_range(codes: Tensor | None, fmt: Format) -> None:
+    low, high = (0, 0) if codes is None else (int(bound) for bound in codes.aminmax())
     if low < 0 or high >= 2**fmt.bits:
         raise ConfigError(
             f"codes range from {low} to {high}, but {fmt.name} numbers them 0 to {2**fmt.bits - 1}. "
             "View signed bytes as torch.uint8."
-        )
-    reserved = code_values(fmt).isfinite().logical_not().nonzero().flatten().tolist()
-    if not scales.isfinite().all() or any((codes == code).any() for code in reserved):
-        raise NonFiniteError(
-            f"The {fmt.name} codes or scales hold NaN or infinity, but weights must be finite. "
-            "Check the checkpoint that they came from."
         )

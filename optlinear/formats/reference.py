@@ -5,12 +5,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear.formats.codebooks import CODEBOOKS, Codebook
-from optlinear.formats.format import Format
-from optlinear.formats.packing import as_bytes, from_bytes, pack_bits, unpack
-from optlinear.formats.tables import FIXED_POINT, HALF_BINS, Tables, tables
+from optlinear.formats.format import E4M3, E8M0, Format
+from optlinear.formats.packing import (
+    LARGEST_E4M3,
+    Fields,
+    as_bytes,
+    from_bytes,
+    pack_bits,
+    row_factors,
+    unpack_bits,
+)
+from optlinear.formats.tables import HALF_BINS, OVER_127, TOLERANCE, Tables, tables
 
 # Beyond this many weights in a group, a sum of losses can be too large for fp32 to hold exactly.
 _EXACT_FP32_GROUP = 8192
+_LEAST_E4M3 = 2.0**-9
 
 
 def encode(rows: Tensor, fmt: Format) -> Tensor:
@@ -19,43 +28,85 @@ def encode(rows: Tensor, fmt: Format) -> Tensor:
         return as_bytes(rows.to(fmt.scale_dtype))
     count, width = rows.shape
     size, groups = fmt.group_width(width), fmt.groups(width)
-    # Zero is exact under every scale, so padding a short group does not change its choice.
-    grouped = F.pad(rows.float(), (0, groups * size - width)).reshape(count * groups, size)
+    grouped = F.pad(rows.float(), (0, groups * size - width)).reshape(count, groups, size)
     constants = tables(fmt, rows.device)
-    scales = _choose_scales(grouped, constants).to(fmt.scale_dtype)
-    codes = _nearest_codes(_divide(grouped, scales.float()), CODEBOOKS[fmt.name], constants)
-    codes = codes.view(count, groups * size)[:, :width]
-    return torch.cat([pack_bits(codes, fmt.bits), as_bytes(scales.view(count, groups))], dim=1)
+    factors = row_factors(rows, LARGEST_E4M3 * constants.largest) if fmt.scale_dtype == E4M3 else None
+    fields = Fields(rows[:, :0], _choose_scales(grouped, width, fmt, constants, factors), factors=factors)
+    codes = _nearest_codes(_divide(grouped, fields.full_scales()), CODEBOOKS[fmt.name], constants)
+    return fields._replace(stream=pack_bits(codes.flatten(1)[:, :width], fmt.bits)).joined()
 
 
 def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tensor:
-    """`fp32(values[code]) * fp32(scale)`, rounded once to `dtype`: `[n, width]`."""
+    """`fp32(values[code] - values[zero point]) * fp32(scale)`, rounded once to `dtype`: `[n, width]`."""
     if fmt.is_dense:
         return from_bytes(packed, fmt.scale_dtype).to(dtype)
-    codes, scales = unpack(packed, fmt, width)
-    spread = scales.float().repeat_interleave(fmt.group_width(width), dim=1)[:, :width]
-    return (tables(fmt, packed.device).values[codes.int()] * spread).to(dtype)
+    fields, table = Fields.of(packed, fmt, width), tables(fmt, packed.device).values
+
+    def spread(by_group: Tensor) -> Tensor:
+        if fmt.orders is None or fields.order is None:
+            return by_group.repeat_interleave(fmt.group_width(width), dim=1)[:, :width]
+        return by_group.gather(1, fmt.orders.on(packed.device)[fields.order[:, 0]].long())
+
+    values = table[unpack_bits(fields.stream, fmt.bits, width).int()]
+    if fields.zeros is not None:
+        # Integers come through unchanged. compressed-tensors rounds an FP8 difference in this way.
+        values = (values - spread(table[fields.zeros.int()])).to(fmt.scale_dtype).float()
+    values = values * spread(fields.full_scales())
+    return (values * OVER_127 if fmt.over_127 else values).to(dtype)
 
 
 def _divide(grouped: Tensor, divisors: Tensor) -> Tensor:
-    return grouped / torch.where(divisors == 0, 1.0, divisors)[:, None]
+    return grouped / torch.where(divisors == 0, 1.0, divisors)[..., None]
 
 
-def _choose_scales(grouped: Tensor, constants: Tables) -> Tensor:
-    peaks = grouped.abs().amax(dim=1)
-    ratios = constants.ratios
-    if len(ratios) > 1:
-        bins = (_divide(grouped, peaks) * HALF_BINS).round().long() + HALF_BINS
-        exact = torch.float32 if grouped.shape[1] <= _EXACT_FP32_GROUP else torch.float64
-        ratios = ratios[F.embedding_bag(bins, constants.losses.to(exact), mode="sum").argmin(dim=1)]
+def _choose_scales(
+    grouped: Tensor, width: int, fmt: Format, constants: Tables, factors: Tensor | None
+) -> Tensor:
+    """`[n, groups]`, in the format's dtype. `grouped` is `[n, groups, size]`, padded with zeros."""
+    peaks = grouped.abs().amax(dim=2, keepdim=True)
     fits_half = peaks <= torch.finfo(torch.float16).max
     caps = torch.full_like(peaks, constants.full_cap).masked_fill(fits_half, constants.half_cap)
-    return (peaks * ratios).clamp(-caps, caps)
+    wanted = peaks * constants.ratios
+    units = 1.0 if factors is None else factors[:, :1, None]
+    scales = _round_scales(wanted.clamp(-caps, caps) / units, fmt)
+    if len(constants.ratios) > 1:
+        losses = _losses(_divide(grouped, peaks[:, :, 0]), width, constants)
+        if fmt.scale_dtype.itemsize == 1:
+            is_far = (scales * units - wanted).abs() > wanted * TOLERANCE
+            losses = losses.double() + is_far * 2.0**40
+        scales = scales.gather(2, losses.argmin(dim=2, keepdim=True))
+    return scales[:, :, 0].to(fmt.scale_dtype)
+
+
+def _losses(unit_weights: Tensor, width: int, constants: Tables) -> Tensor:
+    """Each group's loss under each candidate. The padding of a short group adds none."""
+    count, groups, size = unit_weights.shape
+    table = F.pad(constants.losses, (0, 0, 0, 1))
+    bins = (unit_weights * HALF_BINS).round().long() + HALF_BINS
+    bins.view(count, groups * size)[:, width:] = len(table) - 1
+    exact = torch.float32 if size <= _EXACT_FP32_GROUP else torch.float64
+    losses = F.embedding_bag(bins.view(count * groups, size), table.to(exact), mode="sum")
+    return losses.view(count, groups, table.shape[1])
+
+
+def _round_scales(scales: Tensor, fmt: Format) -> Tensor:
+    """The nearest that can be stored, as fp32."""
+    if fmt.scale_dtype == E8M0:
+        bits = (scales.view(torch.int32) + (1 << 22)) & 0x7F800000
+        return bits.clamp(min=1 << 23).view(torch.float32)
+    if fmt.scale_dtype == E4M3:
+        return torch.where(scales == 0, 0, scales.clamp(_LEAST_E4M3, LARGEST_E4M3)).to(E4M3).float()
+    scales = scales.to(fmt.scale_dtype).float()
+    if CODEBOOKS[fmt.name].half_scales:
+        # Below 2^-14, fp16 holds the multiples of 2^-24. So do floats near 0.75: the sum does the rounding.
+        return torch.where(scales.abs() < 2.0**-14, scales + 0.75 - 0.75, scales)
+    return scales
 
 
 def _nearest_codes(scaled: Tensor, book: Codebook, constants: Tables) -> Tensor:
     if book.kind == "table":
-        return constants.order[torch.bucketize((scaled * FIXED_POINT).round(), constants.thresholds.float())]
+        fixed = (scaled * constants.fixed_point).round()
+        return constants.order[torch.bucketize(fixed, constants.thresholds.float())]
     scaled = scaled.clamp(-constants.largest, constants.largest)
     if book.kind == "integer":
         return scaled.round().int() & 0xFF

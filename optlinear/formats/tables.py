@@ -4,8 +4,12 @@ A group's scale is its largest magnitude times a ratio. Formats of more than 4 b
 The 4-bit formats try `CANDIDATES` signed ratios, at the cost of one table row per weight: the weight
 falls in one of 255 bins, and `losses[bin]` holds its error under every candidate. The losses are
 integers, so their sum does not depend on the order of addition.
+
+A scale of one byte is too coarse to follow a ratio. Its candidates are a fine, positive series, of which
+only those count that come within `TOLERANCE` of a number that the byte can hold.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,32 +17,36 @@ import torch
 from torch import Tensor
 
 from optlinear.formats.codebooks import CODEBOOKS
-from optlinear.formats.format import Format
+from optlinear.formats.format import E4M3, E8M0, Format
 from optlinear.formats.packing import code_values
 
 # csrc/optlinear.h has the same three numbers.
 CANDIDATES = 32
 HALF_BINS = 127
-# A scaled weight is rounded to this many steps a unit before its nearest code is found in 16-bit integers.
-FIXED_POINT = 2048
+TOLERANCE = 0.0135
+# fp32's nearest to 1/127.
+OVER_127 = 0.007874015718698502
 
 # 32 losses must add up within 16 bits.
 _LARGEST_LOSS = 2047
 _LOSS_UNITS = 60_000
 # Where the largest weight of a group lands is 1 / stretch of the table's range. Ties go to the first.
 _STRETCHES = (1.0, 0.98, 1.02, 0.96, 1.04, 0.94, 1.06, 0.92, 1.08, 0.9, 1.11, 0.87, 1.15, 1.22, 1.32, 1.42)
+# Neighbours are less than twice the tolerance apart, and the series spans more than a factor of two.
+_FINE_STRETCHES = tuple(0.76 * 1.0263**step for step in range(CANDIDATES))
 
 
 @dataclass(frozen=True)
 class Tables:
-    """One format's constants on one device. Only 4-bit formats fill the last three.
+    """One format's constants on one device. Only 4-bit formats fill the last four.
 
     Attributes:
         values: The value of each code.
         ratios: Candidate scales for a group whose largest magnitude is 1.
-        largest: The greatest finite value.
+        largest: The greatest magnitude of a code.
         half_cap: The greatest scale that decodes finitely in fp16, for groups that fp16 can hold.
         full_cap: The same for bf16, for all other groups.
+        fixed_point: A scaled weight is rounded to this many steps a unit, and compared in 16-bit integers.
         losses: int16 `[2 * HALF_BINS + 1, CANDIDATES]`.
         thresholds: int16 `[15]`, the midpoints of the sorted values in fixed point.
         order: int16 `[16]`, the code of each sorted value.
@@ -49,6 +57,7 @@ class Tables:
     largest: float
     half_cap: float
     full_cap: float
+    fixed_point: float
     losses: Tensor
     thresholds: Tensor
     order: Tensor
@@ -63,12 +72,13 @@ def tables(fmt: Format, device: torch.device) -> Tables:
 def _tables(name: str, scale_dtype: torch.dtype, device: torch.device) -> Tables:
     book = CODEBOOKS[name]
     values = code_values(Format(name, 1, scale_dtype))
+    fixed_point = 2.0 ** min(11, 14 - math.ceil(math.log2(book.largest)))
     if book.kind == "table":
-        ratios = values.new_tensor(
-            [sign * stretch / book.largest for stretch in _STRETCHES for sign in (1, -1)]
-        )
+        signed = [sign * stretch for stretch in _STRETCHES for sign in (1, -1)]
+        stretches = _FINE_STRETCHES if scale_dtype.itemsize == 1 else signed
+        ratios = values.new_tensor([stretch / book.largest for stretch in stretches])
         levels, order = values.sort(stable=True)
-        thresholds = ((levels[:-1] + levels[1:]) * (FIXED_POINT / 2)).floor()
+        thresholds = ((levels[:-1] + levels[1:]) * (fixed_point / 2)).floor()
         losses = _losses(levels, ratios)
     else:
         ratios = values.new_tensor([1 / book.largest])
@@ -79,6 +89,7 @@ def _tables(name: str, scale_dtype: torch.dtype, device: torch.device) -> Tables
         largest=book.largest,
         half_cap=_scale_cap(book.largest, torch.float16, scale_dtype),
         full_cap=_scale_cap(book.largest, torch.bfloat16, scale_dtype),
+        fixed_point=fixed_point,
         losses=losses.to(device, torch.int16),
         thresholds=thresholds.to(device, torch.int16),
         order=order.to(device, torch.int16),
@@ -93,6 +104,11 @@ def _losses(levels: Tensor, ratios: Tensor) -> Tensor:
 
 def _scale_cap(largest: float, dtype: torch.dtype, scale_dtype: torch.dtype) -> float:
     limit = torch.finfo(dtype).max
+    if scale_dtype in (E8M0, E4M3):
+        # A number that the byte can hold, so that rounding a capped scale keeps it within the cap.
+        steps = 1 if scale_dtype == E8M0 else 8
+        unit = 2.0 ** math.floor(math.log2(limit / largest)) / steps
+        return limit / largest // unit * unit
     cap = torch.tensor(limit / largest, dtype=scale_dtype, device="cpu")
     if cap.item() * largest > limit:
         cap = cap.nextafter(torch.zeros_like(cap))

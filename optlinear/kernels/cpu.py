@@ -49,7 +49,7 @@ class CpuBackend(Backend):
         self.name = f"C++ {instruction_set}"
         self._kernels = kernels
         self._isa = library.INSTRUCTION_SETS[instruction_set]
-        self._plans: dict[tuple[str, int, torch.dtype], _Plan] = {}
+        self._plans: dict[tuple[int, str, int, torch.dtype], _Plan] = {}
         # MKL holds its best code back from AMD's processors, which alone have SSE4a.
         slow_blas = torch.cpu.get_capabilities().get("sse4a") and instruction_set != "portable"
         self.gemm_rows = float("inf") if slow_blas and kernels.ol_threaded() else _FEW_ROWS
@@ -164,14 +164,15 @@ class CpuBackend(Backend):
         return self._isa, torch.get_num_threads(), layout, packed.data_ptr(), packed.shape[0]
 
     def _plan(self, fmt: Format, width: int, dtype: torch.dtype) -> _Plan:
-        key = (fmt.spec, width, dtype)
-        plan = self._plans.get(key)
+        # A plan points into the format's column orders, so it must go when they do.
+        key, plans = (self._isa, fmt.spec, width, dtype), fmt.orders.kept if fmt.orders else self._plans
+        plan = plans.get(key)
         if plan is None:
             layout = library.layout(fmt, width)
             address = ctypes.addressof(layout)
             plan = _Plan(address, self._kernels.ol_dot_limit(self._isa, address, TYPES[dtype]), layout)
             # Never replaced: another thread may be in a kernel with the first plan's address.
-            plan = self._plans.setdefault(key, plan)
+            plan = plans.setdefault(key, plan)
         return plan
 
 

@@ -7,7 +7,7 @@ from optlinear.formats import Format, reference
 from optlinear.kernels import triton_launch
 from optlinear.kernels.backend import GPU_PANEL_WEIGHTS, Backend, Copies
 from optlinear.kernels.hardware import compute_dtype
-from optlinear.kernels.self_checks import SelfChecks, is_near, sample
+from optlinear.kernels.self_checks import SelfChecks, as_checked, is_near, sample, sample_rows
 
 # A check's matrix has a real layer's width. Its rows span several tiles and end within one.
 _CHECK_ROWS = 11
@@ -50,7 +50,8 @@ class TritonBackend(Backend):
         into: Tensor | None = None,
     ) -> Tensor:
         is_few = not fmt.is_dense and len(x) <= triton_launch.FUSED_ROWS
-        if is_few and self.checks.passes("matmul", self._check_matmul, fmt, width, x.dtype, len(x) == 1):
+        case = as_checked(fmt, width), width, x.dtype, len(x) == 1
+        if is_few and self.checks.passes("matmul", self._check_matmul, *case):
             return self._fused_matmul(x, packed, fmt, width)
         return super().matmul(x, packed, fmt, width, dtype)
 
@@ -98,7 +99,8 @@ class TritonBackend(Backend):
             super()._decode_and_copy(packed, fmt, width, out, copies)
 
     def _decodes(self, fmt: Format, width: int, dtype: torch.dtype, *cast: torch.dtype) -> bool:
-        return not fmt.is_dense and self.checks.passes("decode", self._check_decode, fmt, width, dtype, *cast)
+        case = as_checked(fmt, width), width, dtype, *cast
+        return not fmt.is_dense and self.checks.passes("decode", self._check_decode, *case)
 
     def _encode(self, rows: Tensor, fmt: Format, out: Tensor) -> bool:
         non_finite = out.new_zeros(1, dtype=torch.int32)
@@ -119,7 +121,7 @@ class TritonBackend(Backend):
 
     def _check_decode(self, fmt: Format, width: int, dtype: torch.dtype, *cast: torch.dtype) -> bool:
         """`cast` holds the two dtypes of the copies that go with the launch, if there are any."""
-        packed = reference.encode(sample(_CHECK_ROWS, width, dtype=dtype), fmt)
+        packed = sample_rows(_CHECK_ROWS, fmt, width)
         expected = reference.decode(packed, fmt, width, dtype)
         sources = [sample(count, dtype=cast[0]).to(self._device) for count in ((5, 2500) if cast else ())]
         copies = [(source, torch.zeros_like(source, dtype=cast[1])) for source in sources]
@@ -131,7 +133,7 @@ class TritonBackend(Backend):
         return all(torch.equal(source.to(target.dtype), target) for source, target in copies)
 
     def _check_matmul(self, fmt: Format, width: int, dtype: torch.dtype, is_one_row: bool) -> bool:
-        packed = reference.encode(sample(_CHECK_ROWS, width, dtype=dtype), fmt)
+        packed = sample_rows(_CHECK_ROWS, fmt, width)
         x = sample(1 if is_one_row else 3, width, dtype=dtype)
         out = self._fused_matmul(x.to(self._device), packed.to(self._device), fmt, width)
         return is_near(

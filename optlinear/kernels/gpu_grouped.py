@@ -10,7 +10,7 @@ from torch import Tensor
 from optlinear.formats import Format, dense_format, reference
 from optlinear.kernels import triton_grouped
 from optlinear.kernels.groups import Groups
-from optlinear.kernels.self_checks import SelfChecks, is_near, sample, shortened
+from optlinear.kernels.self_checks import SelfChecks, as_checked, is_near, sample, sample_rows, shortened
 from optlinear.kernels.triton_launch import Launch, layout, tile
 
 # The rows of a check's first experts. It has one more row, which belongs to none.
@@ -96,7 +96,9 @@ def packed_matmul(
 ) -> Tensor | None:
     product = Product.of(x, fmt, matrix, width, groups, backward, addend)
     small = product._replace(
-        height=shortened(product.height), width=shortened(width) if fmt.is_dense else width
+        format=as_checked(fmt, width),
+        height=shortened(product.height),
+        width=shortened(width) if fmt.is_dense else width,
     )
     if not checks.passes("grouped matmul", partial(_check_product, checks.device), small):
         return None
@@ -138,7 +140,7 @@ def _check_product(device: torch.device, product: Product) -> bool:
         matrix = weights = sample(len(counts) * product.height, product.width, dtype=fmt.scale_dtype)
     else:
         # A few rows, repeated: the reference would take seconds to encode them all.
-        few = reference.encode(sample(7, product.width), fmt)
+        few = sample_rows(7, fmt, product.width)
         order = torch.arange(len(counts) * product.height, device="cpu") % 7
         matrix, weights = few[order], reference.decode(few, fmt, product.width, torch.float32)[order]
     stack = weights.double().view(len(counts), product.height, product.width)

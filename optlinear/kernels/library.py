@@ -8,16 +8,18 @@ import torch
 
 from optlinear.formats import Format
 from optlinear.formats.codebooks import CODEBOOKS
-from optlinear.formats.tables import tables
+from optlinear.formats.format import E4M3, E8M0
+from optlinear.formats.tables import OVER_127, tables
 
 PATH = Path(__file__).with_name("liboptlinear.so")
-ABI = 2
+ABI = 3
 
 # From slowest to fastest.
 INSTRUCTION_SETS = {"portable": 0, "neon": 1, "avx2": 2, "avx512": 3}
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 OK, NON_FINITE, NO_MEMORY = range(3)
 
+_SCALE_TYPES = TYPES | {E4M3: 5, E8M0: 9}
 _TABLE_CODEC = 3
 # By bits and mantissa bits, of which an integer has none.
 _CODECS = {(8, 0): 4, (8, 3): 5, (8, 2): 6, (6, 2): 7, (12, 7): 8}
@@ -39,27 +41,30 @@ class Layout(ctypes.Structure):
     """`OlLayout`: everything that a kernel needs to know about one format at one width."""
 
     _fields_ = (
-        *((name, c_int32) for name in ("codec", "scale_type")),
-        *((name, c_int64) for name in ("width", "group", "code_bytes", "row_bytes")),
+        *((name, c_int32) for name in ("codec", "scale_type", "zero_point", "half_scales")),
+        *((name, c_int64) for name in ("width", "group", "code_bytes", "group_bytes", "row_bytes", "orders")),
+        ("column_groups", c_void_p),
         *((name, c_void_p) for name in ("values", "ratios", "thresholds", "losses", "order")),
-        *((name, c_float) for name in ("largest", "half_cap", "full_cap")),
+        *((name, c_float) for name in ("largest", "half_cap", "full_cap", "fixed_point", "unit")),
     )
 
 
 def layout(fmt: Format, width: int) -> Layout:
-    """The layout of `fmt`, which keeps alive the tables that it points to."""
-    scale_type = TYPES[fmt.scale_dtype]
-    sizes = (fmt.code_bytes(width), fmt.row_bytes(width))
+    """The layout of `fmt`, which keeps alive the tables that it points to, but for column orders."""
+    scale_type = _SCALE_TYPES[fmt.scale_dtype]
+    sizes = (fmt.code_bytes(width), fmt.group_bytes, fmt.row_bytes(width))
     if fmt.is_dense:
-        return Layout(scale_type, scale_type, width, width, *sizes)
+        return Layout(scale_type, scale_type, False, False, width, width, *sizes)
     book = CODEBOOKS[fmt.name]
     codec = _TABLE_CODEC if book.kind == "table" else _CODECS[book.bits, book.mantissa_bits]
     constants = tables(fmt, _CPU)
     arrays = (constants.values, constants.ratios, constants.thresholds, constants.losses, constants.order)
     result = Layout(
-        *(codec, scale_type, width, fmt.group_width(width), *sizes),
+        *(codec, scale_type, fmt.zero_point, book.half_scales, width, fmt.group_width(width), *sizes),
+        *((len(fmt.orders.table), fmt.orders.table.data_ptr()) if fmt.orders else (0, None)),
         *(array.data_ptr() for array in arrays),
-        *(constants.largest, constants.half_cap, constants.full_cap),
+        *(constants.largest, constants.half_cap, constants.full_cap, constants.fixed_point),
+        OVER_127 if fmt.over_127 else 1,
     )
     result.arrays = arrays
     return result

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from optlinear.errors import ConfigError, NonFiniteError
-from optlinear.formats import FLOAT_DTYPES, Format
+from optlinear.formats import FLOAT_DTYPES, Format, reference
 from optlinear.formats.packing import check_packed
 from optlinear.kernels.backend import Backend, Copies
 from optlinear.kernels.dispatch import backend_for
@@ -29,14 +29,14 @@ def encode(rows: Tensor, fmt: Format, out: Tensor | None = None) -> Tensor:
         NonFiniteError: A weight is NaN or infinite, or overflows a dense format. `out` is then undefined.
     """
     if _is_traced() or type(rows) not in _PLAIN:
-        return _deliver(torch.ops.optlinear.encode(rows.detach(), fmt.spec), out)
+        return _deliver(torch.ops.optlinear.encode(rows.detach(), fmt.key), out)
     return _encode(rows, fmt, out)
 
 
 def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """The `[rows, width]` weights of `packed`, in `out` or in new memory."""
     if _is_traced() or type(packed) not in _PLAIN:
-        return _deliver(torch.ops.optlinear.decode(packed, fmt.spec, width, dtype), out)
+        return _deliver(torch.ops.optlinear.decode(packed, fmt.key, width, dtype), out)
     return _decode(packed, fmt, width, dtype, out)
 
 
@@ -48,7 +48,7 @@ def matmul(
     Neither autograd nor autocast sees this product.
     """
     if _is_traced() or type(x) not in _PLAIN or type(packed) not in _PLAIN:
-        return _deliver(torch.ops.optlinear.matmul(x.detach(), packed, fmt.spec, width, dtype), out)
+        return _deliver(torch.ops.optlinear.matmul(x.detach(), packed, fmt.key, width, dtype), out)
     return _matmul(x, packed, fmt, width, dtype, out)
 
 
@@ -57,7 +57,7 @@ def matmul_backward(
 ) -> Tensor:
     """`g @ W` in the dtype of `g` `[m, rows]`: the gradient of `matmul` with respect to `x`."""
     if _is_traced() or type(g) not in _PLAIN or type(packed) not in _PLAIN:
-        return _deliver(torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.spec, width, dtype), out)
+        return _deliver(torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.key, width, dtype), out)
     return _matmul_backward(g, packed, fmt, width, dtype, out)
 
 
@@ -106,6 +106,11 @@ def _is_traced() -> bool:
 def _encode(rows: Tensor, fmt: Format, out: Tensor | None) -> Tensor:
     if rows.dim() != 2 or not rows.is_floating_point():
         raise ConfigError(f"rows is {rows.dtype} {list(rows.shape)}, but must be a floating-point matrix.")
+    if not fmt.is_encodable:
+        raise ConfigError(
+            f"Weights cannot be quantized to {fmt.spec}, which only holds what a checkpoint had. To change "
+            "them, load the unquantized checkpoint."
+        )
     out = _output(out, rows, fmt.row_bytes(rows.shape[1]), torch.uint8)
     if _has_data(rows):
         rows = _plain(rows if rows.dtype in FLOAT_DTYPES else rows.float())
@@ -115,6 +120,9 @@ def _encode(rows: Tensor, fmt: Format, out: Tensor | None) -> Tensor:
                 f"The weight holds NaN or infinity{cause}, but every value must be finite. "
                 "Check the checkpoint that it came from, and the dtype that it is loaded in."
             )
+    elif _has_data(out):
+        # Rows of no weights, which still have a tail.
+        out.copy_(reference.encode(rows, fmt))
     return out
 
 
@@ -198,7 +206,12 @@ def _deliver(result: Tensor, out: Tensor | None) -> Tensor:
     return _output(out, result, result.shape[1], result.dtype).copy_(result)
 
 
-_from_spec = lru_cache(maxsize=256)(Format.from_spec)
+_cached_format = lru_cache(maxsize=256)(Format.from_spec)
+
+
+def _from_spec(spec: str) -> Format:
+    """`spec` is a format's `key`. One with column orders is not cached, which would keep them alive."""
+    return Format.from_key(spec) if "#" in spec else _cached_format(spec)
 
 
 @torch.library.custom_op("optlinear::encode", mutates_args=())

@@ -2,9 +2,13 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
+
+from optlinear.formats import ColumnOrders, Fields, Format, reference
+from optlinear.formats.format import E4M3
 
 
 class SelfChecks:
@@ -43,6 +47,33 @@ def sample(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     # A generator of its own: a check must not move the caller's random state.
     generator = torch.Generator("cpu").manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
+
+
+def sample_rows(rows: int, fmt: Format, width: int) -> Tensor:
+    """Packed rows that use all that `fmt` has, even if nothing can be encoded in it."""
+    plain = Format(fmt.name, fmt.group_size, torch.float32)
+    fields = Fields.of(reference.encode(sample(rows, width), plain), plain, width)
+    scales, index = fields.scales, torch.arange(rows, dtype=torch.int32, device="cpu")[:, None]
+    more = {}
+    if fmt.scale_dtype == E4M3:
+        more["factors"] = sample(rows, 2).abs() + 0.5
+        scales = scales / scales.abs().max().clamp(min=1e-9) * 3
+    if fmt.zero_point:
+        more["zeros"] = (sample(*scales.shape).abs() * 99 % min(2**fmt.bits, 120)).to(torch.uint8)
+    if fmt.orders:
+        more["order"] = index % len(fmt.orders.table)
+    return Fields(fields.stream, scales.to(fmt.scale_dtype), **more).joined()
+
+
+def as_checked(fmt: Format, width: int) -> Format:
+    """`fmt`, with made-up column orders in place of its own, which a verdict would keep alive."""
+    return fmt if fmt.orders is None else _with_sample_orders(fmt.spec, fmt.group_width(width), width)
+
+
+@cache
+def _with_sample_orders(spec: str, group_width: int, width: int) -> Format:
+    groups = sample(2, width).argsort(dim=1) // group_width
+    return Format.from_spec(spec, ColumnOrders(groups.to(torch.int16)))
 
 
 def is_near(result: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

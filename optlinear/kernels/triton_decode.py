@@ -38,13 +38,44 @@ def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
 
 
 @triton.jit
-def load_scales(scales: tl.tensor, group: tl.tensor, mask: tl.tensor, SCALE_BYTES: tl.constexpr) -> tl.tensor:
-    """Scales follow the codes with no padding, so they are read a byte at a time."""
-    first = scales + group * SCALE_BYTES
+def load_word(first: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """What follows the codes has no padding, so it is read a byte at a time."""
     bits = tl.zeros(first.shape, tl.uint32)
-    for byte in tl.static_range(SCALE_BYTES):
-        bits |= tl.load(first + byte, mask=mask, other=0).to(tl.uint32) << (8 * (byte + 4 - SCALE_BYTES))
-    return bits.to(tl.float32, bitcast=True)
+    for byte in tl.static_range(BYTES):
+        bits |= tl.load(first + byte, mask=mask, other=0).to(tl.uint32) << (8 * byte)
+    return bits
+
+
+@triton.jit
+def from_half_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def load_scales(
+    first: tl.tensor, mask: tl.tensor, end: tl.tensor, row_mask: tl.tensor, SCALE: tl.constexpr
+) -> tl.tensor:
+    """The scales at `first`, of the rows that end at `end`."""
+    if SCALE == "float32":
+        return load_word(first, mask, 4).to(tl.float32, bitcast=True)
+    elif SCALE == "bfloat16":
+        return (load_word(first, mask, 2) << 16).to(tl.float32, bitcast=True)
+    elif SCALE == "float16":
+        return from_half_bits(load_word(first, mask, 2))
+    elif SCALE == "float8_e8m0fnu":
+        byte = load_word(first, mask, 1)
+        return tl.where(byte == 0, 1 << 22, byte << 23).to(tl.uint32).to(tl.float32, bitcast=True)
+    else:
+        byte = load_word(first, mask, 1)
+        small = from_half_bits(((byte & 0x80) << 8) | ((byte & 0x7F) << 7)) * 256.0
+        times = load_word(end - 8, row_mask, 4).to(tl.float32, bitcast=True)
+        over = tl.where(row_mask, load_word(end - 4, row_mask, 4).to(tl.float32, bitcast=True), 1.0)
+        return tl.div_rn(small * times, tl.broadcast_to(over, small.shape))
+
+
+@triton.jit
+def spread(by_run: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.broadcast_to(by_run[:, :, None], (ROWS, COLUMNS // RUN, RUN)), (ROWS, COLUMNS))
 
 
 @triton.jit
@@ -53,10 +84,15 @@ def load_weights(
     row_mask: tl.tensor,
     start: tl.tensor,
     values: tl.tensor,
+    orders: tl.tensor,
     width: tl.tensor,
     code_bytes: tl.tensor,
+    row_bytes: tl.tensor,
     BITS: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    UNIT: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -81,9 +117,25 @@ def load_weights(
         high = tl.load(row + (bit >> 3) + 1, mask=mask, other=0).to(tl.int32)
         codes = ((low | (high << 8)) >> (bit & 7).to(tl.int32)) & ((1 << BITS) - 1)
     run = start + tl.arange(0, COLUMNS // RUN)[None, :] * RUN
-    scales = load_scales(row + code_bytes, run // GROUP, row_mask & (run < width), SCALE_BYTES)
-    spread = tl.broadcast_to(scales[:, :, None], (ROWS, COLUMNS // RUN, RUN))
-    return tl.load(values + codes) * tl.reshape(spread, (ROWS, COLUMNS))
+    inside, end = row_mask & (run < width), row + row_bytes
+    if orders is None:
+        group = run // GROUP
+    else:
+        number = load_word(end - 4, row_mask, 4).to(tl.int64)
+        group = tl.load(orders + number * width + run, mask=inside, other=0).to(tl.int64)
+    first = row + code_bytes + group * GROUP_BYTES
+    weights = tl.load(values + codes)
+    if ZERO_POINT:
+        zeros = tl.load(first + (GROUP_BYTES - 1), mask=inside, other=0).to(tl.int32) & ((1 << BITS) - 1)
+        weights -= spread(tl.load(values + zeros), ROWS, COLUMNS, RUN)
+        if BITS == 8 and SCALE == "bfloat16":
+            weights = (round_bits_to_bf16(weights) << 16).to(tl.float32, bitcast=True)
+        elif BITS == 8 and SCALE == "float16":
+            weights = weights.to(tl.float16).to(tl.float32)
+    weights *= spread(load_scales(first, inside, end, row_mask, SCALE), ROWS, COLUMNS, RUN)
+    if UNIT != 1:
+        weights *= UNIT
+    return weights
 
 
 @triton.jit
@@ -98,6 +150,7 @@ def copy_block(
 def decode_kernel(
     packed: tl.tensor,
     values: tl.tensor,
+    orders: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
@@ -113,7 +166,10 @@ def decode_kernel(
     second_out: tl.tensor,
     second_count: tl.tensor,
     BITS: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    UNIT: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -134,10 +190,15 @@ def decode_kernel(
             row_mask,
             skipped + start,
             values,
+            orders,
             width,
             code_bytes,
+            row_bytes,
             BITS,
-            SCALE_BYTES,
+            SCALE,
+            GROUP_BYTES,
+            ZERO_POINT,
+            UNIT,
             GROUP,
             RUN,
             ROWS,
@@ -155,6 +216,7 @@ def matmul_kernel(
     x: tl.tensor,
     packed: tl.tensor,
     values: tl.tensor,
+    orders: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
     rows: tl.tensor,
@@ -162,7 +224,10 @@ def matmul_kernel(
     code_bytes: tl.tensor,
     row_bytes: tl.tensor,
     BITS: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    UNIT: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
@@ -178,7 +243,23 @@ def matmul_kernel(
         start = tl.cast(block, tl.int64) * COLUMNS
         column = start + tl.arange(0, COLUMNS)[None, :]
         weights = load_weights(
-            row, row_mask, start, values, width, code_bytes, BITS, SCALE_BYTES, GROUP, RUN, ROWS, COLUMNS
+            row,
+            row_mask,
+            start,
+            values,
+            orders,
+            width,
+            code_bytes,
+            row_bytes,
+            BITS,
+            SCALE,
+            GROUP_BYTES,
+            ZERO_POINT,
+            UNIT,
+            GROUP,
+            RUN,
+            ROWS,
+            COLUMNS,
         )
         inputs = load_floats(x + token * width + column, (token < m) & (column < width))
         sums += inputs[:, None, :] * tl.where(column < width, weights, 0.0)[None, :, :]

@@ -1,5 +1,7 @@
 """Triton kernels that pack rows: one chooses the scales, and the next the codes.
 
+For E4M3 scales, another comes first and writes the factors that end each row.
+
 They repeat formats/reference.py operation for operation, and must be launched with
 `enable_fp_fusion=False`: a fused multiply-add would round differently.
 """
@@ -7,7 +9,7 @@ They repeat formats/reference.py operation for operation, and must be launched w
 import triton
 import triton.language as tl
 
-from optlinear.kernels.triton_decode import load_floats, load_scales, round_bits_to_bf16
+from optlinear.kernels.triton_decode import load_floats, load_scales, load_word, round_bits_to_bf16
 
 
 @triton.jit
@@ -27,6 +29,67 @@ def divide(weights: tl.tensor, divisors: tl.tensor) -> tl.tensor:
     return tl.div_rn(weights, tl.broadcast_to(tl.where(divisors == 0, 1.0, divisors), weights.shape))
 
 
+@triton.jit
+def store_word(first: tl.tensor, bits: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> None:
+    for byte in tl.static_range(BYTES):
+        tl.store(first + byte, (bits >> (8 * byte)).to(tl.uint8), mask=mask)
+
+
+@triton.jit
+def factors_kernel(
+    source: tl.tensor,
+    packed: tl.tensor,
+    width: tl.tensor,
+    row_bytes: tl.tensor,
+    LARGEST: tl.constexpr,
+    ROW_FACTOR: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """Each program ends one row with its factor, and 1."""
+    index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, 4 * WORDS).to(tl.int64)
+    peaks = tl.zeros((4 * WORDS,), tl.int32)
+    for block in range((width - 1) // (4 * WORDS) + 1):
+        column = block * (4 * WORDS) + lane
+        peaks = tl.maximum(
+            peaks, magnitude_bits(load_floats(source + index * width + column, column < width))
+        )
+    needed = tl.div_rn(tl.max(peaks).to(tl.float32, bitcast=True), 448.0 * LARGEST)
+    power = ((magnitude_bits(needed) + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    pair = tl.arange(0, 2)
+    factors = tl.where(pair == 0, tl.maximum(power, ROW_FACTOR), 1.0)
+    store_word(packed + (index + 1) * row_bytes - 8 + 4 * pair, magnitude_bits(factors), pair < 2, 4)
+
+
+@triton.jit
+def round_scales(scales: tl.tensor, SCALE: tl.constexpr, HALF_SCALES: tl.constexpr) -> tl.tensor:
+    """The nearest that can be stored, as fp32."""
+    if SCALE == "float8_e8m0fnu":
+        bits = tl.maximum((magnitude_bits(scales) + (1 << 22)) & 0x7F800000, 1 << 23)
+        scales = bits.to(tl.float32, bitcast=True)
+    elif SCALE == "float8_e4m3fn":
+        scales = tl.where(scales == 0, 0.0, tl.minimum(tl.maximum(scales, 2.0**-9), 448.0))
+        # Floats near this one are as far apart as E4M3 is near the scale, so the sum does the rounding.
+        bits = tl.maximum(magnitude_bits(scales) & 0x7F800000, (127 - 6) << 23) + (20 << 23)
+        scales = scales + bits.to(tl.float32, bitcast=True) - bits.to(tl.float32, bitcast=True)
+    else:
+        if SCALE == "bfloat16":
+            scales = (round_bits_to_bf16(scales) << 16).to(tl.float32, bitcast=True)
+        if HALF_SCALES:
+            scales = tl.where(tl.abs(scales) < 2.0**-14, scales + 0.75 - 0.75, scales)
+    return scales
+
+
+@triton.jit
+def scale_bits(scales: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    """The stored form of rounded scales."""
+    if SCALE == "float8_e4m3fn":
+        # An E4M3 number over 256 has the same bits in fp16, but for their place.
+        return (scales * 2.0**-8).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) >> 7
+    else:
+        dropped: tl.constexpr = 23 if SCALE == "float8_e8m0fnu" else 16 if SCALE == "bfloat16" else 0
+        return scales.to(tl.uint32, bitcast=True) >> dropped
+
+
 @triton.jit(do_not_specialize=["rows"])
 def scales_kernel(
     source: tl.tensor,
@@ -42,7 +105,10 @@ def scales_kernel(
     FULL_CAP: tl.constexpr,
     CANDIDATES: tl.constexpr,
     HALF_BINS: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    TOLERANCE: tl.constexpr,
+    HALF_SCALES: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -63,23 +129,35 @@ def scales_kernel(
     tl.store(non_finite, 1, mask=tl.max(peak_bits) >= 0x7F800000)
     peaks = peak_bits.to(tl.float32, bitcast=True)
 
+    row, candidate = packed + index * row_bytes, tl.arange(0, CANDIDATES)[None, :]
+    caps = tl.where(peaks <= 65504.0, HALF_CAP, FULL_CAP)[:, None]
+    wanted = peaks[:, None] * tl.load(ratios + candidate)
+    scales = tl.minimum(tl.maximum(wanted, -caps), caps)
+    if SCALE == "float8_e4m3fn":
+        factors = load_word(row + row_bytes - 8, index < rows, 4).to(tl.float32, bitcast=True)[:, None]
+        scales = round_scales(divide(scales, factors), SCALE, HALF_SCALES)
+        held = scales * factors
+    else:
+        scales = round_scales(scales, SCALE, HALF_SCALES)
+        held = scales
+
     choice = tl.zeros((GROUPS,), tl.int32)
     if CANDIDATES > 1:
         totals = tl.zeros((GROUPS, CANDIDATES), tl.int64)
+        if GROUP_BYTES == 1:
+            totals += (tl.abs(held - wanted) > wanted * TOLERANCE).to(tl.int64) << 40
         for start in range(0, GROUP, COLUMNS):
-            weights = load_floats(first + start + lane, start + lane < length)
-            bins = round_to_integer(divide(weights, peaks[:, None]) * HALF_BINS)
+            inside = start + lane < length
+            bins = round_to_integer(
+                divide(load_floats(first + start + lane, inside), peaks[:, None]) * HALF_BINS
+            )
             offsets = (tl.where(finite[:, None], bins, 0) + HALF_BINS) * CANDIDATES
-            each = tl.load(losses + offsets[:, :, None] + tl.arange(0, CANDIDATES)[None, None, :])
-            totals += tl.sum(each.to(tl.int32), axis=1)
+            each = tl.load(losses + offsets[:, :, None] + candidate[None, :, :])
+            totals += tl.sum(tl.where(inside[:, :, None], each.to(tl.int32), 0), axis=1)
         choice = tl.argmin(totals, axis=1, tie_break_left=True)
 
-    caps = tl.where(peaks <= 65504.0, HALF_CAP, FULL_CAP)
-    scales = tl.minimum(tl.maximum(peaks * tl.load(ratios + choice), -caps), caps)
-    bits = round_bits_to_bf16(scales) if SCALE_BYTES == 2 else scales.to(tl.uint32, bitcast=True)
-    target = packed + index * row_bytes + code_bytes + group * SCALE_BYTES
-    for byte in tl.static_range(SCALE_BYTES):
-        tl.store(target + byte, (bits >> (8 * byte)).to(tl.uint8), mask=index < rows)
+    bits = tl.sum(tl.where(candidate == choice[:, None], scale_bits(scales, SCALE), 0), axis=1)
+    store_word(row + code_bytes + group * GROUP_BYTES, bits, index < rows, GROUP_BYTES)
 
 
 @triton.jit
@@ -127,7 +205,8 @@ def codes_kernel(
     FIXED_POINT: tl.constexpr,
     BITS: tl.constexpr,
     MANTISSA: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
     GROUP: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
@@ -139,7 +218,8 @@ def codes_kernel(
     lane = tl.arange(0, 4).to(tl.int64)[None, :]
     column = 4 * word + lane
     row, mask = packed + index * row_bytes, column < width
-    scales = load_scales(row + code_bytes, column // GROUP, mask, SCALE_BYTES)
+    first, end = row + code_bytes + column // GROUP * GROUP_BYTES, row + row_bytes + 0 * column
+    scales = load_scales(first, mask, end, mask, SCALE)
     scaled = divide(load_floats(source + index * width + column, mask), scales)
     codes = nearest_codes(scaled, thresholds, order, KIND, LARGEST, FIXED_POINT, BITS, MANTISSA)
     words = tl.sum(tl.where(mask, codes, 0).to(tl.int64) << (lane * BITS), axis=1)[:, None]

@@ -54,6 +54,7 @@ def grouped_kernel(
     x: tl.tensor,
     packed: tl.tensor,
     values: tl.tensor,
+    orders: tl.tensor,
     stack: tl.tensor,
     addend: tl.tensor,
     out: tl.tensor,
@@ -67,7 +68,10 @@ def grouped_kernel(
     row_bytes: tl.tensor,
     BACKWARD: tl.constexpr,
     BITS: tl.constexpr,
-    SCALE_BYTES: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    UNIT: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -97,42 +101,30 @@ def grouped_kernel(
             weights = load_operand(stack + expert * outputs * depth + place, inside, x)
         else:
             if BACKWARD:
-                row, mask = packed + (expert * depth + step[:, None]) * row_bytes, step[:, None] < depth
-                decoded = load_weights(
-                    row,
-                    mask,
-                    start,
-                    values,
-                    outputs,
-                    code_bytes,
-                    BITS,
-                    SCALE_BYTES,
-                    GROUP,
-                    RUN,
-                    DEPTH,
-                    OUTPUTS,
-                )
+                index, height, column, width = step[:, None], depth, start, outputs
             else:
-                row, mask = (
-                    packed + (expert * outputs + output[:, None]) * row_bytes,
-                    output[:, None] < outputs,
-                )
-                decoded = tl.trans(
-                    load_weights(
-                        row,
-                        mask,
-                        near,
-                        values,
-                        depth,
-                        code_bytes,
-                        BITS,
-                        SCALE_BYTES,
-                        GROUP,
-                        RUN,
-                        OUTPUTS,
-                        DEPTH,
-                    )
-                )
+                index, height, column, width = output[:, None], outputs, near, depth
+            decoded = load_weights(
+                packed + (expert * height + index) * row_bytes,
+                index < height,
+                column,
+                values,
+                orders,
+                width,
+                code_bytes,
+                row_bytes,
+                BITS,
+                SCALE,
+                GROUP_BYTES,
+                ZERO_POINT,
+                UNIT,
+                GROUP,
+                RUN,
+                DEPTH if BACKWARD else OUTPUTS,
+                OUTPUTS if BACKWARD else DEPTH,
+            )
+            if not BACKWARD:
+                decoded = tl.trans(decoded)
             weights = as_operand(tl.where(inside, decoded, 0.0), x)
         inputs = load_operand(x + token * depth + step[None, :], (token < stop) & (step[None, :] < depth), x)
         sums = tl.dot(inputs, weights, sums, input_precision="ieee")

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from optlinear.formats import Format
 from optlinear.formats.codebooks import CODEBOOKS
-from optlinear.formats.tables import FIXED_POINT, HALF_BINS, tables
+from optlinear.formats.format import E4M3, dtype_name
+from optlinear.formats.packing import ROW_FACTOR
+from optlinear.formats.tables import HALF_BINS, OVER_127, TOLERANCE, tables
 from optlinear.kernels import triton_decode, triton_encode
 from optlinear.kernels.backend import Copies
 
@@ -55,7 +57,10 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[L
         "FULL_CAP": constants.full_cap,
         "CANDIDATES": len(constants.ratios),
         "HALF_BINS": HALF_BINS,
-        "FIXED_POINT": FIXED_POINT,
+        "TOLERANCE": TOLERANCE,
+        "ROW_FACTOR": ROW_FACTOR,
+        "HALF_SCALES": book.half_scales,
+        "FIXED_POINT": constants.fixed_point,
         "KIND": book.kind,
         "LARGEST": constants.largest,
         "MANTISSA": book.mantissa_bits,
@@ -64,6 +69,7 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[L
         "WORDS": words,
     }
     return [
+        *[Launch(triton_encode.factors_kernel, count, arguments)] * (fmt.scale_dtype == E4M3),
         Launch(triton_encode.scales_kernel, triton.cdiv(count * fmt.groups(width), groups), arguments),
         Launch(triton_encode.codes_kernel, count * triton.cdiv(width, 4 * words), arguments),
     ]
@@ -99,16 +105,20 @@ def layout(packed: Tensor, fmt: Format, width: int) -> dict[str, Any]:
         "format": fmt,
         "packed": packed,
         "values": tables(fmt, packed.device).values,
+        "orders": fmt.orders and fmt.orders.on(packed.device),
         "rows": packed.shape[0],
         "width": width,
         "code_bytes": fmt.code_bytes(width),
         "row_bytes": packed.shape[1],
         "BITS": fmt.bits,
-        "SCALE_BYTES": fmt.scale_dtype.itemsize,
+        "SCALE": dtype_name(fmt.scale_dtype),
+        "GROUP_BYTES": fmt.group_bytes,
+        "ZERO_POINT": fmt.zero_point,
+        "UNIT": OVER_127 if fmt.over_127 else 1,
         "GROUP": fmt.group_width(width),
     }
 
 
 def tile(fmt: Format, width: int, rows: int, columns: int) -> dict[str, int]:
     run = columns if fmt.group_size >= width else math.gcd(fmt.group_size, columns)
-    return {"ROWS": rows, "COLUMNS": columns, "RUN": run}
+    return {"ROWS": rows, "COLUMNS": columns, "RUN": 1 if fmt.orders else run}

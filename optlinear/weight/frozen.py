@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear import kernels
-from optlinear.errors import NonFiniteError, UnsupportedError
+from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format
-from optlinear.formats.packing import from_bytes
+from optlinear.formats.packing import Fields, check_fields
 from optlinear.integrations.internals.engines import whole
 from optlinear.kernels import grouped
 from optlinear.kernels.groups import Groups
@@ -165,16 +165,17 @@ class FrozenWeight:
         self.version += 1
 
     def fill_packed(self, read: RowReader) -> None:
-        for start, stop in row_chunks(self.own, self.width):
+        """Take this rank's rows as they are. Runs are long, as some layouts need a read for each column."""
+        for start, stop in row_chunks(self.own, self.row_bytes // 2):
             packed = read(start, stop)
-            if (
-                not from_bytes(packed[:, self.format.code_bytes(self.width) :], self.format.scale_dtype)
-                .isfinite()
-                .all()
-            ):
+            try:
+                check_fields(Fields.of(packed, self.format, self.width), self.format)
+            except NonFiniteError:
                 raise NonFiniteError(
-                    f"{self.name} has a scale that is NaN or infinite. The checkpoint is damaged."
-                )
+                    f"{self.name} has a scale or a code that is NaN or infinite. The checkpoint is damaged."
+                ) from None
+            except ConfigError as error:
+                raise CheckpointError(f"{self.name} is damaged in the checkpoint. {error}") from None
             self.write_own(start - self.own.start, packed)
 
     def note_change(self, *values: object) -> None:

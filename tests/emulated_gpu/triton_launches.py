@@ -43,8 +43,8 @@ def _scales_kernel(backend, fmt, source, packed, non_finite, **_):
     non_finite.fill_(not backend.encode(source, fmt, packed))
 
 
-def _codes_kernel(backend, fmt, **_):
-    """The stand-in for the scales has written the codes too."""
+def _done_with_the_scales(backend, fmt, **_):
+    """The stand-in for the scales writes the whole row."""
 
 
 def _decode_kernel(backend, fmt, packed, width, out, skipped, **given):
@@ -62,7 +62,8 @@ def _matmul_kernel(backend, fmt, x, packed, width, out, **_):
 # Each stand-in, and the arguments that the kernel writes.
 _STAND_INS = {
     "scales_kernel": (_scales_kernel, ("packed", "non_finite")),
-    "codes_kernel": (_codes_kernel, ("packed",)),
+    "factors_kernel": (_done_with_the_scales, ("packed",)),
+    "codes_kernel": (_done_with_the_scales, ("packed",)),
     "decode_kernel": (_decode_kernel, ("out", "first_out", "second_out")),
     "matmul_kernel": (_matmul_kernel, ("out",)),
 }

@@ -1,11 +1,23 @@
 """Inputs, and the checks that every backend must pass, whichever process or emulator runs it."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
-from optlinear.formats import FLOAT_DTYPES, FORMAT_NAMES, Format, dense_format, get_format, reference
-from optlinear.formats.packing import as_bytes, pack_bits
+from optlinear.formats import (
+    FLOAT_DTYPES,
+    FORMAT_NAMES,
+    ColumnOrders,
+    Format,
+    dense_format,
+    get_format,
+    reference,
+)
+from optlinear.formats.format import E4M3, E8M0
+from optlinear.formats.packing import Fields, as_bytes, pack_bits
 from optlinear.kernels.backend import Backend
+from optlinear.kernels.self_checks import sample_rows
 
 QUANTIZED = [get_format(name) for name in FORMAT_NAMES]
 DEFAULTS = QUANTIZED + [dense_format(dtype) for dtype in FLOAT_DTYPES]
@@ -21,7 +33,32 @@ UNUSUAL = [
     Format("int8", 24, torch.float32),
     Format("fp8", 96, torch.bfloat16),
     Format("fp12", 3, torch.bfloat16),
+    Format("nvfp4", 45, E4M3),
 ]
+# What only checkpoints hold. `at_width` gives each of those with column orders ones that fit.
+_ORDERS = ColumnOrders(torch.zeros(1, 1, dtype=torch.int16))
+SHIPPED = [
+    Format("int4", 128, torch.float16, zero_point=True),
+    Format("int4", 32, torch.float16),
+    Format("int4", 32, torch.float16, zero_point=True, orders=_ORDERS),
+    Format("int4", 24, torch.bfloat16, orders=_ORDERS),
+    Format("int8", 64, torch.float32, zero_point=True, orders=_ORDERS),
+    Format("int8", 32, torch.bfloat16, zero_point=True),
+    Format("int8", 4096, torch.float32, over_127=True),
+    Format("fp8", 32, E8M0),
+    Format("fp8", 4096, torch.bfloat16, zero_point=True),
+]
+
+
+def at_width(fmt: Format, width: int) -> Format:
+    if fmt.orders is None:
+        return fmt
+    groups = gaussian(3, width).argsort(dim=1) // fmt.group_width(width)
+    return dataclasses.replace(fmt, orders=ColumnOrders(groups.to(torch.int16)))
+
+
+def some_rows(rows: int, fmt: Format, width: int) -> Tensor:
+    return reference.encode(gaussian(rows, width), fmt) if fmt.is_dense else sample_rows(rows, fmt, width)
 
 
 def label(value: object) -> str:
@@ -98,11 +135,20 @@ def check_decode(
 
 def check_every_code(backend: Backend, fmt: Format, device: str = "cpu") -> None:
     """Includes the NaN and infinite codes that only a damaged file could hold."""
-    codes = torch.arange(max(64, 2**fmt.bits))[None] % 2**fmt.bits
-    scales = gaussian(1, fmt.groups(codes.shape[1]), fmt.scale_dtype)
-    packed = torch.cat([pack_bits(codes, fmt.bits), as_bytes(scales)], dim=1)
+    width = max(64, 2**fmt.bits)
+    fmt, stream = at_width(fmt, width), pack_bits(torch.arange(width)[None] % 2**fmt.bits, fmt.bits)
+    packed = Fields.of(sample_rows(1, fmt, width), fmt, width)._replace(stream=stream).joined()
     for dtype in FLOAT_DTYPES:
-        check_decode(backend, packed, fmt, codes.shape[1], dtype, device)
+        check_decode(backend, packed, fmt, width, dtype, device)
+
+
+def check_every_small_scale(backend: Backend, fmt: Format, device: str = "cpu") -> None:
+    """Every finite scale of one byte, and fp16's subnormals."""
+    bits = torch.arange(256, dtype=torch.uint8 if fmt.scale_dtype.itemsize == 1 else torch.int16)
+    scales = bits.view(fmt.scale_dtype)[bits.view(fmt.scale_dtype).float().isfinite()][:, None]
+    fmt = at_width(fmt, 16)
+    fields = Fields.of(sample_rows(len(scales), fmt, 16), fmt, 16)
+    check_decode(backend, fields._replace(scales=scales).joined(), fmt, 16, torch.float32, device)
 
 
 def check_non_finite(backend: Backend, fmt: Format, dtype: torch.dtype, device: str = "cpu") -> None:
@@ -122,7 +168,8 @@ def check_matmuls(
     device: str = "cpu",
 ) -> None:
     m, rows, width = shape
-    packed = reference.encode(gaussian(rows, width), fmt)
+    fmt = at_width(fmt, width)
+    packed = some_rows(rows, fmt, width)
     weights = reference.decode(packed, fmt, width, dtype)
     x, g = gaussian(m, width, x_dtype, seed=1), gaussian(m, rows, x_dtype, seed=2)
     y = backend.matmul(x.to(device), packed.to(device), fmt, width, dtype)
@@ -135,12 +182,19 @@ def check_matmuls(
 def check_backend(backend: Backend, fmt: Format, device: str = "cpu") -> None:
     """Every kernel of one format, on shapes that end inside a vector, a group and a tile."""
     for dtype, width in zip(FLOAT_DTYPES, (333, 576, 5), strict=True):
+        if not fmt.is_encodable:
+            own = at_width(fmt, width)
+            check_decode(backend, sample_rows(5, own, width), own, width, dtype, device)
+            continue
         storable = fmt.scale_dtype if fmt.is_dense else dtype
         check_round_trip(backend, awkward(width, storable), fmt, device)
         check_round_trip(backend, gaussian(2, 64, dtype), fmt, device)
-    check_non_finite(backend, fmt, torch.bfloat16, device)
+    if fmt.is_encodable:
+        check_non_finite(backend, fmt, torch.bfloat16, device)
     if not fmt.is_dense:
         check_every_code(backend, fmt, device)
+    if not fmt.is_dense and fmt.scale_dtype in (E8M0, E4M3, torch.float16):
+        check_every_small_scale(backend, fmt, device)
     f32, bf16, f16 = FLOAT_DTYPES
     check_matmuls(backend, fmt, (1, 5, 576), bf16, bf16, device)
     check_matmuls(backend, fmt, (7, 9, 333), f32, f32, device)

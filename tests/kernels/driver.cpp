@@ -33,13 +33,14 @@ int main() {
   int64_t header[8];
   while (fread(header, sizeof header, 1, stdin) == 1) {
     const int64_t function = header[0], isa = header[1], size = header[2], *n = header + 3;
-    const Array fields, values, ratios, thresholds, losses, order, packed, given;
+    const Array fields, values, ratios, thresholds, losses, order, column_groups, packed, given;
     OlLayout *layout = fields;
     layout->values = values;
     layout->ratios = ratios;
     layout->thresholds = thresholds;
     layout->losses = losses;
     layout->order = order;
+    if (layout->orders) layout->column_groups = column_groups;
     void *out = malloc(size);
     int64_t status = OL_BAD_ARGUMENT;
     if (function == 0)

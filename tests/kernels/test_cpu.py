@@ -24,7 +24,7 @@ def native(name=NATIVE[-1], gemm_rows=float("inf")):
     return backend
 
 
-@pytest.mark.parametrize("fmt", cases.DEFAULTS + cases.UNUSUAL, ids=label)
+@pytest.mark.parametrize("fmt", cases.DEFAULTS + cases.UNUSUAL + cases.SHIPPED, ids=label)
 @pytest.mark.parametrize("path", [*NATIVE, "panels", "reference"])
 def test_path_matches_the_reference(path, fmt):
     backend = Backend() if path == "reference" else native(gemm_rows=0) if path == "panels" else native(path)
@@ -36,7 +36,7 @@ formats = st.builds(
     st.sampled_from(FORMAT_NAMES),
     st.integers(1, 200) | st.sampled_from([16, 32, 64, 128, 512, 2**70]),
     st.sampled_from([F32, BF16]),
-)
+) | st.builds(get_format, st.sampled_from(["mxfp4", "nvfp4"]), st.sampled_from([None, 7, 48]))
 
 
 @settings(max_examples=250, derandomize=True, deadline=None, database=None)
@@ -66,7 +66,7 @@ def test_shards_encode_and_decode_as_the_whole_matrix_does(data, fmt, width, dty
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
-    formats | st.sampled_from(cases.DEFAULTS),
+    formats | st.sampled_from(cases.DEFAULTS + cases.SHIPPED),
     st.tuples(st.integers(1, 40), st.integers(1, 300), st.integers(1, 600)),
     st.sampled_from(FLOAT_DTYPES),
     st.sampled_from(NATIVE),

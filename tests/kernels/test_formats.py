@@ -9,6 +9,7 @@ from optlinear import kernels
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError
 from optlinear.formats import (
     FLOAT_DTYPES,
+    ColumnOrders,
     Format,
     code_values,
     dense_format,
@@ -25,6 +26,10 @@ ERROR_BUDGETS = {
     "nf4": 0.077,
     "fp4": 0.092,
     "bnb_fp4": 0.116,
+    "int4": 0.083,
+    "iq4_nl": 0.077,
+    "mxfp4": 0.114,
+    "nvfp4": 0.083,
     "fp6": 0.052,
     "int8": 0.0062,
     "fp8": 0.027,
@@ -75,6 +80,44 @@ def test_stored_bytes_never_change_meaning():
     assert pack(torch.tensor([[0x123, 0xABC]]), scale, get_format("fp12")).tolist() == [
         [0x23, 0xC1, 0xAB, 0, 0, 0, 0xC0]
     ]
+
+
+def test_scales_zero_points_and_tails_keep_their_places():
+    codes, one = torch.tensor([[1, 2]]), torch.ones(1, 1)
+    assert pack(codes, 4 * one, get_format("mxfp4")).tolist() == [[0x21, 129]]
+    assert pack(codes, one, get_format("nvfp4"), factors=torch.tensor([[2.0, 0.5]])).tolist() == [
+        [0x21, 0x38, 0, 0, 0, 0x40, 0, 0, 0, 0x3F]
+    ]
+    orders = ColumnOrders(torch.tensor([[0, 1], [1, 0]], dtype=torch.int16))
+    fmt = Format("int4", 1, torch.float16, zero_point=True, orders=orders)
+    assert fmt.spec == "int4/1/float16/zero_point/ordered"
+    packed = pack(codes, torch.tensor([[1, 2]]), fmt, zeros=torch.tensor([[5, 9]]), order=one)
+    assert packed.tolist() == [[0x21, 0, 0x3C, 5, 0, 0x40, 9, 1, 0, 0, 0]]
+    assert kernels.decode(packed, fmt, 2, torch.float32).tolist() == [[(1 - 9) * 2, 2 - 5]]
+    with pytest.raises(ConfigError, match="outside the 2"):
+        pack(codes, torch.ones(1, 2), fmt, zeros=codes, order=2 * one)
+    with pytest.raises(ConfigError, match="cannot be quantized"):
+        kernels.encode(torch.ones(1, 2), fmt)
+    assert Format.from_spec(fmt.spec, orders) == pickle.loads(pickle.dumps(fmt)) == fmt
+    with pytest.raises(CheckpointError, match="column orders"):
+        Format.from_spec(fmt.spec)
+
+
+@pytest.mark.parametrize("name", ["int4", "iq4_nl"])
+def test_scales_meant_for_gguf_are_exact_in_both_16_bit_dtypes(name):
+    weights = gaussian(40, 64) * torch.logspace(-10, 3, 40)[:, None]
+    _, scales = unpack(kernels.encode(weights, get_format(name)), get_format(name), 64)
+    assert torch.equal(scales.half().float(), scales.float())
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_the_search_comes_near_the_best_of_all_one_byte_scales(name):
+    fmt, weights = get_format(name), 0.02 * gaussian(8, 512)
+    scales = torch.arange(1, 127, dtype=torch.uint8).view(fmt.scale_dtype).float()
+    levels = (scales * (2**-7 if name == "nvfp4" else 1))[:, None] * code_values(fmt)
+    errors = (weights.view(-1, fmt.group_size, 1, 1) - levels).square().amin(dim=3).sum(dim=1)
+    decoded = kernels.decode(kernels.encode(weights, fmt), fmt, 512, torch.float32)
+    assert (decoded - weights).norm() < 1.01 * errors.amin(dim=1).sum().sqrt()
 
 
 def test_small_floats_have_their_standard_values():
@@ -148,9 +191,12 @@ def test_extremes_stay_finite_and_close_and_zeros_stay_zero(fmt, dtype):
     weights = awkward(200, dtype)
     decoded = kernels.decode(kernels.encode(weights, fmt), fmt, 200, dtype).double()
     assert decoded.isfinite().all()
-    assert (decoded[weights == 0] == 0).all()
+    assert (decoded[weights == 0] == 0).all() or 0 not in code_values(fmt)
+    assert not decoded[1].any()
     extreme = weights[4:7].double()
-    assert ((decoded[4:7] - extreme).norm(dim=1) < 0.15 * extreme.norm(dim=1)).all()
+    # With a power of two for its scale, a weight cannot come nearer to a dtype's limit than 3/4.
+    limit = 0.26 if fmt.name == "mxfp4" else 0.15
+    assert ((decoded[4:7] - extreme).norm(dim=1) < limit * extreme.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("fmt", QUANTIZED + UNUSUAL, ids=label)

@@ -7,7 +7,7 @@ import pytest
 
 from optlinear.kernels import library
 from optlinear.kernels.cpu import CpuBackend
-from tests.kernels.cases import DEFAULTS, UNUSUAL, check_backend
+from tests.kernels.cases import DEFAULTS, SHIPPED, UNUSUAL, check_backend
 from tests.kernels.toolchain import HERE, RemoteKernels, build_driver, require, tool
 
 SANITIZE = ["-O0", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -20,7 +20,7 @@ def check_driver(command, instruction_sets):
     try:
         for name in instruction_sets:
             backend = CpuBackend(kernels, name)
-            for fmt in DEFAULTS + UNUSUAL:
+            for fmt in DEFAULTS + UNUSUAL + SHIPPED:
                 check_backend(backend, fmt)
     finally:
         kernels.close()

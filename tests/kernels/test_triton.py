@@ -58,7 +58,7 @@ def test_kernel_that_cannot_run_warns_once_and_gives_the_reference_result():
 @pytest.mark.gpu
 @needs_cuda
 @pytest.mark.filterwarnings("error:.*self-check")
-@pytest.mark.parametrize("fmt", cases.DEFAULTS + cases.UNUSUAL, ids=cases.label)
+@pytest.mark.parametrize("fmt", cases.DEFAULTS + cases.UNUSUAL + cases.SHIPPED, ids=cases.label)
 def test_gpu_matches_the_reference(fmt):
     cases.check_backend(backend_for(torch.device("cuda")), fmt, "cuda")
     assert kernels.describe("cuda") == "Triton"

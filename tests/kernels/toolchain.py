@@ -93,6 +93,7 @@ class RemoteKernels:
             (layout.thresholds, 2 * 15 * searched),
             (layout.losses, 2 * (2 * HALF_BINS + 1) * CANDIDATES * searched),
             (layout.order, 2 * 16 * searched),
+            (layout.column_groups, 2 * layout.orders * layout.width),
             packed,
             given,
         ]

@@ -42,9 +42,15 @@ def interpret() -> None:
         cases.check_every_code(backend, fmt)
         cases.check_matmuls(backend, fmt, (1, 5, 530), dtype, x_dtype)
         cases.check_matmuls(backend, fmt, (3, 5, 141), dtype, x_dtype)
+    for index, fmt in enumerate(cases.SHIPPED):
+        print(fmt.spec, flush=True)
+        cases.check_every_code(backend, fmt)
+        cases.check_matmuls(backend, fmt, (1 + index % 2, 5, 270), FLOAT_DTYPES[index % 3], torch.float32)
+    for fmt in (get_format("mxfp4"), get_format("nvfp4"), cases.SHIPPED[0]):
+        cases.check_every_small_scale(backend, fmt)
     backend.panel_weights = 1
     cases.check_matmuls(backend, ODD_GROUPS[0], (9, 20, 530), torch.bfloat16, torch.bfloat16)
-    for fmt, dtype in zip(cases.QUANTIZED[::3], FLOAT_DTYPES, strict=True):
+    for fmt, dtype in zip(map(get_format, ("nf4", "nvfp4", "fp8")), FLOAT_DTYPES, strict=True):
         cases.check_non_finite(backend, fmt, dtype)
 
     # Working kernels pass their self-checks, and the checks leave the random state alone.
@@ -52,6 +58,7 @@ def interpret() -> None:
     guarded, state = TritonBackend(torch.device("cpu")), torch.get_rng_state()
     cases.check_round_trip(guarded, cases.gaussian(2, 40), cases.QUANTIZED[-1])
     cases.check_matmuls(guarded, cases.QUANTIZED[-1], (2, 3, 40), torch.bfloat16, torch.bfloat16)
+    cases.check_matmuls(guarded, cases.SHIPPED[2], (2, 3, 40), torch.bfloat16, torch.bfloat16)
     assert guarded.name == "Triton"
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -74,24 +81,26 @@ def compile_launch(launch: triton_launch.Launch, capability: int, integer: str) 
 
 def compile_all() -> None:
     # Formats with the same bits, scale dtype and kind share their code, so these reach every branch.
-    names = ("nf4", "int8", "fp8", "fp6", "fp12")
-    for index, fmt in enumerate(fmt for fmt in cases.QUANTIZED if fmt.name in names):
-        for turn, capability in enumerate((80, 90), start=index):
-            weights = cases.gaussian(2, 1024, FLOAT_DTYPES[turn % 3])
-            packed = torch.empty(2, fmt.row_bytes(1024), dtype=torch.uint8)
-            launches = [
-                *triton_launch.encode(weights, fmt, packed, torch.zeros(1, dtype=torch.int32)),
-                triton_launch.decode(
-                    packed, fmt, 1024, weights, 0, [(weights.float(), weights)] * (turn % 2 * 2)
-                ),
-                triton_launch.matmul(weights[: 1 + turn % 2], packed, fmt, 1024, weights),
-            ]
-            for launch in launches:
-                print(fmt.spec, launch.kernel.__name__, capability, flush=True)
-                ptx = compile_launch(launch, capability, "i64" if turn % 4 == 3 else "i32")
-                # The interpreter cannot show these, and each would change the bits.
-                for inexact in () if launch.fuse else (".ftz", "fma.", "div.full", "div.approx"):
-                    assert inexact not in ptx, inexact
+    encoded = map(get_format, ("int4", "mxfp4", "nvfp4", "int8", "fp8", "fp6", "fp12"))
+    shipped = (cases.at_width(cases.SHIPPED[index], 1024) for index in (2, 6, 8))
+    for turn, fmt in enumerate((*encoded, *shipped)):
+        capability = (80, 90)[turn % 2]
+        weights = cases.gaussian(2, 1024, FLOAT_DTYPES[turn % 3])
+        packed = torch.empty(2, fmt.row_bytes(1024), dtype=torch.uint8)
+        non_finite = torch.zeros(1, dtype=torch.int32)
+        launches = [
+            *(triton_launch.encode(weights, fmt, packed, non_finite) if fmt.is_encodable else ()),
+            triton_launch.decode(
+                packed, fmt, 1024, weights, 0, [(weights.float(), weights)] * (turn % 2 * 2)
+            ),
+            triton_launch.matmul(weights[: 1 + turn % 2], packed, fmt, 1024, weights),
+        ]
+        for launch in launches:
+            print(fmt.spec, launch.kernel.__name__, capability, flush=True)
+            ptx = compile_launch(launch, capability, "i64" if turn % 4 == 3 else "i32")
+            # The interpreter cannot show these, and each would change the bits.
+            for inexact in () if launch.fuse else (".ftz", "fma.", "div.full", "div.approx"):
+                assert inexact not in ptx, inexact
     for turn, launch in enumerate(adapter_and_expert_launches()):
         print(launch.kernel.__name__, flush=True)
         compile_launch(launch, (80, 90, 75)[turn % 3], "i32")
@@ -99,11 +108,17 @@ def compile_all() -> None:
 
 def adapter_and_expert_launches():
     """Every branch of the grouped and the Gaussian kernels, at real widths."""
-    groups, nf4 = Groups.of_counts([40] * 4, torch.device("cpu")), get_format("nf4")
-    for dtype, backward in zip(FLOAT_DTYPES * 2, (False, True) * 3, strict=True):
+    groups = Groups.of_counts([40] * 4, torch.device("cpu"))
+    formats = [
+        get_format("nf4"),
+        get_format("nvfp4"),
+        cases.at_width(cases.SHIPPED[2], 256),
+        get_format("mxfp4"),
+    ]
+    for dtype, backward, quantized in zip(FLOAT_DTYPES * 2, (False, True) * 2, formats, strict=False):
         x = torch.empty(160 if backward else 4, 256, dtype=dtype)
         for fmt, matrix, addend in (
-            (nf4, torch.empty(1024, nf4.row_bytes(256), dtype=torch.uint8), None),
+            (quantized, torch.empty(1024, quantized.row_bytes(256), dtype=torch.uint8), None),
             (dense_format(torch.float32), torch.empty(1024, 256), x if backward else None),
         ):
             product = gpu_grouped.Product.of(x, fmt, matrix, 256, groups, backward, addend)
