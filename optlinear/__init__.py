@@ -17,6 +17,7 @@ from optlinear.errors import (
     StateError,
     UnsupportedError,
 )
+from optlinear.exporting import export
 from optlinear.formats import QuantizationConfig
 from optlinear.integrations.internals.stock_peft import get_lora_layer_modules
 from optlinear.integrations.peft import as_peft
@@ -71,6 +72,7 @@ __all__ = [
     "as_peft",
     "configure_optimizers",
     "delete_adapter",
+    "export",
     "find_untrained_tokens",
     "fix_untrained_tokens",
     "freeze_and_subset",

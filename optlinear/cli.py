@@ -15,6 +15,7 @@ from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.pvera import PVeRAConfig
 from optlinear.config import ActivationConfig
 from optlinear.errors import OptlinearError
+from optlinear.exporting import TARGETS, export
 from optlinear.foreign import make_settings
 from optlinear.formats import FORMAT_NAMES, QuantizationConfig
 from optlinear.longest import Context, longest_contexts
@@ -22,7 +23,7 @@ from optlinear.merging import merge_and_overwrite_lora
 from optlinear.plan import USABLE, Plan, Planner
 from optlinear.sizes import format_size, format_table
 
-_PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes triton"
+_PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes gguf triton"
 # What makes each adapter's config from its rank, and the default rank.
 _ADAPTERS: dict[str, tuple[Callable[..., object], int]] = {
     "lora": (LoRAConfig, 16),
@@ -65,7 +66,6 @@ def _parser() -> argparse.ArgumentParser:
     merge.set_defaults(run=_merge)
     merge.add_argument("--subfolder", help="where the adapter is, inside its folder or repository")
     merge.add_argument("--revision", help="the adapter's branch, tag or commit on the hub")
-    merge.add_argument("--format", type=str.lower, help="the base's format in training, if not recorded")
     merge.add_argument("base", help="a hub id or a folder; leave it out for the one that the adapter names")
     merge.add_argument("adapter")
     # Not `nargs="?"`, with which an option could no longer stand between the paths.
@@ -73,9 +73,25 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument(
         "--weights", type=str.lower, choices=("dequantized", "original"), default="dequantized"
     )
-    merge.add_argument("--overwrite", action="store_true", help="replace the model in the output folder")
     merge.add_argument("--max-shard-size", default="2GB")
-    for command in (plan, merge):
+
+    served = commands.add_parser("export", help="write the quantized base and plain LoRA for a server")
+    served.set_defaults(run=_export)
+    served.add_argument("adapter", help="a folder or a hub id")
+    served.add_argument("output")
+    served.add_argument("--target", required=True, type=str.lower, help=", ".join(TARGETS))
+    served.add_argument("--base", help="a hub id or a folder, in place of the one that the adapter names")
+    served.add_argument("--merge", action="store_true", help="write one model, quantized again")
+    served.add_argument("--merge-format", help="int8 (default), or a format that the target holds")
+    served.add_argument("--max-shard-size", help="of a safetensors file (2GB)")
+    for command in (merge, served):
+        command.add_argument(
+            "--format", type=str.lower, help="the base's format in training, if not recorded"
+        )
+        command.add_argument(
+            "--overwrite", action="store_true", help="replace the model in the output folder"
+        )
+    for command in (plan, merge, served):
         command.add_argument("--trust-remote-code", action="store_true")
 
     commands.add_parser("env", help="print versions, devices and the kernels chosen").set_defaults(run=_env)
@@ -154,6 +170,13 @@ def _merge(args: argparse.Namespace) -> None:
     options["quant_config"] = None if args.format is None else QuantizationConfig(format=args.format)
     paths = (None, args.base, args.adapter) if args.output is None else (args.base, args.adapter, args.output)
     print(f"Wrote {merge_and_overwrite_lora(*paths, **options)}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    names = ("target", "base", "merge", "merge_format", "overwrite", "max_shard_size", "trust_remote_code")
+    quant = None if args.format is None else QuantizationConfig(format=args.format)
+    options = {name: getattr(args, name) for name in names}
+    print(f"Wrote {export(args.adapter, args.output, quant_config=quant, **options)}")
 
 
 def _version(package: str) -> str:

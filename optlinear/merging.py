@@ -1,6 +1,5 @@
 """A plain, dense model that computes what an adapted one does: in memory, or from file to file."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -18,22 +17,16 @@ from optlinear.integrations.internals.architectures import (
     output_embedding,
     untie_embeddings,
 )
-from optlinear.integrations.internals.engines import own_class, unwrap, whole, without_values
+from optlinear.integrations.internals.engines import own_class, unwrap, whole
 from optlinear.integrations.internals.stock_peft import merged_by_peft
 from optlinear.layers.copying import copy_modules
-from optlinear.layers.frozen_host import as_stored
 from optlinear.layers.host import AdapterHost, hosts, plain_modules
 from optlinear.layers.linear import OptimizedLinear
-from optlinear.layers.overlays import acting_on, identity, own_tensors
 from optlinear.layers.packed_table import ATTRIBUTE, with_table
+from optlinear.layers.plain_tensors import merged_weight, plain_tensors, tie_key
 from optlinear.layers.record import drop_record, find_record
-from optlinear.layers.sites import Site, is_prepared, packed_sites
+from optlinear.layers.sites import is_prepared, packed_sites
 from optlinear.training.hand_over import connect_devices
-
-
-def _tie_key(module: nn.Module, name: str, tensor: Tensor) -> tuple[int, ...]:
-    """Equal for two uses of a tensor that the active adapters leave equal."""
-    return id(tensor), *identity(acting_on(module, name), name)
 
 
 class _DenseValues:
@@ -43,7 +36,7 @@ class _DenseValues:
         self.made: dict[tuple[int, ...], Tensor] = {}
 
     def of(self, module: nn.Module, name: str, original: Tensor) -> Tensor:
-        key = _tie_key(module, name, original)
+        key = tie_key(module, name, original)
         if key not in self.made:
             value = whole(getattr(module, name)).clone()
             is_parameter = isinstance(original, nn.Parameter)
@@ -82,7 +75,7 @@ def _unpack(model: nn.Module, twins: dict[nn.Module, Any]) -> None:
     experts: dict[nn.Module, dict[str, nn.Parameter]] = {}
     for site in packed_sites(model):
         if site.is_experts:
-            experts.setdefault(site.module, {})[site.parameter] = nn.Parameter(_merged_weight(site))
+            experts.setdefault(site.module, {})[site.parameter] = nn.Parameter(merged_weight(site))
         else:
             matrix = merge_into(site.base.dense(), site.frozen_host.active_adapters())
             twins[site.module].base = None
@@ -143,26 +136,8 @@ def merged_tensors(
         buffers: Also give the buffers that a state dict has.
         values: With False, give meta tensors. No other rank is then involved.
     """
-    model, seen = unwrap(model), set()
-    packed = defaultdict(list)
-    for site in packed_sites(model):
-        packed[site.path].append(site)
-    for path, module in plain_modules(model).items():
-        for site in packed[path]:
-            yield site.key, _merged_weight(site) if values else site.without_values()
-        parameters, persistent = own_tensors(module)
-        for name, tensor in (parameters | (persistent if buffers else {})).items():
-            if (key := _tie_key(module, name, tensor)) not in seen:
-                seen.add(key)
-                yield (
-                    f"{path}.{name}" if path else name,
-                    whole(getattr(module, name)) if values else without_values(tensor),
-                )
-
-
-def _merged_weight(site: Site) -> Tensor:
-    matrix = merge_into(site.base.dense(), site.frozen_host.active_adapters())
-    return as_stored(matrix, site.stored_shape, site.transposed)
+    for key, like, read, _ in plain_tensors(unwrap(model), buffers):
+        yield key, read() if values else like
 
 
 def merge_and_overwrite_lora(

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from optlinear.adapters.method import method_for
+from optlinear.checkpoint.readers import StoredLayer
 from optlinear.checks import check_int
 from optlinear.config import ActivationConfig, Settings, Sharding
 from optlinear.errors import ConfigError
@@ -140,7 +141,7 @@ class Planner:
         trust_remote_code: bool = False,
     ) -> None:
         from optlinear.integrations.transformers.construction import skeleton
-        from optlinear.integrations.transformers.inspection import take_reader
+        from optlinear.integrations.transformers.inspection import stored_names, take_reader
         from optlinear.integrations.transformers.model_config import read_config
 
         self.settings, self.checkpointing = settings, gradient_checkpointing
@@ -150,6 +151,7 @@ class Planner:
         self.tokens = self.batch_size * check_int("seq_len", seq_len, 1)
         config = read_config(model_or_config, trust_remote_code)
         self.reader = take_reader(config)
+        stored_dtype = config.dtype or torch.bfloat16
         live = isinstance(model_or_config, nn.Module)
         self.dtype = dtype or getattr(model_or_config if live else config, "dtype", None) or torch.bfloat16
         self.model = skeleton(
@@ -157,10 +159,19 @@ class Planner:
         )
         self.decision: Decision = decide(self.model, settings, task_heads(self.model))
         self.step_memory = StepMemory(self.model, self.decision.frozen, self.dtype)
+        self.stored_formats = {
+            site.key: self.reader.planned_format(
+                StoredLayer(stored_names(self.model, site), site.matrix[1], site.is_experts, stored_dtype)
+            )
+            for site in self.decision.frozen
+            if self.reader is not None
+        }
 
     def _format(self, site: Site, settings: Settings) -> Format:
-        stored = self.reader and self.reader.planned_format(site.matrix[1], site.is_experts)
-        return stored or settings.format_for(site.dtype)
+        """As in a load, a layer that the checkpoint spared stays dense, but for fused experts."""
+        is_spared = self.reader is not None and not site.is_experts
+        other = dense_format(site.dtype) if is_spared else settings.format_for(site.dtype)
+        return self.stored_formats.get(site.key) or other
 
     def _adapter_bytes(self) -> tuple[int, int, int]:
         """Trainable parameters, their bytes, and the bytes of the frozen tensors that its layers share."""
@@ -238,7 +249,7 @@ class Planner:
         in_host_memory = activations is not None and offloads and activations.offload_dir is None
         fixed = Plan(
             model=self.model.config.name_or_path or type(self.model).__name__,
-            format=(formats[0] if formats else dense_format(self.dtype)).name,
+            format=next((f for f in formats if not f.is_dense), dense_format(self.dtype)).name,
             world_size=world,
             shards=shards,
             zero_stage=stage,

@@ -22,7 +22,7 @@ ROWS = [
         for name in ("layers", "selection", "tokens", "checkpoint", "loading", "training", "integrations")
     ),
     {"hooks", "manage", "adapter_loading", "references", "merging", "report", "plan", "ecosystem"}
-    | {"step_memory", "longest"}
+    | {"step_memory", "longest", "exporting"}
     | {"context", "cli", "__init__", "__main__"},
 ]
 LEVELS = {name: level for level, row in enumerate(ROWS) for name in row}
@@ -85,6 +85,9 @@ def strings(tree):
 def own_private_names():
     """Those that optlinear defines outside integrations/, and parts of public names that look private."""
     found = {"_optlinear", "_target_", "_fields_", "_scale_inv", "_token_id", "_token_index"}
+    # The ends of keys in quantized checkpoints.
+    found |= {"_blocks", "_packed", "_shape", "_scale", "_scale_2", "_global_scale", "_zero_point", "_g_idx"}
+    found |= {"_proj_scale", "_proj_scales"}
     found |= {
         ast.unparse(n.targets[0]) for t in OUTSIDE.values() for n in t.body if isinstance(n, ast.Assign)
     }
@@ -179,7 +182,9 @@ def test_an_adapter_method_is_known_to_its_own_file_and_the_front_doors_alone():
         for name in imported(tree)
         if name[:2] == ["optlinear", "adapters"] and methods & {*name[2:3]}
     }
-    assert users == {"__init__.py", "cli.py", "foreign.py", "adapters/__init__.py", "adapters/dora.py"}
+    # An export is plain LoRA, whatever was trained.
+    doors = {"__init__.py", "cli.py", "foreign.py", "checkpoint/writers/model_folder.py"}
+    assert users == doors | {"adapters/__init__.py", "adapters/dora.py"}
 
 
 def test_nothing_looks_at_its_callers():

@@ -1,5 +1,6 @@
 """The files that go beside a model's weights: its tokenizer, its processor and its licence."""
 
+import shutil
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -15,12 +16,19 @@ OUTDATED = (
 )
 PROCESSOR = ("*processor_config.json",)
 OTHERS = ("generation_config.json", "LICENSE*")
+ALL = TOKENIZER + PROCESSOR + OTHERS
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
     """The folder's files that match, by their names in it."""
     files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
     return {file.relative_to(folder).as_posix(): file for file in files}
+
+
+def copy(files: dict[str, Path], folder: Path) -> None:
+    for name, file in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / name)
 
 
 def is_among(name: str, patterns: tuple[str, ...]) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from optlinear.formats import Format
 from optlinear.weight.frozen import RowReader, row_chunks
-from optlinear.weight.spill import read_exactly
+from optlinear.weight.spill import read_runs
 
 Starts = tuple[int, ...]
 
@@ -49,6 +49,10 @@ class Source:
     def reads_in_parts(self) -> bool:
         """Whether a small box can be had without reading the whole."""
         return True
+
+    def viewed(self, shape: Sequence[int], dtype: torch.dtype) -> "Source":
+        """The same bytes as another shape and dtype. Only for a tensor just as the checkpoint has it."""
+        raise NotImplementedError
 
     def read(self, dtype: torch.dtype | None = None, device: torch.device | str = "cpu") -> Tensor:
         out = torch.empty(self.shape, dtype=dtype or self.dtype, device=device)
@@ -137,6 +141,9 @@ class InMemory(Source):
     def read_into(self, out: Tensor, starts: Starts) -> None:
         out.copy_(self.tensor[tuple(slice(s, s + n) for s, n in zip(starts, out.shape, strict=True))])
 
+    def viewed(self, shape: Sequence[int], dtype: torch.dtype) -> Source:
+        return InMemory(self.tensor.reshape(-1).view(dtype).view(tuple(shape)))
+
 
 class InFile(Source):
     """A contiguous tensor at `offset` of the file that `open_file` returns."""
@@ -153,13 +160,15 @@ class InFile(Source):
         outer = max((d for d in range(self.ndim) if out.shape[d] != self.shape[d]), default=0)
         strides = [math.prod(self.shape[d + 1 :]) * self.dtype.itemsize for d in range(self.ndim)]
         origin = self.offset + sum(start * stride for start, stride in zip(starts, strides, strict=True))
-        file = self.open_file()
-        for index in itertools.product(*map(range, out.shape[:outer])):
-            read_exactly(
-                file, origin + sum(i * s for i, s in zip(index, strides, strict=False)), target[index]
-            )
+        offsets = [origin]
+        for size, stride in zip(out.shape[:outer], strides, strict=False):
+            offsets = [offset + step for offset in offsets for step in range(0, size * stride, stride or 1)]
+        read_runs(self.open_file(), offsets, target)
         if not direct:
             out.copy_(target)
+
+    def viewed(self, shape: Sequence[int], dtype: torch.dtype) -> Source:
+        return InFile(self.open_file, self.offset, shape, dtype)
 
 
 class _Rearranged(Source):

@@ -71,7 +71,7 @@ class Fields(NamedTuple):
 
 
 def row_factors(rows: Tensor, reach: float) -> Tensor:
-    """For each row, 1 and before it the least power of two from `ROW_FACTOR` on that covers peak / `reach`."""
+    """Factors that multiply by the least power of two, from `ROW_FACTOR` on, that covers peak / `reach`."""
     peaks = F.pad(rows, (0, 1)).abs().amax(dim=1, keepdim=True).float()
     # By a tensor: torch divides by a plain number inexactly on a GPU.
     bits = ((peaks / peaks.new_full((1,), reach)).view(torch.int32) + 0x007FFFFF) & 0x7F800000
@@ -103,7 +103,8 @@ def pack(codes: Tensor, scales: Tensor, fmt: Format, **more: Tensor) -> Tensor:
         )
     rows, width = codes.shape
     blank = Fields.of(torch.empty(0, fmt.row_bytes(width), dtype=torch.uint8, device="cpu"), fmt, width)
-    needed = {name: like for name, like in blank._asdict().items() if like is not None and name != "stream"}
+    named = zip(("scales", "zeros", "factors", "order"), blank[1:], strict=True)
+    needed = {name: like for name, like in named if like is not None}
     given = {"scales": scales, **more}
     if fmt.scale_dtype == E4M3 and "factors" not in more and scales.dim() == 2:
         factors = row_factors(scales.float(), LARGEST_E4M3)

@@ -9,7 +9,7 @@ import io
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -45,14 +45,21 @@ def _write_at(file: io.FileIO, view: memoryview, offset: int) -> int:
 
 def read_exactly(file: io.FileIO, offset: int, out: Tensor) -> None:
     """Fill the contiguous CPU tensor `out` from an unbuffered file, without mapping it."""
+    read_runs(file, [offset], out)
+
+
+def read_runs(file: io.FileIO, offsets: Sequence[int], out: Tensor) -> None:
+    """As `read_exactly`, for runs of equal length that follow one another in `out`."""
     if out.numel() == 0:
         return
-    view = _bytes_of(out)
-    while view:
-        count = _read_at(file, view, offset)
-        if not count:
-            raise CheckpointError(f"{file.name} ends {len(view)} bytes early: it is truncated.")
-        view, offset = view[count:], offset + count
+    whole, length = _bytes_of(out), out.nbytes // len(offsets)
+    for index, offset in enumerate(offsets):
+        view = whole[index * length : (index + 1) * length]
+        while view:
+            count = _read_at(file, view, offset)
+            if not count:
+                raise CheckpointError(f"{file.name} ends {len(view)} bytes early: it is truncated.")
+            view, offset = view[count:], offset + count
 
 
 class _File:

@@ -148,7 +148,7 @@ class RowInt8(Reader):
 
     def weight(self, key, codes, steps, dtype):
         rows, width = codes.shape
-        fmt = self.planned_format(width, False)
+        fmt = Format("int8", width, torch.float32)
 
         def make(matrix, start, stop):
             return pack_checked(
@@ -157,8 +157,8 @@ class RowInt8(Reader):
 
         return Quantized(fmt, Repacked((rows, fmt.row_bytes(width)), make), width, dtype, is_matrix=False)
 
-    def planned_format(self, width, is_experts):
-        return Format("int8", width, torch.float32)
+    def planned_format(self, layer):
+        return Format("int8", layer.width, torch.float32)
 
 
 def save_row_int8(source, folder, without=None):
@@ -239,7 +239,7 @@ def test_one_entry_makes_a_format_that_loads_saves_and_merges(llama, book, tmp_p
         ("nf4", "table", LEVELS, "cannot name"),
         ("a/b", "table", LEVELS, "cannot name"),
         ("short", "table", LEVELS[1:], "16 finite values"),
-        ("negative", "table", tuple(-value for value in LEVELS), "must be positive"),
+        ("huge", "table", tuple(1000 * value for value in LEVELS), "at most 128"),
         ("odd", "integer", LEVELS, "No kernel"),
     ],
 )

@@ -76,11 +76,27 @@ def test_nothing_is_quantized_twice(llama, tmp_path):
         load(tmp_path, LORA, NF4)
 
 
+def _group(layout="pack-quantized", **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 4} | weights}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
+
+
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "8-bit"),
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"quant_method": "gptq", "bits": 3}, "3 bits"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp.*": {"bits": 2}}}, "2 bits"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
+        ({"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (_group(num_bits=3), "int3"),
+        (_group("dense"), "dense"),
+        (_group() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (
+            _group() | {"transform_config": {"config_groups": {"v": {"apply": [{"location": "input"}]}}}},
+            "rotate",
+        ),
     ],
 )
 def test_other_methods_are_refused_by_name_before_any_weight_is_read(llama, tmp_path, config, name):

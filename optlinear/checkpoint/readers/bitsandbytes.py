@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.readers.parts import finite
 from optlinear.checkpoint.readers.quantized import Quantized, Repacked, pack_checked, take
-from optlinear.checkpoint.readers.reader import Reader, method_of, register_reader, unsupported
+from optlinear.checkpoint.readers.reader import Reader, StoredLayer, method_of, register_reader
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError
 from optlinear.formats import Format, code_values
@@ -24,11 +25,6 @@ class BitsAndBytes(Reader):
     description = "bitsandbytes 4-bit"
     companions = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        super().__init__(config)
-        if not config.get("load_in_4bit"):
-            raise unsupported("bitsandbytes 8-bit (load_in_8bit)")
-
     @classmethod
     def matches(cls, config: Mapping[str, Any]) -> bool:
         # The oldest checkpoints name no method.
@@ -39,9 +35,11 @@ class BitsAndBytes(Reader):
             key = state_key.partition(_STATE)[0]
             sources[key] = _weight(key, sources.pop(state_key), sources, dtype)
 
-    def planned_format(self, width: int, is_experts: bool) -> Format | None:
+    def planned_format(self, layer: StoredLayer) -> Format | None:
         # bitsandbytes quantizes linear layers only.
-        return None if is_experts else Format("nf4", math.gcd(width, _USUAL_BLOCK), torch.float32)
+        if layer.is_experts or layer.is_among(self.config.get("llm_int8_skip_modules")):
+            return None
+        return Format("nf4", math.gcd(layer.width, _USUAL_BLOCK), torch.float32)
 
 
 def _weight(key: str, state_source: Source, sources: dict[str, Source], dtype: torch.dtype) -> Source:
@@ -79,7 +77,9 @@ def _weight(key: str, state_source: Source, sources: dict[str, Source], dtype: t
         owner = torch.arange(first, last, fmt.group_size, device="cpu") // block
         scales = absmax.read_rows(first // block, (last - 1) // block + 1).view(-1)[owner - first // block]
         if nested_block:
-            scales = nested_map.read()[scales.long()] * nested.read()[owner // nested_block] + offset
+            outer = finite(f"{key}.nested_absmax", nested.read()[owner // nested_block])
+            scales = nested_map.read()[scales.long()] * outer + offset
+        finite(f"{key}.absmax", scales)
         return pack_checked(key, codes.view(-1, width), scales.float().view(stop - start, -1), fmt)
 
     return Quantized(fmt, Repacked((rows, fmt.row_bytes(width)), make), width, dtype, is_matrix=True)

@@ -1,17 +1,25 @@
-"""FP8 checkpoints with one scale for each block of a weight, as DeepSeek-V3 ships."""
+"""FP8 checkpoints with one scale for each block of a weight, as DeepSeek ships. Experts may be MXFP4."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from optlinear.checkpoint.readers.quantized import Quantized, Repacked, pack_checked, take
-from optlinear.checkpoint.readers.reader import Reader, register_reader, unsupported
+from optlinear.checkpoint.readers.parts import (
+    Grid,
+    Sources,
+    as_stream,
+    drop_activation_scales,
+    from_parts,
+    rows_of,
+    take_matrix,
+)
+from optlinear.checkpoint.readers.reader import Reader, StoredLayer, register_reader
 from optlinear.checkpoint.sources import Source
-from optlinear.errors import CheckpointError, UnsupportedError
-from optlinear.formats import Format
+from optlinear.formats import FLOAT_DTYPES, Format, get_format
+from optlinear.formats.format import E4M3, E8M0
+
+_MXFP4 = get_format("mxfp4")
 
 
 @register_reader
@@ -22,35 +30,33 @@ class BlockFP8(Reader):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        if config.get("activation_scheme", "dynamic") != "dynamic":
-            raise unsupported(f"fp8 with activation_scheme={config['activation_scheme']}")
         self.block = config.get("weight_block_size")
 
-    def combine(self, sources: dict[str, Source], dtype: torch.dtype, metadata: Mapping[str, Any]) -> None:
-        for key in [key for key, source in sources.items() if source.dtype == torch.float8_e4m3fn]:
-            sources[key] = _weight(key, sources, self.block, dtype)
+    def combine(self, sources: Sources, dtype: torch.dtype, metadata: Mapping[str, Any]) -> None:
+        for key in [key for key, source in sources.items() if source.dtype in (E4M3, torch.int8)]:
+            sources[key] = self._weight(key, sources, dtype)
+        drop_activation_scales(sources)
 
-    def planned_format(self, width: int, is_experts: bool) -> Format:
+    def _weight(self, key: str, sources: Sources, dtype: torch.dtype) -> Source:
+        data, stem = take_matrix(sources, key, E4M3, torch.int8), key.removesuffix("weight")
+        names = (f"{key}_scale_inv", f"{key}_scale", f"{stem}scale", f"{stem}qscale_weight")
+        name = next((name for name in names if name in sources), names[0])
+        if data.dtype == E4M3:
+            shape, fmt = tuple(data.shape), self._format(data.shape[-1])
+            scales = Grid(sources, name, shape, self.block or shape[-2:], (*FLOAT_DTYPES, E8M0), E8M0)
+        else:
+            shape, fmt = (*data.shape[:-1], 2 * data.shape[-1]), _MXFP4
+            scales = Grid(sources, name, shape, (1, fmt.group_size), (E8M0,), E8M0)
+        return from_parts(fmt, shape, dtype, stream=rows_of(as_stream(data)), scales=scales)
+
+    def _format(self, width: int) -> Format:
         return Format("fp8", self.block[1] if self.block else width, torch.float32)
 
-
-def _weight(key: str, sources: dict[str, Source], block: Sequence[int] | None, dtype: torch.dtype) -> Source:
-    data, scale = sources[key], take(sources, f"{key}_scale_inv")
-    *stack, rows, width = data.shape
-    block_rows, block_width = block or (rows, width)
-    grid = (*stack, -(-rows // block_rows), -(-width // block_width))
-    if tuple(scale.shape) != grid and not (block is None and math.prod(scale.shape) == math.prod(grid)):
-        raise CheckpointError(f"{key}_scale_inv has shape {tuple(scale.shape)}, but {grid} is needed.")
-    if not scale.dtype.is_floating_point:
-        raise UnsupportedError(f"{key}_scale_inv is {scale.dtype}; only floating-point scales can be read.")
-    fmt = Format("fp8", block_width, torch.float32)
-
-    def make(matrix: int, start: int, stop: int) -> Tensor:
-        codes = torch.empty(*[1] * len(stack), stop - start, width, dtype=data.dtype, device="cpu")
-        data.read_into(codes, (*[matrix] * len(stack), start, 0))
-        scales = scale.read(torch.float32).view(-1, *grid[-2:])[matrix]
-        by_row = scales[torch.arange(start, stop, device="cpu") // block_rows]
-        return pack_checked(key, codes.view(torch.uint8).view(-1, width), by_row, fmt)
-
-    sources.pop(key)
-    return Quantized(fmt, Repacked((*stack, rows, fmt.row_bytes(width)), make), width, dtype, is_matrix=False)
+    def planned_format(self, layer: StoredLayer) -> Format | None:
+        if layer.is_among(self.config.get("modules_to_not_convert") or self.config.get("ignored_layers")):
+            return None
+        return (
+            _MXFP4
+            if layer.is_experts and self.config.get("expert_dtype") == "fp4"
+            else self._format(layer.width)
+        )

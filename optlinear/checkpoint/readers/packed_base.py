@@ -7,13 +7,15 @@ import torch
 
 from optlinear.checkpoint.files import check_version
 from optlinear.checkpoint.readers.quantized import Quantized
-from optlinear.checkpoint.readers.reader import Reader, register_reader
+from optlinear.checkpoint.readers.reader import Reader, StoredLayer, register_reader
 from optlinear.checkpoint.sources import Joined, Source
 from optlinear.errors import CheckpointError, ConfigError
-from optlinear.formats import Format
+from optlinear.formats import ColumnOrders, Format
 
 FORMAT_VERSION = 1
 INDEX_FILE = "packed_base.safetensors.index.json"
+# The entry of the index that gives, for each weight with column orders, the key of their table.
+ORDERS = "column_orders"
 # The config names this file, which never exists, so that plain transformers stops and shows the reason.
 STOP_FILE = "this-is-a-packed-base--load-it-inside-optlinear.Init.safetensors"
 
@@ -27,8 +29,11 @@ class PackedBase(Reader):
     def combine(self, sources: dict[str, Source], dtype: torch.dtype, metadata: Mapping[str, Any]) -> None:
         check_version(dict(self.config), FORMAT_VERSION, "The packed base's config.json")
         try:
+            names = metadata.get(ORDERS, {})
+            tables = {name: ColumnOrders(sources.pop(name).read()) for name in set(names.values())}
             weights = {
-                k: (Format.from_spec(f), int(r), int(w)) for k, (f, r, w) in metadata["packed"].items()
+                key: (Format.from_spec(spec, tables.get(names.get(key))), int(rows), int(width))
+                for key, (spec, rows, width) in metadata["packed"].items()
             }
             shards = range(int(metadata["shards"]))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -46,5 +51,5 @@ class PackedBase(Reader):
                 raise CheckpointError(f"The parts of {key} in the packed base do not add up to {rows} rows.")
             sources[key] = Quantized(fmt, Joined(parts), width, dtype, is_matrix=True)
 
-    def planned_format(self, width: int, is_experts: bool) -> Format | None:
+    def planned_format(self, layer: StoredLayer) -> Format | None:
         raise ConfigError("A packed base's sizes are those of its files. Plan from the original config.")

@@ -1,16 +1,38 @@
 """What the reader of a pre-quantized layout provides, and the registry of readers."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError, UnsupportedError
 from optlinear.formats import Format
+from optlinear.integrations.internals.architectures import is_spared
 
-# Scales of layouts that no reader knows, in a checkpoint that claims to be of another.
-_OTHER_SCALES = (".weight_scale", ".input_scale", "activation_scale", ".SCB")
+# Parts that a dense model may have too, so they are only taken for strays in a quantized checkpoint.
+_OTHER_SCALES = (
+    *(".weight_scale", ".weight_scale_2", ".weight_global_scale", ".weight_zero_point", ".weight_g_idx"),
+    *(".input_scale", "activation_scale", ".pre_quant_scale", ".scales", "_proj_scales", "_proj_scale"),
+)
+
+
+class StoredLayer(NamedTuple):
+    """A layer that the planner asks about.
+
+    Attributes:
+        names: Its path in the checkpoint, and in the model. For fused experts, the first expert's.
+        dtype: The one that the checkpoint's config names.
+    """
+
+    names: tuple[str, ...]
+    width: int
+    is_experts: bool
+    dtype: torch.dtype
+
+    def is_among(self, skip_list: Iterable[str] | None) -> bool:
+        """Whether transformers would leave it unquantized for such a list."""
+        return any(is_spared(name, list(skip_list or ())) for name in self.names)
 
 
 class Reader:
@@ -40,6 +62,11 @@ class Reader:
         """Whether a checkpoint is in this layout. Of several that say so, the last registered is used."""
         return method_of(config) == cls.method
 
+    @classmethod
+    def recognises(cls, keys: Collection[str]) -> bool:
+        """Whether a checkpoint with these tensors is in this layout, though its config does not say so."""
+        return False
+
     def combine(self, sources: dict[str, Source], dtype: torch.dtype, metadata: Mapping[str, Any]) -> None:
         """Replace each quantized weight's parts in `sources` with one `Quantized`, reading no weight.
 
@@ -49,8 +76,8 @@ class Reader:
         """
         raise NotImplementedError
 
-    def planned_format(self, width: int, is_experts: bool) -> Format | None:
-        """For the planner, the format that such a weight is stored in. None if it is not quantized."""
+    def planned_format(self, layer: StoredLayer) -> Format | None:
+        """For the planner, the format that this layer is stored in. None if it is not quantized."""
         raise NotImplementedError
 
 
@@ -84,15 +111,25 @@ def reader_for(config: Mapping[str, Any]) -> Reader:
     return reader(config)
 
 
-def check_combined(sources: Mapping[str, Source], reader: Reader | None) -> None:
-    """Refuse a scale that was not used, and codes that have none: the weights would be wrong."""
+def reader_by_keys(keys: Collection[str]) -> Reader | None:
+    """The reader of a checkpoint that has no `quantization_config`, if it is quantized all the same."""
+    return next((reader({}) for reader in reversed(_readers) if reader.recognises(keys)), None)
+
+
+def check_combined(sources: Mapping[str, Source], reader: Reader | None, expected: Collection[str]) -> None:
+    """Refuse a scale that was not used, and codes that have none: the weights would be wrong.
+
+    Args:
+        expected: The model's own keys.
+    """
     scales = tuple(suffix for known in _readers for suffix in known.companions)
     scales += () if reader is None else _OTHER_SCALES
     for key, source in sources.items():
-        if key.endswith(scales):
+        if key.endswith(scales) and key not in expected:
             raise CheckpointError(
-                f"The scale {key} is unused: its weight is not stored quantized, or the weight's quant_state "
-                "or the checkpoint's quantization_config is missing."
+                f"The scale {key} is unused: its weight is not stored quantized in a way that is known, or "
+                "the weight's quant_state or the checkpoint's quantization_config is missing."
             )
-        if source.dtype.is_floating_point and source.dtype.itemsize == 1:
+        is_weight = source.dtype.is_floating_point or (key.endswith(".weight") and source.ndim > 1)
+        if is_weight and source.dtype.itemsize == 1:
             raise CheckpointError(f"{key} is {source.dtype}, but the checkpoint gives no way to scale it.")

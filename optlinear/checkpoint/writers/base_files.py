@@ -13,7 +13,7 @@ from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, write_json
 from optlinear.checkpoint.fingerprint import MARKS
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
-from optlinear.checkpoint.readers.packed_base import FORMAT_VERSION, INDEX_FILE, STOP_FILE, PackedBase
+from optlinear.checkpoint.readers.packed_base import FORMAT_VERSION, INDEX_FILE, ORDERS, STOP_FILE, PackedBase
 from optlinear.checkpoint.writers.shards import write_shards
 from optlinear.errors import CheckpointError, StateError
 from optlinear.integrations.internals.architectures import copy_model_code, tied_keys
@@ -69,6 +69,9 @@ def save_base(model: nn.Module, path: PathLike) -> None:
         own_tables = [(key, _own_part(table)) for key, table in tables.items()]
         leads = not ranks.has_peers() or ranks.rank() == 0
         rest = {key: value.cpu() for key, t in dense_rest(model) if (value := whole(t)) is not None and leads}
+        orders = {s.key: table for s in sites if (table := s.base.format.orders)}
+        orders |= {key: t.format.orders for key, t in tables.items() if t.format.orders}
+        rest |= {f"{ORDERS}:{own.name}": own.table for own in orders.values()}
         folder = stack.enter_context(_replacing_base(path)) if leads else None
         folder = Path(task.meet(str(folder))[0])
         files = write_shards(folder, "packed_base-dense", _unshared(rest), _FILE_BYTES) if leads else {}
@@ -82,7 +85,10 @@ def save_base(model: nn.Module, path: PathLike) -> None:
         if leads:
             weights = {s.key: [s.base.format.spec, *s.matrix] for s in sites}
             weights |= {key: [t.format.spec, t.rows, t.width] for key, t in tables.items()}
-            _write_description(model, folder, weights, placement.shards, parts)
+            metadata: dict[str, Any] = {"shards": placement.shards, "packed": weights}
+            if orders:
+                metadata[ORDERS] = {key: f"{ORDERS}:{own.name}" for key, own in orders.items()}
+            _write_description(model, folder, metadata, parts)
 
 
 def _tables(model: nn.Module) -> dict[str, SlicedWeight]:
@@ -120,8 +126,7 @@ def _replacing_base(path: PathLike) -> AbstractContextManager[Path]:
 def _write_description(
     model: "PreTrainedModel",
     folder: Path,
-    weights: dict[str, list[Any]],
-    shards: int,
+    metadata: dict[str, Any],
     parts: list[dict[str, str]],
 ) -> None:
     weight_map = {key: name for part in parts for key, name in part.items()}
@@ -129,7 +134,7 @@ def _write_description(
     config["architectures"] = [own_class(model).__name__]
     config["transformers_weights"] = STOP_FILE
     config["quantization_config"] = {"quant_method": PackedBase.method, "format_version": FORMAT_VERSION}
-    metadata = {"shards": shards, "packed": weights, MARKS: (state_of(model) or ModelState()).base_marks}
+    metadata |= {MARKS: (state_of(model) or ModelState()).base_marks}
     write_json(folder / INDEX_FILE, {"metadata": metadata, "weight_map": weight_map})
     write_json(folder / "config.json", config)
     if config.get("auto_map"):

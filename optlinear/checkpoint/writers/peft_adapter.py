@@ -78,7 +78,7 @@ def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> Adapter
     state = find_state(model) or ModelState()
     files = AdapterFiles(
         config={
-            **_targets(model, sites, targets),
+            **target_fields(model, sites, targets),
             "peft_type": method.peft_type,
             "task_type": peft_task_type(model, bool(state.task_heads)),
             "base_model_name_or_path": getattr(getattr(model, "config", None), "name_or_path", None) or None,
@@ -108,7 +108,8 @@ def _users_changes(shown: ShownConfig, name: str) -> dict[str, Any]:
     return {field: changed[field] for field in DESCRIPTIVE if field in changed}
 
 
-def _targets(model: nn.Module, sites: Sequence[Site], targets: Sequence[Site]) -> dict[str, Any]:
+def target_fields(model: nn.Module, sites: Sequence[Site], targets: Sequence[Site]) -> dict[str, Any]:
+    """The fields of PEFT's config that choose `targets` from among `sites`."""
     modules = [site.name for site in targets if not site.is_parameter]
     leaves = {name.rpartition(".")[2] for name in modules}
     matched = [name for name in plain_modules(model) if name.rpartition(".")[2] in leaves]

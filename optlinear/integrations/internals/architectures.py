@@ -63,6 +63,20 @@ def is_spared(path: str, skip_list: Sequence[str]) -> bool:
     return not should_convert_module(path, list(skip_list))
 
 
+def saved_tensors(model: "PreTrainedModel", tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the model's tensors, under the names and in the parts that `save_pretrained` would give."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
+
+
+def scaled_frequencies(config: Any) -> Tensor:
+    """The rotary frequencies of a model whose `rope_type` is not the default."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    return ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config)[0]
+
+
 def output_embedding(model: "PreTrainedModel") -> nn.Module | None:
     try:
         return model.get_output_embeddings()

@@ -118,3 +118,8 @@ def expert_layout(module: Any) -> ExpertLayout | None:
 def peft_sees_transposed(module: nn.Module) -> bool:
     """Whether PEFT knows that this module's fused parameters are `[experts, in, out]`."""
     return getattr(module, "is_transposed", False)
+
+
+def has_gate_before_up(module: nn.Module) -> bool:
+    """Whether each expert's `gate_up_proj` is all of the one and then all of the other, not interleaved."""
+    return getattr(module, "is_concatenated", True)

@@ -61,8 +61,9 @@ def _stacking(stock: Function) -> Function:
 
 def _refuse_packed_parameters(model: nn.Module, config: Any) -> None:
     """PEFT looks for `target_parameters`, such as fused experts, among the parameters. These are none."""
-    if not hasattr(config, "target_parameters") or not (packed := {site.key for site in packed_sites(model)}):
+    if not hasattr(config, "target_parameters") or not is_prepared(model):
         return
+    packed = {site.key for site in packed_sites(model)}
     wanted: set[str] = set()
     # PEFT itself refuses such targets, in its own words.
     with suppress(ValueError):

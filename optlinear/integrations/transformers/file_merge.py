@@ -1,233 +1,21 @@
 """Merging an adapter into a checkpoint, from file to file, one tensor at a time."""
 
-import os
-import re
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor
-from transformers import (
-    MODEL_FOR_QUESTION_ANSWERING_MAPPING,
-    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
-    AutoConfig,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
 
-from optlinear import kernels
-from optlinear.adapters.method import merge_into
-from optlinear.adapters.rows import TokenRows
-from optlinear.checkpoint import companions
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.atomic import replacing
-from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_json
-from optlinear.checkpoint.fingerprint import Fingerprint, warn_of_other_base
-from optlinear.checkpoint.hub import local_folder
-from optlinear.checkpoint.overrides import GENERATION, apply_changes, set_labels
-from optlinear.checkpoint.peft_keys import CONFIG_FILE
-from optlinear.checkpoint.peft_read import build_adapter
-from optlinear.checkpoint.sources import Source, Staging
+from optlinear.checkpoint.files import PathLike
+from optlinear.checkpoint.sources import Source
+from optlinear.checkpoint.writers.destination import check_output, is_model_file
 from optlinear.checkpoint.writers.shards import write_model
-from optlinear.errors import CheckpointError, ConfigError
-from optlinear.foreign import make_settings
-from optlinear.formats import Format
-from optlinear.formats.format import DTYPES_BY_NAME
-from optlinear.integrations.internals.architectures import task_heads
-from optlinear.integrations.transformers.arguments import check_config_file
-from optlinear.integrations.transformers.construction import skeleton
-from optlinear.integrations.transformers.inspection import (
-    check_finite,
-    find_missing,
-    missing_error,
-    planned_dtype,
-    route_checkpoint,
-    take_reader,
-)
-from optlinear.integrations.transformers.model_config import prepare_config
-from optlinear.integrations.transformers.routing import Routes, needed_shape, read_dense, site_rows
-from optlinear.integrations.transformers.seams import resolve_files
-from optlinear.layers.frozen_host import as_rows, as_stored
-from optlinear.layers.overlays import Copy, identity, own_tensors
-from optlinear.layers.sites import Site, find_sites
-from optlinear.log import warn
-from optlinear.selection.decision import decide
-from optlinear.selection.token_tables import find_tables
+from optlinear.integrations.transformers.adapted_files import base_of, open_adapted, write_companions
+from optlinear.integrations.transformers.routing import Routes
 from optlinear.sizes import parse_size
-from optlinear.tokens.resize import set_table_size, with_mean_rows
-from optlinear.weight.frozen import row_chunks
-
-_WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-[-\w]+)?\.(safetensors|bin)(\.index\.json)?")
-_TASK_CLASSES = {
-    "SEQ_CLS": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-    "TOKEN_CLS": MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
-    "QUESTION_ANS": MODEL_FOR_QUESTION_ANSWERING_MAPPING,
-}
-_LAST_LAYER = re.compile(r"\.(classifier(\.out_proj)?|score|qa_outputs)\.weight$")
-
-
-class _Merger:
-    def __init__(
-        self, model: PreTrainedModel, routes: Routes, stored: StoredAdapter, specs: dict[str, str]
-    ) -> None:
-        self.model, self.routes, self.staging = model, routes, Staging()
-        tables = {site.key: site for table in find_tables(model) for site in table}
-        self.sites = tables | {site.key: site for site in find_sites(model)}
-        self.found = routes.sources()
-        if unknown := sorted(specs.keys() - self.sites.keys()):
-            raise CheckpointError(
-                f"The adapter was trained on a base with {unknown[0]}, which this one lacks."
-            )
-        self.formats = {key: Format.from_spec(spec) for key, spec in specs.items()}
-        self.built = build_adapter(stored, model, specs)
-        self.targets = {site.key: site for site in self.built.targets}
-        self.tied = dict(model.all_tied_weights_keys)
-        self.expected = model.state_dict(keep_vars=True)
-        self.copied = {
-            f"{path}.{name}": tensor.detach()
-            for path, overlay in self.built.overlays.items()
-            if isinstance(overlay, Copy)
-            for own in own_tensors(overlay)
-            for name, tensor in own.items()
-        }
-        self.copied |= {f"{path}.bias": own.bias.detach() for path, own in self.built.biases.items()}
-        self._check()
-        if self.built.vocab_size is not None:
-            set_table_size(model, self.built.vocab_size)
-        self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-        self._settle_ties()
-
-    def _check(self) -> None:
-        for key, source in self.found.items():
-            needed = needed_shape(self.sites.get(key), source, self.expected[key])
-            if tuple(source.shape) != needed and key not in self.copied:
-                raise self.routes.misfit(key, source.shape, needed)
-        if missing := find_missing(self.model, {*self.found, *self.copied})[1]:
-            raise missing_error(missing)
-
-    def _settle_ties(self) -> None:
-        """A tie holds unless the adapter treats its two ends differently; then both are written."""
-
-        def changes(key: str) -> tuple[int, ...]:
-            path = key.rpartition(".")[0]
-            return identity([self.built.overlays.get(path), self.built.linear.get(path)], "weight")
-
-        if any(changes(a) != changes(b) for a, b in self.tied.items() if a.endswith(".weight")):
-            for config in (self.model.config, self.model.config.get_text_config()):
-                config.tie_word_embeddings = False
-            for pair in self.tied.items():
-                for key, partner in (pair, pair[::-1]):
-                    if key not in self.found and partner in self.found:
-                        self.found[key] = self.found[partner]
-                        self.routes.groups.append({key: self.found[key]})
-
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Under the names that the model's own `save_pretrained` would give them."""
-        new = [[key] for key in self.copied if key not in self.found and self.tied.get(key) not in self.found]
-        for keys in [*self.routes.groups, *new]:
-            merged = {key: self._merged(key) for key in keys}
-            for key, tensor in merged.items():
-                if isinstance(self.expected[key], torch.nn.Parameter):
-                    check_finite(f"The merged {key}", tensor)
-            for key, tensor in revert_weight_conversion(self.model, merged).items():
-                yield (
-                    key,
-                    tensor if tensor._base is None else tensor.clone(memory_format=torch.contiguous_format),
-                )
-
-    def _merged(self, key: str) -> Tensor:
-        dtype = planned_dtype(self.model._get_dtype_plan(self.model.config.dtype), key, self.expected[key])
-        tensor = self.copied[key].to(dtype, copy=True) if key in self.copied else self._base(key, dtype)
-        if (target := self.targets.get(key)) is None:
-            return tensor
-        # For fused experts that are stored transposed, this is a copy.
-        matrix = merge_into(as_rows(tensor, target.transposed), [self.built.linear[target.name]])
-        return as_stored(matrix, target.stored_shape, target.transposed).contiguous()
-
-    def _base(self, key: str, dtype: torch.dtype) -> Tensor:
-        """The frozen tensor, with the adapter's size of vocabulary and its token rows."""
-        if key in self.formats:
-            tensor = self._as_trained(self.sites[key], self.found[key], dtype)
-        else:
-            tensor = read_dense(self.sites.get(key), self.found[key], dtype, "cpu")
-        if tensor.shape != self.shapes[key]:
-            # Token tables grow in their first dimension, and BART's bias of one row in its last.
-            axis = 0 if len(tensor) != self.shapes[key][0] else -1
-            extra = self.shapes[key][axis] - tensor.shape[axis]
-            tensor = with_mean_rows(tensor.movedim(axis, 0), extra).movedim(0, axis).contiguous()
-            if key in self.formats and extra > 0:
-                tensor[-extra:] = _rounded(tensor[-extra:], self.formats[key])
-        path, _, name = key.rpartition(".")
-        if isinstance(rows := self.built.overlays.get(path), TokenRows) and name == "weight":
-            tensor[list(rows.ids)] = rows.token_rows.to(dtype)
-        return tensor
-
-    def _as_trained(self, site: Site, source: Source, dtype: torch.dtype) -> Tensor:
-        """The values that the site's format decodes to."""
-        fmt = None if source.is_quantized() else self.formats.get(site.key)
-        read = site_rows(site, source).row_reader(self.staging)
-        matrix = torch.empty(site.matrix, dtype=dtype, device="cpu")
-        width = matrix.shape[1]
-        for start, stop in row_chunks(range(len(matrix)), width):
-            rows = read(start, stop).to(dtype)
-            matrix[start:stop] = rows if fmt is None else _rounded(rows, fmt)
-        return as_stored(matrix, site.stored_shape, site.transposed).detach()
-
-
-def _rounded(rows: Tensor, fmt: Format) -> Tensor:
-    return kernels.decode(kernels.encode(rows, fmt), fmt, rows.shape[1], rows.dtype)
-
-
-def _check_output(base: str, adapter: Path, output: Path, overwrite: bool) -> None:
-    for role, folder in (("base", Path(base)), ("adapter", adapter)):
-        if output.resolve() == folder.resolve():
-            raise ConfigError(f"The output {output} is the {role}'s own folder. Choose another.")
-    if (output / CONFIG_FILE).exists():
-        raise ConfigError(f"{output} holds an adapter, which transformers would apply again. Choose another.")
-    occupied = output.is_dir() and any(not f.name.startswith(".") and f.exists() for f in output.iterdir())
-    if occupied and not overwrite:
-        raise ConfigError(
-            f"{output} exists and is not empty. Pass overwrite=True (--overwrite) to replace it."
-        )
-
-
-def _is_outdated(name: str) -> bool:
-    kin = (*companions.OUTDATED, *companions.PROCESSOR, "generation_config.json")
-    return bool(_WEIGHT_FILE.fullmatch(name)) or companions.is_among(name, kin)
-
-
-def _model_class(config: PreTrainedConfig, stored: StoredAdapter) -> str | None:
-    """The class that was trained. For a classifier that PEFT saved, `config` also gets its label count."""
-    mapping = _TASK_CLASSES.get(stored.fields.get("task_type"))  # type: ignore[arg-type]
-    if mapping is not None and not stored.notes.get("id2label"):
-        with stored.sources() as sources:
-            counts = [source.shape[0] for key, source in sources.items() if _LAST_LAYER.search(key)]
-        config.num_labels = counts[-1] if counts else config.num_labels
-    if stored.notes.get("model_class") or mapping is None or type(config) not in mapping:
-        return stored.notes.get("model_class")
-    return mapping[type(config)].__name__
-
-
-def _training_formats(model: PreTrainedModel, stored: StoredAdapter, quant: object) -> dict[str, str]:
-    """The spec of each weight, by key, that was quantized in training."""
-    if quant is not None:
-        settings = make_settings(None, quant)
-        frozen = decide(model, settings, task_heads(model)).frozen
-        tables = {site.key for table in find_tables(model) for site in table}
-        recorded = {key: spec for key, spec in stored.trained_formats().items() if key in tables}
-        return recorded | {site.key: settings.format_for(site.dtype).spec for site in frozen}
-    if "formats" not in stored.notes:
-        warn(
-            "The adapter does not say how its base was quantized, so it is merged into the weights as they "
-            "are stored. If it was trained on a quantized base, name that with --format or quant_config."
-        )
-    return stored.trained_formats()
 
 
 def _with_unbuilt(
@@ -242,20 +30,6 @@ def _with_unbuilt(
     yield from ((key, source.read(source.dtype)) for key, source in sources.items() if key not in done)
 
 
-def _write_generation_config(model: PreTrainedModel, stored: StoredAdapter, folder: Path) -> None:
-    changes, pad = stored.changes(GENERATION), stored.notes.get("pad_token_id")
-    has_file = (folder / "generation_config.json").exists()
-    if not changes and (pad is None or not has_file):
-        return
-    fields = read_json(folder / "generation_config.json") if has_file else None
-    generation = (
-        GenerationConfig.from_model_config(model.config) if fields is None else GenerationConfig(**fields)
-    )
-    apply_changes(generation, changes)
-    generation.pad_token_id = generation.pad_token_id if pad is None else pad
-    write_json(folder / "generation_config.json", generation.to_diff_dict() | {"_from_model_config": False})
-
-
 @torch.no_grad()
 def merge_files(
     stored: StoredAdapter,
@@ -268,44 +42,14 @@ def merge_files(
     quant: object,
 ) -> Path:
     """The work of `merge_and_overwrite_lora`."""
-    base = stored.fields.get("base_model_name_or_path") if base is None else os.fspath(base)
-    if not base or not isinstance(base, str):
-        raise ConfigError(f"{stored.describe(CONFIG_FILE)} does not name its base. Give the base too.")
-    limit = parse_size(max_shard_size)
-    # The adapter's config says which revision of its own base it was trained on.
-    base_revision = (
-        stored.fields.get("revision") if base == stored.fields.get("base_model_name_or_path") else None
-    )
-    _check_output(base, stored.folder, output, overwrite)
-    check_config_file(base)
-    config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=trust_remote_code)
-    reader = take_reader(config)
-    paths, metadata = resolve_files(base, config, base_revision)
-    prepare_config(config, stored)
-    if stored.notes.get("id2label"):
-        set_labels(config, stored.notes["id2label"])
-    dtype = DTYPES_BY_NAME.get(str(stored.notes.get("dtype"))) if weights == "dequantized" else None
-    model = skeleton(config, dtype, _model_class(config, stored), trust_remote_code)
-    stored.apply_pad(model)
-    with WeightFiles(paths) as files:
-        routes = route_checkpoint(model, files.sources, get_model_conversion_mapping(model), reader, metadata)
-        if weights == "original" and any(source.is_quantized() for source in routes.sources().values()):
-            raise ConfigError(f"weights='original' needs an unquantized base, and {base} is quantized.")
-        specs = _training_formats(model, stored, quant) if weights == "dequantized" else {}
-        tensors = _Merger(model, routes, stored, specs).tensors()
-        warn_of_other_base(Fingerprint.of(routes.sources(), metadata).marks, stored.notes, stored.fields)
+    base, limit = base_of(stored, base), parse_size(max_shard_size)
+    check_output(output, overwrite, base=Path(base), adapter=stored.folder)
+    with open_adapted(stored, base, weights == "dequantized", trust_remote_code, quant) as (adapted, sources):
+        model, tensors = adapted.model, adapted.tensors()
         # For another class than the base's, what is left over is the old class's head.
-        if type(model).__name__ in (config.architectures or ()):
-            tensors = _with_unbuilt(tensors, files.sources, routes)
-        code = ("*.py",) * trust_remote_code
-        patterns = companions.TOKENIZER + companions.PROCESSOR + companions.OTHERS + code
-        with replacing(output, "config.json", _is_outdated) as new:
+        if type(model).__name__ in (model.config.architectures or ()):
+            tensors = _with_unbuilt(tensors, sources, adapted.routes)
+        with replacing(output, "config.json", is_model_file) as new:
             write_model(new, tensors, limit)
-            base_folder = local_folder(base, patterns, revision=base_revision)
-            for name, file in companions.for_merged(base_folder, stored.folder, code).items():
-                (new / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, new / name)
-            model.config.architectures = [type(model).__name__]
-            model.config.save_pretrained(new)
-            _write_generation_config(model, stored, new)
+            write_companions(model, stored, base, trust_remote_code, new)
     return output

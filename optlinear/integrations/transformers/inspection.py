@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightConverter, WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming, revert_weight_conversion
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from optlinear.checkpoint.readers.reader import Reader, check_combined, reader_for
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError, NonFiniteError
 from optlinear.integrations.transformers.routing import Routes, route
+from optlinear.layers.sites import Site
 from optlinear.weight.frozen import CHUNK_ELEMENTS
 
 
@@ -24,6 +25,8 @@ def take_reader(config: PreTrainedConfig) -> Reader | None:
     for holder in (config.get_text_config(decoder=True), config):
         value = vars(holder).pop("quantization_config", None)
         found = found if value is None else value if isinstance(value, dict) else value.to_dict()
+    if found is not None and "expert_dtype" not in found and hasattr(config, "expert_dtype"):
+        found = found | {"expert_dtype": config.expert_dtype}
     return None if found is None else reader_for(found)
 
 
@@ -38,10 +41,20 @@ def route_checkpoint(
         reader.combine(sources, model.config.dtype or model.dtype, metadata or {})
         if reader.has_model_keys:
             return route(model, sources, [])
-    check_combined(sources, reader)
+    check_combined(sources, reader, model.state_dict().keys())
     routes = route(model, sources, transforms)
     model._weight_conversions = [transform for transform in transforms if transform.was_used()]
     return routes
+
+
+def stored_names(model: PreTrainedModel, site: Site) -> tuple[str, ...]:
+    """A layer's path in a checkpoint, and in the model. Of fused experts, that of the first part."""
+    try:
+        keys = list(revert_weight_conversion(model, {site.key: site.without_values()}))
+    except (IndexError, KeyError, RuntimeError, ValueError):
+        # It is stored as one with other layers.
+        keys = []
+    return tuple(dict.fromkeys([*(key.removesuffix(".weight") for key in keys[:1]), site.name]))
 
 
 def check_finite(key: str, tensor: Tensor) -> None:

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import read_typed_config
 from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes, fields_of, set_labels
+from optlinear.checkpoint.readers.modelopt import SETTINGS_FILE
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.tokens.settings import nested_configs
 
@@ -32,11 +34,22 @@ def read_config(source: object, trust_remote_code: bool = False) -> PreTrainedCo
         config = _from_path(os.fspath(source), trust_remote_code)
     _check_sizes(config.to_dict(), source)
     config = copy.deepcopy(config)
+    if isinstance(source, str | os.PathLike) and not hasattr(config, "quantization_config"):
+        if (file := _settings_file(os.fspath(source))) is not None:
+            config.quantization_config = read_typed_config(file)
     for inner in nested_configs(config):
         # `save_pretrained` leaves the dtype's name in place of the dtype.
         if isinstance(inner.dtype, str):
             inner.dtype = getattr(torch, inner.dtype)
     return config
+
+
+def _settings_file(path: str) -> str | None:
+    """ModelOpt's own file of settings, if the checkpoint has one."""
+    folder = os.path.dirname(path) or "." if os.path.isfile(path) else path
+    with suppress(OSError):
+        return cached_file(folder, SETTINGS_FILE)
+    return None
 
 
 def _check_sizes(fields: dict[str, Any], source: object) -> None:

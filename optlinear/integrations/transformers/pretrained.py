@@ -156,8 +156,8 @@ class Pretrained(Origin):
             return Rows(packed[1].row_reader(self.staging), packed[0], is_packed=True)
         if source.is_quantized():
             raise UnsupportedError(
-                f"{site.key} is quantized along another axis than this model multiplies by, so it would be "
-                "quantized twice. Load the unquantized checkpoint."
+                f"{site.key} is quantized along another axis than this model multiplies by, or is fused from "
+                "parts in different formats, so it would be quantized twice. Load the unquantized checkpoint."
             )
         # Whoever quantized this checkpoint chose to spare the layer, but could not pack fused experts.
         spared = self.reader is not None and packed is None and not site.is_experts

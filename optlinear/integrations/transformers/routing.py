@@ -19,10 +19,11 @@ from transformers.core_model_loading import (
 )
 
 from optlinear.checkpoint.readers.quantized import Quantized
-from optlinear.checkpoint.sources import InMemory, NotLazyError, Source, Starts
+from optlinear.checkpoint.sources import InMemory, Joined, NotLazyError, Source, Starts
 from optlinear.errors import CheckpointError
+from optlinear.integrations.internals.expert_forwards import has_gate_before_up
 from optlinear.layers.frozen_host import as_stored
-from optlinear.layers.sites import Site
+from optlinear.layers.sites import Site, find_sites
 
 # A checkpoint's key, the converter's pattern that it matched, and its tensor.
 Inputs = list[tuple[str, str, Source]]
@@ -87,12 +88,14 @@ def route(
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     routes = Routes()
     pending: dict[str, Inputs] = {}
+    unplaced: dict[str, str] = {}
     for original in sorted(sources, key=dot_natural_key):
         key, pattern = rename_source_key(original, renamings, converters, model.base_model_prefix, expected)
         if key not in expected and original in expected:
             key, pattern = original, None
         if key not in expected:
             routes.unexpected.add(key)
+            unplaced[key] = original
         elif pattern is not None:
             pending.setdefault(key, []).append((original, pattern, sources[original]))
         elif key not in routes.origins:
@@ -110,7 +113,28 @@ def route(
         routes.unexpected |= group.keys() - expected.keys()
         routes.groups.append({k: source for k, source in group.items() if k in expected})
         routes.origins |= dict.fromkeys(group, originals)
+    for site in find_sites(model) if unplaced else ():
+        if site.is_experts and site.key not in routes.origins:
+            _fuse_experts(site, routes, unplaced, sources)
     return routes
+
+
+def _fuse_experts(
+    site: Site, routes: Routes, unplaced: Mapping[str, str], sources: Mapping[str, Source]
+) -> None:
+    """Quantizers take fused experts apart into linear layers, under names that transformers may not know."""
+    names = ("gate_proj", "up_proj") if site.parameter == "gate_up_proj" else (site.parameter,)
+    keys = [[f"{site.path}.{expert}.{name}.weight" for name in names] for expert in range(site.shape[0])]
+    flat = [key for own in keys for key in own]
+    if not all(key in unplaced for key in flat) or not has_gate_before_up(site.module):
+        return
+    try:
+        stack = Joined([Joined([sources[unplaced[key]] for key in own]) for own in keys], stack=True)
+    except RuntimeError as error:
+        raise CheckpointError(f"{site.key} cannot be put together from its experts: {error}") from None
+    routes.groups.append({site.key: stack.transpose(1, 2) if site.transposed else stack})
+    routes.origins[site.key] = [unplaced[key] for key in flat]
+    routes.unexpected -= set(flat)
 
 
 def _convert(

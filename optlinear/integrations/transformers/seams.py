@@ -16,7 +16,7 @@ from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import WeightFiles, check_index, read_header
 from optlinear.checkpoint.hub import HUB_OPTIONS
 from optlinear.checkpoint.readers.packed_base import INDEX_FILE, STOP_FILE
-from optlinear.checkpoint.readers.reader import Reader
+from optlinear.checkpoint.readers.reader import Reader, reader_by_keys
 from optlinear.checkpoint.sources import InMemory
 from optlinear.errors import CheckpointError
 from optlinear.integrations.patching import Function, Patch
@@ -101,7 +101,9 @@ def _load(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
         del model.config.transformers_weights
     with WeightFiles(arguments["checkpoint_files"] if given is None else ()) as files:
         sources = files.sources | {key: InMemory(tensor) for key, tensor in (given or {}).items()}
-        origin = Pretrained(model, sources, job.reader, arguments["load_config"], job.load)
+        origin = Pretrained(
+            model, sources, job.reader or reader_by_keys(sources), arguments["load_config"], job.load
+        )
         job.load.run(origin)
     methods.mark_models(model)
     job.loaded = True

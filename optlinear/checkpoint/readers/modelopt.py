@@ -1,0 +1,87 @@
+"""NVIDIA ModelOpt's checkpoints: NVFP4, and the FP8 that some of their layers are in."""
+
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatch
+from typing import Any
+
+import torch
+
+from optlinear.checkpoint.readers.parts import (
+    Grid,
+    Sources,
+    as_stream,
+    drop_activation_scales,
+    from_parts,
+    global_factor,
+    rows_of,
+    take_matrix,
+)
+from optlinear.checkpoint.readers.reader import Reader, StoredLayer, method_of, register_reader, unsupported
+from optlinear.checkpoint.sources import Source
+from optlinear.formats import Format, get_format
+from optlinear.formats.format import E4M3
+
+# Some checkpoints have their settings here alone, and none in `config.json`.
+SETTINGS_FILE = "hf_quant_config.json"
+_NVFP4 = ("NVFP4", "W4A16_NVFP4")
+_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+
+
+@register_reader
+class ModelOpt(Reader):
+    method = "modelopt"
+    description = "ModelOpt NVFP4 and FP8"
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config.get("quantization") or config)
+        self.by_layer = {
+            name: own.get("quant_algo") for name, own in self.config.get("quantized_layers", {}).items()
+        }
+        self.algorithm = None if self.by_layer else self.config.get("quant_algo", "NVFP4")
+        for algorithm in self.by_layer.values() or [self.algorithm]:
+            if algorithm not in _NVFP4 + _FP8:
+                raise unsupported(f"ModelOpt's {algorithm}")
+
+    @classmethod
+    def matches(cls, config: Mapping[str, Any]) -> bool:
+        return method_of(config).startswith(cls.method) or "quant_algo" in (
+            config.get("quantization") or config
+        )
+
+    @classmethod
+    def recognises(cls, keys: Collection[str]) -> bool:
+        return any(key.endswith(".weight_scale_2") for key in keys)
+
+    def combine(self, sources: Sources, dtype: torch.dtype, metadata: Mapping[str, Any]) -> None:
+        for key, source in list(sources.items()):
+            if key.endswith(".weight") and source.dtype in (torch.uint8, E4M3):
+                sources[key] = (_fp8 if source.dtype == E4M3 else _nvfp4)(key, sources, dtype)
+        drop_activation_scales(sources)
+
+    def planned_format(self, layer: StoredLayer) -> Format | None:
+        def is_named(pattern: str) -> bool:
+            return any(fnmatch(name, pattern) or fnmatch(name, f"{pattern}.*") for name in layer.names)
+
+        algorithm = next((own for name, own in self.by_layer.items() if is_named(name)), self.algorithm)
+        if algorithm is None or any(
+            map(is_named, self.config.get("ignore") or self.config.get("exclude_modules") or ())
+        ):
+            return None
+        return get_format("nvfp4") if algorithm in _NVFP4 else Format("fp8", layer.width, torch.float32)
+
+
+def _nvfp4(key: str, sources: Sources, dtype: torch.dtype) -> Source:
+    data, fmt = take_matrix(sources, key, torch.uint8), get_format("nvfp4")
+    shape = (*data.shape[:-1], 2 * data.shape[-1])
+    scales = Grid(sources, f"{key}_scale", shape, (1, fmt.group_size), (E4M3,), E4M3)
+    factors = global_factor(sources, f"{key}_scale_2", shape, divides=False)
+    return from_parts(fmt, shape, dtype, stream=rows_of(data), scales=scales, factors=factors)
+
+
+def _fp8(key: str, sources: Sources, dtype: torch.dtype) -> Source:
+    data, name = take_matrix(sources, key, E4M3), f"{key}_scale"
+    rows, width = data.shape[-2:]
+    is_single = name in sources and sources[name].shape.numel() == 1
+    scales = Grid(sources, name, data.shape, (rows if is_single else 1, width))
+    fmt = Format("fp8", width, torch.float32)
+    return from_parts(fmt, data.shape, dtype, stream=rows_of(as_stream(data)), scales=scales)

@@ -1,0 +1,254 @@
+"""Writing a fine-tuned model for a server: the base exactly as it was trained on, and plain LoRA."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from optlinear import kernels
+from optlinear.checkpoint import companions
+from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.atomic import replacing
+from optlinear.checkpoint.files import PathLike
+from optlinear.checkpoint.peft_keys import CONFIG_FILE, NOTES_FILE, WEIGHTS_FILE
+from optlinear.checkpoint.saving import wrapped_model
+from optlinear.checkpoint.writers.destination import check_output, is_model_file
+from optlinear.checkpoint.writers.target import ExportTarget, Trained, Weight
+from optlinear.checkpoint.writers.to_bitsandbytes import BitsAndBytesTarget
+from optlinear.checkpoint.writers.to_compressed_tensors import CompressedTensorsTarget
+from optlinear.checkpoint.writers.to_gguf import GGUFTarget
+from optlinear.context import check_transformers
+from optlinear.errors import ConfigError, NonFiniteError, StateError
+from optlinear.formats import Format, pack
+from optlinear.integrations.internals.architectures import is_transformers_model
+from optlinear.integrations.internals.engines import is_partitioned, unwrap
+from optlinear.integrations.internals.stock_peft import has_stock_adapters
+from optlinear.layers.frozen_host import as_rows
+from optlinear.layers.sites import frozen_weights
+from optlinear.log import warn
+from optlinear.sizes import parse_size
+from optlinear.weight import ranks
+from optlinear.weight.frozen import row_chunks
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from optlinear.layers.record import AnyTokenizer
+
+TARGETS: dict[str, type[ExportTarget]] = {
+    t.name: t for t in (BitsAndBytesTarget, CompressedTensorsTarget, GGUFTarget)
+}
+
+
+@torch.no_grad()
+def export(
+    model: nn.Module | PathLike,
+    path: PathLike,
+    *,
+    target: str,
+    merge: bool = False,
+    merge_format: str | None = None,
+    overwrite: bool = False,
+    max_shard_size: int | str | None = None,
+    tokenizer: "AnyTokenizer | None" = None,
+    base: PathLike | None = None,
+    quant_config: object = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write the base with the very codes and scales that training saw, and the active adapters as LoRA.
+
+    Trained token rows, biases and whole modules go into the base. The output appears whole or not at all.
+    With a sharded or partitioned model every rank must call this, and rank 0 writes.
+
+    Args:
+        model: A model that `Init` made, or the folder or hub id of a saved adapter.
+        target: "bitsandbytes", "compressed-tensors" or "gguf".
+        merge: Write one model with the adapter merged in. That quantizes the weights again.
+        merge_format: What to: "int8" (the default), or a format that the target holds.
+        overwrite: Replace an export in a folder that is not empty.
+        max_shard_size: Of a safetensors file. The default is 2GB.
+        tokenizer: For a model. The default is the one that `Init` was given, or else the base's.
+        base, quant_config, trust_remote_code: For a saved adapter, as in `merge_and_overwrite_lora`.
+
+    Raises:
+        UnsupportedError: The target cannot hold the base exactly, or does not know the model's type.
+
+    Example:
+        >>> optlinear.export(model, "served", target="gguf")  # served/base.gguf and served/adapter.gguf
+    """
+    from optlinear.integrations.transformers.adapted_files import base_of
+    from optlinear.integrations.transformers.trained_models import from_files, from_live
+
+    check_transformers()
+    job = _Job.create(Path(path), target, merge, merge_format, max_shard_size)
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise ConfigError("tokenizer= is for a live model. Save it into the adapter's folder instead.")
+
+        def from_adapter(stored: StoredAdapter) -> None:
+            name = base_of(stored, base)
+            job.check(overwrite, base=Path(name), adapter=stored.folder)
+            with from_files(stored, name, merge, trust_remote_code, quant_config) as trained:
+                job.write(trained)
+
+        StoredAdapter.open(model).consistently(from_adapter)
+        return job.output
+    if base is not None or quant_config is not None or trust_remote_code:
+        raise ConfigError(
+            "base, quant_config and trust_remote_code are for a saved adapter, not a live model."
+        )
+    live = _exportable(model)
+    shared = any(w.placement.shards > 1 for w in frozen_weights(live)) or any(
+        map(is_partitioned, live.parameters())
+    )
+    facts = {"target": target, "merge": str(merge)}
+    with ranks.alone(not shared), ranks.together("export", facts, seconds=ranks.SAVE_SECONDS) as task:
+        leads = not ranks.has_peers() or ranks.rank() == 0
+        if leads:
+            job.check(overwrite, **({"base": Path(live.name_or_path)} if live.name_or_path else {}))
+        task.meet()
+        trained = from_live(live, merge, tokenizer)
+        reads = _InStep(trained.weights)
+        try:
+            if leads:
+                job.write(dataclasses.replace(trained, weights=reads.weights))
+        finally:
+            # If writing fails, the other ranks are still waiting to gather the rest.
+            if shared:
+                reads.skip_to(len(trained.weights))
+    return job.output
+
+
+def _exportable(model: nn.Module) -> "PreTrainedModel":
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"export takes a model or an adapter's folder, not a {type(model).__name__}.")
+    model = unwrap(model)
+    if has_stock_adapters(model):
+        raise StateError("This model has stock PEFT's adapters. Save them, and export that folder.")
+    model = wrapped_model(model)
+    if not is_transformers_model(model) or not frozen_weights(model):
+        raise StateError("export needs a transformers model with a frozen base, as Init makes.")
+    return model
+
+
+class _InStep:
+    """Weights that are each read once and in order, as ranks that gather them together must."""
+
+    def __init__(self, weights: list[Weight]) -> None:
+        self._reads, self._next = [weight.read for weight in weights], 0
+        self.weights = [dataclasses.replace(w, read=partial(self._read, i)) for i, w in enumerate(weights)]
+
+    def _read(self, index: int) -> Tensor:
+        assert index == self._next
+        self._next += 1
+        return self._reads[index]()
+
+    def skip_to(self, stop: int) -> None:
+        while self._next < stop:
+            # A weight that is not finite is so on every rank, and the one that writes reports it.
+            with suppress(NonFiniteError):
+                self._read(self._next)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """`merge_format` is None unless the adapter is merged."""
+
+    output: Path
+    target: type[ExportTarget]
+    merge_format: str | None
+    shard_bytes: int
+
+    @classmethod
+    def create(
+        cls, output: Path, name: str, merge: bool, merge_format: str | None, shard_size: int | str | None
+    ) -> "_Job":
+        if (target := TARGETS.get(str(name).strip().lower().replace("_", "-"))) is None:
+            raise ConfigError(f"target={name!r}, but it must be one of {', '.join(TARGETS)}.")
+        if merge_format is not None and not merge:
+            raise ConfigError(
+                "merge_format needs merge=True (--merge). Otherwise the base keeps its own format."
+            )
+        chosen, choices = str(merge_format or "int8").lower(), dict.fromkeys(("int8", *target.formats))
+        if chosen not in choices:
+            raise ConfigError(f"merge_format={merge_format!r}, but {name} takes one of {', '.join(choices)}.")
+        if shard_size is not None and target is GGUFTarget:
+            raise ConfigError(
+                "max_shard_size cannot be honoured for GGUF. Split the file with llama-gguf-split."
+            )
+        return cls(
+            output, target, chosen if merge else None, parse_size("2GB" if shard_size is None else shard_size)
+        )
+
+    def check(self, overwrite: bool, **inputs: Path) -> None:
+        check_output(self.output, overwrite, **inputs)
+        for role, folder in inputs.items():
+            if folder.resolve() in (self.output.resolve() / "base", self.output.resolve() / "adapter"):
+                raise ConfigError(f"The export would replace the {role} in {folder}. Choose another output.")
+        if (self.output / "adapter" / NOTES_FILE).exists():
+            raise ConfigError(
+                f"{self.output / 'adapter'} holds an adapter that would be lost. Choose another output."
+            )
+
+    def write(self, trained: Trained) -> None:
+        trained = dataclasses.replace(
+            trained, write_companions=partial(_with_tokenizer, trained.write_companions)
+        )
+        if self.merge_format is not None:
+            trained.weights = [self._quantized(weight, self.merge_format) for weight in trained.weights]
+        writer = self.target(trained)
+        key_file = "config.json" if self.merge_format else "base/config.json"
+        with replacing(self.output, key_file, _is_exported) as new:
+            if self.merge_format is None:
+                writer.write_apart(new, self.shard_bytes, self.output)
+            else:
+                writer.write_merged(new, self.shard_bytes)
+
+    def _quantized(self, weight: Weight, name: str) -> Weight:
+        if (site := weight.site) is None or not self.target.packs(site):
+            return weight
+        fmt = self.target.merged_format(name, weight.width, weight.like.dtype)
+
+        def read() -> Tensor:
+            matrix = as_rows(weight.read(), site.transposed)
+            encode = _to_int8 if name == "int8" else kernels.encode
+            return torch.cat(
+                [encode(matrix[a:b], fmt) for a, b in row_chunks(range(len(matrix)), weight.width)]
+            )
+
+        return dataclasses.replace(weight, read=read, format=fmt)
+
+
+def _to_int8(rows: Tensor, fmt: Format) -> Tensor:
+    """Rounds to nearest, for the servers' own 8-bit formats, which the kernels only decode."""
+    width, size = rows.shape[1], fmt.group_width(rows.shape[1])
+    groups = F.pad(rows.float(), (0, -width % size)).unflatten(1, (-1, size))
+    peaks = groups.abs().amax(dim=2)
+    scales = (peaks if fmt.over_127 else peaks / 127).to(fmt.scale_dtype).float()
+    steps = (scales / 127 if fmt.over_127 else scales)[:, :, None]
+    codes = (groups / steps).nan_to_num().round().clamp(-127, 127).to(torch.int8)
+    return pack(codes.view(torch.uint8).flatten(1)[:, :width], scales, fmt)
+
+
+def _with_tokenizer(write_companions: Callable[[Path], None], folder: Path) -> None:
+    write_companions(folder)
+    if not companions.matching(folder, companions.TOKENIZER + companions.PROCESSOR):
+        warn(
+            "No tokenizer was found beside the base or the adapter, so the export has none, and a server "
+            "cannot read text with it. Pass tokenizer=, or save one into the adapter's folder."
+        )
+
+
+def _is_exported(name: str) -> bool:
+    """Whether an earlier export, of any kind, may have left this file."""
+    others = ("config.json", "base/config.json", f"adapter/{CONFIG_FILE}", f"adapter/{WEIGHTS_FILE}")
+    return name in (*others, "base.gguf", "adapter.gguf", "model.gguf") or is_model_file(
+        name.removeprefix("base/")
+    )
