@@ -211,7 +211,7 @@ def _warn_of_servers(exported: Mapping[str, AdapterFiles]) -> None:
     if more := next((key for key in keys if not _SERVED.search(key)), None):
         warn(
             f"The adapter holds more than LoRA, such as {more.removeprefix(names.key(''))[1:]}, which "
-            "vLLM and llama.cpp reject. For those, merge it: `optlinear merge ADAPTER OUTPUT`."
+            "vLLM and llama.cpp reject. For those use `optlinear export`, or `optlinear merge`."
         )
 
 

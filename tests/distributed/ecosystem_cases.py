@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig
-from tests.distributed import engine_cases, memory_cases
+from tests.distributed import engine_cases, memory_cases, serving_cases
 from tests.distributed.engine_cases import (
     ENGINES,
     build,
@@ -107,7 +107,7 @@ CASES["PEFT checkpoint in another order"] = partial(pefts_checkpoint_case, 2, PV
 CASES |= {f"vLLM {engine}": partial(vllm_case, engine) for engine in ("fsdp2", "zero3")}
 
 # One launch for these files, since starting it takes longer than most cases.
-ALL_CASES = engine_cases.CASES | CASES | memory_cases.ENGINE_CASES
+ALL_CASES = engine_cases.CASES | CASES | memory_cases.ENGINE_CASES | serving_cases.CASES
 
 if __name__ == "__main__":
     run_cases(ALL_CASES)

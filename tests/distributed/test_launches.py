@@ -1,12 +1,12 @@
 import pytest
 
-from tests.distributed import ecosystem_cases, engine_cases, memory_cases, sharding_cases
+from tests.distributed import ecosystem_cases, engine_cases, memory_cases, serving_cases, sharding_cases
 from tests.distributed.harness import check, launch
 
 
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
-    return launch(ecosystem_cases.__file__, tmp_path_factory.mktemp("engines"))
+    return launch(ecosystem_cases.__file__, serving_cases.prepare(tmp_path_factory.mktemp("engines")))
 
 
 @pytest.fixture(scope="module")

@@ -351,7 +351,7 @@ def test_a_load_that_overlaps_a_save_gets_the_new_adapter_whole(way, llama, tmp_
 def test_saving_warns_only_of_more_than_lora(llama, tmp_path):
     load(llama).save_pretrained(tmp_path)
     for config in (LoRAConfig(4, trainable_token_indices=[5]), LoRAConfig(4, use_dora=True)):
-        with pytest.warns(UserWarning, match=r"more than LoRA.*merge it"):
+        with pytest.warns(UserWarning, match=r"more than LoRA.*optlinear export"):
             load(llama, config).save_pretrained(tmp_path)
 
 

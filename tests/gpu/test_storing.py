@@ -7,6 +7,7 @@ import torch
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig
 from tests.gpu.twins import assert_alike, on_cpu, on_gpu
+from tests.prequantized import SHAPE, save_layout
 from tests.support import (
     close,
     gradients,
@@ -75,3 +76,22 @@ def test_stock_peft_trains_on_a_packed_base(llama):
             torch.nn.init.zeros_(parameter)
         results.append([gradient.cpu() for gradient in gradients(perturb(model)).values()])
     close(*results, 1e-3)
+
+
+@pytest.mark.filterwarnings("error:.*self-check")
+@pytest.mark.parametrize("layout", ["gptq4_ordered_experts", "modelopt_nvfp4_experts"])
+def test_shipped_experts_run_in_the_grouped_kernel(layout, tmp_path):
+    save_layout(layout, tmp_path / "base")
+    config = LoRAConfig(4, target_mods=["o_proj"])
+    models = [make(tmp_path / "base", config, None, dtype=torch.float32) for make in (on_gpu, on_cpu)]
+    assert_alike(*models, steps=1)
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_an_export_from_a_gpu_is_the_one_from_the_cpu(merge, tmp_path):
+    source = save_random(llama_config(**SHAPE), tmp_path / "source")
+    found = []
+    for make in (on_gpu, on_cpu):
+        out = optlinear.export(make(source), tmp_path / make.__name__, target="bitsandbytes", merge=merge)
+        found.append(logits(load(out if merge else out / "adapter", None)))
+    close(*found, 0.02 if merge else 0)

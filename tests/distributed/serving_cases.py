@@ -1,0 +1,74 @@
+"""Quantized checkpoints and exports on two ranks, against the makers' values and one process's files."""
+
+import json
+import os
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+
+import optlinear
+from optlinear import DistributedError, LoRAConfig, QuantizationConfig, UnsupportedError
+from optlinear.layers.sites import frozen_weights
+from tests.distributed.engine_cases import ENGINES, build, forget_trainer
+from tests.distributed.harness import run_cases
+from tests.prequantized import LAYOUTS, SHAPE, digests, save_layout
+from tests.support import close, gradients, llama_config, load, perturb, save_random
+
+SHARDED = LoRAConfig(4, 8, 2)
+
+
+def prepare(folder):
+    """Before the launch, in which transformers would save on one rank alone."""
+    save_random(llama_config(**SHAPE), folder / "wide")
+    (folder / "digests.json").write_text(json.dumps({name: save_layout(name, folder / name) for name in LAYOUTS}))
+    return folder
+
+
+def layouts_case(folder, output):
+    for name, expected in json.loads((folder / "digests.json").read_text()).items():
+        model = load(folder / name, SHARDED)
+        assert digests(model) == expected, name
+        assert optlinear.report(model).base_bytes == optlinear.plan(folder / name, SHARDED, None, 2).base_bytes
+    config = LoRAConfig(4, 8, target_mods=["experts", "o_proj"], offload=True, offload_ratio=0.5)
+    sharded, one = (build(folder, config, None, None, shards, "gptq4_ordered_experts") for shards in (2, 1))
+    close(gradients(sharded.float()), gradients(one.float()), 1e-4)
+    optlinear.save_base(sharded, output / "packed")
+    for weights in zip(frozen_weights(load(output / "packed", None)), frozen_weights(one), strict=True):
+        close(*(weight.dense() for weight in weights), 0)
+
+
+def export_case(engine, target, name, merge, folder, output):
+    config = LoRAConfig(4, 8, modules_to_save=["lm_head"])
+    model, one = (
+        build(folder, config, QuantizationConfig(format=name), None, shards, "wide") for shards in (2, 1)
+    )
+    expected = optlinear.export(one, output / os.environ["RANK"], target=target, merge=merge)
+    ENGINES[engine](model)
+    found = optlinear.export(model, output / "out", target=target, merge=merge)
+    files = [
+        file.relative_to(expected) for file in expected.rglob("*") if file.suffix in (".gguf", ".safetensors")
+    ]
+    assert files and all((found / file).read_bytes() == (expected / file).read_bytes() for file in files)
+    forget_trainer()
+
+
+def refused_export_case(folder, output):
+    """Rank 0 learns of the zero points halfway, while the other is gathering."""
+    model = perturb(load(folder / "awq", SHARDED))
+    before = digests(model)
+    with pytest.raises(DistributedError if dist.get_rank() else UnsupportedError, match="zero points"):
+        optlinear.export(model, output / "out", target="gguf")
+    assert digests(model) == before
+
+
+CASES = {
+    "shipped layouts": layouts_case,
+    "export zero3": partial(export_case, "zero3", "gguf", "iq4_nl", False),
+    "export fsdp2": partial(export_case, "fsdp2", "bitsandbytes", "nf4", False),
+    "export merged zero3": partial(export_case, "zero3", "compressed-tensors", "nf4", True),
+    "export refused": refused_export_case,
+}
+
+if __name__ == "__main__":
+    run_cases(CASES)
