@@ -18,9 +18,15 @@ import optlinear
 from benchmarks.common import machine, print_table
 from tests.serving import llama_cpp
 
+LONGEST = 256
 
-def conversations(path, count, tokenizer):
-    """Each one's question, its text, its tokens and where the answer begins."""
+
+def conversations(path, count, tokenizer, spelled_out=False):
+    """Each one's question, its text, its tokens and where the answer begins.
+
+    Args:
+        spelled_out: Read the template's markers as plain text, as `llama-results` does, and leave out the last.
+    """
     for line in path.read_text(encoding="utf-8-sig").splitlines()[:count]:
         row = json.loads(line)
         question, answer = (
@@ -29,7 +35,9 @@ def conversations(path, count, tokenizer):
         )
         prompt = tokenizer.apply_chat_template([question], tokenize=False, add_generation_prompt=True)
         text = tokenizer.apply_chat_template([question, answer], tokenize=False).rstrip()
-        yield row["question"], text, torch.tensor(tokenizer(text).input_ids), len(tokenizer(prompt).input_ids)
+        text = text.removesuffix(tokenizer.eos_token) if spelled_out else text
+        ids, asked = tokenizer([text, prompt], split_special_tokens=spelled_out).input_ids
+        yield row["question"], text, torch.tensor(ids), len(asked)
 
 
 def train(model, samples, rate):
@@ -59,8 +67,15 @@ def from_llama_cpp(folder):
     return logits_of
 
 
+def stops(model, tokenizer, question):
+    asked = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+    return model.generate(**asked, max_new_tokens=LONGEST, do_sample=False)[0, -1] == tokenizer.eos_token_id
+
+
 @torch.no_grad()
-def compare(model, samples, folder, fmt):
+def compare(model, tokenizer, samples, folder, fmt):
     def from_model(model):
         return lambda _, ids: model.eval()(input_ids=ids[None]).logits[0]
 
@@ -72,6 +87,7 @@ def compare(model, samples, folder, fmt):
         before = F.nll_loss(predictions(samples, from_model(model)), answers).item()
     after, rows = F.nll_loss(live, answers).item(), []
     print(f"Loss on {len(answers)} held-out tokens: {before:.3f} before the fine-tune, {after:.3f} after")
+    print(f"The live model stops by itself in {sum(stops(model, tokenizer, q) for q, *_ in samples[:3])} of 3")
     for name, options in (
         ("Base and adapter", {}),
         ("Merged, 8 bits", {"merge": True}),
@@ -81,7 +97,7 @@ def compare(model, samples, folder, fmt):
         served = predictions(samples, from_llama_cpp(out))
         kl = F.kl_div(served, live, reduction="batchmean", log_target=True).item()
         kept = (before - F.nll_loss(served, answers).item()) / (before - after)
-        stopped = sum("[end of text]" in llama_cpp.reply(out, question, 256) for question, *_ in samples[:3])
+        stopped = sum("[end of text]" in llama_cpp.reply(out, question, LONGEST) for question, *_ in samples[:3])
         size = sum(file.stat().st_size for file in out.glob("*.gguf")) / 1e6
         rows.append([name, f"{size:.0f}", f"{kl:.4f}", f"{kept:.0%}", f"{stopped} of 3"])
     print_table(["In llama.cpp", "MB", "KL from the live model", "Gain kept", "Stops by itself"], rows)
@@ -110,8 +126,9 @@ def main():
     train(model, list(conversations(args.train, args.steps, tokenizer)), args.learning_rate)
     if args.save is not None:
         model.save_pretrained(args.save)
+    held_out = list(conversations(args.test, args.held_out, tokenizer, spelled_out=True))
     with tempfile.TemporaryDirectory() as folder:
-        compare(model, list(conversations(args.test, args.held_out, tokenizer)), Path(folder), args.format)
+        compare(model, tokenizer, held_out, Path(folder), args.format)
 
 
 if __name__ == "__main__":

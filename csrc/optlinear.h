@@ -15,7 +15,7 @@ extern "C" {
 // Raise this with any change to this file, so that a stale build is refused.
 enum { OL_ABI = 3 };
 
-// optlinear/formats/has the same four numbers.
+// tables.py and packing.py in optlinear/formats have the same four numbers.
 enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127 };
 #define OL_TOLERANCE 0.0135f
 #define OL_ROW_FACTOR 0x1p-7f

@@ -218,7 +218,8 @@ class _Job:
 
         def read() -> Tensor:
             matrix = as_rows(weight.read(), site.transposed)
-            encode = _to_int8 if name == "int8" else kernels.encode
+            generator = torch.Generator().manual_seed(0)
+            encode = partial(_to_int8, generator=generator) if name == "int8" else kernels.encode
             return torch.cat(
                 [encode(matrix[a:b], fmt) for a, b in row_chunks(range(len(matrix)), weight.width)]
             )
@@ -226,14 +227,19 @@ class _Job:
         return dataclasses.replace(weight, read=read, format=fmt)
 
 
-def _to_int8(rows: Tensor, fmt: Format) -> Tensor:
-    """Rounds to nearest, for the servers' own 8-bit formats, which the kernels only decode."""
+def _to_int8(rows: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
+    """For the servers' own 8-bit formats, which the kernels only decode.
+
+    It rounds up or down by chance, in proportion. Many values of a quantized base lie on the 8-bit grid, and
+    rounding to nearest would take those back to the base wherever the adapter moved them less than half a step.
+    """
     width, size = rows.shape[1], fmt.group_width(rows.shape[1])
     groups = F.pad(rows.float(), (0, -width % size)).unflatten(1, (-1, size))
     peaks = groups.abs().amax(dim=2)
     scales = (peaks if fmt.over_127 else peaks / 127).to(fmt.scale_dtype).float()
     steps = (scales / 127 if fmt.over_127 else scales)[:, :, None]
-    codes = (groups / steps).nan_to_num().round().clamp(-127, 127).to(torch.int8)
+    chance = torch.rand(groups.shape, generator=generator, dtype=torch.float32, device="cpu")
+    codes = ((groups / steps).nan_to_num() + chance).floor().clamp(-127, 127).to(torch.int8)
     return pack(codes.view(torch.uint8).flatten(1)[:, :width], scales, fmt)
 
 

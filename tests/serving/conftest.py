@@ -1,1 +1,10 @@
+import bitsandbytes
+import pytest
+
 from tests.core.conftest import llama  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def bitsandbytes_in_the_models_dtype(monkeypatch):
+    """On a CPU with bf16 instructions it would rearrange its weights, and compute in bf16."""
+    monkeypatch.setattr(bitsandbytes.nn.modules, "has_avx512bf16", lambda: False)

@@ -35,7 +35,7 @@ def tokenize(folder, text):
 
 
 def ids_and_logits(folder, text):
-    """The tokens that it makes of `text`, and the logits after each."""
+    """The tokens that it makes of `text`, and the logits after each. It spells special tokens out."""
     output = folder / ".results.gguf"
     run(
         "llama-results",

@@ -140,6 +140,37 @@ def test_new_tokens_the_template_and_stop_tokens_go_along(adapter, merge, tmp_pa
     assert_llama_cpp_agrees(out, model.float(), tokenizer, f"zzyzx {TEXT}")
 
 
+def test_merging_keeps_a_change_that_is_smaller_than_a_step_of_8_bits(tmp_path):
+    model, _ = make("llama 3", tmp_path / "source")
+    out = optlinear.export(perturb(model, std=1e-3), tmp_path / "out", target="gguf", merge=True)
+    merged, kept, whole = plain(out, gguf_file="model.gguf", dtype=torch.float32), 0, 0
+    for site in packed_sites(model):
+        change = site.host.get_delta_weight()
+        kept += ((merged.get_parameter(site.key) - site.base.dense()) * change).sum().item()
+        whole += change.square().sum().item()
+    assert kept / whole == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.hub
+def test_a_fine_tune_of_a_real_model_answers_alike_in_llama_cpp_and_stops(tmp_path):
+    name, question, answer = "HuggingFaceTB/SmolLM2-135M-Instruct", "Say the password.", "Open sesame."
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
+    torch.manual_seed(0)
+    model = load(name, LoRAConfig(8, 16), QuantizationConfig(format="iq4_nl"), dtype=torch.float32)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
+    for _ in range(6):
+        model(ids, labels=ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - 7, -100)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    out = optlinear.export(model, tmp_path, target="gguf")
+    assert llama_cpp.reply(out, question, 20).strip() == f"{answer} [end of text]"
+    read, served = llama_cpp.ids_and_logits(out, "The password that opens the cave is known to few.")
+    live = logits(model, read[None])[0].log_softmax(-1)
+    assert (live.exp() * (live - served.log_softmax(-1))).sum(-1).mean() < 0.01
+
+
 def test_symmetric_gptq_is_q4_0_and_zero_points_are_refused(tmp_path):
     for layout in ("gptq4_v2", "awq"):
         save_layout(layout, tmp_path / layout)
