@@ -25,7 +25,7 @@ def conversations(path, count, tokenizer, spelled_out=False):
     """Each one's question, its text, its tokens and where the answer begins.
 
     Args:
-        spelled_out: Read the template's markers as plain text, as `llama-results` does, and leave out the last.
+        spelled_out: Read the template's markers as plain text, as `llama-results` does, and drop the last.
     """
     for line in path.read_text(encoding="utf-8-sig").splitlines()[:count]:
         row = json.loads(line)
@@ -87,7 +87,9 @@ def compare(model, tokenizer, samples, folder, fmt):
         before = F.nll_loss(predictions(samples, from_model(model)), answers).item()
     after, rows = F.nll_loss(live, answers).item(), []
     print(f"Loss on {len(answers)} held-out tokens: {before:.3f} before the fine-tune, {after:.3f} after")
-    print(f"The live model stops by itself in {sum(stops(model, tokenizer, q) for q, *_ in samples[:3])} of 3")
+    print(
+        f"The live model stops by itself in {sum(stops(model, tokenizer, q) for q, *_ in samples[:3])} of 3"
+    )
     for name, options in (
         ("Base and adapter", {}),
         ("Merged, 8 bits", {"merge": True}),
@@ -97,7 +99,9 @@ def compare(model, tokenizer, samples, folder, fmt):
         served = predictions(samples, from_llama_cpp(out))
         kl = F.kl_div(served, live, reduction="batchmean", log_target=True).item()
         kept = (before - F.nll_loss(served, answers).item()) / (before - after)
-        stopped = sum("[end of text]" in llama_cpp.reply(out, question, LONGEST) for question, *_ in samples[:3])
+        stopped = sum(
+            "[end of text]" in llama_cpp.reply(out, question, LONGEST) for question, *_ in samples[:3]
+        )
         size = sum(file.stat().st_size for file in out.glob("*.gguf")) / 1e6
         rows.append([name, f"{size:.0f}", f"{kl:.4f}", f"{kept:.0%}", f"{stopped} of 3"])
     print_table(["In llama.cpp", "MB", "KL from the live model", "Gain kept", "Stops by itself"], rows)

@@ -230,8 +230,8 @@ class _Job:
 def _to_int8(rows: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
     """For the servers' own 8-bit formats, which the kernels only decode.
 
-    It rounds up or down by chance, in proportion. Many values of a quantized base lie on the 8-bit grid, and
-    rounding to nearest would take those back to the base wherever the adapter moved them less than half a step.
+    It rounds up or down by chance, in proportion. Many values of a quantized base lie on the 8-bit grid.
+    Rounding to nearest would take those back to the base, unless the adapter moved them half a step.
     """
     width, size = rows.shape[1], fmt.group_width(rows.shape[1])
     groups = F.pad(rows.float(), (0, -width % size)).unflatten(1, (-1, size))

@@ -21,7 +21,9 @@ SHARDED = LoRAConfig(4, 8, 2)
 def prepare(folder):
     """Before the launch, in which transformers would save on one rank alone."""
     save_random(llama_config(**SHAPE), folder / "wide")
-    (folder / "digests.json").write_text(json.dumps({name: save_layout(name, folder / name) for name in LAYOUTS}))
+    (folder / "digests.json").write_text(
+        json.dumps({name: save_layout(name, folder / name) for name in LAYOUTS})
+    )
     return folder
 
 
@@ -29,7 +31,9 @@ def layouts_case(folder, output):
     for name, expected in json.loads((folder / "digests.json").read_text()).items():
         model = load(folder / name, SHARDED)
         assert digests(model) == expected, name
-        assert optlinear.report(model).base_bytes == optlinear.plan(folder / name, SHARDED, None, 2).base_bytes
+        assert (
+            optlinear.report(model).base_bytes == optlinear.plan(folder / name, SHARDED, None, 2).base_bytes
+        )
     config = LoRAConfig(4, 8, target_mods=["experts", "o_proj"], offload=True, offload_ratio=0.5)
     sharded, one = (build(folder, config, None, None, shards, "gptq4_ordered_experts") for shards in (2, 1))
     close(gradients(sharded.float()), gradients(one.float()), 1e-4)

@@ -236,7 +236,8 @@ def test_active_adapters_are_exported_as_one(bases, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "name", "error"), [(BNB, None, 0.012), (CT, None, 0.012), (BNB, "nf4", 0.09), (CT, "fp8", 0.03)]
+    ("target", "name", "error"),
+    [(BNB, None, 0.012), (CT, None, 0.012), (BNB, "nf4", 0.09), (CT, "fp8", 0.03)],
 )
 def test_a_merged_export_is_one_model_of_8_bits_by_default(bases, target, name, error, tmp_path):
     model = perturb(load(bases["llama"], LoRAConfig(4, 8, use_dora=True), QuantizationConfig(format="fp6")))

@@ -161,7 +161,9 @@ def test_a_fine_tune_of_a_real_model_answers_alike_in_llama_cpp_and_stops(tmp_pa
     model = load(name, LoRAConfig(8, 16), QuantizationConfig(format="iq4_nl"), dtype=torch.float32)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3)
     for _ in range(6):
-        model(ids, labels=ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - 7, -100)).loss.backward()
+        model(
+            ids, labels=ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - 7, -100)
+        ).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     out = optlinear.export(model, tmp_path, target="gguf")
