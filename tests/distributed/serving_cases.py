@@ -38,7 +38,8 @@ def layouts_case(folder, output):
     sharded, one = (build(folder, config, None, None, shards, "gptq4_ordered_experts") for shards in (2, 1))
     close(gradients(sharded.float()), gradients(one.float()), 1e-4)
     optlinear.save_base(sharded, output / "packed")
-    for weights in zip(frozen_weights(load(output / "packed", None)), frozen_weights(one), strict=True):
+    again = load(output / "packed", None).float()
+    for weights in zip(frozen_weights(again), frozen_weights(one), strict=True):
         close(*(weight.dense() for weight in weights), 0)
 
 
