@@ -26,6 +26,18 @@ OL_INLINE F load_values(const uint8_t *codes) {
   return F{};
 }
 
+// Where in its byte the vector at `column` starts. Only four codes of 3 bits can end within one.
+constexpr int first_bit(int codec, int64_t column) { return kLanes * code_bits(codec) % 8 ? column & 4 : 0; }
+
+// Each lane gets a 3-bit code in its lowest bits. It may read one byte too many, which a scale provides.
+OL_INLINE U load_triples(const uint8_t *codes, int skipped) {
+  const U lanes = lane_numbers(), shifts = (lanes & 7u) * 3u;
+  if constexpr (kLanes == 4) return (U{} + uint32_t(load<uint16_t>(codes) >> skipped)) >> shifts;
+  const U first = U{} + load<uint32_t>(codes);
+  if constexpr (kLanes == 8) return first >> shifts;
+  return ((I)lanes < 8 ? first : U{} + load<uint32_t>(codes + 3)) >> shifts;
+}
+
 // Decodes the codes of one group at a time, rounded through `Through`.
 template <int Codec, int Through>
 struct Reader {
@@ -40,15 +52,18 @@ struct Reader {
       scale = splat(read_scale(layout, row, group));
       if (layout.zero_point) zero = splat(read_zero(layout, row, group));
     }
-    if constexpr (Codec == OL_TABLE4) {
+    if constexpr (is_table(Codec)) {
       OL_UNROLL
       for (int v = 0; v < kTableVectors; ++v) {
-        table[v] = round_through<Through>((load<F>(layout.values + v * kLanes) - zero) * scale);
+        // A 3-bit table repeats, so that the bit above a code does not matter.
+        const float *values = layout.values + v * kLanes % (1 << code_bits(Codec));
+        table[v] = round_through<Through>((load<F>(values) - zero) * scale);
       }
     }
   }
 
-  OL_INLINE F operator()(const uint8_t *codes) const {
+  OL_INLINE F operator()(const uint8_t *codes, int skipped) const {
+    if constexpr (Codec == OL_TABLE3) return lookup(table, load_triples(codes, skipped));
     if constexpr (Codec == OL_TABLE4) return lookup(table, load_nibbles(codes));
     F values = load_values<Codec>(codes);
     if constexpr (half_factor(Codec) != 1) values *= half_factor(Codec);
@@ -59,9 +74,9 @@ struct Reader {
   }
 
   // The weights divided by half_factor, for a sum that is multiplied by it once at the end.
-  OL_INLINE F reduced(const uint8_t *codes) const {
+  OL_INLINE F reduced(const uint8_t *codes, int skipped) const {
     if constexpr (Codec >= OL_E4M3) return load_values<Codec, false>(codes) * scale;
-    return (*this)(codes);
+    return (*this)(codes, skipped);
   }
 };
 
@@ -140,8 +155,8 @@ void decode_span(const OlLayout &shared, const uint8_t *row, Range columns, uint
     for (int64_t group = is_dense(Codec) ? 0 : column / layout.group; column < end; ++group) {
       reader.start_group(row, group);
       for (const int64_t stop = lesser(end, (group + 1) * layout.group); column < stop; column += kLanes) {
-        store_rounded<Out>(out, reader(codes));
-        codes += kLanes * code_bits(Codec) / 8;
+        store_rounded<Out>(out, reader(codes, first_bit(Codec, column)));
+        codes += (first_bit(Codec, column) + kLanes * code_bits(Codec)) / 8;
         out += kLanes * size;
       }
     }

@@ -36,7 +36,7 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
       if constexpr (bits == 32) prefetch(codes, kPrefetchBytes + 64);
       OL_UNROLL
       for (int v = 0; v < Block / kLanes; ++v) {
-        const F weights = reader.reduced(codes + v * kLanes * bits / 8);
+        const F weights = reader.reduced(codes + v * kLanes * bits / 8, first_bit(Codec, v * kLanes));
         OL_UNROLL
         for (int i = 0; i < M; ++i) {
           F &sum = sums[i][v % chains];

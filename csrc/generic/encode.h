@@ -40,9 +40,7 @@ OL_INLINE int best_candidate(const uint16_t *table, const uint16_t *offsets, int
   if (count <= 32) {
     Losses sums[kLossVectors] = {};
     add_losses(table, offsets, count, sums);
-    U lanes = {};
-    OL_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    const U lanes = lane_numbers();
     // The greatest complement of (loss, index) is the least loss, and among equals the first.
     I best = I{} + INT32_MIN;
     OL_UNROLL
@@ -122,11 +120,13 @@ OL_INLINE float write_byte_scale(const OlLayout &layout, uint8_t *row, int64_t g
 }
 
 // Turns fixed-point values into the codes of the nearest table entries, in place.
+template <int Bits>
 OL_INLINE void look_up_codes(const OlLayout &layout, uint16_t *codes) {
   typedef int16_t Shorts __attribute__((vector_size(sizeof(F))));
   // Passing each threshold flips the bits in which the codes on its two sides differ.
-  Shorts thresholds[15], flips[15];
-  for (int i = 0; i < 15; ++i) {
+  constexpr int count = (1 << Bits) - 1;
+  Shorts thresholds[count], flips[count];
+  for (int i = 0; i < count; ++i) {
     thresholds[i] = Shorts{} + layout.thresholds[i];
     flips[i] = Shorts{} + int16_t(layout.order[i] ^ layout.order[i + 1]);
   }
@@ -135,7 +135,7 @@ OL_INLINE void look_up_codes(const OlLayout &layout, uint16_t *codes) {
     const Shorts values = load<Shorts>(codes + column);
     Shorts code = lowest;
     OL_UNROLL
-    for (int i = 0; i < 15; ++i) code ^= (values > thresholds[i]) & flips[i];
+    for (int i = 0; i < count; ++i) code ^= (values > thresholds[i]) & flips[i];
     store(codes + column, code);
   }
 }
@@ -143,7 +143,7 @@ OL_INLINE void look_up_codes(const OlLayout &layout, uint16_t *codes) {
 // For a table, these are fixed-point values that await look_up_codes.
 template <int Codec>
 OL_INLINE U nearest_codes(const OlLayout &layout, F scaled) {
-  if constexpr (Codec == OL_TABLE4) {
+  if constexpr (is_table(Codec)) {
     return round_to_integer(scaled * layout.fixed_point) & 0xFFFFu;
   } else {
     const I limit = (I)splat(layout.largest), unclamped = magnitude_bits(scaled);
@@ -161,14 +161,21 @@ OL_INLINE U nearest_codes(const OlLayout &layout, F scaled) {
   }
 }
 
-// Four codes fill a whole number of bytes in every format. `codes` ends with three zeros.
+template <int Bits>
+OL_INLINE uint64_t pack_four(const uint16_t *codes) {
+  constexpr uint64_t even = 0x0000FFFF0000FFFF;
+  const uint64_t four = load<uint64_t>(codes), pairs = (four & even) | (four >> 16 & even) << Bits;
+  return uint32_t(pairs) | (pairs >> 32) << (2 * Bits);
+}
+
+// Four codes fill a whole number of bytes, or eight if they have 3 bits. `codes` ends with seven zeros.
 template <int Bits>
 OL_INLINE void pack_codes(const uint16_t *codes, int64_t bytes, uint8_t *row) {
-  constexpr uint64_t even = 0x0000FFFF0000FFFF;
-  for (int64_t done = 0; done < bytes; done += Bits / 2, codes += 4) {
-    const uint64_t four = load<uint64_t>(codes), pairs = (four & even) | (four >> 16 & even) << Bits;
-    const uint64_t word = uint32_t(pairs) | (pairs >> 32) << (2 * Bits);
-    if (done + Bits / 2 <= bytes) memcpy(row + done, &word, Bits / 2);
+  constexpr int count = Bits % 2 ? 8 : 4, step = count * Bits / 8;
+  for (int64_t done = 0; done < bytes; done += step, codes += count) {
+    uint64_t word = pack_four<Bits>(codes);
+    if constexpr (count == 8) word |= pack_four<Bits>(codes + 4) << (4 * Bits);
+    if (done + step <= bytes) memcpy(row + done, &word, step);
     else
       for (int64_t i = done; i < bytes; ++i) row[i] = uint8_t(word >> 8 * (i - done));
   }
@@ -183,7 +190,7 @@ bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, fl
     if (peak >= kInfinityBits) return false;
     scales[group] = bit_cast<float>(peak);
   }
-  if constexpr (Codec == OL_TABLE4) {
+  if constexpr (is_table(Codec)) {
     for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
       const F peak = divisor(scales[group]);
       for (int64_t i = first; i < lesser(first + size, width); i += kLanes) {
@@ -201,7 +208,7 @@ bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, fl
       scales[group] = write_byte_scale(layout, row, group, scales[group], factor, codes + first, count);
       continue;
     }
-    const int choice = Codec == OL_TABLE4 ? best_candidate(layout.losses, codes + first, count, nullptr) : 0;
+    const int choice = is_table(Codec) ? best_candidate(layout.losses, codes + first, count, nullptr) : 0;
     scales[group] = write_scale(layout, row, group, scales[group], layout.ratios[choice]);
   }
   for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
@@ -211,8 +218,8 @@ bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, fl
     }
   }
   store(codes + width, F{});
-  if constexpr (Codec == OL_TABLE4) look_up_codes(layout, codes);
-  store(codes + width, uint64_t{0});
+  if constexpr (is_table(Codec)) look_up_codes<code_bits(Codec)>(layout, codes);
+  store(codes + width, F{});
   pack_codes<code_bits(Codec)>(codes, layout.code_bytes, row);
   return true;
 }

@@ -21,6 +21,13 @@ OL_INLINE To bit_cast(From value) {
 // Subtracting zero keeps the sign of -0, which adding it would not.
 OL_INLINE F splat(float value) { return value - F{}; }
 
+OL_INLINE U lane_numbers() {
+  U lanes = {};
+  OL_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
 OL_INLINE I greater(I a, I b) { return a > b ? a : b; }
 
 OL_INLINE I magnitude_bits(F value) { return (I)value & 0x7FFFFFFF; }
@@ -55,8 +62,10 @@ OL_INLINE F round_through(F value, int type) {
 
 constexpr bool is_dense(int codec) { return codec <= OL_F16; }
 
+constexpr bool is_table(int codec) { return codec == OL_TABLE3 || codec == OL_TABLE4; }
+
 constexpr int code_bits(int codec) {
-  constexpr int bits[] = {32, 16, 16, 4, 8, 8, 8, 6, 12};
+  constexpr int bits[] = {32, 16, 16, 3, 4, 8, 8, 8, 6, 12};
   return bits[codec];
 }
 
@@ -76,6 +85,7 @@ OL_INLINE void with_codec(int codec, Body body) {
     case OL_F32: return body(Constant<OL_F32>{});
     case OL_BF16: return body(Constant<OL_BF16>{});
     case OL_F16: return body(Constant<OL_F16>{});
+    case OL_TABLE3: return body(Constant<OL_TABLE3>{});
     case OL_TABLE4: return body(Constant<OL_TABLE4>{});
     case OL_INT8: return body(Constant<OL_INT8>{});
     case OL_E4M3: return body(Constant<OL_E4M3>{});

@@ -14,7 +14,7 @@ from optlinear.errors import ConfigError
 class Codebook:
     """The values of a format's codes, and the format's defaults.
 
-    `kind` chooses the kernels: a "table" holds any 16 values, an "integer" is two's
+    `kind` chooses the kernels: a "table" holds any 8 or 16 values, an "integer" is two's
     complement, and a "float" is a sign, an exponent and `mantissa_bits`.
 
     Attributes:
@@ -86,6 +86,8 @@ _NF4 = (
 _BNB_FP4 = tuple(
     twelfths / 12 for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3, 0, -1 / 16, -8, -12, -4, -6, -2, -3)
 )
+# The levels with a zero that Lloyd's iteration finds for normal weights, in groups of 32 with searched scales.
+_NF3 = (-1.0, -0.637, -0.386, -0.182, 0.0, 0.206, 0.436, 0.747)
 # The 16 levels of llama.cpp's IQ4_NL.
 _IQ4_NL = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))
 _INT4 = tuple(map(float, range(-8, 8)))
@@ -96,6 +98,7 @@ _E4M3, _E5M2 = _minifloat(4, 3, (math.nan,)), _minifloat(5, 2, (math.inf, *[math
 
 CODEBOOKS: dict[str, Codebook] = {
     "nf4": Codebook("table", _NF4, 32, torch.bfloat16, suggested=True),
+    "nf3": Codebook("table", _NF3, 32, torch.bfloat16),
     "fp4": Codebook("table", _E2M1, 32, torch.bfloat16, 1),
     "bnb_fp4": Codebook("table", _BNB_FP4, 64, torch.float32, variant_of="fp4"),
     "int4": Codebook("table", _INT4, 32, torch.bfloat16, half_scales=True),
@@ -114,7 +117,7 @@ _LARGEST_TABLE_VALUE = 128
 def register_format(name: str, book: Codebook) -> None:
     """Make `book` a format that configs, kernels, files and the planner all accept.
 
-    It is a new 4-bit table, or the codes of an existing format with other defaults.
+    It is a new table of 3 or 4 bits, or the codes of an existing format with other defaults.
 
     Raises:
         ConfigError: The name is taken or malformed, or the kernels cannot run these codes.
@@ -124,15 +127,15 @@ def register_format(name: str, book: Codebook) -> None:
         if own in taken or not re.fullmatch(r"[a-z0-9_]+", own):
             raise ConfigError(f"{own!r} cannot name a format. Use a new name of a-z, 0-9 and '_'.")
     if book.kind == "table":
-        valid = len(book.values) == 16 and all(map(math.isfinite, book.values))
+        valid = len(book.values) in (8, 16) and all(map(math.isfinite, book.values))
         if not valid or not 0 < book.largest <= _LARGEST_TABLE_VALUE:
             raise ConfigError(
-                f"The table of {name} must hold 16 finite values, whose largest magnitude is above 0 and at "
-                f"most {_LARGEST_TABLE_VALUE}."
+                f"The table of {name} must hold 8 or 16 finite values, whose largest magnitude is above 0 "
+                f"and at most {_LARGEST_TABLE_VALUE}."
             )
     elif not any(
         (b.kind, b.values, b.mantissa_bits) == (book.kind, book.values, book.mantissa_bits)
         for b in CODEBOOKS.values()
     ):
-        raise ConfigError(f"No kernel decodes the codes of {name}. Only a 4-bit table can have new values.")
+        raise ConfigError(f"No kernel decodes the codes of {name}. Only a table can have new values.")
     CODEBOOKS[name] = book

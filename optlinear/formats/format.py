@@ -98,7 +98,7 @@ class Format:
         if self.zero_point or self.over_127 or self.orders:
             return False
         if self.scale_dtype in (E8M0, E4M3):
-            return CODEBOOKS[self.name].kind == "table" and CODEBOOKS[self.name].mantissa_bits > 0
+            return self.bits == 4 and CODEBOOKS[self.name].mantissa_bits > 0
         return self.is_dense or self.scale_dtype != torch.float16
 
     @property

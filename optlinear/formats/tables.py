@@ -1,7 +1,7 @@
 """The constants that drive an encoder. Every kernel reads these, so all choose the same codes.
 
 A group's scale is its largest magnitude times a ratio. Formats of more than 4 bits have one ratio.
-The 4-bit formats try `CANDIDATES` signed ratios, at the cost of one table row per weight: the weight
+The tables try `CANDIDATES` signed ratios, at the cost of one table row per weight: the weight
 falls in one of 255 bins, and `losses[bin]` holds its error under every candidate. The losses are
 integers, so their sum does not depend on the order of addition.
 
@@ -29,7 +29,8 @@ OVER_127 = 0.007874015718698502
 
 # 32 losses must add up within 16 bits.
 _LARGEST_LOSS = 2047
-_LOSS_UNITS = 60_000
+# For each squared unit of error, by the table's size.
+_LOSS_UNITS = {8: 15_000, 16: 60_000}
 # Where the largest weight of a group lands is 1 / stretch of the table's range. Ties go to the first.
 _STRETCHES = (1.0, 0.98, 1.02, 0.96, 1.04, 0.94, 1.06, 0.92, 1.08, 0.9, 1.11, 0.87, 1.15, 1.22, 1.32, 1.42)
 # Neighbours are less than twice the tolerance apart, and the series spans more than a factor of two.
@@ -38,7 +39,7 @@ _FINE_STRETCHES = tuple(0.76 * 1.0263**step for step in range(CANDIDATES))
 
 @dataclass(frozen=True)
 class Tables:
-    """One format's constants on one device. Only 4-bit formats fill the last four.
+    """One format's constants on one device. Only a table fills the last four.
 
     Attributes:
         values: The value of each code.
@@ -48,8 +49,8 @@ class Tables:
         full_cap: The same for bf16, for all other groups.
         fixed_point: A scaled weight is rounded to this many steps a unit, and compared in 16-bit integers.
         losses: int16 `[2 * HALF_BINS + 1, CANDIDATES]`.
-        thresholds: int16 `[15]`, the midpoints of the sorted values in fixed point.
-        order: int16 `[16]`, the code of each sorted value.
+        thresholds: int16, the midpoints of the sorted values in fixed point.
+        order: int16, the code of each sorted value.
     """
 
     values: Tensor
@@ -99,7 +100,7 @@ def _tables(name: str, scale_dtype: torch.dtype, device: torch.device) -> Tables
 def _losses(levels: Tensor, ratios: Tensor) -> Tensor:
     weights = torch.arange(-HALF_BINS, HALF_BINS + 1, dtype=torch.float64, device="cpu")[:, None] / HALF_BINS
     errors = (weights[:, :, None] - ratios.double()[:, None] * levels.double()).abs().amin(dim=2)
-    return (errors * errors * _LOSS_UNITS).round().clamp(max=_LARGEST_LOSS)
+    return (errors * errors * _LOSS_UNITS[len(levels)]).round().clamp(max=_LARGEST_LOSS)
 
 
 def _scale_cap(largest: float, dtype: torch.dtype, scale_dtype: torch.dtype) -> float:

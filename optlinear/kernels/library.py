@@ -12,17 +12,17 @@ from optlinear.formats.format import E4M3, E8M0
 from optlinear.formats.tables import OVER_127, tables
 
 PATH = Path(__file__).with_name("liboptlinear.so")
-ABI = 3
+ABI = 4
 
 # From slowest to fastest.
 INSTRUCTION_SETS = {"portable": 0, "neon": 1, "avx2": 2, "avx512": 3}
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 OK, NON_FINITE, NO_MEMORY = range(3)
 
-_SCALE_TYPES = TYPES | {E4M3: 5, E8M0: 9}
-_TABLE_CODEC = 3
+_SCALE_TYPES = TYPES | {E4M3: 6, E8M0: 10}
+_TABLE_CODECS = {3: 3, 4: 4}
 # By bits and mantissa bits, of which an integer has none.
-_CODECS = {(8, 0): 4, (8, 3): 5, (8, 2): 6, (6, 2): 7, (12, 7): 8}
+_CODECS = {(8, 0): 5, (8, 3): 6, (8, 2): 7, (6, 2): 8, (12, 7): 9}
 _CPU = torch.device("cpu")
 
 # The instruction set, the thread count, the layout, the packed matrix and its rows.
@@ -56,9 +56,10 @@ def layout(fmt: Format, width: int) -> Layout:
     if fmt.is_dense:
         return Layout(scale_type, scale_type, False, False, width, width, *sizes)
     book = CODEBOOKS[fmt.name]
-    codec = _TABLE_CODEC if book.kind == "table" else _CODECS[book.bits, book.mantissa_bits]
+    codec = _TABLE_CODECS[book.bits] if book.kind == "table" else _CODECS[book.bits, book.mantissa_bits]
     constants = tables(fmt, _CPU)
-    arrays = (constants.values, constants.ratios, constants.thresholds, constants.losses, constants.order)
+    values = constants.values.repeat(2 if book.bits == 3 else 1)
+    arrays = (values, constants.ratios, constants.thresholds, constants.losses, constants.order)
     result = Layout(
         *(codec, scale_type, fmt.zero_point, book.half_scales, width, fmt.group_width(width), *sizes),
         *((len(fmt.orders.table), fmt.orders.table.data_ptr()) if fmt.orders else (0, None)),

@@ -174,7 +174,7 @@ def nearest_codes(
     if KIND == "table":
         fixed = round_to_integer(scaled * FIXED_POINT)
         rank = tl.zeros(scaled.shape, tl.int32)
-        for i in tl.static_range(15):
+        for i in tl.static_range((1 << BITS) - 1):
             rank += (fixed > tl.load(thresholds + i)).to(tl.int32)
         return tl.load(order + rank)
     elif KIND == "integer":
@@ -209,14 +209,15 @@ def codes_kernel(
     GROUP_BYTES: tl.constexpr,
     GROUP: tl.constexpr,
     WORDS: tl.constexpr,
+    WORD_CODES: tl.constexpr,
 ) -> None:
-    """Each program writes `WORDS` words of one row. A word is four codes, which fill whole bytes."""
+    """Each program writes `WORDS` words of one row. A word is `WORD_CODES` codes, which fill whole bytes."""
     program = tl.program_id(0).to(tl.int64)
-    across = (width - 1) // (4 * WORDS) + 1
+    across = (width - 1) // (WORD_CODES * WORDS) + 1
     index = program // across
     word = (program % across * WORDS + tl.arange(0, WORDS))[:, None]
-    lane = tl.arange(0, 4).to(tl.int64)[None, :]
-    column = 4 * word + lane
+    lane = tl.arange(0, WORD_CODES).to(tl.int64)[None, :]
+    column = WORD_CODES * word + lane
     row, mask = packed + index * row_bytes, column < width
     first, end = row + code_bytes + column // GROUP * GROUP_BYTES, row + row_bytes + 0 * column
     scales = load_scales(first, mask, end, mask, SCALE)
@@ -224,7 +225,6 @@ def codes_kernel(
     codes = nearest_codes(scaled, thresholds, order, KIND, LARGEST, FIXED_POINT, BITS, MANTISSA)
     words = tl.sum(tl.where(mask, codes, 0).to(tl.int64) << (lane * BITS), axis=1)[:, None]
     byte = tl.arange(0, 8).to(tl.int64)[None, :]
-    offset = word * (BITS // 2) + byte
-    tl.store(
-        row + offset, (words >> (8 * byte)).to(tl.uint8), mask=(byte < BITS // 2) & (offset < code_bytes)
-    )
+    size: tl.constexpr = WORD_CODES * BITS // 8
+    offset = word * size + byte
+    tl.store(row + offset, (words >> (8 * byte)).to(tl.uint8), mask=(byte < size) & (offset < code_bytes))

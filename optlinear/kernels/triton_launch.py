@@ -46,6 +46,7 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[L
     searched = book.kind == "table"
     columns = min(32 if searched else 512, triton.next_power_of_2(fmt.group_width(width)))
     groups, words = (128 if searched else 1024) // columns, 128
+    word_codes = 8 if fmt.bits % 2 else 4
     arguments = layout(out, fmt, width) | {
         "source": rows,
         "non_finite": non_finite,
@@ -67,11 +68,12 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[L
         "GROUPS": groups,
         "COLUMNS": columns,
         "WORDS": words,
+        "WORD_CODES": word_codes,
     }
     return [
         *[Launch(triton_encode.factors_kernel, count, arguments)] * (fmt.scale_dtype == E4M3),
         Launch(triton_encode.scales_kernel, triton.cdiv(count * fmt.groups(width), groups), arguments),
-        Launch(triton_encode.codes_kernel, count * triton.cdiv(width, 4 * words), arguments),
+        Launch(triton_encode.codes_kernel, count * triton.cdiv(width, word_codes * words), arguments),
     ]
 
 

@@ -27,6 +27,7 @@ UNUSUAL = [
     Format("nf4", 32, torch.float32),
     Format("nf4", 1, torch.bfloat16),
     Format("nf4", 4096, torch.bfloat16),
+    Format("nf3", 12, torch.float32),
     Format("fp4", 192, torch.bfloat16),
     Format("bnb_fp4", 45, torch.float32),
     Format("fp6", 7, torch.float32),

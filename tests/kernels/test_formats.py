@@ -24,6 +24,7 @@ FLOAT8 = [("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)]
 # Relative RMS error on Gaussian weights.
 ERROR_BUDGETS = {
     "nf4": 0.077,
+    "nf3": 0.155,
     "fp4": 0.092,
     "bnb_fp4": 0.116,
     "int4": 0.083,
@@ -40,7 +41,7 @@ ERROR_BUDGETS = {
 
 @pytest.mark.parametrize(
     ("name", "bits"),
-    [("nf4", 4.5), ("fp4", 4.5), ("fp6", 6.25), ("int8", 8.25), ("FP8", 8.0625), ("fp12", 12.0625)],
+    [("nf3", 3.5), ("nf4", 4.5), ("fp6", 6.25), ("int8", 8.25), ("FP8", 8.0625), ("fp12", 12.0625)],
 )
 def test_rows_are_really_bit_packed(name, bits):
     assert kernels.encode(gaussian(2, 1024), get_format(name)).shape == (2, 1024 * bits / 8)
@@ -74,6 +75,10 @@ def test_stored_bytes_never_change_meaning():
     assert get_format("nf4").spec == "nf4/32/bfloat16"
     scale = torch.tensor([[-2.0]])
     assert pack(torch.tensor([[1, 2, 15]]), scale, get_format("nf4")).tolist() == [[0x21, 0x0F, 0x00, 0xC0]]
+    nf3 = pack(torch.tensor([[1, 2, 7, 4]]), scale, get_format("nf3"))
+    assert nf3.tolist() == [[0xD1, 0x09, 0x00, 0xC0]]
+    levels = (-1, -0.637, -0.386, -0.182, 0, 0.206, 0.436, 0.747)
+    assert torch.equal(code_values(get_format("nf3")), torch.tensor(levels))
     assert pack(torch.tensor([[63, 0, 21]]), scale, get_format("fp6")).tolist() == [
         [0x3F, 0x50, 0x01, 0x00, 0xC0]
     ]
@@ -174,8 +179,8 @@ def test_each_weight_gets_the_nearest_code(fmt):
     scaled = weights / scales.float().repeat_interleave(fmt.group_size, dim=1)
     distances = (scaled[:, :, None] - code_values(fmt)).abs().nan_to_num(torch.inf)
     chosen = distances.gather(2, codes.long()[:, :, None])[:, :, 0]
-    # 4-bit codes are chosen in fixed point.
-    assert (chosen <= distances.amin(dim=2) + (2**-10 if fmt.bits == 4 else 0)).all()
+    # A table's codes are chosen in fixed point.
+    assert (chosen <= distances.amin(dim=2) + (2**-10 if fmt.bits <= 4 else 0)).all()
 
 
 @pytest.mark.parametrize("fmt", QUANTIZED, ids=label)
@@ -194,8 +199,8 @@ def test_extremes_stay_finite_and_close_and_zeros_stay_zero(fmt, dtype):
     assert (decoded[weights == 0] == 0).all() or 0 not in code_values(fmt)
     assert not decoded[1].any()
     extreme = weights[4:7].double()
-    # With a power of two for its scale, a weight cannot come nearer to a dtype's limit than 3/4.
-    limit = 0.26 if fmt.name == "mxfp4" else 0.15
+    # With a power of two for its scale, or with nf3's top level, a weight gets only to 3/4 of a dtype's limit.
+    limit = 0.26 if fmt.name in ("mxfp4", "nf3") else 0.15
     assert ((decoded[4:7] - extreme).norm(dim=1) < limit * extreme.norm(dim=1)).all()
 
 

@@ -17,7 +17,7 @@ ROOT = HERE.parents[1]
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi", f"-I{ROOT / 'csrc'}"]
 
 _TYPE_BYTES = {code: dtype.itemsize for dtype, code in library.TYPES.items()}
-_CODE_BITS = (32, 16, 16, 4, 8, 8, 8, 6, 12)
+_CODE_BITS = (32, 16, 16, 3, 4, 8, 8, 8, 6, 12)
 _ENCODE, _DECODE, _DOT_LIMIT, _DOT, _GEMM = range(5)
 
 
@@ -85,14 +85,14 @@ class RemoteKernels:
 
     def _call(self, function, isa, address, numbers, packed, given, wanted) -> int:
         layout = library.Layout.from_address(address)
-        searched = bool(layout.losses)
+        searched, codes = bool(layout.losses), 1 << _CODE_BITS[layout.codec]
         arrays = [
             (address, ctypes.sizeof(layout)),
-            (layout.values, 4 << _CODE_BITS[layout.codec] if layout.values else 0),
+            (layout.values, 4 * max(16, codes) if layout.values else 0),
             (layout.ratios, 4 * (CANDIDATES if searched else bool(layout.ratios))),
-            (layout.thresholds, 2 * 15 * searched),
+            (layout.thresholds, 2 * (codes - 1) * searched),
             (layout.losses, 2 * (2 * HALF_BINS + 1) * CANDIDATES * searched),
-            (layout.order, 2 * 16 * searched),
+            (layout.order, 2 * codes * searched),
             (layout.column_groups, 2 * layout.orders * layout.width),
             packed,
             given,
