@@ -5,7 +5,7 @@ from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.pvera import PVeRAConfig
 from optlinear.checkpoint.saving import save_adapter
 from optlinear.checkpoint.writers.base_files import save_base
-from optlinear.config import ActivationConfig
+from optlinear.config import ActivationConfig, CalibrationConfig
 from optlinear.context import Init, init_lora
 from optlinear.errors import (
     CheckpointError,
@@ -50,6 +50,7 @@ from optlinear.training.uncertainty import Prediction, predict_with_uncertainty,
 __all__ = [
     "SKIP_QUANTIZATION_MODULES",
     "ActivationConfig",
+    "CalibrationConfig",
     "CheckpointError",
     "ConfigError",
     "DistributedError",

@@ -8,6 +8,7 @@ from torch import nn
 from optlinear.adapters.method import Adapter, method_for
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.adapter_tensors import split_key
+from optlinear.checkpoint.calibrated_base import check_calibrated_base, live_digest
 from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.fingerprint import warn_of_other_base
 from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes
@@ -82,7 +83,8 @@ def load_stored(model: nn.Module, stored: StoredAdapter, name: str, is_resumed: 
 
 def _read(model: nn.Module, stored: StoredAdapter) -> tuple[nn.Module, StoredAdapter, BuiltAdapter]:
     owner = _owner(model, stored)
-    return owner, stored, build_adapter(stored, owner, _formats(owner))
+    is_same = check_calibrated_base(live_digest(owner), stored.notes)
+    return owner, stored, build_adapter(stored, owner, _formats(owner) if is_same else {})
 
 
 def _formats(model: nn.Module) -> dict[str, str]:

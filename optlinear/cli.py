@@ -13,7 +13,7 @@ import torch
 from optlinear import kernels
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.pvera import PVeRAConfig
-from optlinear.config import ActivationConfig
+from optlinear.config import ActivationConfig, CalibrationConfig
 from optlinear.errors import OptlinearError
 from optlinear.exporting import TARGETS, export
 from optlinear.foreign import make_settings
@@ -22,6 +22,7 @@ from optlinear.longest import Context, longest_contexts
 from optlinear.merging import merge_and_overwrite_lora
 from optlinear.plan import USABLE, Plan, Planner
 from optlinear.sizes import format_size, format_table
+from optlinear.tokens.sample import planned_sample
 
 _PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes gguf triton"
 # What makes each adapter's config from its rank, and the default rank.
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--embedding-format", help="dense or a format, for the embedding and the head")
     plan.add_argument("--offload-checkpoints", action="store_true", help="keep them in host memory")
     plan.add_argument("--tile-tokens", type=int, help="the most that an MLP or a norm works on at once")
+    plan.add_argument("--calibration-tokens", type=int, help="also give the memory to calibrate on that many")
     plan.add_argument("--memory", help="also give what fits a device of this size, such as 80GB")
     plan.add_argument("--json", action="store_true")
 
@@ -108,7 +110,7 @@ def _plan(args: argparse.Namespace) -> None:
     adapter = make(rank if args.rank is None else args.rank, **shared)
     unquantized = args.format.lower() == "none" and args.group_size is None
     quant = None if unquantized else QuantizationConfig(format=args.format, group_size=args.group_size)
-    activations = None
+    activations, tokens = None, args.calibration_tokens
     if args.offload_checkpoints or args.tile_tokens is not None:
         tile = "auto" if args.tile_tokens is None else args.tile_tokens
         activations = ActivationConfig(args.offload_checkpoints, tile_tokens=tile)  # type: ignore[arg-type]
@@ -118,6 +120,7 @@ def _plan(args: argparse.Namespace) -> None:
         sharding=args.sharding,
         activations=activations,
         embedding_format=args.embedding_format,
+        calibration=None if tokens is None else planned_sample(CalibrationConfig((), max_tokens=tokens)),
     )
     options = ("batch_size", "seq_len", "gradient_checkpointing", "zero_stage", "trust_remote_code")
     dtype = args.dtype and getattr(torch, args.dtype)

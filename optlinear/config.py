@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, Self
 
 import torch
@@ -23,6 +23,8 @@ from optlinear.formats import FLOAT_DTYPES, Format, QuantizationConfig, dense_fo
 from optlinear.peft_options import PeftOptions
 
 MAX_RANK = 16384
+# The fewest tokens to calibrate on.
+LEAST_SAMPLE = 128
 
 _DEEPSPEED_TARGETS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 _SWITCHES = (
@@ -95,6 +97,10 @@ class AdapterConfig(PeftOptions):
         """The setting, if any, that starts the adapter from the base's quantization error."""
         return None
 
+    def repair_rank(self, name: str) -> int | None:
+        """The rank, if any, at which this layer's start repairs its error on the calibration sample."""
+        return None
+
     def experts_obstacle(self) -> str | None:
         """What keeps this adapter off fused experts and other bare parameters, or None."""
         return type(self).__name__.removesuffix("Config")
@@ -132,6 +138,50 @@ class ActivationConfig:
             return self.tile_tokens
         # Each tile decodes the weights again, which takes enough tokens for each weight to be worth it.
         return (2048 if on_gpu else 512) * min(4, max(1, experts // 32))
+
+
+@config_class()
+class CalibrationConfig:
+    """The sample on which `Init` fits the quantized weights. It is read when `Init` is made.
+
+    Attributes:
+        data: Texts, token ids, conversations, or a data set of those. Text needs `Init`'s tokenizer.
+        max_tokens: How much of it to use. By default all of a tensor, and 8,192 tokens of other data.
+        seq_len: Longer rows are cut, and shorter ones joined. By default a tensor's own length, or 512.
+        max_columns: A wider matrix is calibrated in independent parts, which bounds memory and time.
+    """
+
+    data: object = field(repr=False)
+    _: KW_ONLY
+    max_tokens: int | None = None
+    seq_len: int | None = None
+    max_columns: int = 8192
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_tokens", LEAST_SAMPLE), ("seq_len", 2), ("max_columns", 1)):
+            if getattr(self, name) is not None or name == "max_columns":
+                normalize(self, name, check_int(name, getattr(self, name), least))
+
+    def _assigned(self, name: str, previous: object) -> None:
+        self.__post_init__()
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What has been taken from a `CalibrationConfig`.
+
+    Attributes:
+        batches: Token ids, each `[sequences, length]`, with no padding.
+        digest: Equal for equal samples.
+    """
+
+    batches: tuple[torch.Tensor, ...]
+    max_columns: int
+    digest: str = ""
+
+    @property
+    def tokens(self) -> int:
+        return sum(batch.numel() for batch in self.batches)
 
 
 @dataclass(frozen=True)
@@ -176,6 +226,12 @@ class Settings:
     spread: Spread | None = None
     activations: ActivationConfig | None = None
     embedding_format: str | None = None
+    calibration: Sample | None = None
+
+    @property
+    def involves_all_ranks(self) -> bool:
+        """Ranks that calibrate share the work, which also makes sure that they end with equal weights."""
+        return self.sharding != 1 or (self.calibration is not None and not self.local)
 
     @property
     def freezes(self) -> bool:
@@ -210,4 +266,5 @@ class Settings:
         return facts | {
             "base_weight_sharding": repr(self.sharding),
             "embedding_format": repr(self.embedding_format),
+            "the calibration sample": repr(self.calibration and self.calibration.digest),
         }

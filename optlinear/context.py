@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -24,11 +24,12 @@ from optlinear.layers.sites import find_sites, frozen_weights
 from optlinear.layers.token_rows import attach_named_rows, named_rows
 from optlinear.loading import postinit
 from optlinear.loading.existing import freeze_existing, waiting_layers
-from optlinear.loading.pipeline import Load, Step, loading
+from optlinear.loading.pipeline import Load, loading
 from optlinear.loading.scope import blocks, current_block, suspended
 from optlinear.log import warn
 from optlinear.manage import ready_for
 from optlinear.tokens import repair_tokens
+from optlinear.tokens.sample import take_sample
 from optlinear.training.activations import switch_on
 from optlinear.weight import ranks
 from optlinear.weight.devices import default_device
@@ -55,10 +56,8 @@ class Init:
         local: Wait for no other rank, for a model that only this one builds.
         activations: Switches gradient checkpointing on, and says how to tile and where to keep checkpoints.
         embedding_format: Shard and offload the embedding and the head too, "dense" or in a format.
+        calibration: Texts, token ids, a data set or a `CalibrationConfig`, to fit the quantized weights to.
     """
-
-    # What runs on each block between reading and encoding.
-    _steps: Sequence[Step] = ()
 
     def __init__(
         self,
@@ -74,10 +73,12 @@ class Init:
         local: bool = False,
         activations: ActivationConfig | None = None,
         embedding_format: str | None = None,
+        calibration: object = None,
     ) -> None:
         skipped = check_names("skip_modules", skip_modules)
         self._arguments = (lora_config, quant_config, skipped, base_weight_sharding, device, local)
         self._options: dict[str, Any] = {"activations": activations, "embedding_format": embedding_format}
+        self._options["calibration"] = take_sample(calibration, tokenizer)
         # A wrong setting fails here, before the block.
         _ = self.settings
         if isinstance(new_tokens, str):
@@ -116,7 +117,7 @@ class Init:
         self._new_layers.add(layer)
 
     def _loading(self, purpose: str, settings: Settings, together: bool) -> AbstractContextManager[Load]:
-        return loading(purpose, settings, settings.device or default_device(), together, self._steps)
+        return loading(purpose, settings, settings.device or default_device(), together)
 
     def _from_pretrained(self, stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
         from optlinear.integrations.transformers import arguments, model_config, seams, version
@@ -127,7 +128,7 @@ class Init:
             settings, refusal = arguments.apply_arguments(self.settings, kwargs), None
         except ConfigError as error:
             settings, refusal = self.settings, error
-        with self._loading("Loading a model", settings, together=settings.sharding != 1) as load:
+        with self._loading("Loading a model", settings, together=settings.involves_all_ranks) as load:
             if refusal is not None:
                 # Only here do the other ranks hear of it.
                 raise refusal
@@ -234,7 +235,7 @@ def init_lora(model: nn.Module) -> nn.Module:
                 if (getattr(site.module, "waiting", None) or settings) != settings
                 or (waiting and site.host is None and _is_ready_and_plain(site.module))
             }
-            freeze_existing(root, settings, left_out, "init_lora", block._steps if block else ())
+            freeze_existing(root, settings, left_out, "init_lora")
         if block is None:
             refresh(root)
         else:

@@ -10,7 +10,7 @@ from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.method import method_for, methods_by_peft_type
 from optlinear.assignable import snapshot
 from optlinear.checks import check_names, check_sharding
-from optlinear.config import ActivationConfig, AdapterConfig, Settings, Sharding
+from optlinear.config import ActivationConfig, AdapterConfig, Sample, Settings, Sharding
 from optlinear.errors import ConfigError, NotOursError
 from optlinear.formats import QuantizationConfig
 from optlinear.formats.codebooks import CODEBOOKS
@@ -171,6 +171,7 @@ def make_settings(
     local: bool = False,
     activations: object = None,
     embedding_format: object = None,
+    calibration: Sample | None = None,
 ) -> Settings:
     if not isinstance(activations, ActivationConfig | None):
         raise ConfigError(f"activations={activations!r}, but it must be an ActivationConfig.")
@@ -201,8 +202,16 @@ def make_settings(
         offload_dir=shared.offload_dir,
         activations=activations and snapshot(activations),
         embedding_format=_embedding_format(embedding_format),
+        calibration=calibration,
     )
     settings = with_quantization(settings, quant_config)
     if settings.quant is None and (start := shared.start_from_error()) is not None:
         raise ConfigError(f"{start} absorbs the quantization error, so it needs a quant_config.")
+    if calibration is None and shared.repair_rank("") is not None:
+        raise ConfigError(
+            f"{shared.start_from_error()} repairs the error on sample inputs, so it only works in Init with "
+            "calibration=. On a saved base leave init out: an adapter that is loaded or resumed brings its start."
+        )
+    if calibration is not None and settings.quant is None:
+        raise ConfigError("calibration= fits the quantized weights to a sample, so it needs a quant_config.")
     return settings

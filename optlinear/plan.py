@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from optlinear.adapters.method import method_for
+from optlinear.calibration_memory import calibration_bytes
 from optlinear.checkpoint.readers import StoredLayer
 from optlinear.checks import check_int
 from optlinear.config import ActivationConfig, Settings, Sharding
@@ -28,6 +29,7 @@ from optlinear.selection.structure import block_of, find_blocks
 from optlinear.selection.token_tables import choose_tables
 from optlinear.sizes import format_size, format_table, parse_size
 from optlinear.step_memory import Step, StepMemory
+from optlinear.tokens.sample import planned_sample
 from optlinear.weight.buckets import partition
 from optlinear.weight.frozen import CHUNK_ELEMENTS
 from optlinear.weight.placement import rows_per_shard, shard_count
@@ -50,7 +52,8 @@ class Plan:
 
     Attributes:
         base_bytes: The packed frozen weights, of which `offloaded_bytes` are off the device.
-        activation_bytes: An estimate; the other sizes are exact.
+        activation_bytes: An estimate, as is `calibration_bytes`; the other sizes are exact.
+        calibration_bytes: The most on the device while calibrating, the model included. Without that, 0.
         gather_traffic_bytes, gradient_traffic_bytes: Received in one forward and backward pass.
     """
 
@@ -77,6 +80,7 @@ class Plan:
     gradient_traffic_bytes: int
     embedding_format: str | None = None
     offloads_checkpoints: bool = False
+    calibration_bytes: int = 0
 
     @property
     def resident_bytes(self) -> int:
@@ -109,6 +113,7 @@ class Plan:
             "Gather buffers": self.gather_buffer_bytes,
             f"Activations (estimate, {self.tokens} tokens{checkpointing})": self.activation_bytes,
             "Total on the device": self.total_bytes,
+            **({"While calibrating (estimate)": self.calibration_bytes} if self.calibration_bytes else {}),
             "Host memory": self.host_bytes,
             "Traffic per step: base": self.gather_traffic_bytes,
             "Traffic per step: gradients": self.gradient_traffic_bytes,
@@ -211,6 +216,16 @@ class Planner:
         config = settings.activations or ActivationConfig()
         return dataclasses.replace(config, tile_tokens=None) if self.zero_stage == 3 else config
 
+    def _calibration_bytes(self, settings: Settings, resident: int) -> int:
+        if settings.calibration is None or settings.quant is None:
+            return 0
+        if self.reader is not None:
+            raise ConfigError("Calibration needs the original weights, and this model is quantized already.")
+        fmt, hidden = settings.format_for(self.dtype), self.step_memory.hidden * self.dtype.itemsize
+        return resident + calibration_bytes(
+            self.model, self.decision.frozen, fmt, settings.calibration, hidden
+        )
+
     def price(self, settings: Settings) -> Plan:
         return self.pricer(settings)(self.tokens)
 
@@ -272,6 +287,7 @@ class Planner:
             gradient_traffic_bytes=2 * adapter * (world - 1) // world,
             embedding_format=settings.embedding_format,
             offloads_checkpoints=offloads,
+            calibration_bytes=self._calibration_bytes(settings, base - offloaded + dense),
         )
         step = Step(
             0, activations, not all(f.is_dense for f in formats), bool(tables) and not is_whole, buffers
@@ -295,7 +311,7 @@ class Planner:
             for ratio, shards in placements:
                 placed = {"sharding": shards, "offload_ratio": ratio, "offload_dir": None}
                 option = self.price(dataclasses.replace(self.settings, quant=quant, **placed))  # type: ignore[arg-type]
-                if option.total_bytes <= limit:
+                if max(option.total_bytes, option.calibration_bytes) <= limit:
                     found.append(option)
                     break
         return found
@@ -311,6 +327,7 @@ def plan(
     skip_modules: Iterable[str] = (),
     activations: ActivationConfig | None = None,
     embedding_format: str | None = None,
+    calibration: object = None,
     **options: Any,
 ) -> Plan:
     """Per-rank memory and traffic for a model, config, config file, folder or hub id. Reads no weights.
@@ -318,7 +335,7 @@ def plan(
     The base is sharded as `lora_config` or `base_weight_sharding` says, and with neither over all ranks.
 
     Args:
-        activations, embedding_format: As for `Init`.
+        activations, embedding_format, calibration: As for `Init`. The calibration data is not read.
         options: `dtype`, `batch_size` (1), `seq_len` (2048), `gradient_checkpointing` (True), `zero_stage`
             (0) and `trust_remote_code`.
     """
@@ -331,5 +348,6 @@ def plan(
         base_weight_sharding,
         activations=activations,
         embedding_format=embedding_format,
+        calibration=planned_sample(calibration),
     )
     return Planner(model_or_config, settings, world_size, **options).price(settings)

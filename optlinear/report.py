@@ -2,16 +2,17 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from optlinear import kernels
 from optlinear.adapters.method import Adapter
+from optlinear.checkpoint.calibrated_base import live_digest
 from optlinear.integrations.internals.engines import full_shape, held_bytes, unwrap
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, named_adapters, selected_names
 from optlinear.layers.record import ModelState, find_state
-from optlinear.layers.sites import find_sites, frozen_weights, packed_tables
+from optlinear.layers.sites import find_sites, frozen_weights, packed_sites, packed_tables
 from optlinear.selection.candidates import find_candidates
 from optlinear.sizes import format_size, format_table
 
@@ -33,6 +34,8 @@ class Report:
     Attributes:
         base_bytes: The packed frozen weights, of which `offloaded_bytes` are off the device.
         token_changes: None if no tokenizer was given.
+        calibration_tokens, base_digest: The size of the sample and the name of the base, if it is calibrated.
+        uncalibrated: In such a base, how many of each quantized layer's matrices the sample did not reach.
     """
 
     layers: tuple[Layer, ...]
@@ -47,6 +50,9 @@ class Report:
     adapters: tuple[str, ...]
     active_adapters: tuple[str, ...]
     token_changes: tuple[str, ...] | None
+    calibration_tokens: int = 0
+    base_digest: str | None = None
+    uncalibrated: dict[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def quantized(self) -> list[str]:
@@ -82,6 +88,9 @@ class Report:
             tokens: tuple[str, ...] = ("not checked: no tokenizer was given",)
         else:
             tokens = self.token_changes or ("checked, nothing to change",)
+        calibration = f"{self.calibration_tokens:,} tokens, base {self.base_digest}"
+        if missed := sum(self.uncalibrated.values()):
+            calibration += f"; {missed:,} layer(s) or expert matrices saw no token, and are not calibrated"
         summary = [
             ("Packed base", format_size(self.base_bytes) + placed),
             ("Dense rest", format_size(self.dense_bytes)),
@@ -93,6 +102,7 @@ class Report:
                 "Trainable",
                 f"{self.trainable_parameters:,} of {self.total_parameters:,} ({self.trainable_share:.2%})",
             ),
+            *[("Calibration", calibration)] * (self.base_digest is not None),
             ("Kernel", self.kernel),
             *(("" if line else "Tokens", change) for line, change in enumerate(tokens)),
         ]
@@ -109,6 +119,15 @@ def _with_tables(layers: tuple[Layer, ...], model: nn.Module) -> tuple[Layer, ..
         name = key.removesuffix(".weight")
         by_name[name] = Layer(name, table.format.name, by_name[name].adapters if name in by_name else (), "")
     return tuple(by_name.values())
+
+
+def _uncalibrated(model: nn.Module) -> dict[str, int]:
+    counts = {
+        site.name: site.base.calibrated.idle_experts if site.base.calibrated else site.shape[0]
+        for site in packed_sites(model)
+        if not site.base.format.is_dense
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 def report(model: nn.Module) -> Report:
@@ -149,4 +168,7 @@ def report(model: nn.Module) -> Report:
         adapters=tuple(adapter_names(model)),
         active_adapters=tuple(selected_names(model)),
         token_changes=None if state.token_changes is None else tuple(state.token_changes),
+        calibration_tokens=max((w.calibrated.tokens for w in weights if w.calibrated), default=0),
+        base_digest=(digest := live_digest(model)),
+        uncalibrated={} if digest is None else _uncalibrated(model),
     )

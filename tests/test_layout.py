@@ -22,7 +22,7 @@ ROWS = [
         for name in ("layers", "selection", "tokens", "checkpoint", "loading", "training", "integrations")
     ),
     {"hooks", "manage", "adapter_loading", "references", "merging", "report", "plan", "ecosystem"}
-    | {"step_memory", "longest", "exporting"}
+    | {"step_memory", "calibration_memory", "longest", "exporting"}
     | {"context", "cli", "__init__", "__main__"},
 ]
 LEVELS = {name: level for level, row in enumerate(ROWS) for name in row}

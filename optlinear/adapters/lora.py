@@ -27,7 +27,7 @@ from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.matmul import run
 from optlinear.weight.residual import fit_residual
 
-_STARTS = ("zero", "gaussian", "random", "loftq")
+_STARTS = ("zero", "gaussian", "random", "loftq", "residual")
 _PEFT_STARTS = {True: "zero", "gaussian": "gaussian", False: "random"}
 
 Patterns = Mapping[str, Any] | tuple[tuple[str, Any], ...]
@@ -64,7 +64,8 @@ class LoRAConfig(AdapterConfig):  # type: ignore[misc]
         modules_to_save: Dense modules of which the adapter trains and stores its own copy.
         rank_pattern, alpha_pattern: Other values for names that end in these regexes, as in PEFT.
         init: "zero" and "gaussian" start with B at zero, and A uniform or normal. "random" draws B too.
-            "loftq" starts at a truncated SVD of the quantization error.
+            "loftq" starts at a truncated SVD of the quantization error. "residual" starts at the best repair
+            of that error for the inputs that `Init`'s calibration sample gives the layer.
         use_dora: Also train the length of each of the weight's rows, as PEFT's DoRA does.
     """
 
@@ -82,7 +83,7 @@ class LoRAConfig(AdapterConfig):  # type: ignore[misc]
     offload_dir: str | os.PathLike[str] | None = None
     rank_pattern: Patterns = ()
     alpha_pattern: Patterns = ()
-    init: Literal["zero", "gaussian", "random", "loftq"] = "zero"
+    init: Literal["zero", "gaussian", "random", "loftq", "residual"] = "zero"
     finetune_vision_layers: bool = True
     finetune_language_layers: bool = True
     finetune_attention_modules: bool = True
@@ -104,16 +105,19 @@ class LoRAConfig(AdapterConfig):  # type: ignore[misc]
                 raise ConfigError(f"lora_alpha={alpha!r}, but it must be positive.")
         if self.init not in _STARTS:
             raise ConfigError(f"init={self.init!r}, but it must be one of {_STARTS}.")
-        if self.use_dora and self.init == "loftq":
+        if self.use_dora and (start := self.start_from_error()) is not None:
             raise ConfigError(
-                "use_dora=True cannot have init='loftq': PEFT's format has no way to store the two together."
+                f"use_dora=True cannot have {start}: PEFT's format has no way to store the two together."
             )
 
     def with_peft_start(self, start: Any) -> Self | None:
         return dataclasses.replace(self, init=_PEFT_STARTS[start]) if start in _PEFT_STARTS else None  # type: ignore[arg-type]
 
     def start_from_error(self) -> str | None:
-        return "init='loftq'" if self.init == "loftq" else None
+        return f"init={self.init!r}" if self.init in ("loftq", "residual") else None
+
+    def repair_rank(self, name: str) -> int | None:
+        return self.rank_for(name) if self.init == "residual" else None
 
     def experts_obstacle(self) -> str | None:
         if self.use_dora:
@@ -133,7 +137,7 @@ class LoRA(Adapter):
     the expert outermost, and B `[out, r * experts]` with the expert innermost.
 
     Attributes:
-        start: With a LoftQ start, the `(A, B)` that only repair the quantization error.
+        start: With a LoftQ or residual start, the `(A, B)` that only repair the quantization error.
     """
 
     config_class = LoRAConfig
@@ -160,7 +164,7 @@ class LoRA(Adapter):
     def study(
         cls, config: LoRAConfig, name: str, base: FrozenWeight, read: RowReader
     ) -> tuple[Tensor, ...] | None:
-        return fit_residual(base, read, config.rank_for(name)) if config.init == "loftq" else None
+        return fit_residual(base, read, config.rank_for(name)) if config.start_from_error() else None
 
     @classmethod
     def create(cls, config: LoRAConfig, targets: Sequence[Target]) -> list[Self]:
@@ -336,7 +340,7 @@ class LoRA(Adapter):
         )
 
     def _with_start(self) -> Self:
-        """Undo the export of a LoftQ start, for the same quantized base that it was made for."""
+        """Undo the export of a start, for the same quantized base that it was made for."""
         rank = self.r // 2
         a, b = self.lora_A.detach(), self.lora_B.detach()
         lora = type(self)(self._config_at(rank), "", a[:rank].clone(), b[:, :rank].clone())

@@ -11,7 +11,11 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_FILE = "adapter_model.bin"
 NOTES_FILE = "optlinear.json"
-FORMAT_VERSION = 1
+# Only the adapter of a calibrated base is written as version 2: a release that reads version 1 would quantize
+# the original weights again, and take that for the base.
+FORMAT_VERSION = 2
+# In the notes: the digest of that base.
+CALIBRATED_BASE = "calibrated_base"
 # Set in the notes beside an adapter that stock PEFT has written.
 BY_STOCK_PEFT = "by_stock_peft"
 # In the notes: the keys of the tensors that only PEFT needs, and whether the token tables lost rows.

@@ -11,6 +11,7 @@ from optlinear.adapters.stored import AdapterFiles, Value
 from optlinear.checkpoint import companions
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
+from optlinear.checkpoint.calibrated_base import warn_of_unsaved_base
 from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.writers.peft_adapter import export_adapter, write_adapter
 from optlinear.checkpoint.writers.peft_extras import add_frozen_for_peft
@@ -171,6 +172,7 @@ def _save(
             warn(f"{loose[:3]} are trainable but are not saved with the adapter. Use modules_to_save.")
         _check_values(exported, folder)
         _warn_of_servers(exported)
+        warn_of_unsaved_base(model)
         state = find_state(model) or ModelState()
         stale = (names.PICKLED_FILE, RESUME_FILE, *(companions.OUTDATED if _renews(state, folder) else ()))
         with replacing(folder, names.CONFIG_FILE, lambda name: companions.is_among(name, stale)) as new:

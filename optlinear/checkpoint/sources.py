@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from optlinear.formats import Format
+from optlinear.weight.calibrated import Calibrated
 from optlinear.weight.frozen import RowReader, row_chunks
 from optlinear.weight.spill import read_runs
 
@@ -30,10 +31,15 @@ def _put(values: Sequence[int], dim: int, value: int) -> Starts:
 
 
 class Source:
-    """A tensor of `shape` and `dtype` that is read on demand."""
+    """A tensor of `shape` and `dtype` that is read on demand.
+
+    Attributes:
+        calibrated: Set for a weight of a packed base whose rows calibration chose.
+    """
 
     shape: torch.Size
     dtype: torch.dtype
+    calibrated: Calibrated | None = None
 
     def read_into(self, out: Tensor, starts: Starts) -> None:
         """Fill `out` with the box of its shape that begins at `starts`."""

@@ -30,8 +30,7 @@ def encode(rows: Tensor, fmt: Format) -> Tensor:
     size, groups = fmt.group_width(width), fmt.groups(width)
     grouped = F.pad(rows.float(), (0, groups * size - width)).reshape(count, groups, size)
     constants = tables(fmt, rows.device)
-    factors = row_factors(rows, LARGEST_E4M3 * constants.largest) if fmt.scale_dtype == E4M3 else None
-    fields = Fields(rows[:, :0], _choose_scales(grouped, width, fmt, constants, factors), factors=factors)
+    fields = choose_scales(grouped, width, fmt, factors_for(rows, fmt))
     codes = _nearest_codes(_divide(grouped, fields.full_scales()), CODEBOOKS[fmt.name], constants)
     return fields._replace(stream=pack_bits(codes.flatten(1)[:, :width], fmt.bits)).joined()
 
@@ -59,10 +58,20 @@ def _divide(grouped: Tensor, divisors: Tensor) -> Tensor:
     return grouped / torch.where(divisors == 0, 1.0, divisors)[..., None]
 
 
-def _choose_scales(
-    grouped: Tensor, width: int, fmt: Format, constants: Tables, factors: Tensor | None
-) -> Tensor:
-    """`[n, groups]`, in the format's dtype. `grouped` is `[n, groups, size]`, padded with zeros."""
+def factors_for(rows: Tensor, fmt: Format) -> Tensor | None:
+    """The `factors` of these rows, if the format has any."""
+    return row_factors(rows, LARGEST_E4M3 * CODEBOOKS[fmt.name].largest) if fmt.scale_dtype == E4M3 else None
+
+
+def choose_scales(
+    grouped: Tensor, width: int, fmt: Format, factors: Tensor | None, importance: Tensor | None = None
+) -> Fields:
+    """Fields with no codes yet, for fp32 `grouped` `[n, groups, size]`, which is padded with zeros.
+
+    Args:
+        importance: `[size]`, at most 1. The search weighs each place's error by it.
+    """
+    constants = tables(fmt, grouped.device)
     peaks = grouped.abs().amax(dim=2, keepdim=True)
     fits_half = peaks <= torch.finfo(torch.float16).max
     caps = torch.full_like(peaks, constants.full_cap).masked_fill(fits_half, constants.half_cap)
@@ -70,22 +79,25 @@ def _choose_scales(
     units = 1.0 if factors is None else factors[:, :1, None]
     scales = _round_scales(wanted.clamp(-caps, caps) / units, fmt)
     if len(constants.ratios) > 1:
-        losses = _losses(_divide(grouped, peaks[:, :, 0]), width, constants)
+        losses = _losses(_divide(grouped, peaks[:, :, 0]), width, constants, importance)
         if fmt.scale_dtype.itemsize == 1:
             is_far = (scales * units - wanted).abs() > wanted * TOLERANCE
             losses = losses.double() + is_far * 2.0**40
         scales = scales.gather(2, losses.argmin(dim=2, keepdim=True))
-    return scales[:, :, 0].to(fmt.scale_dtype)
+    return Fields(grouped[:, :0].flatten(1), scales[:, :, 0].to(fmt.scale_dtype), factors=factors)
 
 
-def _losses(unit_weights: Tensor, width: int, constants: Tables) -> Tensor:
+def _losses(unit_weights: Tensor, width: int, constants: Tables, importance: Tensor | None) -> Tensor:
     """Each group's loss under each candidate. The padding of a short group adds none."""
     count, groups, size = unit_weights.shape
     table = F.pad(constants.losses, (0, 0, 0, 1))
     bins = (unit_weights * HALF_BINS).round().long() + HALF_BINS
     bins.view(count, groups * size)[:, width:] = len(table) - 1
     exact = torch.float32 if size <= _EXACT_FP32_GROUP else torch.float64
-    losses = F.embedding_bag(bins.view(count * groups, size), table.to(exact), mode="sum")
+    weights = None if importance is None else importance.to(exact).repeat(count * groups, 1)
+    losses = F.embedding_bag(
+        bins.view(count * groups, size), table.to(exact), mode="sum", per_sample_weights=weights
+    )
     return losses.view(count, groups, table.shape[1])
 
 

@@ -14,7 +14,8 @@ from optlinear.adapter_loading import load_stored, warn_of_other_start
 from optlinear.adapters.method import Adapter
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.adapter_source import StoredAdapter, weights_file
-from optlinear.checkpoint.files import WeightFiles, read_json
+from optlinear.checkpoint.calibrated_base import calibration_notes, check_folders
+from optlinear.checkpoint.files import WeightFiles, read_json, write_json
 from optlinear.checkpoint.saving import RESUME_FILE
 from optlinear.errors import CheckpointError
 from optlinear.integrations.internals.engines import Shell, full_shape, master_copy, whole
@@ -22,6 +23,7 @@ from optlinear.integrations.patching import Function, Patch, given_arguments
 from optlinear.integrations.peft.recognition import adapter_model
 from optlinear.integrations.peft.shown import peft_configs
 from optlinear.layers.host import adapter_names, named_adapters, selected_names
+from optlinear.layers.sites import is_prepared
 from optlinear.log import warn
 from optlinear.manage import keeping_modes
 from optlinear.selection.candidates import find_candidates
@@ -87,6 +89,13 @@ def _has_other_layers(model: nn.Module, checkpoint: Path) -> bool:
     return stored is not None and stored != {key for key in model.state_dict() if ".adapters." in key}
 
 
+def _needs_adapter_files(model: nn.Module, checkpoint: Path, folders: dict[str, Path]) -> bool:
+    """`Trainer` takes only the values of the layers that the model has, and so never an adapter's start."""
+    notes = [read_json(file) for folder in folders.values() if (file := folder / names.NOTES_FILE).exists()]
+    has_start = any(one.get("loftq") and names.CALIBRATED_BASE in one for one in notes)
+    return has_start or _has_other_layers(model, checkpoint)
+
+
 def _follow_reference(model: nn.Module, checkpoint: Path, folders: dict[str, Path]) -> None:
     """A run that saved no reference compared against the bare base, whatever adapter this script loaded."""
     if folders and references.REFERENCE not in folders and references.drop_copies(model):
@@ -133,10 +142,11 @@ def _load_from_checkpoint(stock: Function) -> Function:
             return stock(self, resume_from_checkpoint, model)
         if not _under_engine(self):
             folders = _adapter_folders(own, checkpoint)
+            check_folders(own, *folders.values())
             _follow_reference(own, checkpoint, folders)
             if folders and not (checkpoint / RESUME_FILE).exists():
                 return _load_adapters(own, folders, self.optimizer)
-            if folders and _has_other_layers(own, checkpoint):
+            if folders and _needs_adapter_files(own, checkpoint, folders):
                 _load_adapters(own, folders, self.optimizer)
             _warn_of_other_settings(own, folders)
             model = own if model is None and isinstance(self.model, Shell) else model
@@ -151,6 +161,8 @@ def _before_engine(stock: Function) -> Function:
 
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = given_arguments(stock, self, *args, **kwargs)["resume_from_checkpoint"]
+        if given and _under_engine(self) and is_prepared(self.model):
+            check_folders(self.model, Path(given))
         if given and _under_engine(self) and (own := adapter_model(self.model)) and Path(given).is_dir():
             checkpoint = Path(given)
             if (is_pefts := _is_pefts(checkpoint)) and self.is_fsdp_enabled:
@@ -160,7 +172,7 @@ def _before_engine(stock: Function) -> Function:
                 )
             folders = _adapter_folders(own, checkpoint)
             _follow_reference(own, checkpoint, folders)
-            if is_pefts or (weights_file(checkpoint) and _has_other_layers(own, checkpoint)):
+            if is_pefts or (weights_file(checkpoint) and _needs_adapter_files(own, checkpoint, folders)):
                 _load_adapters(own, folders, self.optimizer)
             _warn_of_other_settings(own, folders)
         return stock(self, *args, **kwargs)
@@ -212,11 +224,24 @@ def _load_optimizer(stock: Function) -> Function:
     return load
 
 
+def _note_base(stock: Function) -> Function:
+    """An engine's checkpoint may have no adapter folder, and must still name its calibrated base."""
+
+    def save(self: Any, output_dir: str) -> None:
+        stock(self, output_dir)
+        file = Path(output_dir, names.NOTES_FILE)
+        if self.args.should_save and not file.exists() and (notes := calibration_notes(self.model)):
+            write_json(file, notes)
+
+    return save
+
+
 def trainer_patches(module: Any) -> list[Patch]:
     return [
         Patch(module.Trainer, "_load_from_checkpoint", "resume_from_checkpoint model", _load_from_checkpoint),
         Patch(module.Trainer, "_inner_training_loop", "resume_from_checkpoint", _before_engine),
         Patch(module.Trainer, "_load_optimizer_and_scheduler", "checkpoint", _load_optimizer),
+        Patch(module.Trainer, "_save_optimizer_and_scheduler", "output_dir", _note_base),
         Patch(module, "deepspeed_load_checkpoint", "checkpoint_path load_module_strict", _deepspeed_load),
     ]
 

@@ -110,6 +110,8 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         settings = self.waiting
         if settings is None:
             return
+        if settings.calibration is not None:
+            raise StateError("Calibration needs the whole model. Call optlinear.init_lora(model) instead.")
         dense = self.weight
         device = settings.device or dense.device
         start_ranks(settings, device)

@@ -43,6 +43,7 @@ class ModelState:
         reference_copies: For each frozen adapter that TRL compares against, the one that it was made from.
         policy: While those copies are switched on, the adapters that they stand in for.
         is_reference: Whether `reference_model` made this model.
+        has_unsaved_base: Whether the base was calibrated in this process, and no file holds it yet.
     """
 
     dense: dict[str, str] = field(default_factory=dict)
@@ -63,6 +64,7 @@ class ModelState:
     reference_copies: dict[str, str] = field(default_factory=dict)
     policy: tuple[str, ...] = ()
     is_reference: bool = False
+    has_unsaved_base: bool = False
 
 
 @dataclass

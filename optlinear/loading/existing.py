@@ -1,10 +1,10 @@
 """Freezing a model whose dense weights are in memory: one built by hand, or loaded outside `Init`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from optlinear.config import Settings
 from optlinear.layers.frozen_host import from_first_rank
@@ -13,7 +13,7 @@ from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.pending import peek_parameters, read_parameter
 from optlinear.layers.sites import Site, find_sites, packed_tables
 from optlinear.loading import postinit
-from optlinear.loading.pipeline import Origin, Part, Rows, RowsOf, Step, loading
+from optlinear.loading.pipeline import Origin, Part, Rows, RowsOf, loading
 from optlinear.selection.decision import Decision, decide
 from optlinear.weight.devices import default_device
 from optlinear.weight.digests import digest
@@ -30,9 +30,10 @@ class _InMemory(Origin):
 
     @contextmanager
     def read(self, part: Part) -> Iterator[RowsOf]:
-        yield lambda site: Rows.of(
-            site, from_first_rank(read_parameter(site.module, site.parameter), self.device)
-        )
+        yield lambda site: Rows.of(site, self.settled(read_parameter(site.module, site.parameter)))
+
+    def settled(self, tensor: Tensor) -> Tensor:
+        return from_first_rank(tensor, self.device)
 
     def finish(self, decision: Decision) -> None:
         for site in find_sites(self.model):
@@ -43,17 +44,11 @@ class _InMemory(Origin):
         for path, module in plain_modules(self.model).items():
             for name, parameter in peek_parameters(module).items():
                 if f"{path}.{name}".lstrip(".") not in frozen and not parameter.is_meta:
-                    parameter.data = from_first_rank(parameter.data, self.device).to(self.device)
+                    parameter.data = self.settled(parameter.data).to(self.device)
 
 
 @torch.no_grad()
-def freeze_existing(
-    model: nn.Module,
-    settings: Settings,
-    left_out: Mapping[str, str],
-    purpose: str,
-    steps: Sequence[Step] = (),
-) -> None:
+def freeze_existing(model: nn.Module, settings: Settings, left_out: Mapping[str, str], purpose: str) -> None:
     """Load `model` from its own weights. `left_out` gives the reason for each site that is not touched."""
     sites = [site for site in find_sites(model) if site.host is None]
     real = [
@@ -62,7 +57,7 @@ def freeze_existing(
     on_meta = any(p.is_meta for p in real) or any(_is_on_meta(site) for site in sites[:1])
     device = torch.device("meta") if on_meta else settings.device or default_device()
     layers = f"{digest([(site.key, site.stored_shape) for site in sites]):x}"
-    with loading(purpose, settings, device, not settings.local, steps, layers=layers) as load:
+    with loading(purpose, settings, device, not settings.local, layers=layers) as load:
         load.run(_InMemory(model, device, left_out))
         postinit.finish(model, load)
         if not waiting_layers(model) and not on_meta:

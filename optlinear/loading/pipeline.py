@@ -1,27 +1,31 @@
 """The steps of every load, whether the weights come from a checkpoint, a random start or memory."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 
 import torch
+from huggingface_hub.utils import tqdm
 from torch import Tensor, nn
 
 from optlinear.adapters.method import method_for
 from optlinear.checkpoint.fingerprint import Fingerprint
-from optlinear.config import Settings
+from optlinear.config import Sample, Settings
 from optlinear.formats import Format
 from optlinear.kernels import compute_dtype
 from optlinear.layers.frozen_host import as_rows, draw_seed
 from optlinear.layers.overlays import hold_table
 from optlinear.layers.sites import Site
-from optlinear.log import warn
+from optlinear.loading.calibration import Fitted, calibrate_block
+from optlinear.loading.rehearsal import Rehearsal
+from optlinear.log import is_first_rank, warn
 from optlinear.selection.decision import Decision
 from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.selection.token_tables import Table
 from optlinear.weight import ranks
 from optlinear.weight.buckets import assign_buckets
+from optlinear.weight.calibrated import Calibrated
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.digests import digest
 from optlinear.weight.frozen import FrozenWeight, RowReader
@@ -37,11 +41,15 @@ class Rows:
     Attributes:
         format: The format to hold it in, if its origin has settled that.
         is_packed: `read` gives rows that are in that format already.
+        calibrated: Set if calibration chose those rows.
+        original: Reads the weight that they were made from, if the adapter's start is still to be found.
     """
 
     read: RowReader
     format: Format | None = None
     is_packed: bool = False
+    calibrated: Calibrated | None = None
+    original: RowReader | None = None
 
     @classmethod
     def of(cls, site: Site, dense: Tensor) -> "Rows":
@@ -61,9 +69,6 @@ class Part:
 
 
 RowsOf = Callable[[Site], Rows]
-# Comes between reading a part and encoding it, and may give other rows. The part's dense tensors are in
-# place, so with its rows a step can run it on sample inputs.
-Step = Callable[[Part, RowsOf], RowsOf]
 
 
 class Origin:
@@ -81,6 +86,10 @@ class Origin:
     def read(self, part: Part) -> AbstractContextManager[RowsOf]:
         """The rows of the part's sites, which can be read until the block ends."""
         raise NotImplementedError
+
+    def settled(self, tensor: Tensor) -> Tensor:
+        """The values with which a dense parameter of a part that is being read will end."""
+        return tensor
 
     def finish(self, decision: Decision) -> None:
         """Complete the dense rest, now that nothing can fail."""
@@ -101,7 +110,6 @@ class Load:
     device: torch.device
     placement: Placement
     seed: int
-    steps: Sequence[Step] = ()
     decision: Decision = field(default_factory=Decision)
     bases: dict[str, FrozenWeight] = field(default_factory=dict)
     tables: dict[str, SlicedWeight] = field(default_factory=dict)
@@ -118,8 +126,13 @@ class Load:
         self.starts = dict.fromkeys(site.name for site in self.decision.targets)
         self._warn_of_emulation()
         origin.read_dense(self.decision)
-        for part in _parts(origin.model, self.decision):
-            self._encode_part(origin, part)
+        parts = _parts(origin.model, self.decision)
+        if self.settings.calibration is not None and self.device.type != "meta":
+            self._calibrate(origin, parts, self.settings.calibration)
+        for part in parts.values():
+            with origin.read(part) as rows_of:
+                self._encode_part(part, rows_of)
+        self._warn_of_uncalibrated()
         self._agree()
         origin.finish(self.decision)
         for site in self.decision.frozen:
@@ -136,14 +149,57 @@ class Load:
                 "Load the model with dtype=torch.float16, and train with fp16=True."
             )
 
-    def _encode_part(self, origin: Origin, part: Part) -> None:
-        with origin.read(part) as rows_of:
-            for step in self.steps:
-                rows_of = step(part, rows_of)
-            for site in part.sites:
-                self._encode(site, rows_of(site))
-            for first, *_ in part.tables:
-                self._encode_table(first, rows_of(first))
+    def _warn_of_uncalibrated(self) -> None:
+        missed = [name for name, base in self.bases.items() if base.calibrated is None]
+        if missed and self.settings.calibration is not None and self.device.type != "meta":
+            warn(
+                f"{len(missed)} of {len(self.bases)} layers, such as {missed[0]}, are quantized without "
+                "calibration: they are outside the blocks, or the sample does not reach them."
+            )
+
+    def _calibrate(self, origin: Origin, parts: dict[str, Part], sample: Sample) -> None:
+        """Encode the parts that the sample reaches, in the order in which it does, and remove them."""
+        rehearsal = Rehearsal(origin.model, sample.batches, self.device_for, self.decision.packed_keys)
+        progress = tqdm(total=len(parts) - 1, desc="Calibrating", unit="block", disable=not is_first_rank())
+        with closing(rehearsal), progress, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            with origin.read(part := parts.pop("")) as rows_of:
+                rehearsal.take_dense("", origin.settled)
+                self._encode_part(part, rows_of)
+            self._hand_over(part, rehearsal)
+            for path in rehearsal.stops():
+                # Only now has the sample passed through the last part, which held whole weights for that.
+                self._hand_over(part, rehearsal)
+                with origin.read(part := parts.pop(path)) as rows_of:
+                    rehearsal.take_dense(path, origin.settled)
+                    self._fit_block(part, rows_of, rehearsal, sample)
+                progress.update()
+            progress.update(len(parts))
+
+    def _hand_over(self, part: Part, rehearsal: Rehearsal) -> None:
+        for site in part.sites:
+            rehearsal.hold(site, self.bases[site.name])
+        for table in part.tables:
+            for site in table:
+                rehearsal.hold_table(site, self.tables[table[0].key])
+
+    def _fit_block(self, part: Part, rows_of: RowsOf, rehearsal: Rehearsal, sample: Sample) -> None:
+        config, layers = self.decision.config, {}
+        for site in part.sites:
+            rank = config.repair_rank(site.name) if config is not None and site.name in self.starts else None
+            fmt, device = self.settings.format_for(site.dtype), self.device_for(site.key)
+            layers[site.key] = Fitted.read(site, rows_of(site).read, fmt, device, rank)
+        calibrate_block(rehearsal, sample, list(layers.values()))
+        self._encode_part(part, lambda site: _rows(layers[site.key]) if site.key in layers else rows_of(site))
+        for layer in layers.values():
+            self.starts |= (
+                {} if layer.start is None else {layer.site.name: tuple(t.cpu() for t in layer.start)}
+            )
+
+    def _encode_part(self, part: Part, rows_of: RowsOf) -> None:
+        for site in part.sites:
+            self._encode(site, rows_of(site))
+        for first, *_ in part.tables:
+            self._encode_table(first, rows_of(first))
         if part.path:
             apart = self.placement.reads_busy_experts
             assign_buckets([self.bases[site.name] for site in part.sites if not (apart and site.is_experts)])
@@ -164,10 +220,12 @@ class Load:
         self.bases[site.name] = base
         if rows.is_packed:
             base.fill_packed(rows.read)
+            base.calibrated = rows.calibrated
         elif self.device.type != "meta":
             base.fill(rows.read)
-            if config is not None and site.name in self.starts:
-                self.starts[site.name] = method_for(config).study(config, site.name, base, rows.read)
+        if self.device.type != "meta" and config is not None and site.name in self.starts:
+            if (original := rows.original if rows.is_packed else rows.read) is not None:
+                self.starts[site.name] = method_for(config).study(config, site.name, base, original)
 
     def _agree(self) -> None:
         bases: list[Matrix] = [*self.bases.values(), *self.tables.values()]
@@ -183,20 +241,24 @@ def loading(
     settings: Settings,
     device: torch.device,
     together: bool,
-    steps: Sequence[Step] = (),
     **facts: str,
 ) -> Iterator[Load]:
     """A load that, if `together`, needs equal settings and `facts` on all ranks and fails on all or none."""
     start_ranks(settings, device)
     with ranks.alone(not together), ranks.together(purpose, settings.facts() | facts, draw_seed()) as task:
-        yield Load(settings, device, Placement.create(settings, device), task.seed, steps)
+        yield Load(settings, device, Placement.create(settings, device), task.seed)
 
 
-def _parts(model: nn.Module, decision: Decision) -> list[Part]:
+def _rows(layer: Fitted) -> Rows:
+    packed, original = layer.packed, layer.read_original if layer.start is None else None
+    return Rows(packed.own_packed, packed.format, True, packed.calibrated, original)
+
+
+def _parts(model: nn.Module, decision: Decision) -> dict[str, Part]:
     blocks = find_blocks(model)
     parts = {path: Part(path, module, []) for path, module in {"": model, **blocks}.items()}
     for site in decision.frozen:
         parts[block_of(site.key, blocks) or ""].sites.append(site)
     for table in decision.tables:
         parts[block_of(table[0].key, blocks) or ""].tables.append(table)
-    return list(parts.values())
+    return parts

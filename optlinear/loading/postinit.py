@@ -33,6 +33,7 @@ def finish(model: nn.Module, load: Load) -> None:
     state.task_heads = decision.task_heads or state.task_heads
     state.base_marks = load.fingerprint.marks or state.base_marks
     state.base_samples = load.fingerprint.exact or state.base_samples
+    state.has_unsaved_base |= load.settings.calibration is not None
     if not decision.frozen and not decision.tables and not load.settings.freezes:
         return
     for module in plain_modules(model).values():

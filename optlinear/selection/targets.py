@@ -213,7 +213,7 @@ def _check_method(targets: Sequence[Site], config: AdapterConfig) -> None:
             raise ConfigError(
                 f"The targets select the {'fused experts' if site.is_experts else 'bare parameter'} "
                 f"{site.name}, which PEFT's format cannot store with {obstacle}. Leave that out of the "
-                "targets, or use LoRA without dropout, DoRA or a LoftQ start."
+                "targets, or use LoRA without dropout, DoRA, or a LoftQ or residual start."
             )
         if site.kind == "embedding" and not method.adapts_embeddings:
             raise ConfigError(

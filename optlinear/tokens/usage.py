@@ -25,7 +25,7 @@ STREAM_ROWS = 10_000
 _BATCH = 256
 _MARK = "OPTLINEARCONTENT"
 _PROBES = (("system", "user", "assistant", "user"), ("user", "assistant"), ("user", "assistant", "tool"))
-_ROW_FORMS = "A row must be text, a list of token ids, chat messages, or a dict that holds one of those."
+ROW_FORMS = "A row must be text, a list of token ids, chat messages, or a dict that holds one of those."
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Usage:
 
 def measure_usage(tokenizer: "AnyTokenizer", dataset: object = None) -> Usage:
     """Scan the template and the data. With a data set, every rank must call this."""
-    templates = _templates(tokenizer)
+    templates = chat_templates(tokenizer)
     tokenizer = text_tokenizer(tokenizer)
     usage = Usage(set().union(*(_template_ids(tokenizer, template) for template in templates)))
     if dataset is None:
@@ -56,7 +56,7 @@ def measure_usage(tokenizer: "AnyTokenizer", dataset: object = None) -> Usage:
     return usage
 
 
-def _templates(tokenizer: "AnyTokenizer") -> list[str]:
+def chat_templates(tokenizer: "AnyTokenizer") -> list[str]:
     """The chat templates, the default first. A processor's own come before its tokenizer's."""
     found = getattr(tokenizer, "chat_template", None) or text_tokenizer(tokenizer).chat_template
     if isinstance(found, Mapping):
@@ -127,16 +127,16 @@ def _count(rows: Iterator[Any], tokenizer: "PreTrainedTokenizerBase", template: 
     counts: Counter[int] = Counter()
     texts: list[str] = []
     for number, row in enumerate(rows):
-        ids = _token_ids(row)
+        ids = row_ids(row)
         if ids is not None:
             counts.update(ids)
             continue
-        found = list(_texts(row, tokenizer, template))
+        found = list(row_texts(row, tokenizer, template))
         if not found and number == 0:
             what = (
                 f"has the columns {list(row)}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
             )
-            raise ConfigError(f"The first row of train_dataset {what}, with no text or tokens. {_ROW_FORMS}")
+            raise ConfigError(f"The first row of train_dataset {what}, with no text or tokens. {ROW_FORMS}")
         texts += found
         if len(texts) >= _BATCH:
             counts.update(i for ids in _encode(tokenizer, texts) for i in ids)
@@ -145,7 +145,7 @@ def _count(rows: Iterator[Any], tokenizer: "PreTrainedTokenizerBase", template: 
     return counts
 
 
-def _token_ids(row: Any) -> list[int] | None:
+def row_ids(row: Any, source: str = "train_dataset") -> list[int] | None:
     """The ids of a tokenized row, without its padding; None for any other row."""
     if not isinstance(row, Mapping):
         return _integers(row)
@@ -158,7 +158,7 @@ def _token_ids(row: Any) -> list[int] | None:
     for column in columns:
         values = _integers(row[column])
         if values is None:
-            raise ConfigError(f"Column {column!r} of train_dataset holds {row[column]!r:.60}, not token ids.")
+            raise ConfigError(f"Column {column!r} of {source} holds {row[column]!r:.60}, not token ids.")
         mask = _integers(row.get(column.removesuffix("input_ids") + "attention_mask"))
         ids += [i for i, kept in zip(values, mask, strict=True) if kept] if mask else values
     # Labels usually repeat the inputs, but those of an encoder-decoder are other tokens.
@@ -178,17 +178,17 @@ def _integers(value: Any) -> list[int] | None:
     return None if array.numel() and array.is_floating_point() else array.flatten().long().tolist()
 
 
-def _texts(value: Any, tokenizer: "PreTrainedTokenizerBase", template: str | None) -> Iterator[str]:
+def row_texts(value: Any, tokenizer: "PreTrainedTokenizerBase", template: str | None) -> Iterator[str]:
     """Every string in a row. Conversations go through the template, where it accepts them."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
         for item in value.values():
-            yield from _texts(item, tokenizer, template)
+            yield from row_texts(item, tokenizer, template)
     elif isinstance(value, list | tuple):
         is_chat = bool(value) and all(isinstance(item, Mapping) and "role" in item for item in value)
         if is_chat and template and (text := _render(tokenizer, template, list(value))) is not None:
             yield text
         else:
             for item in value:
-                yield from _texts(item, tokenizer, template)
+                yield from row_texts(item, tokenizer, template)

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import has_hook
 from optlinear.layers.pending import peek_parameters
 from optlinear.selection.structure import block_of, find_blocks, stacks_of
+from optlinear.weight.devices import moved
 
 
 def device_of(module: nn.Module) -> torch.device | None:
@@ -22,20 +23,9 @@ def device_of(module: nn.Module) -> torch.device | None:
     return None
 
 
-def _moved(value: Any, device: torch.device | None) -> Any:
-    """Other objects, such as a cache, stay as they are: each layer's part is made on that layer's device."""
-    if isinstance(value, Tensor):
-        return value if device is None or value.is_cpu else value.to(device)
-    if type(value) in (tuple, list):
-        return type(value)(_moved(item, device) for item in value)
-    if type(value) is dict and any(_moved(item, device) is not item for item in value.values()):
-        return {name: _moved(item, device) for name, item in value.items()}
-    return value
-
-
 def _bring_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     device = device_of(module)
-    return _moved(args, device), {name: _moved(value, device) for name, value in kwargs.items()}
+    return moved(args, device), {name: moved(value, device) for name, value in kwargs.items()}
 
 
 class _SendOn:
@@ -47,7 +37,7 @@ class _SendOn:
 
     def __call__(self, module: nn.Module, args: object, output: Any) -> Any:
         following = self.following()
-        return None if following is None else _moved(output, device_of(following))
+        return None if following is None else moved(output, device_of(following))
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
         return _SendOn, (self.following(),)

@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -45,3 +46,14 @@ def default_device() -> torch.device:
         if accelerator is not None and has_own_memory(accelerator)
         else torch.device("cpu")
     )
+
+
+def moved(value: Any, device: torch.device | None) -> Any:
+    """With its GPU tensors on `device`. A cache stays: each layer's part is made on that layer's device."""
+    if isinstance(value, torch.Tensor):
+        return value if device is None or value.is_cpu else value.to(device)
+    if type(value) in (tuple, list):
+        return type(value)(moved(item, device) for item in value)
+    if type(value) is dict and any(moved(item, device) is not item for item in value.values()):
+        return {name: moved(item, device) for name, item in value.items()}
+    return value

@@ -23,6 +23,7 @@ from optlinear.kernels import grouped
 from optlinear.kernels.groups import Groups
 from optlinear.weight import ranks, scratch
 from optlinear.weight.buckets import Bucket
+from optlinear.weight.calibrated import Calibrated
 from optlinear.weight.digests import digest
 from optlinear.weight.host_rows import HostRows
 from optlinear.weight.placement import Placement, rows_per_shard
@@ -60,7 +61,10 @@ class FrozenWeight:
         edition: Stands for the changes to a sharded weight since it was loaded. Ranks must agree on it.
         bucket: The weights that it is fetched with, in a pass.
         experience: What recomputation has shown about its product.
+        calibrated: Set while it holds the bytes that calibration chose.
     """
+
+    calibrated: Calibrated | None = None
 
     def __init__(
         self,
@@ -155,6 +159,7 @@ class FrozenWeight:
     def fill(self, read: RowReader) -> None:
         """Encode this rank's rows, a few megabytes at a time."""
         self.placement.gatherer.settle()
+        self.calibrated = None
         for start, stop in row_chunks(self.own, self.width):
             first, last = start - self.own.start, stop - self.own.start
             if last <= len(self.resident):

@@ -39,7 +39,7 @@ def shard_count(sharding: Sharding, world_size: int) -> int:
 def start_ranks(settings: Settings, device: torch.device) -> None:
     """Refuse a sharding that does not divide the launch, then start the process group if it is needed."""
     shard_count(settings.sharding, ranks.world_size())
-    if settings.sharding != 1:
+    if settings.involves_all_ranks:
         ranks.start(device)
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 import optlinear
 from optlinear import CheckpointError, ConfigError, Init, QuantizationConfig, UnsupportedError, report
@@ -24,7 +23,6 @@ from optlinear.checkpoint.readers import (
     take,
 )
 from optlinear.formats import FORMAT_NAMES, Codebook, Format, codebooks, register_format
-from optlinear.loading.pipeline import Rows
 from tests.support import (
     LORA,
     NF4,
@@ -36,7 +34,6 @@ from tests.support import (
     logits,
     perturb,
     plain,
-    tokens,
 )
 
 
@@ -238,7 +235,7 @@ def test_one_entry_makes_a_format_that_loads_saves_and_merges(llama, book, tmp_p
     [
         ("nf4", "table", LEVELS, "cannot name"),
         ("a/b", "table", LEVELS, "cannot name"),
-        ("short", "table", LEVELS[1:], "16 finite values"),
+        ("short", "table", LEVELS[1:], "8 or 16 finite values"),
         ("huge", "table", tuple(1000 * value for value in LEVELS), "at most 128"),
         ("odd", "integer", LEVELS, "No kernel"),
     ],
@@ -246,27 +243,3 @@ def test_one_entry_makes_a_format_that_loads_saves_and_merges(llama, book, tmp_p
 def test_a_format_that_the_kernels_cannot_run_is_refused(name, kind, values, message):
     with pytest.raises(ConfigError, match=message):
         register_format(name, Codebook(kind, values, 32, torch.float32))
-
-
-def test_a_step_can_run_each_block_before_it_is_encoded(llama):
-    stock, seen = plain(llama), {}
-
-    def run_and_halve(part, rows_of):
-        if not part.path:
-            body = part.module.model
-            seen["states"] = [body.embed_tokens(tokens())]
-            seen["positions"] = body.rotary_emb(seen["states"][0], torch.arange(9)[None])
-            return rows_of
-        weights = {site.key: rows_of(site).read(0, site.matrix[0]).clone() for site in part.sites}
-        inside = {key.removeprefix(f"{part.path}."): weight for key, weight in weights.items()}
-        options = {"position_embeddings": seen["positions"]}
-        seen["states"].append(torch.func.functional_call(part.module, inside, seen["states"][-1], options))
-        return lambda site: Rows.of(site, weights[site.key] / 2)
-
-    block = Init(LORA, device="cpu")
-    block._steps = [run_and_halve]
-    with block:
-        model = AutoModelForCausalLM.from_pretrained(llama)
-    close(stock.model.norm(seen["states"][-1]), stock.model(tokens()).last_hidden_state)
-    for name, layer in layers(model).items():
-        assert torch.equal(layer.full_weight(), stock.get_submodule(name).weight / 2)

@@ -11,11 +11,15 @@ from optlinear.checkpoint.readers.reader import Reader, StoredLayer, register_re
 from optlinear.checkpoint.sources import Joined, Source
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.formats import ColumnOrders, Format
+from optlinear.weight.calibrated import Calibrated
 
-FORMAT_VERSION = 1
+# Only a calibrated base is written as version 2: a release that reads version 1 would forget that it is one.
+FORMAT_VERSION = 2
 INDEX_FILE = "packed_base.safetensors.index.json"
 # The entry of the index that gives, for each weight with column orders, the key of their table.
 ORDERS = "column_orders"
+# The entry that gives the record of each calibrated weight.
+CALIBRATED = "calibrated"
 # The config names this file, which never exists, so that plain transformers stops and shows the reason.
 STOP_FILE = "this-is-a-packed-base--load-it-inside-optlinear.Init.safetensors"
 
@@ -35,6 +39,10 @@ class PackedBase(Reader):
                 key: (Format.from_spec(spec, tables.get(names.get(key))), int(rows), int(width))
                 for key, (spec, rows, width) in metadata["packed"].items()
             }
+            records = {
+                key: Calibrated(str(digest), int(tokens), int(idle))
+                for key, (digest, tokens, idle) in metadata.get(CALIBRATED, {}).items()
+            }
             shards = range(int(metadata["shards"]))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"{INDEX_FILE} is damaged: {error!r}") from None
@@ -50,6 +58,7 @@ class PackedBase(Reader):
             if not parts or sum(part.shape[0] for part in parts) != rows:
                 raise CheckpointError(f"The parts of {key} in the packed base do not add up to {rows} rows.")
             sources[key] = Quantized(fmt, Joined(parts), width, dtype, is_matrix=True)
+            sources[key].calibrated = records.get(key)
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
         raise ConfigError("A packed base's sizes are those of its files. Plan from the original config.")

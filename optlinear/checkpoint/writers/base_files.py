@@ -13,7 +13,14 @@ from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, write_json
 from optlinear.checkpoint.fingerprint import MARKS
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
-from optlinear.checkpoint.readers.packed_base import FORMAT_VERSION, INDEX_FILE, ORDERS, STOP_FILE, PackedBase
+from optlinear.checkpoint.readers.packed_base import (
+    CALIBRATED,
+    FORMAT_VERSION,
+    INDEX_FILE,
+    ORDERS,
+    STOP_FILE,
+    PackedBase,
+)
 from optlinear.checkpoint.writers.shards import write_shards
 from optlinear.errors import CheckpointError, StateError
 from optlinear.integrations.internals.architectures import copy_model_code, tied_keys
@@ -88,7 +95,10 @@ def save_base(model: nn.Module, path: PathLike) -> None:
             metadata: dict[str, Any] = {"shards": placement.shards, "packed": weights}
             if orders:
                 metadata[ORDERS] = {key: f"{ORDERS}:{own.name}" for key, own in orders.items()}
+            if records := {site.key: site.base.calibrated for site in sites if site.base.calibrated}:
+                metadata[CALIBRATED] = records
             _write_description(model, folder, metadata, parts)
+    (state_of(model) or ModelState()).has_unsaved_base = False
 
 
 def _tables(model: nn.Module) -> dict[str, SlicedWeight]:
@@ -133,7 +143,8 @@ def _write_description(
     config = model.config.to_diff_dict()
     config["architectures"] = [own_class(model).__name__]
     config["transformers_weights"] = STOP_FILE
-    config["quantization_config"] = {"quant_method": PackedBase.method, "format_version": FORMAT_VERSION}
+    version = FORMAT_VERSION if CALIBRATED in metadata else 1
+    config["quantization_config"] = {"quant_method": PackedBase.method, "format_version": version}
     metadata |= {MARKS: (state_of(model) or ModelState()).base_marks}
     write_json(folder / INDEX_FILE, {"metadata": metadata, "weight_map": weight_map})
     write_json(folder / "config.json", config)

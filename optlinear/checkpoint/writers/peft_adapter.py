@@ -14,6 +14,7 @@ from optlinear.adapters.mirror import Mirror
 from optlinear.adapters.rows import TokenRows
 from optlinear.adapters.stored import AdapterFiles, Slot, Value
 from optlinear.checkpoint import peft_keys as names
+from optlinear.checkpoint.calibrated_base import calibration_notes, warn_of_unsaved_base
 from optlinear.checkpoint.files import write_json
 from optlinear.checkpoint.fingerprint import MARKS
 from optlinear.checkpoint.overrides import changes_of
@@ -55,6 +56,7 @@ def write_adapter(files: AdapterFiles, folder: Path) -> None:
 def write_notes_for_stock_peft(model: "PreTrainedModel", folders: Sequence[Path]) -> None:
     """Record the base's formats beside adapters that stock PEFT or transformers has just saved."""
     sites = [dataclasses.replace(s, path=_PEFT_WRAPPERS.sub("", s.path)) for s in packed_sites(model)]
+    warn_of_unsaved_base(model)
     for folder in folders if sites else ():
         notes = base_notes(model, sites, (), has_own_tables=False) | {names.BY_STOCK_PEFT: True}
         folder.mkdir(parents=True, exist_ok=True)
@@ -132,11 +134,12 @@ def base_notes(
     for key, spec in quantized_formats(model).items():
         formats[spec].append(_PEFT_WRAPPERS.sub("", key))
     notes = {
-        "format_version": names.FORMAT_VERSION,
+        "format_version": 1,
         "dtype": str((frozen or targets)[0].dtype).removeprefix("torch."),
         "formats": formats,
         "model_class": own_class(model).__name__,
     }
+    notes |= calibration_notes(model)
     state = find_state(model)
     if state is not None and state.base_marks:
         notes[MARKS] = state.base_marks

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
+from optlinear.checkpoint.calibrated_base import check_folders
 from optlinear.checkpoint.saving import STACKED
 from optlinear.checkpoint.writers.peft_adapter import write_notes_for_stock_peft
 from optlinear.errors import StateError, UnsupportedError
@@ -111,6 +112,15 @@ def _save_pretrained(stock: Function) -> Function:
     return save_pretrained
 
 
+def _load_adapter(stock: Function) -> Function:
+    def load_adapter(self: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_prepared(self):
+            check_folders(self, Path(model_id, kwargs.get("subfolder") or ""))
+        return stock(self, model_id, *args, **kwargs)
+
+    return load_adapter
+
+
 def _prepare_for_kbit_training(stock: Function) -> Function:
     """The base is frozen already. PEFT would freeze the adapters too, and widen what is dense to fp32."""
 
@@ -165,6 +175,7 @@ def patches(peft: Any) -> list[Patch]:
             "save_directory selected_adapters is_main_process",
             _save_pretrained,
         ),
+        Patch(peft.PeftModel, "load_adapter", "model_id", _load_adapter),
         Patch(tuner, "__init__", "model", _stacking),
         Patch(tuner, "inject_adapter", "model adapter_name", _inject_adapter),
         Patch(peft.utils.ModulesToSaveWrapper, "update", "adapter_name", _dense_copy),

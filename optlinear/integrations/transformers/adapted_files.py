@@ -25,6 +25,7 @@ from optlinear.adapters.method import merge_into
 from optlinear.adapters.rows import TokenRows
 from optlinear.checkpoint import companions
 from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.calibrated_base import check_calibrated_base
 from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_json
 from optlinear.checkpoint.fingerprint import Fingerprint, warn_of_other_base
 from optlinear.checkpoint.hub import local_folder
@@ -58,6 +59,7 @@ from optlinear.log import warn
 from optlinear.selection.decision import decide
 from optlinear.selection.token_tables import find_tables
 from optlinear.tokens.resize import set_table_size, with_mean_rows
+from optlinear.weight.calibrated import base_digest
 from optlinear.weight.frozen import FrozenWeight, row_chunks
 from optlinear.weight.placement import Placement
 
@@ -79,8 +81,14 @@ class AdaptedFiles:
     """
 
     def __init__(
-        self, model: PreTrainedModel, routes: Routes, stored: StoredAdapter, specs: dict[str, str]
+        self,
+        model: PreTrainedModel,
+        routes: Routes,
+        stored: StoredAdapter,
+        specs: dict[str, str],
+        is_same: bool,
     ) -> None:
+        """Unless `is_same`, the base has another error than the one that the adapter's start repairs."""
         self.model, self.routes, self.staging = model, routes, Staging()
         self.tables = {site.key: site for table in find_tables(model) for site in table}
         self.sites = self.tables | {site.key: site for site in find_sites(model)}
@@ -91,7 +99,7 @@ class AdaptedFiles:
             )
         held = {key: packed for key in specs if key in self.found and (packed := self.packed(key))}
         self.formats = {key: held[key][0] if key in held else _encodable(key, specs[key]) for key in specs}
-        self.built = build_adapter(stored, model, specs)
+        self.built = build_adapter(stored, model, specs if is_same else {})
         self.targets = {site.key: site for site in self.built.targets}
         self.tied = dict(model.all_tied_weights_keys)
         self.expected = model.state_dict(keep_vars=True)
@@ -284,9 +292,10 @@ def open_adapted(
         routes = route_checkpoint(model, files.sources, get_model_conversion_mapping(model), reader, metadata)
         if not as_trained and any(source.is_quantized() for source in routes.sources().values()):
             raise ConfigError(f"weights='original' needs an unquantized base, and {base} is quantized.")
-        adapted = AdaptedFiles(
-            model, routes, stored, _training_formats(model, stored, quant) if as_trained else {}
-        )
+        calibrated = base_digest(source.calibrated for source in routes.sources().values())
+        is_same = as_trained and check_calibrated_base(calibrated, stored.notes)
+        specs = _training_formats(model, stored, quant) if as_trained else {}
+        adapted = AdaptedFiles(model, routes, stored, specs, is_same)
         warn_of_other_base(Fingerprint.of(routes.sources(), metadata).marks, stored.notes, stored.fields)
         yield adapted, files.sources
 

@@ -99,6 +99,11 @@ class Pretrained(Origin):
     def _choose_layers(self, settings: Settings) -> Decision:
         heads = self._check()
         self.load.fingerprint = Fingerprint.of(self.found, self.config.sharded_metadata)
+        if settings.calibration is not None and any(source.is_quantized() for source in self.found.values()):
+            raise ConfigError(
+                "calibration= needs the original weights, and this checkpoint is quantized already. Leave it "
+                "out. A base that save_base wrote is still calibrated."
+            )
         if settings.compute_dtype not in (None, self.config.dtype):
             raise ConfigError(
                 f"bnb_4bit_compute_dtype is {settings.compute_dtype}, but layers compute in the model's "
@@ -153,7 +158,7 @@ class Pretrained(Origin):
         packed = source.packed()
         if packed is not None and not packed[0].is_dense:
             _check_same_format(site, packed[0], settings)
-            return Rows(packed[1].row_reader(self.staging), packed[0], is_packed=True)
+            return Rows(packed[1].row_reader(self.staging), packed[0], True, self.found[site.key].calibrated)
         if source.is_quantized():
             raise UnsupportedError(
                 f"{site.key} is quantized along another axis than this model multiplies by, or is fused from "
@@ -246,7 +251,10 @@ class Pretrained(Origin):
 def _check_same_format(site: Site, stored: Format, settings: Settings) -> None:
     wanted = settings.quant
     if settings.adapter is not None and (start := settings.adapter.start_from_error()) is not None:
-        raise ConfigError(f"{start} needs the original weights, and {site.key} is quantized already.")
+        raise ConfigError(
+            f"{start} needs the original weights, and {site.key} is quantized already. Leave that out. An "
+            "adapter that is loaded or resumed brings its own start."
+        )
     if wanted is not None and not wanted.accepts(stored):
         raise ConfigError(
             f"{site.key} is stored as {stored.name} in groups of {stored.group_size}, but quant_config asks "

@@ -1,0 +1,26 @@
+"""What a calibrated weight remembers. Its bytes depend on a sample, so the original cannot give them again."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from optlinear.weight.digests import digest
+
+
+class Calibrated(NamedTuple):
+    """One weight's record.
+
+    Attributes:
+        digest: Of all its packed rows.
+        tokens: In the sample.
+        idle_experts: How many of its experts saw no token, and were encoded as without calibration.
+    """
+
+    digest: str
+    tokens: int
+    idle_experts: int
+
+
+def base_digest(weights: Iterable[Calibrated | None]) -> str | None:
+    """One name for the calibrated weights of a base, whatever their keys. None if it has no such."""
+    digests = sorted(weight.digest for weight in weights if weight is not None)
+    return f"{digest(digests):014x}" if digests else None
