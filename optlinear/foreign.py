@@ -210,7 +210,7 @@ def make_settings(
     if calibration is None and shared.repair_rank("") is not None:
         raise ConfigError(
             f"{shared.start_from_error()} repairs the error on sample inputs, so it only works in Init with "
-            "calibration=. On a saved base leave init out: an adapter that is loaded or resumed brings its start."
+            "calibration=. On a saved base leave init out: a loaded or resumed adapter brings its start."
         )
     if calibration is not None and settings.quant is None:
         raise ConfigError("calibration= fits the quantized weights to a sample, so it needs a quant_config.")

@@ -38,9 +38,9 @@ def check_calibrated_base(found: str | None, notes: Mapping[str, Any]) -> bool:
             f"The adapter was trained on the calibrated base {trained}, and this base is "
             f"{'not calibrated' if found is None else f'another, {found}'}. The original weights cannot give "
             "that base again. Use the folder that optlinear.save_base(model, folder) wrote: open it with "
-            "from_pretrained inside Init, or give it as the base of a merge or an export. If it was not saved, "
-            "calibrating with the same data, settings, software and hardware may give it again. A merge with "
-            "weights='original' needs no such base."
+            "from_pretrained inside Init, or give it as the base of a merge or an export. If it was not "
+            "saved, calibrating with the same data, settings, software and hardware gives it again. A merge "
+            "with weights='original' needs no such base."
         )
     if trained != found and "formats" in notes:
         warn("The adapter was not trained on a calibrated base, and this is one, so its outputs will differ.")
@@ -58,5 +58,5 @@ def warn_of_unsaved_base(model: nn.Module) -> None:
     if (find_state(model) or ModelState()).has_unsaved_base and live_digest(model) is not None:
         warn(
             "This adapter only fits its calibrated base, which has not been saved. Call "
-            "optlinear.save_base(model, folder) once, or it may not be possible to load or resume the adapter."
+            "optlinear.save_base(model, folder) once, so that the adapter can be loaded or resumed later."
         )

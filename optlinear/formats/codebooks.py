@@ -86,7 +86,7 @@ _NF4 = (
 _BNB_FP4 = tuple(
     twelfths / 12 for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3, 0, -1 / 16, -8, -12, -4, -6, -2, -3)
 )
-# The levels with a zero that Lloyd's iteration finds for normal weights, in groups of 32 with searched scales.
+# The levels with a zero that Lloyd's iteration finds for normal weights, with searched scales for every 32.
 _NF3 = (-1.0, -0.637, -0.386, -0.182, 0.0, 0.206, 0.436, 0.747)
 # The 16 levels of llama.cpp's IQ4_NL.
 _IQ4_NL = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))

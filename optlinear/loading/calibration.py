@@ -97,8 +97,8 @@ class _Watcher:
     def _add(self, keys: tuple[str, ...], expert: int, x: Tensor) -> None:
         if not x.isfinite().all():
             raise NonFiniteError(
-                f"The calibration sample gives {keys[0]} inputs that are NaN or infinite as {x.dtype}. If the "
-                "model overflows in float16, load it with dtype=torch.bfloat16."
+                f"The calibration sample gives {keys[0]} inputs that are NaN or infinite as {x.dtype}. If "
+                "the model overflows in float16, load it with dtype=torch.bfloat16."
             )
         if not x.any():
             return

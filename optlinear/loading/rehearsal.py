@@ -30,7 +30,7 @@ from optlinear.weight.devices import moved
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.sliced import SlicedWeight
 
-_ADVICE = "Leave calibration out for this model."
+_ADVICE = "so it cannot be calibrated one block at a time. Leave calibration out for this model."
 
 
 class _Call(NamedTuple):
@@ -57,9 +57,7 @@ class Rehearsal:
         self.model, self.batches, self.device_for, self.packed_keys = model, batches, device_for, packed_keys
         self.name, self.blocks = type(model).__name__, find_blocks(model)
         if not self.blocks:
-            raise UnsupportedError(
-                f"Calibration runs one block at a time, and {self.name} has no list of repeated blocks. {_ADVICE}"
-            )
+            raise UnsupportedError(f"{self.name} has no list of repeated blocks, {_ADVICE}")
         highest = max(int(batch.max()) for batch in batches)
         if highest >= (rows := getattr(input_embedding(model), "num_embeddings", highest + 1)):
             raise ConfigError(
@@ -117,15 +115,11 @@ class Rehearsal:
             run.gr_context = contextvars.copy_context()
         while path := self._advance():
             if path in done:
-                raise UnsupportedError(
-                    f"{self.name} runs {path} more than once, so it cannot be calibrated one block at a time. {_ADVICE}"
-                )
+                raise UnsupportedError(f"{self.name} runs {path} more than once, {_ADVICE}")
             done.add(path)
             yield path
         if not done:
-            raise UnsupportedError(
-                f"Token ids reach none of the blocks of {self.name}, so they cannot calibrate it. {_ADVICE}"
-            )
+            raise UnsupportedError(f"Token ids reach none of the blocks of {self.name}, {_ADVICE}")
 
     def _advance(self) -> str | None:
         paths = set()
@@ -136,10 +130,7 @@ class Rehearsal:
             paths.add(None if run.dead else call.path)
             self._waiting += [] if run.dead else [call]
         if len(paths) > 1:
-            raise UnsupportedError(
-                f"Which block {self.name} runs next depends on the input, so it cannot be calibrated one block "
-                f"at a time. {_ADVICE}"
-            )
+            raise UnsupportedError(f"Which block {self.name} runs next depends on the input, {_ADVICE}")
         return paths.pop()
 
     def trials(self) -> Iterator[None]:
@@ -181,8 +172,8 @@ class Rehearsal:
         except Exception as error:
             longest = max(batch.shape[1] for batch in self.batches)
             raise UnsupportedError(
-                f"{self.name} could not be run on the calibration sample, which is token ids in sequences of up "
-                f"to {longest}: {type(error).__name__}: {error}. If that is too long, set CalibrationConfig's "
+                f"{self.name} could not be run on the calibration sample, which has up to {longest} token ids "
+                f"a sequence: {type(error).__name__}: {error}. If that is too long, set CalibrationConfig's "
                 "seq_len. A model that needs other inputs cannot be calibrated."
             ) from error
 

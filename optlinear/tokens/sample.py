@@ -69,7 +69,7 @@ def take_sample(value: object, tokenizer: "AnyTokenizer | None") -> Sample | Non
 
 
 def _rows(data: Any, most: int) -> Iterator[Any]:
-    """A stream's first rows. Other data is read in a fixed shuffled order, since it may be sorted by topic."""
+    """A stream's first rows. Other data is shuffled in a fixed way, since it may be sorted by topic."""
     if isinstance(data, Mapping) and "input_ids" in data:
         columns = {name: data[name] for name in ("input_ids", "attention_mask") if name in data}
         is_single = not len(ids := data["input_ids"]) or _is_id(ids[0])

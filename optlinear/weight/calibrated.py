@@ -1,4 +1,4 @@
-"""What a calibrated weight remembers. Its bytes depend on a sample, so the original cannot give them again."""
+"""What a calibrated weight remembers. Its bytes depend on a sample, so they cannot be derived again."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

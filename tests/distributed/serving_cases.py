@@ -8,12 +8,19 @@ import pytest
 import torch.distributed as dist
 
 import optlinear
-from optlinear import DistributedError, LoRAConfig, QuantizationConfig, UnsupportedError
+from optlinear import CheckpointError, DistributedError, LoRAConfig, QuantizationConfig, UnsupportedError
 from optlinear.layers.sites import frozen_weights
-from tests.distributed.engine_cases import ENGINES, build, forget_trainer
+from tests.distributed.engine_cases import (
+    ENGINES,
+    adapter_state,
+    build,
+    forget_trainer,
+    make_trainer,
+    zero_config,
+)
 from tests.distributed.harness import run_cases
 from tests.prequantized import LAYOUTS, SHAPE, digests, save_layout
-from tests.support import close, gradients, llama_config, load, perturb, save_random
+from tests.support import NF4, close, gradients, llama_config, load, perturb, save_random, tokens
 
 SHARDED = LoRAConfig(4, 8, 2)
 
@@ -67,12 +74,31 @@ def refused_export_case(folder, output):
     assert digests(model) == before
 
 
+def calibrated_resume_case(folder, output):
+    """ZeRO-3 may write no adapter into a checkpoint. It must still refuse another base."""
+    config = zero_config(3, stage3_gather_16bit_weights_on_model_save=False)
+
+    def trainer(path, **init):
+        return make_trainer(partial(load, path, SHARDED, NF4, init=init), output, 3, deepspeed=config)
+
+    first = trainer(folder / "llama", calibration=tokens(8, 32))
+    optlinear.save_base(first.model, output / "base")
+    first.train()
+    expected = adapter_state(first.model)
+    with pytest.raises(CheckpointError, match="calibrated base"):
+        trainer(folder / "llama").train(str(output / "checkpoint-2"))
+    (resumed := trainer(output / "base")).train(str(output / "checkpoint-2"))
+    close(adapter_state(resumed.model), expected, 0)
+    forget_trainer()
+
+
 CASES = {
     "shipped layouts": layouts_case,
     "export zero3": partial(export_case, "zero3", "gguf", "iq4_nl", False),
     "export fsdp2": partial(export_case, "fsdp2", "bitsandbytes", "nf4", False),
     "export merged zero3": partial(export_case, "zero3", "compressed-tensors", "nf4", True),
     "export refused": refused_export_case,
+    "calibrated resume zero3": calibrated_resume_case,
 }
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 import optlinear
 from optlinear import DistributedError, Init, LoRAConfig, PVeRAConfig, QuantizationConfig, report
 from optlinear.layers.sites import frozen_weights
+from optlinear.loading import calibration
 from optlinear.weight import buckets
 from tests.distributed.harness import run_cases
 from tests.support import (
@@ -319,6 +320,55 @@ def loftq_finds_the_same_start(folder, output):
     close(trainable(model), from_all_ranks(trainable(model))[0], 0)
 
 
+def calibration_gives_every_rank_the_bytes_of_one_process(folder, output):
+    sample = {"calibration": tokens(8, 32)}
+    for name, shards, init in (
+        ("llama", "auto", "residual"),
+        ("llama", 1, "residual"),
+        ("mixtral", "auto", "zero"),
+    ):
+        # With one token, some experts stay idle.
+        own = sample if name == "llama" else {"calibration": torch.full((4, 32), 7)}
+        torch.manual_seed(0)
+        model = load(
+            folder / name, LoRAConfig(4, 8, shards, init=init), NF4, init=own | {"embedding_format": "dense"}
+        )
+        torch.manual_seed(0)
+        expected = load(
+            folder / name,
+            LoRAConfig(4, 8, init=init),
+            NF4,
+            init=own | {"local": True, "embedding_format": "dense"},
+        )
+        close(decoded(model), decoded(expected), 0)
+        close(trainable(model), trainable(expected), 0)
+        assert report(model).uncalibrated == report(expected).uncalibrated
+    optlinear.save_base(model, output)
+    assert report(load(output)).base_digest == report(expected).base_digest is not None
+    with pytest.raises(DistributedError, match="the calibration sample"):
+        load(folder / "llama", LORA, NF4, init={"calibration": tokens(8, 32, dist.get_rank())})
+
+
+def calibration_agrees_where_ranks_compute_differently(folder, output):
+    def blurred(parts, stock=calibration.damped):
+        return ((span, block + torch.eye(len(span)) * dist.get_rank()) for span, block in stock(parts))
+
+    with patch.object(calibration, "damped", blurred):
+        model = load(
+            folder / "llama", LoRAConfig(4, 8, init="residual"), NF4, init={"calibration": tokens(8, 32)}
+        )
+    for own in (decoded(model), trainable(model)):
+        close(own, from_all_ranks(own)[0], 0)
+    failure = MemoryError if dist.get_rank() == 1 else DistributedError
+    with (
+        patch.object(calibration, "damped", side_effect=MemoryError)
+        if dist.get_rank() == 1
+        else nullcontext(),
+        pytest.raises(failure),
+    ):
+        load(folder / "llama", SHARDED, NF4, init={"calibration": tokens(8, 32)})
+
+
 def pvera_noise_differs_between_ranks_and_layers(folder, output):
     model = load(folder / "llama", PVeRAConfig(r=4, base_weight_sharding="auto"), NF4).train()
     torch.manual_seed(0)
@@ -464,6 +514,8 @@ CASES = {
         merging_and_stock_peft_work_on_shards,
         dora_equals_pefts_and_gathers_no_more_than_lora,
         loftq_finds_the_same_start,
+        calibration_gives_every_rank_the_bytes_of_one_process,
+        calibration_agrees_where_ranks_compute_differently,
         pvera_noise_differs_between_ranks_and_layers,
         a_load_that_fails_on_one_rank_raises_on_all,
         ranks_that_disagree_get_an_error,

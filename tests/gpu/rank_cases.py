@@ -113,12 +113,25 @@ def shards_may_be_offloaded_and_uneven(folder, output):
     close(logits(optlinear.merge_and_dequantize_lora(model)), logits(expected), 1e-3)
 
 
+def calibration_is_shared(folder, output):
+    init = {"calibration": tokens(4, 32)}
+    model, one = (
+        on_gpu(folder / "llama", SHARDED, init=init),
+        on_gpu(folder / "llama", init=init | {"local": True}),
+    )
+    assert optlinear.report(model).base_digest == optlinear.report(one).base_digest is not None
+
+
 TIED = dataclasses.replace(SHARDED, modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)
 LEAN = {"activations": ActivationConfig(offload=True, tile_tokens=5), "embedding_format": "dense"}
 CASES = {
     **{
         case.__name__: case
-        for case in (init_starts_a_group_for_both_kinds_of_tensor, shards_may_be_offloaded_and_uneven)
+        for case in (
+            init_starts_a_group_for_both_kinds_of_tensor,
+            shards_may_be_offloaded_and_uneven,
+            calibration_is_shared,
+        )
     },
     **{
         f"{engine} {'SFTTrainer with token rows' if sft else 'Trainer'}": partial(

@@ -71,6 +71,13 @@ def test_a_model_that_needs_it_is_spread_over_the_free_memory(deep, monkeypatch)
 TWO = {0: 200_000, 1: 200_000}
 
 
+def test_a_spread_model_is_calibrated_as_on_one_gpu(llama):
+    init = {"calibration": tokens(4, 32)}
+    model = on_gpu(llama, init=init, device_map="balanced", max_memory=TWO)
+    assert places(model) == [0, 1]
+    close(logits(model), logits(on_gpu(llama, init=init)))
+
+
 @pytest.mark.parametrize(
     ("strategy", "memory", "expected"),
     [

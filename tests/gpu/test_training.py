@@ -88,6 +88,20 @@ def test_loftq_finds_the_cpus_start(llama):
     close(logits(model), logits(expected), 1e-3)
 
 
+@pytest.mark.parametrize(("config", "name"), [(llama_config, "nf3"), (mixtral_config, "int8")])
+def test_calibration_is_as_good_as_on_the_cpu(config, name, tmp_path):
+    exact = logits(plain(save_random(config(num_hidden_layers=1), tmp_path)), ids := tokens(8, 32))
+    adapter, quant = (
+        LoRAConfig(4, init="residual", offload=True, offload_ratio=0.5),
+        QuantizationConfig(format=name),
+    )
+    found, expected = (
+        (logits(load(tmp_path, adapter, quant, init={"device": d, "calibration": ids}), ids) - exact).norm()
+        for d in ("cuda", "cpu")
+    )
+    assert abs(found / expected - 1) < 0.1
+
+
 def test_a_default_device_changes_nothing(llama):
     options = {"init": {"tokenizer": word_tokenizer(), "new_tokens": ["<a>"]}}
     adapter = LoRAConfig(4, offload=True, offload_ratio=0.5)

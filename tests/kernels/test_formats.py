@@ -199,7 +199,7 @@ def test_extremes_stay_finite_and_close_and_zeros_stay_zero(fmt, dtype):
     assert (decoded[weights == 0] == 0).all() or 0 not in code_values(fmt)
     assert not decoded[1].any()
     extreme = weights[4:7].double()
-    # With a power of two for its scale, or with nf3's top level, a weight gets only to 3/4 of a dtype's limit.
+    # With a power of two for its scale, or with nf3's top level, a weight gets to 3/4 of a dtype's limit.
     limit = 0.26 if fmt.name in ("mxfp4", "nf3") else 0.15
     assert ((decoded[4:7] - extreme).norm(dim=1) < limit * extreme.norm(dim=1)).all()
 

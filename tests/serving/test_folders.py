@@ -151,6 +151,20 @@ def test_stock_libraries_get_the_very_base_and_the_trained_model(
         assert torch.equal(site.base.dense(), twin.base.dense())
 
 
+@pytest.mark.parametrize(
+    ("target", "name"), [(BNB, "nf4"), *((CT, name) for name in ("int4", "int8", "fp8", "mxfp4", "nvfp4"))]
+)
+def test_a_calibrated_base_is_exported_live_and_from_its_saved_folder(bases, target, name, tmp_path):
+    config, quant = LoRAConfig(4, 8, init="residual"), QuantizationConfig(format=name)
+    model = load(bases["llama"], config, quant, init={"calibration": tokens(8, 32)}, dtype=torch.bfloat16)
+    optlinear.export(perturb(model), tmp_path / "live", target=target)
+    assert_same_base(model, tmp_path / "live/base")
+    optlinear.save_base(model, tmp_path / "packed")
+    model.save_pretrained(tmp_path / "adapter")
+    optlinear.export(tmp_path / "adapter", tmp_path / "files", target=target, base=tmp_path / "packed")
+    assert_same_files(tmp_path / "live", tmp_path / "files")
+
+
 @pytest.mark.parametrize("layout", ["awq", "gptq8", "ct_int4_zeros", "ct_fp8_block", "ct_mxfp4", "bnb_int8"])
 def test_a_shipped_base_is_exported_as_it_came(layout, tmp_path):
     save_layout(layout, tmp_path / "shipped")

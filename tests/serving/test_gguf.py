@@ -13,7 +13,7 @@ from optlinear import LoRAConfig, PVeRAConfig, QuantizationConfig, UnsupportedEr
 from optlinear.layers.sites import packed_sites
 from tests.prequantized import save_layout
 from tests.serving import llama_cpp
-from tests.support import LORA, ROOT, load, logits, perturb, plain, save_random, word_tokenizer
+from tests.support import LORA, ROOT, load, logits, perturb, plain, save_random, tokens, word_tokenizer
 
 TEXT = "It's 12345 o'clock,  and WE'LL train a café's\n\n model: naïve 模型 🙂 (x+=1)/2\tEnd"
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -98,6 +98,16 @@ def assert_llama_cpp_agrees(folder, model, tokenizer, text=TEXT):
     with optlinear.adapters_disabled(model):
         effect = ours - logits(model, ids[None])[0]
     assert (theirs - ours).norm() < 0.08 * effect.norm()
+
+
+@pytest.mark.parametrize("name", ["llama 3", "qwen3"])
+def test_llama_cpp_runs_a_calibrated_base_from_its_saved_folder(name, tmp_path):
+    adapter, init = LoRAConfig(4, 8, init="residual"), {"calibration": tokens(8, 32)}
+    model, tokenizer = make(name, tmp_path / "source", adapter, init=init)
+    optlinear.save_base(model, tmp_path / "packed")
+    model.save_pretrained(tmp_path / "adapter")
+    out = optlinear.export(tmp_path / "adapter", tmp_path / "out", target="gguf", base=tmp_path / "packed")
+    assert_llama_cpp_agrees(out, model, tokenizer)
 
 
 @pytest.mark.parametrize("name", MODELS)
