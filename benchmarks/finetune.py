@@ -41,20 +41,24 @@ def train(method, quantized, ours, train_file, test_file, steps, device):
         model = contenders.ours(MODEL, device, own, quantized)
     else:
         model = contenders.with_peft(MODEL, device, theirs, quantized, contenders.training_dtype(device))
+    return fit(model, rate, problems(train_file, steps, device), problems(test_file, HELD_OUT, device))
+
+
+def fit(model, rate, training, held_out, last_share=1.0):
+    """The held-out loss and the median step time. The rate falls in a line to `last_share` of itself."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, last_share, len(training))
 
     def step(ids):
         model.train()(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
 
-    times = [seconds(lambda ids=ids: step(ids)) for ids in problems(train_file, steps, device)]
+    times = [seconds(lambda ids=ids: step(ids)) for ids in training]
     with torch.no_grad():
-        held_out = [
-            model.eval()(input_ids=ids, labels=ids).loss.item()
-            for ids in problems(test_file, HELD_OUT, device)
-        ]
-    return statistics.mean(held_out), statistics.median(times)
+        losses = [model.eval()(input_ids=ids, labels=ids).loss.item() for ids in held_out]
+    return statistics.mean(losses), statistics.median(times)
 
 
 @torch.no_grad()

@@ -116,13 +116,16 @@ class _Encoder:
             gain = torch.linalg.solve_triangular(lower, owed, upper=False, unitriangular=True)
             wanted, own = work[start:stop] + gain, groups[start:stop]
             if _searched_group(self.format) is not None:
-                importance = span.importance[start:stop] / span.importance[start:stop].max()
-                found = choose_scales(
-                    wanted.T.contiguous()[:, None], len(wanted), self.format, self.factors, importance
-                )
-                self.scales[own[:1]] = found.scales.float().T
+                self.scales[own[:1]] = self._search_scale(wanted, span.importance[start:stop])
             self.codes[columns[start:stop]], missed = self._round(wanted, self.scales[own], lower)
             torch.sub(missed, gain, out=work[start:stop])
+
+    def _search_scale(self, wanted: Tensor, importance: Tensor) -> Tensor:
+        """For one group. Feedback may push a weight beyond its dtype, and the scale must not follow it."""
+        limit = torch.finfo(self.rows.dtype).max
+        group = wanted.T.contiguous().clamp(-limit, limit)[:, None]
+        found = choose_scales(group, len(wanted), self.format, self.factors, importance / importance.max())
+        return found.scales.float().T
 
     def _round(self, wanted: Tensor, scales: Tensor, lower: Tensor) -> tuple[Tensor, Tensor]:
         """The codes of one run of columns, and by how much they miss `wanted`."""

@@ -5,20 +5,20 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from huggingface_hub.utils import tqdm
 from torch import Tensor, nn
 
 from optlinear.adapters.method import method_for
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.config import Sample, Settings
 from optlinear.formats import Format
+from optlinear.integrations.internals.progress import progress_bar
 from optlinear.kernels import compute_dtype
 from optlinear.layers.frozen_host import as_rows, draw_seed
 from optlinear.layers.overlays import hold_table
 from optlinear.layers.sites import Site
 from optlinear.loading.calibration import Fitted, calibrate_block
 from optlinear.loading.rehearsal import Rehearsal
-from optlinear.log import is_first_rank, warn
+from optlinear.log import warn
 from optlinear.selection.decision import Decision
 from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
@@ -160,7 +160,7 @@ class Load:
     def _calibrate(self, origin: Origin, parts: dict[str, Part], sample: Sample) -> None:
         """Encode the parts that the sample reaches, in the order in which it does, and remove them."""
         rehearsal = Rehearsal(origin.model, sample.batches, self.device_for, self.decision.packed_keys)
-        progress = tqdm(total=len(parts) - 1, desc="Calibrating", unit="block", disable=not is_first_rank())
+        progress = progress_bar("Calibrating", len(parts) - 1)
         with closing(rehearsal), progress, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             with origin.read(part := parts.pop("")) as rows_of:
                 rehearsal.take_dense("", origin.settled)

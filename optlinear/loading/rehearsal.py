@@ -172,8 +172,8 @@ class Rehearsal:
         except Exception as error:
             longest = max(batch.shape[1] for batch in self.batches)
             raise UnsupportedError(
-                f"{self.name} could not be run on the calibration sample, which has up to {longest} token ids "
-                f"a sequence: {type(error).__name__}: {error}. If that is too long, set CalibrationConfig's "
+                f"{self.name} could not be run on the calibration sample, with up to {longest} tokens in "
+                f"a row: {type(error).__name__}: {error}. If that is too long, set CalibrationConfig's "
                 "seq_len. A model that needs other inputs cannot be calibrated."
             ) from error
 

@@ -29,7 +29,7 @@ def _settle(value: object) -> tuple[CalibrationConfig, int, int]:
     """The config, the tokens to take, and the longest sequence."""
     config = value if isinstance(value, CalibrationConfig) else CalibrationConfig(value)
     ids = config.data.get("input_ids") if isinstance(config.data, Mapping) else config.data
-    shape = getattr(ids, "shape", ()) if hasattr(ids, "tolist") else ()
+    shape: Any = getattr(ids, "shape", ()) if hasattr(ids, "tolist") else ()
     tokens, length = (shape[0] * shape[1], shape[1]) if len(shape) == 2 else (_TOKENS, _SEQ_LEN)
     return config, config.max_tokens or tokens, config.seq_len or max(2, length)
 

@@ -90,8 +90,10 @@ def test_calibration_and_then_the_residual_start_each_bring_the_model_nearer(lla
     assert report(models[0]).base_digest is None and not report(models[0]).uncalibrated
 
 
-def test_offloading_packed_tables_and_the_seed_change_no_byte_and_progress_is_shown(llama, tmp_path, capsys):
-    transformers.logging.enable_progress_bar()
+def test_offloading_packed_tables_and_the_seed_change_no_byte_and_progress_is_shown(
+    llama, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(transformers.logging, "_tqdm_active", True)
     expected = calibrated(llama)
     assert "Calibrating: 100%" in capsys.readouterr().err
     torch.manual_seed(1)
@@ -271,7 +273,7 @@ def test_blocks_that_cannot_be_run_one_at_a_time_are_refused_and_nothing_is_lost
 def test_a_sample_or_a_checkpoint_that_does_not_fit_is_refused(llama, tmp_path):
     with pytest.raises(ConfigError, match=f"token id {VOCAB}, but the model has {VOCAB}"):
         calibrated(llama, data=SAMPLE + 1)
-    with pytest.raises(UnsupportedError, match="up to 64 token ids.*seq_len"):
+    with pytest.raises(UnsupportedError, match=r"up to 64 tokens.*seq_len"):
         calibrated(save_random(gpt2_config(n_positions=16), tmp_path / "short"))
     with pytest.raises(ConfigError, match="quantized already"):
         calibrated(ROOT / "tests/fixtures/v1/base")

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
 from transformers.utils.loading_report import log_state_dict_report
-from transformers.utils.logging import tqdm
 
 from optlinear.adapters.method import method_for
 from optlinear.checkpoint.fingerprint import Fingerprint
@@ -16,6 +15,7 @@ from optlinear.config import Settings
 from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.formats import Format, dense_format
 from optlinear.integrations.internals.architectures import mark_initialized, task_heads, tied_keys
+from optlinear.integrations.internals.progress import progress_bar
 from optlinear.integrations.transformers.construction import take_values
 from optlinear.integrations.transformers.inspection import (
     check_finite,
@@ -171,7 +171,7 @@ class Pretrained(Origin):
     # Reading
 
     def read_dense(self, decision: Decision) -> None:
-        self.progress = tqdm(total=len(self.found), desc="Loading weights", disable=not is_first_rank())
+        self.progress = progress_bar("Loading weights", len(self.found))
         for key in self.rows:
             mark_initialized(self.expected[key])
         for key in self.found:
