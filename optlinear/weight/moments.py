@@ -1,12 +1,15 @@
 """The second moments `X.T @ X` of a matrix's inputs, which calibration fits its weights to."""
 
-import os
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 _PANEL = 512
+# The share by which the diagonal grows when there is one input for each column.
+_DAMPING = 0.25
+# The least share, which covers the rounding of float32 sums.
+_ROUNDING = 1e-3
 
 
 class Moments:
@@ -57,6 +60,7 @@ def damped(parts: Sequence[Moments]) -> Iterator[tuple[range, Tensor]]:
 
     A sample says nothing of the directions that it lacks, and error must not be piled up there. So the fewer
     inputs there are for each column, the nearer the result comes to treating all columns alike.
+    The measure is the median column, since a few huge inputs rule the mean.
     """
     count = sum(part.count for part in parts)
     for index, span in enumerate(parts[0].spans):
@@ -67,6 +71,6 @@ def damped(parts: Sequence[Moments]) -> Iterator[tuple[range, Tensor]]:
         total += total.tril(-1).T
         energy = total.diagonal()
         total /= energy.max().clamp(min=torch.finfo(torch.float32).tiny)
-        own, typical, mean = eval(os.environ.get("DAMP", "0,0,0.01"), {"s": len(span) / count})
-        energy += own * energy + typical * energy.median() + mean * energy.mean() + 1e-9
+        doubt = _DAMPING * len(span) / count
+        energy += max(doubt, _ROUNDING) * energy + doubt * energy.median() + 1e-4 * energy.mean() + 1e-9
         yield span, total
