@@ -6,7 +6,8 @@ import warnings
 import peft
 import pytest
 from safetensors.torch import load_file
-from transformers import Trainer
+import shutil
+from transformers import AutoTokenizer, Trainer
 
 import optlinear
 from optlinear import CheckpointError, ConfigError, LoRAConfig, report
@@ -23,6 +24,7 @@ from tests.support import (
     tokens,
     trainable,
     training_arguments,
+    word_tokenizer,
 )
 
 SAMPLE = {"calibration": tokens(8, 32, seed=5)}
@@ -72,6 +74,23 @@ def test_every_other_base_is_refused_and_left_as_it_was(saved, llama, tmp_path):
         with pytest.raises(**REFUSED):
             attempt()
     assert not out.exists()
+
+
+def test_the_originals_tokenizer_goes_through_the_saved_base_to_a_merge(llama, tmp_path):
+    original, tokenizer = shutil.copytree(llama, tmp_path / "original"), word_tokenizer()
+    tokenizer.chat_template = "the original's"
+    tokenizer.save_pretrained(original)
+    tokenizer.chat_template = "the user's"
+    tokenizer.save_pretrained(tmp_path / "prepared")
+    model = load(original, LORA, NF4, init=SAMPLE)
+    for name in ("base", "prepared"):
+        optlinear.save_base(model, tmp_path / name)
+    shutil.rmtree(original)
+    optlinear.save_base(model, tmp_path / "base")
+    model.save_pretrained(tmp_path / "adapter")
+    optlinear.merge_and_overwrite_lora(tmp_path / "base", tmp_path / "adapter", tmp_path / "merged")
+    assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == "the original's"
+    assert AutoTokenizer.from_pretrained(tmp_path / "prepared").chat_template == "the user's"
 
 
 def test_a_merge_into_the_original_weights_leaves_the_start_out(llama, tmp_path):

@@ -2,16 +2,19 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from optlinear.checkpoint import companions
 from optlinear.checkpoint.atomic import replacing
+from optlinear.checkpoint.calibrated_base import live_digest
 from optlinear.checkpoint.files import PathLike, write_json
 from optlinear.checkpoint.fingerprint import MARKS
+from optlinear.checkpoint.hub import local_folder
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
 from optlinear.checkpoint.readers.packed_base import (
     CALIBRATED,
@@ -57,6 +60,7 @@ def dense_rest(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def save_base(model: nn.Module, path: PathLike) -> None:
     """Write the packed base and the dense rest, without adapters, for `from_pretrained` inside `Init`.
 
+    A calibrated base also gets the original's tokenizer, processor and licence.
     With a sharded or partitioned model every rank must call this, on a folder that all of them see.
     """
     model = unwrap(model)
@@ -79,7 +83,7 @@ def save_base(model: nn.Module, path: PathLike) -> None:
         orders = {s.key: table for s in sites if (table := s.base.format.orders)}
         orders |= {key: t.format.orders for key, t in tables.items() if t.format.orders}
         rest |= {f"{ORDERS}:{own.name}": own.table for own in orders.values()}
-        folder = stack.enter_context(_replacing_base(path)) if leads else None
+        folder = stack.enter_context(_replacing_base(model, Path(path))) if leads else None
         folder = Path(task.meet(str(folder))[0])
         files = write_shards(folder, "packed_base-dense", _unshared(rest), _FILE_BYTES) if leads else {}
         if leads or ranks.rank() < placement.shards:
@@ -125,12 +129,29 @@ def _unshared(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         seen.add(tensor.data_ptr())
 
 
-def _replacing_base(path: PathLike) -> AbstractContextManager[Path]:
-    folder = Path(path)
+@contextmanager
+def _replacing_base(model: nn.Module, folder: Path) -> Iterator[Path]:
     foreign = (folder / "config.json").exists() and not (folder / INDEX_FILE).exists()
     if foreign or (folder / CONFIG_FILE).exists():
         raise CheckpointError(f"{folder} holds another model or an adapter. Give save_base its own folder.")
-    return replacing(folder, "config.json", lambda name: name.startswith("packed_base") and "/" not in name)
+    files = _original_companions(model, folder)
+    stale = ("packed_base*", *(companions.OUTDATED if files else ()))
+    with replacing(folder, "config.json", lambda name: companions.is_among(name, stale)) as new:
+        companions.copy(files, new)
+        yield new
+
+
+def _original_companions(model: Any, folder: Path) -> dict[str, Path]:
+    """A calibrated base takes the original's place in merges and exports, which need its tokenizer."""
+    has_users = companions.matching(folder, companions.TOKENIZER) and not (folder / INDEX_FILE).exists()
+    if live_digest(model) is not None and not has_users:
+        revision = (state_of(model) or ModelState()).revision
+        # A model that was built from a config, or whose files have gone, has none.
+        with suppress(CheckpointError):
+            original = local_folder(model.name_or_path, companions.ALL, revision=revision)
+            if companions.matching(original, companions.TOKENIZER + companions.PROCESSOR):
+                return companions.matching(original, companions.ALL)
+    return {}
 
 
 def _write_description(
