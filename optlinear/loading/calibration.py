@@ -95,12 +95,13 @@ class _Watcher:
             self._add(tuple(keys), 0, values.reshape(-1, values.shape[-1]))
 
     def _add(self, keys: tuple[str, ...], expert: int, x: Tensor) -> None:
-        if not x.isfinite().all():
+        extremes = torch.stack(x.aminmax()) if len(x) else x
+        if not extremes.isfinite().all():
             raise NonFiniteError(
                 f"The calibration sample gives {keys[0]} inputs that are NaN or infinite as {x.dtype}. If "
                 "the model overflows in float16, load it with dtype=torch.bfloat16."
             )
-        if not x.any():
+        if not extremes.any():
             return
         if (keys, expert) not in self.moments:
             spans = column_spans(x.shape[1], self.layers[keys[0]].packed.format, self.max_columns)
