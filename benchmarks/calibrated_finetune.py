@@ -20,7 +20,6 @@ BASES = {
     "nf4, calibrated": ("nf4", "zero", True),
     "nf4, calibrated, residual start": ("nf4", "residual", True),
     "nf3": ("nf3", "zero", False),
-    "nf3, calibrated": ("nf3", "zero", True),
     "nf3, calibrated, residual start": ("nf3", "residual", True),
 }
 ROWS = ["unquantized", "PEFT with bitsandbytes NF4", *BASES]

@@ -1,12 +1,12 @@
 """An adapter of a calibrated base gets those very bytes, or is refused."""
 
 import json
+import shutil
 import warnings
 
 import peft
 import pytest
 from safetensors.torch import load_file
-import shutil
 from transformers import AutoTokenizer, Trainer
 
 import optlinear
