@@ -161,7 +161,8 @@ class Load:
         """Encode the parts that the sample reaches, in the order in which it does, and remove them."""
         rehearsal = Rehearsal(origin.model, sample.batches, self.device_for, self.decision.packed_keys)
         progress = progress_bar("Calibrating", len(parts) - 1)
-        with closing(rehearsal), progress, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        # The rehearsal closes first: a `forward` that it unwinds may set torch's modes back to what it found.
+        with progress, torch.no_grad(), torch.autocast(self.device.type, enabled=False), closing(rehearsal):
             with origin.read(part := parts.pop("")) as rows_of:
                 rehearsal.take_dense("", origin.settled)
                 self._encode_part(part, rows_of)

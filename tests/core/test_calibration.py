@@ -270,6 +270,19 @@ def test_blocks_that_cannot_be_run_one_at_a_time_are_refused_and_nothing_is_lost
     assert not any(module._forward_pre_hooks for module in model.modules()) and torch.is_grad_enabled()
 
 
+def test_a_refused_model_that_switches_gradients_leaves_them_on(llama, monkeypatch):
+    def twice(self, input_ids, **options):
+        with torch.set_grad_enabled(False):
+            return stock(self, input_ids, **options), stock(self, input_ids, **options)
+
+    stock = transformers.LlamaModel.forward
+    monkeypatch.setattr(transformers.LlamaModel, "forward", twice)
+    with torch.enable_grad():
+        with pytest.raises(UnsupportedError, match="more than once"):
+            calibrated(llama)
+        assert torch.is_grad_enabled()
+
+
 def test_a_sample_or_a_checkpoint_that_does_not_fit_is_refused(llama, tmp_path):
     with pytest.raises(ConfigError, match=f"token id {VOCAB}, but the model has {VOCAB}"):
         calibrated(llama, data=SAMPLE + 1)
