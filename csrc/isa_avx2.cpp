@@ -1,4 +1,4 @@
-// The primitives of generic/all.h for AVX2 with FMA and F16C.
+// The primitives of generic/all.h and x86/ for AVX2 with FMA and F16C.
 #include "kernels.h"
 
 #if defined(__x86_64__)
@@ -77,12 +77,35 @@ OL_INLINE void transpose(F *rows) {
   }
 }
 
+// With more rows of input in a block, the sums leave too few registers for the products.
+constexpr int kPairRows = 4;
+
+constexpr bool has_vnni() { return false; }
+
+// Adds to each lane the products of its two 16-bit halves. In assembly, because GCC otherwise puts off the
+// additions and spills the products.
+template <bool Vnni>
+OL_INLINE void add_pairs(I &sum, I a, I b) {
+  I product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+}
+
+OL_INLINE I shuffle_bytes(I bytes, I index) { return (I)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)index); }
+
+OL_INLINE I zip_first_bytes(I a, I b) { return (I)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b); }
+
+OL_INLINE I zip_last_bytes(I a, I b) { return (I)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
+
+OL_INLINE F square_root(F values) { return _mm256_sqrt_ps(values); }
+
 #include "generic/all.h"
 #include "x86/integer_dot.h"
+#include "x86/integer_gemm.h"
 
 }  // namespace
 
-const Kernels kAvx2 = {encode_row, decode_row, convert, x86_dot_limit, prepare_x86_dot, x86_dot, gemm};
+const Kernels kAvx2 = {encode_row, decode_row, read_floats, write_sums, x86_dot_limit, prepare_x86_dot,
+                       x86_dot, x86_gemm};
 
 }  // namespace optlinear
 

@@ -1,4 +1,4 @@
-// The primitives of generic/all.h for AVX-512 F, BW, DQ and VL.
+// The primitives of generic/all.h and x86/ for AVX-512 F, BW, DQ and VL.
 //
 // The bf16 conversion instruction is not used: it flushes subnormals, which other paths keep.
 #include "kernels.h"
@@ -87,12 +87,44 @@ OL_INLINE void transpose(F *rows) {
   }
 }
 
+constexpr int kPairRows = 6;
+
+#if defined(OL_EMULATE_AVX512)
+constexpr bool has_vnni() { return false; }
+
+template <bool Vnni>
+OL_INLINE void add_pairs(I &sum, I a, I b) {
+  sum += (I)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+#else
+bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+
+// Adds to each lane the products of its two 16-bit halves. Both forms give the same bits. In assembly, so
+// that no other code can come to need VNNI, and because GCC otherwise spills the products.
+template <bool Vnni>
+OL_INLINE void add_pairs(I &sum, I a, I b) {
+  [[maybe_unused]] I product;
+  if constexpr (Vnni) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+}
+#endif
+
+OL_INLINE I shuffle_bytes(I bytes, I index) { return (I)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)index); }
+
+OL_INLINE I zip_first_bytes(I a, I b) { return (I)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b); }
+
+OL_INLINE I zip_last_bytes(I a, I b) { return (I)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b); }
+
+OL_INLINE F square_root(F values) { return _mm512_sqrt_ps(values); }
+
 #include "generic/all.h"
 #include "x86/integer_dot.h"
+#include "x86/integer_gemm.h"
 
 }  // namespace
 
-const Kernels kAvx512 = {encode_row, decode_row, convert, x86_dot_limit, prepare_x86_dot, x86_dot, gemm};
+const Kernels kAvx512 = {encode_row, decode_row, read_floats, write_sums, x86_dot_limit, prepare_x86_dot,
+                         x86_dot, x86_gemm};
 
 }  // namespace optlinear
 

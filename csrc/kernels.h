@@ -1,4 +1,4 @@
-// The single-threaded kernels that each instruction set provides to api.cpp.
+// The single-threaded kernels that each instruction set provides to the C interface.
 //
 // An isa_*.cpp file defines a few vector primitives, then includes generic/all.h, which writes every
 // kernel in terms of them. All of that sits in an unnamed namespace, so that the linker can never hand
@@ -21,41 +21,41 @@
 
 namespace optlinear {
 
-// A tile of decoded weights, sized for the second-level cache.
-constexpr int kTileDepth = 256, kTileColumns = 256;
+// A tile of decoded weights, sized for the second-level cache. One of floats is given half the columns.
+constexpr int kTileDepth = 256, kTileColumns = 512;
 // Tiles start at multiples of this many columns.
-constexpr int kTileUnit = 64;
+constexpr int kTileUnit = 32;
 // The tile with a row of padding, and room for 16 rows on their way in.
 constexpr int64_t kGemmScratchBytes = 4 * ((kTileDepth + 1) * kTileColumns + 16 * kTileDepth);
+// The distance between rows of sums. The padding keeps them out of each other's cache sets.
+constexpr int kSumsStride = kTileColumns + 16;
 // Vector loops may run this many elements past the end of a scratch array.
 constexpr int kSlack = 32;
 
 struct Range {
   int64_t begin, end;
+
+  OL_INLINE int64_t size() const { return end - begin; }
 };
 
-// out [m, n] = x [m, depth] @ B, where B is the weight or its transpose.
+// Some rows, and at most kTileColumns columns, of one term. They are written to `sums`, or added to them.
 struct Gemm {
-  const OlLayout *layout;
-  const uint8_t *packed;
-  int weight_type;
-  bool transposed;
-  const uint8_t *x;
-  int x_type;
-  int64_t depth, n;
-  float *out;
+  const OlTerm &term;
+  // That of `term.right`, even if it is dense.
+  const OlLayout &layout;
+  Range rows, columns;
+  float *sums;
+  bool add;
 };
 
-// out [m, rows] = x [m, width] @ W.T. `prepared` is whatever `prepare_dot` made of x.
+// x [m, width] @ W.T. `prepared` is whatever `prepare_dot` made of x.
 struct Dot {
-  const OlLayout *layout;
+  const OlLayout &layout;
   const uint8_t *packed;
-  int64_t rows;
   int weight_type;
   const float *x;
   int64_t m;
   uint8_t *prepared;
-  float *out;
 };
 
 struct Kernels {
@@ -63,13 +63,16 @@ struct Kernels {
   bool (*encode_row)(const OlLayout &, const uint8_t *source, int source_type, uint8_t *row, float *scratch);
   void (*decode_row)(const OlLayout &, const uint8_t *row, Range columns, int weight_type, void *out,
                      int out_type);
-  void (*convert)(const void *source, int source_type, int64_t count, void *out, int out_type);
+  void (*read_floats)(const uint8_t *source, int type, int64_t count, float *out);
+  // out = sums + addend, where the addend may be null.
+  void (*write_sums)(const float *sums, const uint8_t *addend, int addend_type, int64_t count, uint8_t *out,
+                     int out_type);
   int (*dot_limit)(const OlLayout &, int weight_type);
-  // Fills at most 4 * m * width bytes.
+  // Fills at most 4 * (m + 1) * (width + 8 * kSlack) bytes.
   void (*prepare_dot)(const Dot &);
-  void (*dot)(const Dot &, Range rows);
-  // `columns` is at most kTileColumns wide.
-  void (*gemm)(const Gemm &, Range x_rows, Range columns, float *scratch);
+  // Writes the products with at most kTileColumns rows of W.
+  void (*dot)(const Dot &, Range rows, float *sums);
+  void (*gemm)(const Gemm &, float *scratch);
 };
 
 extern const Kernels kPortable, kNeon, kAvx2, kAvx512;
@@ -79,6 +82,16 @@ namespace {
 constexpr int64_t type_bytes(int type) { return type == OL_F32 ? 4 : 2; }
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+constexpr OlLayout dense_layout(int type, int64_t width, int64_t row_bytes) {
+  OlLayout layout = {};
+  layout.codec = type;
+  layout.width = layout.group = width;
+  layout.code_bytes = layout.row_bytes = row_bytes;
+  return layout;
+}
+
+constexpr bool is_all_bf16(const OlTerm &term) { return term.left.type == OL_BF16 && term.right.type == OL_BF16; }
 
 }  // namespace
 }  // namespace optlinear

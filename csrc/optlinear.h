@@ -1,7 +1,7 @@
 // The C interface of the CPU kernels. optlinear/kernels/library.py mirrors it for ctypes.
 //
-// Matrices are contiguous and row-major. Nothing needs more alignment than its element type has, and
-// packed rows need none. The caller checks sizes: these functions trust them.
+// Matrices are contiguous and row-major, unless they are an OlMatrix. Nothing needs more alignment than its
+// element type has, and packed rows need none. The caller checks sizes: these functions trust them.
 #pragma once
 
 #include <stdint.h>
@@ -13,7 +13,7 @@ extern "C" {
 #endif
 
 // Raise this with any change to this file, so that a stale build is refused.
-enum { OL_ABI = 4 };
+enum { OL_ABI = 5 };
 
 // tables.py and packing.py in optlinear/formats have the same four numbers.
 enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127 };
@@ -46,6 +46,58 @@ typedef struct {
   float largest, half_cap, full_cap, fixed_point, unit;
 } OlLayout;
 
+// One side of a product. The stored rows are `stride` bytes apart, and are its columns if it is `transposed`.
+// With a `layout` they are packed, and `type` is what their weights are rounded to.
+typedef struct {
+  const uint8_t *data;
+  const OlLayout *layout;
+  int64_t type, stride, transposed, expert_stride;
+} OlMatrix;
+
+// scale * left [m, depth] @ right [depth, n]. Only `right` can be packed.
+typedef struct {
+  OlMatrix left, right;
+  int64_t depth;
+  double scale;
+} OlTerm;
+
+// out [m, n] = addend + the terms, summed in fp32. The addend may be absent, and a stride of 0 makes it a bias.
+//
+// With `offsets` [experts + 1], expert e has the rows from offsets[e] to offsets[e + 1], and each `right` is
+// moved by e * expert_stride bytes. Later rows get only the addend. With `splits_depth` the offsets divide the
+// depth of the one term instead, and `out` is [experts, m, n].
+typedef struct {
+  uint8_t *out;
+  int64_t out_type, m, n;
+  const int64_t *offsets;
+  int64_t experts, splits_depth, term_count;
+  OlMatrix addend;
+  OlTerm terms[2];
+} OlProduct;
+
+// y = x @ W.T + bias + scale * (x @ down.T) @ up.T, with fp32 down [rank, width] and up [rows, rank].
+// The rank may be 0, and the bias null.
+typedef struct {
+  const OlLayout *layout;
+  const uint8_t *packed, *bias, *down, *up;
+  int64_t rows, bias_type, rank;
+  double scale;
+} OlLinear;
+
+// y = weight * x / sqrt(mean(x * x) + epsilon). With a null weight, y = x.
+typedef struct {
+  const uint16_t *weight;
+  double epsilon;
+} OlNorm;
+
+// A decoder block like Llama's, in bf16. `activation` gives the MLP's function of each of the 65,536 values.
+typedef struct {
+  OlLinear query, key, value, output, gate, up, down;
+  OlNorm input_norm, query_norm, key_norm, mlp_norm;
+  const uint16_t *activation;
+  int64_t head_width;
+} OlBlock;
+
 OL_EXPORT int ol_abi(void);
 
 // Whether this build has OpenMP. Without it, `threads` is ignored.
@@ -63,17 +115,19 @@ OL_EXPORT int ol_encode(int isa, int threads, const OlLayout *layout, uint8_t *p
 OL_EXPORT int ol_decode(int isa, int threads, const OlLayout *layout, const uint8_t *packed, int64_t rows,
                         int weight_type, int64_t first, int64_t columns, void *out, int out_type);
 
-// The most rows of x for which ol_dot is faster than ol_gemm. Zero means that ol_dot refuses the layout.
+// The most rows of x for which x @ W.T decodes W in registers, where it is not rounded. It may be zero.
 OL_EXPORT int ol_dot_limit(int isa, const OlLayout *layout, int weight_type);
 
-// out [m, rows] = x [m, width] @ W.T, both of `x_type`, decoding in registers. W is not rounded.
-OL_EXPORT int ol_dot(int isa, int threads, const OlLayout *layout, const uint8_t *packed, int64_t rows,
-                     int weight_type, const void *x, int x_type, int64_t m, void *out);
+OL_EXPORT int ol_multiply(int isa, int threads, const OlProduct *product);
 
-// out [m, rows] = x [m, width] @ W.T if `transposed`, else out [m, width] = x [m, rows] @ W.
-// W is decoded a tile at a time, and rounded through `weight_type`.
-OL_EXPORT int ol_gemm(int isa, int threads, const OlLayout *layout, const uint8_t *packed, int64_t rows,
-                      int weight_type, const void *x, int x_type, int64_t m, float *out, int transposed);
+// The queries, keys and values of x [m, width]. The first two are rotated by cos and sin [m, head_width].
+OL_EXPORT int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x,
+                                  const uint16_t *cos, const uint16_t *sin, uint16_t *queries, uint16_t *keys,
+                                  uint16_t *values);
+
+// The block's output [m, width], from its input and what attention made of the three above.
+OL_EXPORT int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x,
+                                 const uint16_t *attended, uint16_t *out);
 
 #ifdef __cplusplus
 }

@@ -18,6 +18,7 @@
 // Each of these needs the ones above it.
 #include "scales.h"
 #include "decode.h"
+#include "floats.h"
 #include "encode.h"
 #include "dot.h"
 #include "gemm.h"

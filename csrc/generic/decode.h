@@ -154,7 +154,15 @@ void decode_span(const OlLayout &shared, const uint8_t *row, Range columns, uint
     Reader<Codec, Through> reader{layout};
     for (int64_t group = is_dense(Codec) ? 0 : column / layout.group; column < end; ++group) {
       reader.start_group(row, group);
-      for (const int64_t stop = lesser(end, (group + 1) * layout.group); column < stop; column += kLanes) {
+      const int64_t stop = lesser(end, (group + 1) * layout.group);
+      if constexpr (Codec == OL_TABLE4 && Out == OL_BF16) {
+        // The two codes of a byte become the two halves of a lane.
+        for (; column + 2 * kLanes <= stop; column += 2 * kLanes, codes += kLanes, out += sizeof(U)) {
+          const U bytes = (U)load_int8(codes);
+          store(out, (U)lookup(reader.table, bytes) >> 16 | (U)lookup(reader.table, bytes >> 4));
+        }
+      }
+      for (; column < stop; column += kLanes) {
         store_rounded<Out>(out, reader(codes, first_bit(Codec, column)));
         codes += (first_bit(Codec, column) + kLanes * code_bits(Codec)) / 8;
         out += kLanes * size;
@@ -188,17 +196,4 @@ Decoder find_decoder(int codec, int weight_type, int out_type) {
 void decode_row(const OlLayout &layout, const uint8_t *row, Range columns, int weight_type, void *out,
                 int out_type) {
   find_decoder(layout.codec, weight_type, out_type)(layout, row, columns, static_cast<uint8_t *>(out));
-}
-
-OlLayout dense_layout(int type, int64_t width) {
-  OlLayout layout = {};
-  layout.codec = type;
-  layout.width = layout.group = width;
-  layout.code_bytes = layout.row_bytes = width * type_bytes(type);
-  return layout;
-}
-
-void convert(const void *source, int source_type, int64_t count, void *out, int out_type) {
-  decode_row(dense_layout(source_type, count), static_cast<const uint8_t *>(source), {0, count}, out_type,
-             out, out_type);
 }

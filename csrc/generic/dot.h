@@ -23,7 +23,7 @@ float dot_tail(const OlLayout &layout, const uint8_t *row, const float *x, int64
 
 // One row of weights against `M` rows of x.
 template <int Codec, int Block, int M>
-void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *out, int64_t out_stride) {
+void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *out) {
   constexpr int chains = lesser(M == 1 ? 4 : 2, Block / kLanes), bits = code_bits(Codec);
   const int64_t width = layout.width, end = width - width % Block;
   const uint8_t *codes = row;
@@ -50,22 +50,22 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
   for (int i = 0; i < M; ++i) {
     OL_UNROLL
     for (int chain = 1; chain < chains; ++chain) sums[i][0] += sums[i][chain];
-    out[i * out_stride] = sum_lanes(sums[i][0]) * half_factor(Codec);
+    out[i * kSumsStride] = sum_lanes(sums[i][0]) * half_factor(Codec);
   }
-  for (int i = 0; i < M && end < width; ++i) out[i * out_stride] += dot_tail(layout, row, x + i * width, end);
+  for (int i = 0; i < M && end < width; ++i) out[i * kSumsStride] += dot_tail(layout, row, x + i * width, end);
 }
 
 template <int Codec, int Block>
-void dot_rows(const Dot &job, Range rows) {
-  const OlLayout &layout = *job.layout;
+void dot_rows(const Dot &job, Range rows, float *sums) {
+  const OlLayout &layout = job.layout;
   for (int64_t r = rows.begin; r < rows.end; ++r) {
     for (int64_t i = 0; i < job.m;) {
       const int64_t left = job.m - i, taken = left >= 4 ? 4 : left >= 2 ? 2 : 1;
       const auto kernel = taken == 4   ? dot_row<Codec, Block, 4>
                           : taken == 2 ? dot_row<Codec, Block, 2>
                                        : dot_row<Codec, Block, 1>;
-      kernel(layout, job.packed + r * layout.row_bytes, job.x + i * layout.width, job.out + i * job.rows + r,
-             job.rows);
+      kernel(layout, job.packed + r * layout.row_bytes, job.x + i * layout.width,
+             sums + i * kSumsStride + (r - rows.begin));
       i += taken;
     }
   }
@@ -82,7 +82,8 @@ int dot_limit(const OlLayout &layout, int) { return dot_block(layout) ? 8 : 0; }
 
 [[maybe_unused]] void prepare_dot(const Dot &) {}
 
-void dot(const Dot &job, Range rows) {
-  if (dot_block(*job.layout) < kDotBlock) return dot_rows<OL_TABLE4, kDotBlock / 2>(job, rows);
-  with_codec(job.layout->codec, [&](auto constant) { dot_rows<decltype(constant)::value, kDotBlock>(job, rows); });
+void dot(const Dot &job, Range rows, float *sums) {
+  if (dot_block(job.layout) < kDotBlock) return dot_rows<OL_TABLE4, kDotBlock / 2>(job, rows, sums);
+  with_codec(job.layout.codec,
+             [&](auto constant) { dot_rows<decltype(constant)::value, kDotBlock>(job, rows, sums); });
 }

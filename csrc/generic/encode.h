@@ -229,7 +229,7 @@ bool encode_row(const OlLayout &layout, const uint8_t *source, int source_type, 
   const int64_t width = layout.width;
   float *weights = scratch, *scales = weights + width + kSlack;
   uint16_t *codes = reinterpret_cast<uint16_t *>(scales + width + kSlack);
-  convert(source, source_type, width, weights, OL_F32);
+  read_floats(source, source_type, width, weights);
   store(weights + width, F{});
   bool finite = false;
   with_codec(layout.codec, [&](auto constant) {
@@ -240,7 +240,7 @@ bool encode_row(const OlLayout &layout, const uint8_t *source, int source_type, 
                                    : Codec == OL_BF16 ? 0x7F7F8000
                                                       : kInfinityBits;
       finite = peak_bits(weights, width) < overflow;
-      convert(weights, OL_F32, width, row, Codec);
+      write_sums(weights, nullptr, OL_F32, width, row, Codec);
     } else {
       finite = encode_groups<Codec>(layout, weights, row, scales, codes);
     }

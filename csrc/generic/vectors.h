@@ -78,6 +78,15 @@ struct Constant {
   static constexpr int value = Value;
 };
 
+// Calls `body` with the lesser of `count` and `Most` as a compile-time constant. `count` is at least 1.
+template <int Most, class Body>
+OL_INLINE void with_count(int64_t count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_count<Most - 1>(count, body);
+  }
+  body(Constant<Most>{});
+}
+
 // Calls `body` with the codec as a compile-time constant.
 template <class Body>
 OL_INLINE void with_codec(int codec, Body body) {

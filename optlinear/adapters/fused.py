@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from optlinear.kernels.cpu import CpuBackend
 from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.matmul import native_product
 
 
 def dropout_mask(x: Tensor, probability: float, training: bool) -> Tensor | None:
@@ -43,3 +45,18 @@ def input_gradient(
     if mask is not None:
         own.mul_(mask)
     return (own if base is None or grad is None else own.add_(base.input_gradient(grad, dtype))).to(dtype)
+
+
+def native_input_gradient(
+    backend: CpuBackend,
+    base: FrozenWeight | None,
+    grad: Tensor,
+    grad_hidden: Tensor,
+    down: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
+    """`input_gradient` by the C++ kernels."""
+    if mask is None:
+        return native_product(backend, grad, base, [(grad_hidden, down, 1.0)], backward=True)
+    own = backend.multiply([(grad_hidden, down, 1.0)], torch.float32).mul_(mask)
+    return own.to(grad.dtype) if base is None else native_product(backend, grad, base, [], own, backward=True)

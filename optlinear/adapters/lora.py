@@ -238,6 +238,13 @@ class LoRA(Adapter):
     def term_factors(self) -> tuple[Tensor, Tensor] | None:
         return self._live_factors() if self.experts == 1 else None
 
+    def plain_factors(self) -> tuple[Tensor, Tensor, float] | None:
+        own = self._parameters
+        # A subclass may do anything in its `forward`, and a wrapper may have taken the parameters away.
+        if type(self) is not LoRA or len(own) != 2 or (self.training and self.dropout):
+            return None
+        return own["lora_A"], own["lora_B"], self.scale  # type: ignore[return-value]
+
     def _live_factors(self) -> tuple[Tensor, Tensor]:
         return unsharded(self.lora_B).float() * self.scale, unsharded(self.lora_A).to(
             torch.float32, copy=True

@@ -1,5 +1,6 @@
 """LoRA's autograd nodes: on a linear layer, and on fused experts."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear import kernels
-from optlinear.adapters.fused import add_product, input_gradient
+from optlinear.adapters.fused import add_product, input_gradient, native_input_gradient
 from optlinear.kernels import grouped
 from optlinear.kernels.groups import Groups
 from optlinear.weight import scratch
 from optlinear.weight.frozen import FrozenWeight
-from optlinear.weight.matmul import bias_gradient, plain_backward, widen
+from optlinear.weight.matmul import bias_gradient, native_backend, native_product, plain_backward, widen
 from optlinear.weight.postponing import may_be_last, postpone
 
 
@@ -36,6 +37,10 @@ class FusedLoRA(torch.autograd.Function):
         Args:
             replayed: The node, if `y` may turn out not to be needed.
         """
+        if (backend := native_backend(x, base, exact, a, b, bias)) is not None:
+            hidden = backend.multiply([(x if mask is None else x * mask, a.T, 1.0)], torch.float32)
+            summed = partial(native_product, backend, x, base, [(hidden, b.T, scale)], bias)
+            return summed() if replayed is None else postpone(replayed, x, len(b), summed), hidden, a, b
         wide, on_gpu = widen(x, scratch.INPUT), base is not None and x.is_cuda
         if base is not None and on_gpu and (replayed is None or base.experience.was_needed()):
             # A GPU waits for the host at each launch, so the casts are made with the decoding, and only once.
@@ -82,9 +87,18 @@ class FusedLoRA(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, hidden, mask, a, b = ctx.saved_tensors
         need_x, need_a, need_b, need_bias = ctx.needs_input_grad[:4]
+        grad_x = grad_a = grad_b = None
+        if (backend := native_backend(grad, ctx.base, False, x, hidden, a, b)) is not None:
+            grad_hidden = backend.multiply([(grad, b, ctx.scale)], torch.float32)
+            if need_a:
+                grad_a = backend.multiply([(grad_hidden.T, x if mask is None else x * mask, 1.0)], ctx.dtype)
+            if need_b:
+                grad_b = backend.multiply([(hidden.T, grad, ctx.scale)], ctx.dtype).T
+            if need_x:
+                grad_x = native_input_gradient(backend, ctx.base, grad, grad_hidden, a, mask)
+            return grad_x, grad_a, grad_b, bias_gradient(grad, need_bias), None, None, None, None
         wide = widen(grad, scratch.INPUT)
         grad_hidden = kernels.scaled_product(wide, b.to(wide.dtype), ctx.scale, wide.dtype)
-        grad_x = grad_a = grad_b = None
         if need_a:
             kept = widen(x if mask is None else x * mask, scratch.SPARE)
             grad_a = kernels.scaled_product(grad_hidden.T, kept, 1.0, ctx.dtype)

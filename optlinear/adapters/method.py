@@ -127,6 +127,13 @@ class Adapter(nn.Module):
         """Differentiable fp32 `(left [out, r], right [r, in])`, if adding their product is all it does."""
         return None
 
+    def plain_factors(self) -> tuple[Tensor, Tensor, float] | None:
+        """Its own `(down, up, scale)`, if `forward` would now add just `scale * x @ down.T @ up.T`.
+
+        `generate` may then leave `forward` out.
+        """
+        return None
+
     def adapted_weight(self, weight: Tensor) -> Tensor:
         """A dense fp32 `[rows, in]` weight with this adapter, differentiable, for code that reads it."""
         if (factors := self.term_factors()) is None:

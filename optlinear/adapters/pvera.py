@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from optlinear.adapters.fused import add_product, dropout_mask, input_gradient
+from optlinear.adapters.fused import add_product, dropout_mask, input_gradient, native_input_gradient
 from optlinear.adapters.method import Adapter, Shape, Size, Target, register_method
 from optlinear.adapters.penalty import Call, Penalty, dropped
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
@@ -27,7 +27,7 @@ from optlinear.integrations.internals.engines import unsharded, whole
 from optlinear.kernels import gaussian
 from optlinear.weight import ranks, scratch
 from optlinear.weight.frozen import FrozenWeight
-from optlinear.weight.matmul import bias_gradient, plain_backward, run, widen
+from optlinear.weight.matmul import bias_gradient, native_backend, native_product, plain_backward, run, widen
 from optlinear.weight.passes import in_backward
 from optlinear.weight.postponing import may_be_last, postpone
 from optlinear.weight.tiles import current_tile
@@ -159,13 +159,24 @@ class _Fused(torch.autograd.Function):
         replayed: Any = None,
     ) -> tuple[Tensor, ...]:
         """`y`, the KL, and then what backward needs. `replayed` is the node, if `y` may not be needed."""
-        wide = widen(x, scratch.INPUT)
+        backend = native_backend(x, base, not training, bias)
+        wide = x if backend else widen(x, scratch.INPUT)
         a, b = layer.pair(wide)
-        hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
+        if backend:
+            kept = (x, a.T, 1.0) if mask is None else (x * mask, a.T, 1 / (1 - layer.dropout))
+            hidden = backend.multiply([kept], torch.float32)
+        else:
+            hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
         # With few tokens it is cheaper to scale the output than B.
-        z, parts, gains, up = gaussian.draw(hidden, lambda_d, eps, b if len(x) > layer.r else None, lambda_b)
+        scales_b = len(x) > layer.r and not backend
+        z, parts, gains, up = gaussian.draw(hidden, lambda_d, eps, b if scales_b else None, lambda_b)
+        z = z.to(wide.dtype)
 
         def product() -> Tensor:
+            if backend:
+                term = backend.multiply([(z, b.T, 1.0)], torch.float32).mul_(lambda_b)
+                term = term if bias is None else term.add_(bias)
+                return term.to(x.dtype) if base is None else native_product(backend, x, base, [], term)
             if up is not None:
                 return add_product(base, x, wide, bias, not training, z, up.T)
             y = (z @ b.T).mul_(lambda_b)
@@ -213,16 +224,23 @@ class _Fused(torch.autograd.Function):
         layer = ctx.layer
         if grad_kl is None and ctx.kl_weight > 0:
             raise dropped(ctx.kl_weight)
-        a, b = layer.pair(hidden)
+        backend = None if grad is None or z.dtype != grad.dtype else native_backend(grad, ctx.base, False, z)
+        a, b = layer.pair(z if backend else hidden)
         wide = grad_bias = grad_z = grad_up = grad_x = None
-        if grad is not None:
+        if backend and grad is not None:
+            grad_bias = bias_gradient(grad, need_bias)
+            grad_up = backend.multiply([(grad.T, z, 1.0)], torch.float32) if need_b else None
+            grad_z = backend.multiply([(grad, _scaled_rows(b, lambda_b), 1.0)], torch.float32)
+        elif grad is not None:
             wide = widen(grad, scratch.INPUT)
             grad_bias = bias_gradient(wide, need_bias)
-            grad_up = wide.T @ z if need_b else None
+            grad_up = wide.T @ z.to(wide.dtype) if need_b else None
             grad_z = wide @ _scaled_rows(b, lambda_b)
         kept = 1.0 if mask is None else 1 - layer.dropout
         grads = gaussian.gradients(hidden, lambda_d, eps, b, grad_z, grad_kl, grad_up, kept)
-        if need_x:
+        if need_x and backend and grad is not None:
+            grad_x = native_input_gradient(backend, ctx.base, grad, grads.hidden.to(a.dtype), a, mask)
+        elif need_x:
             grad_x = input_gradient(ctx.base, wide, grads.hidden, a, mask, ctx.dtype)
         return grad_x, grads.gains, grads.row_gains, grad_bias, None, None, None, None, None, None
 

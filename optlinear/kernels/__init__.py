@@ -2,13 +2,24 @@
 
 from optlinear.kernels.dispatch import describe
 from optlinear.kernels.hardware import compute_dtype
-from optlinear.kernels.ops import decode, encode, matmul, matmul_and_cast, matmul_backward, scaled_product
+from optlinear.kernels.ops import (
+    cpp_backend,
+    decode,
+    encode,
+    fusing_backend,
+    matmul,
+    matmul_and_cast,
+    matmul_backward,
+    scaled_product,
+)
 
 __all__ = [
     "compute_dtype",
+    "cpp_backend",
     "decode",
     "describe",
     "encode",
+    "fusing_backend",
     "matmul",
     "matmul_and_cast",
     "matmul_backward",

@@ -1,7 +1,7 @@
 """The C++ backend, and its choice among three ways to multiply.
 
-- `ol_dot` decodes in registers. It serves a few rows of input, where memory bandwidth is the limit.
-- `ol_gemm` decodes cache-sized tiles straight into its own fp32 matmul.
+- The fused dot decodes in registers. It serves a few rows of input, where memory bandwidth is the limit.
+- Tiles are decoded straight into a matmul of our own: in 16-bit integers for bf16 on x86, otherwise in fp32.
 - Panels are decoded into a reused buffer for torch's matmul, which has the bf16 instructions.
 
 The choice follows from the CPU's features and the shapes, never from a timing, so runs repeat exactly.
@@ -9,6 +9,7 @@ The choice follows from the CPU's features and the shapes, never from a timing, 
 
 import ctypes
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,8 +19,10 @@ from optlinear.errors import StateError
 from optlinear.formats import Format
 from optlinear.kernels import library
 from optlinear.kernels.backend import Backend, dense_view
+from optlinear.kernels.groups import Groups
 from optlinear.kernels.hardware import compute_dtype
 from optlinear.kernels.library import TYPES
+from optlinear.kernels.products import Packed, Term, describe_product
 
 _CPU = torch.device("cpu")
 # A panel is at most this deep, and otherwise as wide as fits. Deeper products are summed in fp32.
@@ -33,8 +36,9 @@ _buffers = threading.local()
 
 class _Plan(NamedTuple):
     address: int
-    # The most rows of input that go to `ol_dot`.
+    # The most rows of input that go to the fused dot.
     dot_rows: int
+    row_bytes: int
     layout: library.Layout
 
 
@@ -42,7 +46,8 @@ class CpuBackend(Backend):
     """The kernels of csrc/ for one instruction set.
 
     Attributes:
-        gemm_rows: The most rows of fp32 input that go to `ol_gemm` rather than to panels.
+        gemm_rows: The most rows of fp32 input that go to tiles rather than to panels.
+        fuses: Whether `multiply` beats torch's matmul at any size, on this CPU and for bf16.
     """
 
     def __init__(self, kernels: ctypes.CDLL, instruction_set: str) -> None:
@@ -53,6 +58,8 @@ class CpuBackend(Backend):
         # MKL holds its best code back from AMD's processors, which alone have SSE4a.
         slow_blas = torch.cpu.get_capabilities().get("sse4a") and instruction_set != "portable"
         self.gemm_rows = float("inf") if slow_blas and kernels.ol_threaded() else _FEW_ROWS
+        has_integers = instruction_set in ("avx2", "avx512") and kernels.ol_threaded()
+        self.fuses = bool(has_integers) and compute_dtype(_CPU, torch.bfloat16) == torch.float32
 
     def encode(self, rows: Tensor, fmt: Format, out: Tensor) -> bool:
         weight = self._weight(out, fmt, rows.shape[1], rows.dtype)
@@ -73,15 +80,7 @@ class CpuBackend(Backend):
         dtype: torch.dtype,
         into: Tensor | None = None,
     ) -> Tensor:
-        m, rows = x.shape[0], packed.shape[0]
-        layout, dot_rows, _ = self._plan(fmt, width, dtype)
-        if m > dot_rows:
-            return self._multiply(x, packed, fmt, width, dtype, into, transposed=True)
-        out = x.new_empty((m, rows))
-        weight = (self._isa, torch.get_num_threads(), layout, packed.data_ptr(), rows, TYPES[dtype])
-        if status := self._kernels.ol_dot(*weight, x.data_ptr(), TYPES[x.dtype], m, out.data_ptr()):
-            raise _failure(status)
-        return out
+        return self._multiply(x, packed, fmt, width, dtype, into, transposed=True)
 
     def matmul_backward(
         self,
@@ -105,22 +104,46 @@ class CpuBackend(Backend):
         transposed: bool,
     ) -> Tensor:
         """`x @ W.T` if `transposed`, else `x @ W`."""
-        m, n = x.shape[0], packed.shape[0] if transposed else width
         # A panel is rounded only once, so bf16 weights meet fp16 input, and the reverse, in fp32.
         work = compute_dtype(_CPU, x.dtype) if dtype in (x.dtype, torch.float32) else torch.float32
-        if work != torch.float32 or m > self.gemm_rows:
-            return self._multiply_panels(x.to(work), packed, fmt, width, dtype, transposed).to(x.dtype)
-        out = (
-            into
-            if into is not None and x.dtype == torch.float32
-            else x.new_empty((m, n), dtype=torch.float32)
-        )
-        weight = (*self._weight(packed, fmt, width, dtype), TYPES[dtype])
-        if status := self._kernels.ol_gemm(
-            *weight, x.data_ptr(), TYPES[x.dtype], m, out.data_ptr(), transposed
+        if (
+            (transposed and len(x) <= self.plan(fmt, width, dtype).dot_rows)
+            or (self.fuses and x.dtype == dtype == torch.bfloat16)
+            or (work == torch.float32 and len(x) <= self.gemm_rows)
+        ):
+            return self.multiply(
+                [(x, Packed(packed, fmt, width, dtype, transposed), 1.0)], x.dtype, into=into
+            )
+        return self._multiply_panels(x.to(work), packed, fmt, width, dtype, transposed).to(x.dtype)
+
+    def multiply(
+        self,
+        terms: Sequence[Term],
+        dtype: torch.dtype,
+        addend: Tensor | None = None,
+        groups: Groups | None = None,
+        splits_depth: bool = False,
+        into: Tensor | None = None,
+    ) -> Tensor:
+        """`addend` plus one or two terms, summed in fp32 and rounded once to `dtype`.
+
+        Args:
+            groups: Each expert has its own rows, and its own right sides. With `splits_depth` it has its own
+                part of the one term's depth instead, and the result is `[experts, m, n]`.
+            into: Contiguous memory of the result's shape and dtype.
+        """
+        product, held = describe_product(terms, dtype, addend, groups, splits_depth, into, self._layout)
+        if status := self._kernels.ol_multiply(self._isa, torch.get_num_threads(), product):
+            raise _failure(status)
+        return held[0]
+
+    def run_block(self, function: str, block: bytes, rows: int, *tensors: Tensor) -> None:
+        """Call one of the two functions for an `OlBlock`."""
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if status := getattr(self._kernels, function)(
+            self._isa, torch.get_num_threads(), block, rows, *addresses
         ):
             raise _failure(status)
-        return out.to(x.dtype)
 
     def _multiply_panels(
         self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, transposed: bool
@@ -159,18 +182,22 @@ class CpuBackend(Backend):
             raise _failure(status)
 
     def _weight(self, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> tuple[int, ...]:
-        """The arguments that every kernel starts with."""
-        layout = self._plan(fmt, width, dtype).address
+        """The arguments that encoding and decoding start with."""
+        layout = self._layout(fmt, width, dtype)
         return self._isa, torch.get_num_threads(), layout, packed.data_ptr(), packed.shape[0]
 
-    def _plan(self, fmt: Format, width: int, dtype: torch.dtype) -> _Plan:
+    def _layout(self, fmt: Format, width: int, dtype: torch.dtype) -> int:
+        return self.plan(fmt, width, dtype).address
+
+    def plan(self, fmt: Format, width: int, dtype: torch.dtype) -> _Plan:
         # A plan points into the format's column orders, so it must go when they do.
         key, plans = (self._isa, fmt.spec, width, dtype), fmt.orders.kept if fmt.orders else self._plans
         plan = plans.get(key)
         if plan is None:
             layout = library.layout(fmt, width)
             address = ctypes.addressof(layout)
-            plan = _Plan(address, self._kernels.ol_dot_limit(self._isa, address, TYPES[dtype]), layout)
+            dot_rows = self._kernels.ol_dot_limit(self._isa, address, TYPES[dtype])
+            plan = _Plan(address, dot_rows, layout.row_bytes, layout)
             # Never replaced: another thread may be in a kernel with the first plan's address.
             plan = plans.setdefault(key, plan)
         return plan

@@ -1,4 +1,5 @@
-"""Products in which each expert multiplies its own rows. On a GPU each is one launch, for any number.
+"""Products in which each expert multiplies its own rows. Each is one launch on a GPU, or one call of
+the C++ kernels, for any number of experts.
 
 Rows that belong to no expert give zeros. Neither autograd nor autocast sees these products.
 """
@@ -13,6 +14,7 @@ from optlinear.kernels import ops
 from optlinear.kernels.backend import dense_view
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.hardware import compute_dtype
+from optlinear.kernels.products import Packed
 
 
 def packed_matmul(
@@ -32,6 +34,10 @@ def packed_matmul(
             out = None
         if out is not None:
             return out.to(x.dtype)
+    if (backend := ops.fusing_backend(x)) is not None and packed.is_cpu and packed.numel():
+        return backend.multiply(
+            [(x, Packed(packed, fmt, width, dtype, not backward), 1.0)], x.dtype, groups=groups
+        )
     return by_expert(
         x, lambda e: packed[e * height : (e + 1) * height], height, fmt, width, dtype, groups, backward
     )
@@ -64,6 +70,8 @@ def matmul(
 
         if (out := gpu_grouped.matmul(checks, x, stack, groups, scale, addend)) is not None:
             return out
+    if (backend := ops.fusing_backend(x, stack, addend)) is not None:
+        return backend.multiply([(x, stack.mT, scale)], x.dtype, addend, groups)
     out = x.new_zeros(len(x), stack.shape[1]) if addend is None else addend.to(x.dtype, copy=True)
     for expert, rows in groups.spans():
         out[rows].addmm_(x[rows], stack[expert].to(x.dtype).T, alpha=scale)
@@ -77,6 +85,12 @@ def outer_sums(left: Tensor, right: Tensor, groups: Groups, scale: float = 1.0) 
 
         if (out := gpu_grouped.outer_sums(checks, left, right, groups, scale)) is not None:
             return out
+    if (backend := ops.fusing_backend(left, right)) is not None:
+        # The kernels read the transposed side slowly, so that is to be the narrower one.
+        flips = left.shape[1] > right.shape[1]
+        term = (right.T, left, scale) if flips else (left.T, right, scale)
+        out = backend.multiply([term], torch.float32, groups=groups, splits_depth=True)
+        return out.mT if flips else out
     out = left.new_zeros(groups.experts, left.shape[1], right.shape[1], dtype=torch.float32)
     for expert, rows in groups.spans():
         out[expert] = ops.scaled_product(left[rows].T, right[rows], scale, torch.float32)

@@ -12,7 +12,7 @@ from optlinear.formats.format import E4M3, E8M0
 from optlinear.formats.tables import OVER_127, tables
 
 PATH = Path(__file__).with_name("liboptlinear.so")
-ABI = 4
+ABI = 5
 
 # From slowest to fastest.
 INSTRUCTION_SETS = {"portable": 0, "neon": 1, "avx2": 2, "avx512": 3}
@@ -32,8 +32,9 @@ _SIGNATURES = {
     "ol_encode": (*_COMMON, c_void_p, c_int),
     "ol_decode": (*_COMMON, c_int, c_int64, c_int64, c_void_p, c_int),
     "ol_dot_limit": (c_int, c_void_p, c_int),
-    "ol_dot": (*_COMMON, c_int, c_void_p, c_int, c_int64, c_void_p),
-    "ol_gemm": (*_COMMON, c_int, c_void_p, c_int, c_int64, c_void_p, c_int),
+    "ol_multiply": (c_int, c_int, c_void_p),
+    "ol_before_attention": (c_int, c_int, c_void_p, c_int64, *[c_void_p] * 6),
+    "ol_after_attention": (c_int, c_int, c_void_p, c_int64, *[c_void_p] * 3),
 }
 
 

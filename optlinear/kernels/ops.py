@@ -14,11 +14,12 @@ from optlinear.errors import ConfigError, NonFiniteError
 from optlinear.formats import FLOAT_DTYPES, Format, reference
 from optlinear.formats.packing import check_packed
 from optlinear.kernels.backend import Backend, Copies
+from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.dispatch import backend_for
 from optlinear.kernels.self_checks import SelfChecks
 
 # A subclass, such as a fake tensor, may have no memory behind its pointer.
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 _REFERENCE = Backend()
 
 
@@ -28,14 +29,14 @@ def encode(rows: Tensor, fmt: Format, out: Tensor | None = None) -> Tensor:
     Raises:
         NonFiniteError: A weight is NaN or infinite, or overflows a dense format. `out` is then undefined.
     """
-    if _is_traced() or type(rows) not in _PLAIN:
+    if _is_traced() or type(rows) not in PLAIN:
         return _deliver(torch.ops.optlinear.encode(rows.detach(), fmt.key), out)
     return _encode(rows, fmt, out)
 
 
 def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """The `[rows, width]` weights of `packed`, in `out` or in new memory."""
-    if _is_traced() or type(packed) not in _PLAIN:
+    if _is_traced() or type(packed) not in PLAIN:
         return _deliver(torch.ops.optlinear.decode(packed, fmt.key, width, dtype), out)
     return _decode(packed, fmt, width, dtype, out)
 
@@ -47,7 +48,7 @@ def matmul(
 
     Neither autograd nor autocast sees this product.
     """
-    if _is_traced() or type(x) not in _PLAIN or type(packed) not in _PLAIN:
+    if _is_traced() or type(x) not in PLAIN or type(packed) not in PLAIN:
         return _deliver(torch.ops.optlinear.matmul(x.detach(), packed, fmt.key, width, dtype), out)
     return _matmul(x, packed, fmt, width, dtype, out)
 
@@ -56,7 +57,7 @@ def matmul_backward(
     g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
     """`g @ W` in the dtype of `g` `[m, rows]`: the gradient of `matmul` with respect to `x`."""
-    if _is_traced() or type(g) not in _PLAIN or type(packed) not in _PLAIN:
+    if _is_traced() or type(g) not in PLAIN or type(packed) not in PLAIN:
         return _deliver(torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.key, width, dtype), out)
     return _matmul_backward(g, packed, fmt, width, dtype, out)
 
@@ -79,6 +80,25 @@ def scaled_product(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Te
     return (_gpu_backend(a, b) or _REFERENCE).scaled_product(a, b, scale, dtype)
 
 
+def cpp_backend(first: Tensor, *others: Tensor | None) -> CpuBackend | None:
+    """The C++ backend, if it may take these tensors' addresses: all are floats with values, on the CPU."""
+    if not first.is_cpu or _is_traced():
+        return None
+    for tensor in (first, *others):
+        if tensor is not None and not (
+            type(tensor) in PLAIN and tensor.is_cpu and tensor.dtype in FLOAT_DTYPES and tensor.numel()
+        ):
+            return None
+    backend = backend_for(first.device)
+    return backend if isinstance(backend, CpuBackend) else None
+
+
+def fusing_backend(first: Tensor, *others: Tensor | None) -> CpuBackend | None:
+    """`cpp_backend`, on a CPU where its `multiply` is the fastest way to multiply bf16."""
+    backend = cpp_backend(first, *others)
+    return backend if backend is not None and backend.fuses else None
+
+
 def gpu_checks(first: Tensor, *others: Tensor | None) -> SelfChecks | None:
     """The self-checks of these tensors' device, if Triton kernels can run on them."""
     backend = _gpu_backend(first, *others)
@@ -91,7 +111,7 @@ def _gpu_backend(first: Tensor, *others: Tensor | None) -> Backend | None:
         return None
     for tensor in (first, *others):
         if tensor is not None and not (
-            type(tensor) in _PLAIN and tensor.numel() and tensor.device == first.device
+            type(tensor) in PLAIN and tensor.numel() and tensor.device == first.device
         ):
             return None
     backend = backend_for(first.device)
@@ -192,7 +212,7 @@ def _output(out: Tensor | None, source: Tensor, columns: int, dtype: torch.dtype
     if out is None:
         return source.new_empty(shape, dtype=dtype)
     fits = list(out.shape) == shape and out.dtype == dtype and out.device == source.device
-    if not (fits and out.is_contiguous() and (type(out) in _PLAIN or type(out) is type(source))):
+    if not (fits and out.is_contiguous() and (type(out) in PLAIN or type(out) is type(source))):
         raise ConfigError(
             f"out is {out.dtype} {list(out.shape)} on {out.device} with strides {out.stride()}, "
             f"but must be a plain, contiguous {dtype} {shape} on {source.device}."

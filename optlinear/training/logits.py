@@ -16,6 +16,7 @@ from torch import Tensor
 
 from optlinear import kernels
 from optlinear.formats import Format, dense_format
+from optlinear.kernels.cpu import CpuBackend
 from optlinear.training.deferred import Contents, Deferred
 from optlinear.weight.matmul import plain_backward, widen
 from optlinear.weight.sliced import SlicedWeight
@@ -51,9 +52,17 @@ class Head:
         """Whether each product gathers or reads the whole table again."""
         return isinstance(self.weight, SlicedWeight) and not self.weight.is_whole
 
-    def _through_table(self, wide: Tensor) -> Tensor:
+    def _backend(self, x: Tensor, dtype: torch.dtype) -> CpuBackend | None:
+        """The C++ kernels, if they are the fastest for this table and hidden states of `dtype`."""
+        if isinstance(self.weight, Tensor) and self.weight.dtype == dtype == torch.bfloat16:
+            return kernels.fusing_backend(x, self.weight, self.bias)
+        return None
+
+    def _through_table(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(self.weight, SlicedWeight):
             return self.weight.input_gradient(wide, wide.dtype)
+        if backend := self._backend(wide, dtype):
+            return backend.multiply([(wide.to(dtype), self.weight, 1.0)], wide.dtype)
         return kernels.matmul_backward(wide, *_as_packed(self.weight))
 
     def logits(self, hidden: Tensor, rows: Tensor | None) -> Tensor:
@@ -62,6 +71,8 @@ class Head:
             out = self.weight.product(hidden, wide, self.bias, self.exact).to(hidden.dtype)
         elif hidden.dtype == self.weight.dtype and (self.exact or wide.dtype == hidden.dtype):
             out = F.linear(hidden, self.weight, self.bias)
+        elif backend := self._backend(hidden, hidden.dtype):
+            out = backend.multiply([(hidden, self.weight.T, 1.0)], hidden.dtype, self.bias)
         else:
             out = kernels.matmul(wide, *_as_packed(self.weight))
             out = (out if self.bias is None else out.add_(self.bias)).to(hidden.dtype)
@@ -74,11 +85,11 @@ class Head:
         self, grad: Tensor, hidden: Tensor | None, rows: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Of `hidden` and `rows`, in the fastest dtype."""
-        wide = widen(grad)
+        wide, dtype = widen(grad), grad.dtype if hidden is None else hidden.dtype
         if rows is None or hidden is None or self.ids is None:
-            return self._through_table(wide), None
+            return self._through_table(wide, dtype), None
         own = wide[:, self.ids]
-        through_table = self._through_table(wide.index_fill(1, self.ids, 0))
+        through_table = self._through_table(wide.index_fill(1, self.ids, 0), dtype)
         return through_table.addmm_(own, rows.to(wide.dtype)), own.T @ hidden.to(wide.dtype)
 
 

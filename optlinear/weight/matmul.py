@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from optlinear import kernels
+from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.groups import Groups
+from optlinear.kernels.products import Packed, Term
 from optlinear.weight import scratch
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.postponing import complete
@@ -27,6 +29,39 @@ def widen(x: Tensor, slot: int | None = None) -> Tensor:
         return x
     reused = None if slot is None or few else scratch.borrow(slot, x, x.shape[1])
     return x.to(dtype) if reused is None else reused.copy_(x)
+
+
+def native_backend(
+    x: Tensor, weight: FrozenWeight | None, exact: bool, *others: Tensor | None
+) -> CpuBackend | None:
+    """The C++ kernels, if `native_product` is the fastest way to multiply `x`, which then needs no widening.
+
+    With `exact`, an unquantized weight is left to torch, whose result is the plain model's bit for bit.
+    """
+    if x.dtype != torch.bfloat16 or not x.is_cpu:
+        return None
+    if weight is not None and (
+        weight.dtype != x.dtype or not weight.rows or (exact and weight.format.is_dense)
+    ):
+        return None
+    return kernels.fusing_backend(x, *others) if weight is None or weight.resident.is_cpu else None
+
+
+def native_product(
+    backend: CpuBackend,
+    x: Tensor,
+    weight: FrozenWeight | None,
+    terms: list[Term],
+    addend: Tensor | None = None,
+    backward: bool = False,
+) -> Tensor:
+    """`x @ W.T`, or `x @ W` if `backward`, plus `terms` and `addend`, in one call and rounded once."""
+    if weight is None:
+        return backend.multiply(terms, x.dtype, addend)
+    layout = weight.format, weight.width, weight.dtype, not backward
+    return weight.use(
+        lambda packed: backend.multiply([(x, Packed(packed, *layout), 1.0), *terms], x.dtype, addend)
+    )
 
 
 def run(function: Any, x: Tensor, *args: Any) -> Any:
@@ -66,12 +101,14 @@ def plain_backward(backward: Callable[..., Any]) -> Any:
 
 
 def bias_gradient(grad: Tensor, needed: bool) -> Tensor | None:
-    return grad.sum(0) if needed else None
+    return grad.sum(0, dtype=kernels.compute_dtype(grad.device, grad.dtype)) if needed else None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def compute(x: Tensor, weight: Matrix, bias: Tensor | None, exact: bool) -> Tensor:
+        if isinstance(weight, FrozenWeight) and (backend := native_backend(x, weight, exact, bias)):
+            return native_product(backend, x, weight, [], bias)
         return weight.product(x, widen(x, scratch.INPUT), bias, exact).to(x.dtype)
 
     @staticmethod
@@ -82,11 +119,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, (need_x, _, need_bias, _) = ctx.weight, ctx.needs_input_grad
+        if isinstance(weight, FrozenWeight) and (backend := native_backend(grad, weight, False)):
+            grad_x = native_product(backend, grad, weight, [], backward=True) if need_x else None
+            return grad_x, None, bias_gradient(grad, need_bias), None
         wide = widen(grad, scratch.INPUT)
-        grad_x = (
-            ctx.weight.input_gradient(wide, grad.dtype).to(grad.dtype) if ctx.needs_input_grad[0] else None
-        )
-        return grad_x, None, bias_gradient(wide, ctx.needs_input_grad[2]), None
+        grad_x = weight.input_gradient(wide, grad.dtype).to(grad.dtype) if need_x else None
+        return grad_x, None, bias_gradient(wide, need_bias), None
 
 
 def check_input(x: Tensor, weight: Matrix) -> None:

@@ -1,4 +1,4 @@
-"""`generate` on ranks that depend on each other, and whose texts end at different lengths."""
+"""`generate` for frozen models: fused steps, and ranks whose texts end at different lengths."""
 
 import inspect
 from contextlib import ExitStack
@@ -13,6 +13,7 @@ from transformers.integrations import is_fsdp_managed_module
 
 from optlinear.integrations.internals.engines import is_under_zero3
 from optlinear.integrations.patching import Function, Patch
+from optlinear.integrations.transformers.fused_decoding import fused_decoding
 from optlinear.layers.record import role_of
 from optlinear.layers.sites import frozen_weights
 from optlinear.weight import ranks
@@ -25,8 +26,12 @@ def _generate(stock: Function) -> Function:
     position = list(inspect.signature(stock).parameters).index("synced_gpus") - 1
 
     def generate(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        if not ranks.has_peers() or role_of(self) is None:
+        if role_of(self) is None:
             return stock(self, *args, **kwargs)
+        with fused_decoding(self):
+            return (among_ranks if ranks.has_peers() else stock)(self, *args, **kwargs)
+
+    def among_ranks(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         synced = args[position] if len(args) > position else kwargs.get("synced_gpus")
         has_engine = is_fsdp_managed_module(self) or any(map(is_under_zero3, self.parameters()))
         if synced is None and has_engine and len(args) <= position:
