@@ -224,5 +224,6 @@ def _failure(status: int) -> Exception:
             "The C++ kernels could not allocate their scratch memory. Free some, and try again."
         )
     return StateError(
-        "The C++ kernels were given a tensor with no memory. Check that its storage was not freed."
+        "The C++ kernels were given a tensor with no memory, or experts with more rows than there are. Check "
+        "that no tensor's storage was freed."
     )

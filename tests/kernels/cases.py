@@ -203,3 +203,4 @@ def check_backend(backend: Backend, fmt: Format, device: str = "cpu") -> None:
     check_matmuls(backend, fmt, (2, 1, 1), bf16, f16, device)
     check_matmuls(backend, fmt, (17, 70, 270), bf16, f32, device)
     check_matmuls(backend, fmt, (21, 261, 67), f16, f32, device)
+    check_matmuls(backend, fmt, (18, 37, 99), bf16, bf16, device)

@@ -2,6 +2,9 @@
 // Each array gets an allocation of exactly its size, so AddressSanitizer sees any access beyond it.
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+#include <list>
 
 #include "optlinear.h"
 
@@ -10,51 +13,66 @@ namespace {
 // More than one, so that work is split as it is in use.
 constexpr int kThreads = 3;
 
-struct Array {
-  void *data;
+int64_t read_number() {
+  int64_t number;
+  if (fread(&number, 8, 1, stdin) != 1) abort();
+  return number;
+}
 
-  Array() {
-    int64_t size;
-    if (fread(&size, 8, 1, stdin) != 1) abort();
-    data = malloc(size);
+// toolchain.Memory.
+struct Memory {
+  const int64_t size = read_number(), is_output = read_number(), pointers = read_number();
+  char *const data = static_cast<char *>(malloc(size));
+  std::list<Memory> targets;
+
+  Memory() {
     if (size && fread(data, size, 1, stdin) != 1) abort();
+    for (int64_t index = 0; index < pointers; ++index) {
+      const int64_t offset = read_number();
+      memcpy(data + offset, &targets.emplace_back().data, 8);
+    }
   }
-  ~Array() { free(data); }
+  ~Memory() { free(data); }
+
+  void write_outputs() const {
+    if (is_output && size) fwrite(data, size, 1, stdout);
+    for (const Memory &target : targets) target.write_outputs();
+  }
+};
+
+// A number or a pointer, whichever the function takes.
+struct Argument {
+  int64_t value;
+
+  operator int64_t() const { return value; }
 
   template <class T>
   operator T *() const {
-    return static_cast<T *>(data);
+    return reinterpret_cast<T *>(value);
   }
 };
+
+int64_t call(const Argument *a) {
+  switch (a[0].value) {
+    case 0: return ol_encode(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+    case 1: return ol_decode(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+    case 2: return ol_dot_limit(a[1], a[2], a[3]);
+    case 3: return ol_multiply(a[1], kThreads, a[2]);
+    case 4: return ol_before_attention(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+    case 5: return ol_after_attention(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+  }
+  abort();
+}
 
 }  // namespace
 
 int main() {
-  int64_t header[8];
-  while (fread(header, sizeof header, 1, stdin) == 1) {
-    const int64_t function = header[0], isa = header[1], size = header[2], *n = header + 3;
-    const Array fields, values, ratios, thresholds, losses, order, column_groups, packed, given;
-    OlLayout *layout = fields;
-    layout->values = values;
-    layout->ratios = ratios;
-    layout->thresholds = thresholds;
-    layout->losses = losses;
-    layout->order = order;
-    if (layout->orders) layout->column_groups = column_groups;
-    void *out = malloc(size);
-    int64_t status = OL_BAD_ARGUMENT;
-    if (function == 0)
-      status = ol_encode(isa, kThreads, layout, static_cast<uint8_t *>(out), n[0], given, n[1]);
-    if (function == 1) status = ol_decode(isa, kThreads, layout, packed, n[0], n[1], n[2], n[3], out, n[4]);
-    if (function == 2) status = ol_dot_limit(isa, layout, n[1]);
-    if (function == 3) status = ol_dot(isa, kThreads, layout, packed, n[0], n[1], given, n[2], n[3], out);
-    if (function == 4) {
-      status = ol_gemm(isa, kThreads, layout, packed, n[0], n[1], given, n[2], n[3],
-                       static_cast<float *>(out), n[4]);
-    }
+  for (int next; (next = getchar()) != EOF;) {
+    ungetc(next, stdin);
+    const Memory arguments;
+    const int64_t status = call(reinterpret_cast<const Argument *>(arguments.data));
     fwrite(&status, 8, 1, stdout);
-    if (size) fwrite(out, size, 1, stdout);
+    arguments.write_outputs();
     fflush(stdout);
-    free(out);
   }
 }

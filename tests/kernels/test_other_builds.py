@@ -8,6 +8,7 @@ import pytest
 from optlinear.kernels import library
 from optlinear.kernels.cpu import CpuBackend
 from tests.kernels.cases import DEFAULTS, SHIPPED, UNUSUAL, check_backend
+from tests.kernels.fused_cases import check_fused
 from tests.kernels.toolchain import HERE, RemoteKernels, build_driver, require, tool
 
 SANITIZE = ["-O0", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -22,6 +23,7 @@ def check_driver(command, instruction_sets):
             backend = CpuBackend(kernels, name)
             for fmt in DEFAULTS + UNUSUAL + SHIPPED:
                 check_backend(backend, fmt)
+            check_fused(backend)
     finally:
         kernels.close()
 

@@ -5,12 +5,15 @@ import os
 import shutil
 import struct
 import subprocess
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 
 from optlinear.formats.tables import CANDIDATES, HALF_BINS
 from optlinear.kernels import library
+from optlinear.kernels.decoder_block import BLOCK
+from optlinear.kernels.products import PRODUCT
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -18,7 +21,7 @@ FLAGS = ["-std=c++17", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi", f"
 
 _TYPE_BYTES = {code: dtype.itemsize for dtype, code in library.TYPES.items()}
 _CODE_BITS = (32, 16, 16, 3, 4, 8, 8, 8, 6, 12)
-_ENCODE, _DECODE, _DOT_LIMIT, _DOT, _GEMM = range(5)
+_ENCODE, _DECODE, _DOT_LIMIT, _MULTIPLY, _BEFORE_ATTENTION, _AFTER_ATTENTION = range(6)
 
 
 def require(present: object, package: str) -> None:
@@ -42,6 +45,89 @@ def build_driver(compiler: str, flags: list[str], folder: Path, avx512_flags: tu
     return folder / "driver"
 
 
+@dataclass
+class Memory:
+    """Bytes that the driver gets a copy of.
+
+    Attributes:
+        pointers: By their offsets, the pointers in it and what they point to.
+        output: Where to put it after the call.
+    """
+
+    data: bytes
+    pointers: dict[int, "Memory | None"] = field(default_factory=dict)
+    output: int = 0
+
+    def __bytes__(self):
+        inner = [(offset, target) for offset, target in self.pointers.items() if target is not None]
+        header = struct.pack("3q", len(self.data), bool(self.output), len(inner))
+        return (
+            header
+            + self.data
+            + b"".join(struct.pack("q", offset) + bytes(target) for offset, target in inner)
+        )
+
+
+def _given(address, size):
+    return Memory(ctypes.string_at(address, size)) if address else None
+
+
+def _wanted(address, size):
+    return Memory(bytes(size), output=address)
+
+
+def _layout(address):
+    layout = library.Layout.from_address(address)
+    searched, codes = bool(layout.losses), 1 << _CODE_BITS[layout.codec]
+    sizes = {
+        "values": 4 * max(16, codes),
+        "ratios": 4 * (CANDIDATES if searched else 1),
+        "thresholds": 2 * (codes - 1) * searched,
+        "losses": 2 * (2 * HALF_BINS + 1) * CANDIDATES * searched,
+        "order": 2 * codes * searched,
+        "column_groups": 2 * layout.orders * layout.width,
+    }
+    tables = {
+        getattr(library.Layout, name).offset: _given(getattr(layout, name), size)
+        for name, size in sizes.items()
+    }
+    return Memory(bytes(layout), tables)
+
+
+def _sizes(address):
+    layout = library.Layout.from_address(address)
+    return layout.row_bytes, layout.width
+
+
+def _matrix(fields, first, rows, columns, experts=1):
+    """The pointers of the `OlMatrix` that starts at field `first`."""
+    data, layout, kind, stride, transposed, expert_stride = fields[first : first + 6]
+    rows, columns = (columns, rows) if transposed else (rows, columns)
+    last_row = stride if layout else columns * _TYPE_BYTES[kind]
+    size = (experts - 1) * expert_stride + (rows - 1) * stride + last_row
+    return {8 * first: _given(data, size), 8 * first + 8: _layout(layout) if layout else None}
+
+
+def _block(block):
+    fields, pointers = BLOCK.unpack(block), {}
+    for first in range(0, 63, 9):
+        layout, packed, bias, down, up, rows, bias_type, rank = fields[first : first + 8]
+        row_bytes, width = _sizes(layout)
+        own = (
+            (packed, rows * row_bytes),
+            (bias, rows * _TYPE_BYTES[bias_type]),
+            (down, 4 * rank * width),
+            (up, 4 * rank * rows),
+        )
+        pointers |= zip(
+            range(8 * first, 8 * first + 40, 8), [_layout(layout), *(_given(*o) for o in own)], strict=True
+        )
+    width, head = _sizes(fields[0])[1], fields[-1]
+    for index, length in zip(range(63, 72, 2), (width, head, head, width, 1 << 16), strict=True):
+        pointers[8 * index] = _given(fields[index], 2 * length)
+    return Memory(block, pointers), width, fields[5], fields[14], head
+
+
 class RemoteKernels:
     """The C interface of csrc/, with each call carried out by driver.cpp in another process."""
 
@@ -56,58 +142,59 @@ class RemoteKernels:
         return 1
 
     def ol_dot_limit(self, isa, layout, weight_type):
-        return self._call(_DOT_LIMIT, isa, layout, [0, weight_type], (0, 0), (0, 0), (0, 0))
+        return self._call(_DOT_LIMIT, isa, _layout(layout), weight_type)
 
     def ol_encode(self, isa, _threads, layout, packed, rows, source, source_type):
         row_bytes, width = _sizes(layout)
-        given = (source, rows * width * _TYPE_BYTES[source_type])
+        given = _given(source, rows * width * _TYPE_BYTES[source_type])
         return self._call(
-            _ENCODE, isa, layout, [rows, source_type], (0, 0), given, (packed, rows * row_bytes)
+            _ENCODE, isa, _layout(layout), _wanted(packed, rows * row_bytes), rows, given, source_type
         )
 
     def ol_decode(self, isa, _threads, layout, packed, rows, weight_type, first, columns, out, out_type):
-        weight, wanted = (packed, rows * _sizes(layout)[0]), (out, rows * columns * _TYPE_BYTES[out_type])
-        return self._call(
-            _DECODE, isa, layout, [rows, weight_type, first, columns, out_type], weight, (0, 0), wanted
-        )
+        weight = _layout(layout), _given(packed, rows * _sizes(layout)[0]), rows, weight_type
+        wanted = _wanted(out, rows * columns * _TYPE_BYTES[out_type])
+        return self._call(_DECODE, isa, *weight, first, columns, wanted, out_type)
 
-    def ol_dot(self, isa, _threads, layout, packed, rows, weight_type, x, x_type, m, out):
-        row_bytes, width = _sizes(layout)
-        size = m * _TYPE_BYTES[x_type]
-        buffers = (packed, rows * row_bytes), (x, width * size), (out, rows * size)
-        return self._call(_DOT, isa, layout, [rows, weight_type, x_type, m], *buffers)
+    def ol_multiply(self, isa, _threads, product):
+        fields = PRODUCT.unpack(product)
+        out, out_type, m, n, offsets, experts, splits_depth, terms = fields[:8]
+        size = m * n * _TYPE_BYTES[out_type] * (experts if splits_depth else 1)
+        pointers = {0: _wanted(out, size), 32: _given(offsets, 8 * (experts + 1))} | _matrix(fields, 8, m, n)
+        for first in range(14, 14 + 14 * terms, 14):
+            depth = fields[first + 12]
+            pointers |= _matrix(fields, first, m, depth)
+            pointers |= _matrix(fields, first + 6, depth, n, 1 if splits_depth else experts)
+        return self._call(_MULTIPLY, isa, Memory(product, pointers))
 
-    def ol_gemm(self, isa, _threads, layout, packed, rows, weight_type, x, x_type, m, out, transposed):
-        row_bytes, width = _sizes(layout)
-        depth, n = (width, rows) if transposed else (rows, width)
-        buffers = (packed, rows * row_bytes), (x, m * depth * _TYPE_BYTES[x_type]), (out, m * n * 4)
-        return self._call(_GEMM, isa, layout, [rows, weight_type, x_type, m, transposed], *buffers)
+    def ol_before_attention(self, isa, _threads, block, m, x, cos, sin, *outs):
+        block, width, queries, keys, head = _block(block)
+        given = _given(x, 2 * m * width), _given(cos, 2 * m * head), _given(sin, 2 * m * head)
+        wanted = (_wanted(out, 2 * m * n) for out, n in zip(outs, (queries, keys, keys), strict=True))
+        return self._call(_BEFORE_ATTENTION, isa, block, m, *given, *wanted)
 
-    def _call(self, function, isa, address, numbers, packed, given, wanted) -> int:
-        layout = library.Layout.from_address(address)
-        searched, codes = bool(layout.losses), 1 << _CODE_BITS[layout.codec]
-        arrays = [
-            (address, ctypes.sizeof(layout)),
-            (layout.values, 4 * max(16, codes) if layout.values else 0),
-            (layout.ratios, 4 * (CANDIDATES if searched else bool(layout.ratios))),
-            (layout.thresholds, 2 * (codes - 1) * searched),
-            (layout.losses, 2 * (2 * HALF_BINS + 1) * CANDIDATES * searched),
-            (layout.order, 2 * codes * searched),
-            (layout.column_groups, 2 * layout.orders * layout.width),
-            packed,
-            given,
-        ]
-        message = struct.pack("8q", function, isa, wanted[1], *numbers, *[0] * (5 - len(numbers)))
-        for start, size in arrays:
-            message += struct.pack("q", size) + (ctypes.string_at(start, size) if size else b"")
-        self._process.stdin.write(message)
+    def ol_after_attention(self, isa, _threads, block, m, x, attended, out):
+        block, width, queries, _, _ = _block(block)
+        given = _given(x, 2 * m * width), _given(attended, 2 * m * queries)
+        return self._call(_AFTER_ATTENTION, isa, block, m, *given, _wanted(out, 2 * m * width))
+
+    def _call(self, *arguments) -> int:
+        numbers = [0 if isinstance(value, Memory) else value for value in arguments]
+        pointers = {8 * index: value for index, value in enumerate(arguments) if isinstance(value, Memory)}
+        call = Memory(struct.pack(f"{len(numbers)}q", *numbers), pointers)
+        self._process.stdin.write(bytes(call))
         self._process.stdin.flush()
-        reply = self._process.stdout.read(8 + wanted[1])
-        assert len(reply) == 8 + wanted[1], "The driver stopped. Its report is in the captured stderr."
-        ctypes.memmove(wanted[0], reply[8:], wanted[1])
-        return struct.unpack("q", reply[:8])[0]
+        (status,) = struct.unpack("q", self._read(8))
+        self._collect(call)
+        return status
 
+    def _collect(self, memory):
+        if memory.output:
+            ctypes.memmove(memory.output, self._read(len(memory.data)), len(memory.data))
+        for inner in filter(None, memory.pointers.values()):
+            self._collect(inner)
 
-def _sizes(address: int) -> tuple[int, int]:
-    layout = library.Layout.from_address(address)
-    return layout.row_bytes, layout.width
+    def _read(self, size):
+        reply = self._process.stdout.read(size)
+        assert len(reply) == size, "The driver stopped. Its report is in the captured stderr."
+        return reply

@@ -5,7 +5,6 @@ the fused dot. The cache and the attention are transformers' own. Each step look
 a block that has anything unusual in it, such as a hook, runs its own `forward`.
 """
 
-import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from transformers import PreTrainedModel
 from transformers.activations import SiLUActivation
 
 from optlinear import kernels
+from optlinear.adapters.method import Adapter
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.decoder_block import BlockLayer, BlockNorm, FusedBlock
 from optlinear.kernels.self_checks import sample
@@ -43,26 +43,32 @@ _ATTENTION_LAYERS, _MLP_LAYERS = (
 _verdicts: dict[type, bool] = {}
 
 
-def _is_original(function: Any, home: Any) -> bool:
-    """Whether `function` is the one in the module `home`, with no wrappers but transformers' own."""
-    library = inspect.getfile(PreTrainedModel).rpartition("modeling_utils")[0]
-    while hasattr(function, "__wrapped__") and inspect.isfunction(function):
-        if not function.__code__.co_filename.startswith(library):
-            return False
-        function = function.__wrapped__
-    return inspect.isfunction(function) and function.__code__.co_filename == home.__file__
+def _package_of(function: Any) -> str:
+    """By its globals, which `functools.wraps` does not copy."""
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+
+
+def _is_original(function: Any) -> bool:
+    """Whether it and all its wrappers are our own, transformers', or those that hub kernels hang on."""
+    function = function.forward if isinstance(function, nn.Module) else function
+    while _package_of(function) in ("optlinear", "transformers", "kernels"):
+        if (function := getattr(function, "__wrapped__", None)) is None:
+            return True
+    return False
 
 
 def _is_known(cls: type) -> bool:
     """Whether it is a block of a known family, none of whose code has been replaced."""
     family = _FAMILIES.get(cls.__module__)
-    if family is None or cls.__name__ != f"{family}DecoderLayer":
+    if family is None or cls.__name__ != f"{family}DecoderLayer" or not _verdicts.get(cls, True):
         return False
     home = sys.modules[cls.__module__]
-    classes = (cls, *(getattr(home, f"{family}{part}") for part in ("Attention", "MLP", "RMSNorm")))
-    rotation = home.apply_rotary_pos_emb
-    functions = (*(own.forward for own in classes), getattr(rotation, "forward", rotation), home.rotate_half)  # type: ignore[attr-defined]
-    return _verdicts.get(cls, True) and all(_is_original(function, home) for function in functions)
+    parts = (
+        getattr(home, f"{family}{part}", None) for part in ("DecoderLayer", "Attention", "MLP", "RMSNorm")
+    )
+    functions = [getattr(part, "forward", None) for part in (*parts, SiLUActivation, OptimizedLinear)]
+    functions += [getattr(home, name, None) for name in ("apply_rotary_pos_emb", "rotate_half")]
+    return all(map(_is_original, functions))
 
 
 def _is_quiet(module: Any) -> bool:
@@ -79,7 +85,8 @@ def _is_quiet(module: Any) -> bool:
 def _layer(module: Any) -> BlockLayer | None:
     if type(module) is not OptimizedLinear or not _is_quiet(module):
         return None
-    base, active, children = module.base, module.active, module._modules
+    base, active = module.base, module.active
+    children: Any = module._modules
     if base is None or base.format.is_dense or base.dtype != torch.bfloat16 or not base.is_whole:
         return None
     # Another child would be an adapter on the bias.
@@ -224,7 +231,9 @@ def fused_decoding(model: PreTrainedModel) -> Iterator[None]:
     if all(base is None or base.format.is_dense for base in bases):
         yield
         return
-    known = {cls for cls in {*map(type, modules)} if _is_known(cls)}
+    classes = {*map(type, modules)}
+    has_own_adapters = all(_is_original(cls.forward) for cls in classes if issubclass(cls, Adapter))
+    known = {cls for cls in classes if has_own_adapters and _is_known(cls)}
     changed = [
         (m, None, WeaklyBound(_block_forward, m))
         for m in modules

@@ -1,0 +1,111 @@
+"""Checks of the C++ kernels' sums of products, experts and decoder block, whichever process runs them."""
+
+import torch
+import torch.nn.functional as F
+
+from optlinear.formats import FLOAT_DTYPES, get_format, reference
+from optlinear.kernels.decoder_block import BlockLayer, FusedBlock
+from optlinear.kernels.groups import Groups
+from optlinear.kernels.products import Packed
+from tests.kernels.cases import gaussian, rounding
+
+F32, BF16, F16 = FLOAT_DTYPES
+NF4 = get_format("nf4")
+# What multiplying in 16-bit integers may add, as a share of a typical result.
+INTEGER_ERROR = 4e-4
+
+
+def assert_near(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    assert (actual.double() - expected).norm() <= tolerance * expected.norm()
+
+
+def weight(rows, width, seed=0, dtype=BF16):
+    """Packed rows, and their float64 values."""
+    packed = reference.encode(gaussian(rows, width, seed=seed) / width**0.5, NF4)
+    return packed, reference.decode(packed, NF4, width, dtype).double()
+
+
+def check_sum(backend, m, n, depth, rank, transposed, dtype=BF16):
+    """A packed term, a low-rank one and a bias. Every dense matrix is part of a wider one."""
+    packed, values = weight(*((n, depth) if transposed else (depth, n)), dtype=dtype)
+    x, hidden = gaussian(m, depth + 3, dtype, 1)[:, 3:], gaussian(rank, m + 1, seed=2)[:, 1:].T
+    up = gaussian(n, rank + 2, seed=3)[:, 2:].T if transposed else gaussian(rank, n + 2, seed=3)[:, 2:]
+    bias = gaussian(1, n, F16, 4)[0]
+    right = Packed(packed, NF4, depth if transposed else n, dtype, transposed)
+    actual = backend.multiply([(x, right, 1.0), (hidden, up, 0.25)], F32, bias)
+    expected = x.double() @ (values.T if transposed else values) + hidden.double() @ up.double() / 4 + bias
+    # The fused dot does not round the weights.
+    assert_near(actual, expected, rounding(dtype) if m <= 16 else INTEGER_ERROR if dtype == BF16 else 1e-6)
+
+
+def check_experts(backend, counts=(3, 0, 21, 1, 0), spare=2, n=37, depth=70):
+    groups, m = Groups.of_counts(counts, torch.device("cpu")), sum(counts) + spare
+    x, other, addend = gaussian(m, depth, BF16, 1), gaussian(m, n, BF16, 2), gaussian(m, n, seed=3)
+    packed, values = weight(len(counts) * n, depth)
+    stack = values.view(len(counts), n, depth)
+    forward, backward = torch.zeros(m, n).double(), torch.zeros(m, depth).double()
+    outer = torch.zeros_like(stack)
+    for expert, rows in groups.spans():
+        forward[rows] = x[rows].double() @ stack[expert].T
+        backward[rows] = other[rows].double() @ stack[expert]
+        outer[expert] = other[rows].double().T @ x[rows].double()
+    for left, transposed, expected in ((x, True, forward), (other, False, backward)):
+        term = left, Packed(packed, NF4, depth, BF16, transposed), 1.0
+        assert_near(backend.multiply([term], F32, groups=groups), expected, rounding(BF16))
+    dense = backend.multiply([(x, stack.float().mT, 2.0)], F32, addend, groups)
+    assert_near(dense, 2 * forward + addend, 1e-6)
+    for left, tolerance in ((other, INTEGER_ERROR), (other.float(), 1e-6)):
+        sums = backend.multiply([(left.T, x, 0.5)], F32, groups=groups, splits_depth=True)
+        assert_near(sums, outer / 2, tolerance)
+
+
+def check_block(backend, tokens, has_extras, width=136, head=12, inner=70):
+    """Against the same block in float64. With `has_extras` it has biases, adapters and norms on its heads."""
+    shapes = [
+        (4 * head, width),
+        (head, width),
+        (head, width),
+        (width, 4 * head),
+        (inner, width),
+        (inner, width),
+    ]
+    layers, dense = [], []
+    for seed, (rows, columns) in enumerate([*shapes, (width, inner)]):
+        (packed, values), bias = weight(rows, columns, seed), gaussian(1, rows, BF16, seed)[0]
+        down, up = gaussian(seed + 1, columns, seed=9) / columns**0.5, gaussian(rows, seed + 1, seed=8)
+        layers.append(
+            BlockLayer(packed, NF4, columns, *((bias, (down, up, 0.5)) if has_extras else (None, None)))
+        )
+        dense.append((values + up @ down / 2, bias.double()) if has_extras else (values, None))
+    norms = [
+        (1 + gaussian(1, n, BF16, seed)[0] / 4, 0.1) for seed, n in enumerate((width, head, head, width))
+    ]
+    norms[1:3] = norms[1:3] if has_extras else (None, None)
+
+    def normed(values, norm):
+        return values if norm is None else F.rms_norm(values, values.shape[-1:], norm[0].double(), norm[1])
+
+    x, attended = (gaussian(2 * tokens, n, BF16, n).view(2, tokens, n) for n in (width, 4 * head))
+    cos, sin = (gaussian(tokens, head, BF16, seed)[None] for seed in (5, 6))
+    block = FusedBlock.of(backend, x, layers, norms, head)
+    for index, actual in enumerate(block.before_attention(cos, sin)):
+        heads = F.linear(normed(x.double(), norms[0]), *dense[index]).unflatten(2, (-1, head)).transpose(1, 2)
+        if index < 2:
+            heads = normed(heads, norms[1 + index])
+            first, second = heads.chunk(2, -1)
+            heads = heads * cos + torch.cat([-second, first], -1) * sin
+        assert_near(actual, heads, 0.01)
+    middle = x + F.linear(attended.double(), *dense[3])
+    gate, up = (F.linear(normed(middle, norms[3]), *own) for own in dense[4:6])
+    assert_near(block.after_attention(attended), middle + F.linear(F.silu(gate) * up, *dense[6]), 0.01)
+
+
+def check_fused(backend):
+    for transposed in (True, False):
+        check_sum(backend, 9, 35, 168, 16, transposed)
+        check_sum(backend, 29, 70, 291, 3, transposed)
+        check_sum(backend, 19, 33, 65, 16, transposed, F32)
+    check_experts(backend)
+    check_block(backend, 1, has_extras=True)
+    check_block(backend, 9, has_extras=False)
