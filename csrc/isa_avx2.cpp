@@ -85,9 +85,9 @@ constexpr bool has_vnni() { return false; }
 // Adds to each lane the products of its two 16-bit halves. In assembly, because GCC otherwise puts off the
 // additions and spills the products.
 template <bool Vnni>
-OL_INLINE void add_pairs(I &sum, I a, I b) {
-  I product;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+OL_INLINE I add_pairs(I sum, I a, I b) {
+  asm("vpmaddwd %2, %1, %%ymm15\n\tvpaddd %%ymm15, %0, %0" : "+x"(sum) : "x"(a), "x"(b) : "xmm15");
+  return sum;
 }
 
 OL_INLINE I shuffle_bytes(I bytes, I index) { return (I)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)index); }

@@ -93,8 +93,8 @@ constexpr int kPairRows = 6;
 constexpr bool has_vnni() { return false; }
 
 template <bool Vnni>
-OL_INLINE void add_pairs(I &sum, I a, I b) {
-  sum += (I)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+OL_INLINE I add_pairs(I sum, I a, I b) {
+  return sum + (I)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 #else
 bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
@@ -102,10 +102,10 @@ bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
 // Adds to each lane the products of its two 16-bit halves. Both forms give the same bits. In assembly, so
 // that no other code can come to need VNNI, and because GCC otherwise spills the products.
 template <bool Vnni>
-OL_INLINE void add_pairs(I &sum, I a, I b) {
-  [[maybe_unused]] I product;
+OL_INLINE I add_pairs(I sum, I a, I b) {
   if constexpr (Vnni) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  else asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+  else asm("vpmaddwd %2, %1, %%zmm15\n\tvpaddd %%zmm15, %0, %0" : "+v"(sum) : "v"(a), "v"(b) : "xmm15");
+  return sum;
 }
 #endif
 

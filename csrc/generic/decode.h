@@ -154,15 +154,7 @@ void decode_span(const OlLayout &shared, const uint8_t *row, Range columns, uint
     Reader<Codec, Through> reader{layout};
     for (int64_t group = is_dense(Codec) ? 0 : column / layout.group; column < end; ++group) {
       reader.start_group(row, group);
-      const int64_t stop = lesser(end, (group + 1) * layout.group);
-      if constexpr (Codec == OL_TABLE4 && Out == OL_BF16) {
-        // The two codes of a byte become the two halves of a lane.
-        for (; column + 2 * kLanes <= stop; column += 2 * kLanes, codes += kLanes, out += sizeof(U)) {
-          const U bytes = (U)load_int8(codes);
-          store(out, (U)lookup(reader.table, bytes) >> 16 | (U)lookup(reader.table, bytes >> 4));
-        }
-      }
-      for (; column < stop; column += kLanes) {
+      for (const int64_t stop = lesser(end, (group + 1) * layout.group); column < stop; column += kLanes) {
         store_rounded<Out>(out, reader(codes, first_bit(Codec, column)));
         codes += (first_bit(Codec, column) + kLanes * code_bits(Codec)) / 8;
         out += kLanes * size;
@@ -178,13 +170,49 @@ void decode_span(const OlLayout &shared, const uint8_t *row, Range columns, uint
   }
 }
 
+// decode_span for 4-bit tables as bf16, without its cost for each group, which at 32 columns is most of it.
+void decode_nibbles(const OlLayout &layout, const uint8_t *row, Range columns, uint8_t *out) {
+  if (layout.group % 32 || (columns.begin | columns.end) % 32 || layout.column_groups) {
+    return decode_span<OL_TABLE4, OL_BF16, OL_BF16>(layout, row, columns, out);
+  }
+  constexpr int kVectors = 16 / kLanes;
+  F values[kVectors], table[kVectors];
+  OL_UNROLL
+  for (int v = 0; v < kVectors; ++v) values[v] = load<F>(layout.values + v * kLanes);
+  const auto fill = [&](F zero, F scale) {
+    OL_UNROLL
+    for (int v = 0; v < kVectors; ++v) table[v] = round_through<OL_BF16>((values[v] - zero) * scale);
+  };
+  const auto decode_run = [&](int64_t run) {
+    OL_UNROLL
+    for (int byte = 0; byte < 16; byte += kLanes, out += sizeof(U)) {
+      // The two codes of a byte become the two halves of a lane.
+      const U bytes = (U)load_int8(row + 16 * run + byte);
+      store(out, (U)lookup(table, bytes) >> 16 | (U)lookup(table, bytes >> 4));
+    }
+  };
+  int64_t run = columns.begin / 32;
+  const int64_t end = columns.end / 32, each = layout.group / 32;
+  if (each == 1 && layout.scale_type == OL_BF16 && !layout.zero_point) {
+    for (const uint8_t *scales = row + layout.code_bytes; run < end; ++run) {
+      fill(F{}, (F)(U{} + (uint32_t{load<uint16_t>(scales + 2 * run)} << 16)));
+      decode_run(run);
+    }
+    return;
+  }
+  for (int64_t group = run / each; run < end; ++group) {
+    fill(splat(layout.zero_point ? read_zero(layout, row, group) : 0), splat(read_scale(layout, row, group)));
+    for (const int64_t stop = lesser(end, (group + 1) * each); run < stop; ++run) decode_run(run);
+  }
+}
+
 typedef void (*Decoder)(const OlLayout &, const uint8_t *row, Range columns, uint8_t *out);
 
 Decoder find_decoder(int codec, int weight_type, int out_type) {
   Decoder found = nullptr;
   with_codec(codec, [&](auto constant) {
     constexpr int Codec = decltype(constant)::value;
-    if (out_type == OL_BF16) found = decode_span<Codec, OL_BF16, OL_BF16>;
+    if (out_type == OL_BF16) found = Codec == OL_TABLE4 ? decode_nibbles : decode_span<Codec, OL_BF16, OL_BF16>;
     else if (out_type == OL_F16) found = decode_span<Codec, OL_F32, OL_F16>;
     else if (weight_type == OL_BF16) found = decode_span<Codec, OL_BF16, OL_F32>;
     else if (weight_type == OL_F16) found = decode_span<Codec, OL_F16, OL_F32>;

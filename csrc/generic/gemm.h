@@ -61,7 +61,7 @@ OL_INLINE void stage_row(const Gemm &job, Decoder decoder, int64_t index, Range 
     memcpy(staged, row + 2 * columns.begin, 2 * columns.size());
     return;
   }
-  prefetch(row, ahead + layout.code_bytes + columns.begin / layout.group * layout.group_bytes);
+  prefetch(row, ahead + layout.code_bytes + uint32_t(columns.begin) / uint32_t(layout.group) * layout.group_bytes);
   decoder(layout, row, columns, static_cast<uint8_t *>(staged));
 }
 

@@ -108,7 +108,7 @@ void integer_dot_rows(const Dot &job, const BytePlanes &planes, const uint8_t *c
       for (int v = 0; v < 4; ++v) {
         const I values = load<I>(inputs[i].values[v]);
         OL_UNROLL
-        for (int r = 0; r < kWeightRows; ++r) add_pairs<Vnni>(totals[r], weights[r][v], values);
+        for (int r = 0; r < kWeightRows; ++r) totals[r] = add_pairs<Vnni>(totals[r], weights[r][v], values);
       }
       OL_UNROLL
       for (int r = 0; r < kWeightRows; ++r) {

@@ -114,7 +114,8 @@ __attribute__((noinline)) void multiply_pairs(const uint32_t *x, const float *x_
                                               const float *steps, int64_t pairs, float *out, bool add) {
   I sums[Rows][Vectors] = {};
   prefetch_sums<Rows, Vectors>(out);
-  OL_UNROLL_BY(4)
+  // GCC spills or copies the sums of an unrolled loop.
+  OL_UNROLL_BY(1)
   for (int64_t p = 0; p < pairs; ++p) {
     I weights[Vectors];
     OL_UNROLL
@@ -123,7 +124,7 @@ __attribute__((noinline)) void multiply_pairs(const uint32_t *x, const float *x_
     for (int i = 0; i < Rows; ++i) {
       const I input = I{} + load<int32_t>(x + i * kRowPairs + p);
       OL_UNROLL
-      for (int v = 0; v < Vectors; ++v) add_pairs<Vnni>(sums[i][v], input, weights[v]);
+      for (int v = 0; v < Vectors; ++v) sums[i][v] = add_pairs<Vnni>(sums[i][v], input, weights[v]);
     }
   }
   OL_UNROLL
