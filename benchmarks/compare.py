@@ -1,6 +1,8 @@
-"""Load, step, generate and memory on the 1B shape, against bitsandbytes NF4 + PEFT and unquantized PEFT.
+"""Load, step and memory on the 1B shape, against bitsandbytes NF4 + PEFT and unquantized PEFT.
 
 python -m benchmarks.compare [--device cuda] [--rounds 3] [--chart docs/performance.png]
+
+benchmarks/everyday.py measures `generate`, against llama.cpp.
 """
 
 import argparse
@@ -12,23 +14,12 @@ import torch
 from benchmarks import contenders
 from benchmarks.common import Growth, in_own_process, llama, machine, print_table, seconds, spread
 
-NEW_TOKENS = 32
-GENERATE = "generate, tokens/s"
 
-
-def load_and_generate(contender, path, device):
+def load(contender, path, device):
     contenders.warm_up(device)
-    growth, held = Growth(device), []
-    result = {"Load, s": [seconds(lambda: held.append(contenders.load(contender, path, device)))]}
-    result["Peak growth while loading, MB"] = [growth.peak_mb()]
-    model, prompt = held[0].eval(), torch.randint(100, 1000, (1, 8), device=device)
-
-    def generate(count):
-        return seconds(lambda: model.generate(input_ids=prompt, min_new_tokens=count, max_new_tokens=count))
-
-    # A GPU prepares its kernels anew for each length of the cache.
-    generate(2 if device == "cpu" else NEW_TOKENS)
-    return result | {GENERATE: [NEW_TOKENS / generate(NEW_TOKENS)]}
+    growth = Growth(device)
+    took = seconds(lambda: contenders.load(contender, path, device))
+    return {"Load, s": [took], "Peak growth while loading, MB": [growth.peak_mb()]}
 
 
 def train(contender, path, device):
@@ -59,9 +50,8 @@ def ceilings(device):
     )
 
 
-def advantage(measure, by_contender):
-    ours, peer = (statistics.median(by_contender[name]) for name in ("ours", "peer"))
-    return ours / peer if measure == GENERATE else peer / ours
+def advantage(by_contender):
+    return statistics.median(by_contender["peer"]) / statistics.median(by_contender["ours"])
 
 
 def draw(results, path, title):
@@ -70,7 +60,7 @@ def draw(results, path, title):
     figure = Figure(figsize=(8, 3), layout="constrained")
     axes = figure.subplots()
     labels = [measure.rpartition(",")[0] for measure in results]
-    axes.bar_label(axes.barh(labels, [advantage(*item) for item in results.items()]), fmt="%.1fx", padding=3)
+    axes.bar_label(axes.barh(labels, list(map(advantage, results.values()))), fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.1)
@@ -90,14 +80,14 @@ def main():
     print(f"PEFT trains in {contenders.training_dtype(args.device)}; all else is bf16")
     ceilings(args.device)
     for _ in range(args.rounds):
-        for job in ("load_and_generate", "train"):
+        for job in ("load", "train"):
             for contender in contenders.NAMES:
                 found = in_own_process(
                     "benchmarks.compare", job, contender=contender, path=path, device=args.device
                 )
                 for measure, values in found.items():
                     results[measure][contender] += values
-    rows = [(m, *map(spread, by.values()), f"{advantage(m, by):.2f}x") for m, by in results.items()]
+    rows = [(m, *map(spread, by.values()), f"{advantage(by):.2f}x") for m, by in results.items()]
     print_table(["Median (range)", *contenders.NAMES.values(), "Against bitsandbytes"], rows)
     if args.chart:
         draw(results, args.chart, f"1B shape, LoRA r=16: {machine(args.device)}")

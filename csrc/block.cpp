@@ -65,8 +65,8 @@ OlProduct product_of(void *out, int64_t type, int64_t m, int64_t n, const OlTerm
 
 // Runs `Count` layers on the same input.
 template <int Count>
-int project(const Kernels &kernels, int threads, const OlLinear *const (&layers)[Count], const uint16_t *x, int64_t m,
-            uint16_t *const (&outs)[Count]) {
+int project(const Kernels &kernels, int threads, const OlLinear *const (&layers)[Count], const uint16_t *x,
+            int64_t m, uint16_t *const (&outs)[Count]) {
   int64_t ranks = 0, adapted = 0;
   for (const OlLinear *layer : layers) ranks += layer->rank;
   const Buffer scratch(4 * m * ranks);
@@ -81,9 +81,11 @@ int project(const Kernels &kernels, int threads, const OlLinear *const (&layers)
     products[l] = product_of(outs[l], OL_BF16, m, layer.rows, {input, weight, width, 1});
     products[l].addend = dense(layer.bias, layer.bias_type, 0, false);
     if (!layer.rank) continue;
-    downs[adapted++] = product_of(hidden, OL_F32, m, layer.rank, {input, dense(layer.down, OL_F32, width, true), width, 1});
+    downs[adapted++] =
+        product_of(hidden, OL_F32, m, layer.rank, {input, dense(layer.down, OL_F32, width, true), width, 1});
     products[l].terms[products[l].term_count++] = {dense(hidden, OL_F32, layer.rank, false),
-                                                   dense(layer.up, OL_F32, layer.rank, true), layer.rank, layer.scale};
+                                                   dense(layer.up, OL_F32, layer.rank, true), layer.rank,
+                                                   layer.scale};
     hidden += m * layer.rank;
   }
   if (const int status = adapted ? multiply(kernels, threads, downs, adapted) : OL_OK) return status;
@@ -95,10 +97,12 @@ int project(const Kernels &kernels, int threads, const OlLinear *const (&layers)
 
 using namespace optlinear;
 
-int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x, const uint16_t *cos,
-                        const uint16_t *sin, uint16_t *queries, uint16_t *keys, uint16_t *values) {
+int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x,
+                        const uint16_t *cos, const uint16_t *sin, uint16_t *queries, uint16_t *keys,
+                        uint16_t *values) {
   const Kernels *kernels = find_kernels(isa);
-  if (!kernels || threads < 1 || m < 1 || !exist(x, cos, sin, block->input_norm.weight)) return OL_BAD_ARGUMENT;
+  if (!kernels || threads < 1 || m < 1 || !exist(x, cos, sin, block->input_norm.weight))
+    return OL_BAD_ARGUMENT;
   const int64_t width = block->query.layout->width;
   const Buffer scratch(2 * m * width);
   if (!scratch.data) return OL_NO_MEMORY;
@@ -116,7 +120,8 @@ int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, c
 int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x,
                        const uint16_t *attended, uint16_t *out) {
   const Kernels *kernels = find_kernels(isa);
-  if (!kernels || threads < 1 || m < 1 || !exist(x, block->mlp_norm.weight, block->activation)) return OL_BAD_ARGUMENT;
+  if (!kernels || threads < 1 || m < 1 || !exist(x, block->mlp_norm.weight, block->activation))
+    return OL_BAD_ARGUMENT;
   const int64_t width = block->output.rows, narrow = m * width, wide = m * block->gate.rows;
   const Buffer scratch(2 * (narrow + 2 * wide));
   if (!scratch.data) return OL_NO_MEMORY;
@@ -124,7 +129,8 @@ int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, co
   if (const int status = project(*kernels, threads, {&block->output}, attended, m, {out})) return status;
   for (int64_t j = 0; j < narrow; ++j) out[j] = plus(x[j], out[j]);
   normalize(block->mlp_norm, out, m, width, spare);
-  if (const int status = project(*kernels, threads, {&block->gate, &block->up}, spare, m, {gates, ups})) return status;
+  if (const int status = project(*kernels, threads, {&block->gate, &block->up}, spare, m, {gates, ups}))
+    return status;
   for (int64_t j = 0; j < wide; ++j) gates[j] = block->activation[gates[j]];
   for (int64_t j = 0; j < wide; ++j) gates[j] = times(gates[j], ups[j]);
   if (const int status = project(*kernels, threads, {&block->down}, gates, m, {spare})) return status;

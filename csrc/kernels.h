@@ -91,7 +91,9 @@ constexpr OlLayout dense_layout(int type, int64_t width, int64_t row_bytes) {
   return layout;
 }
 
-constexpr bool is_all_bf16(const OlTerm &term) { return term.left.type == OL_BF16 && term.right.type == OL_BF16; }
+constexpr bool is_all_bf16(const OlTerm &term) {
+  return term.left.type == OL_BF16 && term.right.type == OL_BF16;
+}
 
 }  // namespace
 }  // namespace optlinear

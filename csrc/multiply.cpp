@@ -65,9 +65,10 @@ int multiply_part(const Kernels &kernels, const OlProduct &product, Range rows, 
     for (int64_t i = own_rows.begin; i < own_rows.end; ++i) {
       float *row = sums + (i - own_rows.begin) * kSumsStride;
       if (!product.term_count) memset(row, 0, 4 * own.size());
-      kernels.write_sums(row, addend.data ? addend.data + i * addend.stride + own.begin * type_bytes(addend.type) : nullptr,
-                         addend.type, own.size(),
-                         product.out + (i * product.n + own.begin) * type_bytes(product.out_type), product.out_type);
+      kernels.write_sums(
+          row, addend.data ? addend.data + i * addend.stride + own.begin * type_bytes(addend.type) : nullptr,
+          addend.type, own.size(), product.out + (i * product.n + own.begin) * type_bytes(product.out_type),
+          product.out_type);
     }
   }
   return OL_OK;
@@ -112,7 +113,8 @@ int multiply_experts(const Kernels &kernels, int threads, const OlProduct &produ
   // With few experts at work, each is shared out too.
   const int64_t across = lesser(ceil_div(4 * threads, busy ? busy : 1), ceil_div(product.n, 4 * kTileUnit));
   return run_tasks(threads, (product.experts + !product.splits_depth) * across, [&](int64_t index) {
-    return multiply_expert(kernels, product, index / across, share({0, product.n}, kTileUnit, across, index % across));
+    return multiply_expert(kernels, product, index / across,
+                           share({0, product.n}, kTileUnit, across, index % across));
   });
 }
 
@@ -126,7 +128,8 @@ bool is_valid(const OlProduct &product) {
   }
   if (!valid || !product.offsets) return valid;
   const OlTerm &first = product.terms[0];
-  if (product.splits_depth && (product.term_count > 1 || !first.left.transposed || first.right.transposed)) return false;
+  if (product.splits_depth && (product.term_count > 1 || !first.left.transposed || first.right.transposed))
+    return false;
   for (int64_t e = 0; e < product.experts; ++e) valid &= product.offsets[e] <= product.offsets[e + 1];
   return valid && product.offsets[0] == 0 &&
          product.offsets[product.experts] <= (product.splits_depth ? first.depth : product.m);
@@ -144,8 +147,9 @@ int multiply(const Kernels &kernels, int threads, const OlProduct *products, int
   if (count == 1 && products->offsets) return multiply_experts(kernels, threads, *products);
   // More tasks than threads, where each is still several tiles wide, so that one busy core holds up less.
   const int64_t each = count ? threads * lesser(4, 1 + products->n / (4 * kTileColumns * threads)) : 0;
-  return run_tasks(threads, count * each,
-                   [&](int64_t index) { return multiply_share(kernels, products[index / each], each, index % each); });
+  return run_tasks(threads, count * each, [&](int64_t index) {
+    return multiply_share(kernels, products[index / each], each, index % each);
+  });
 }
 
 }  // namespace optlinear

@@ -23,7 +23,19 @@ enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127 };
 enum { OL_PORTABLE, OL_NEON, OL_AVX2, OL_AVX512 };
 
 // How an element is stored. The first three are also the types of inputs, outputs and scales.
-enum { OL_F32, OL_BF16, OL_F16, OL_TABLE3, OL_TABLE4, OL_INT8, OL_E4M3, OL_E5M2, OL_E3M2, OL_E4M7, OL_CODECS };
+enum {
+  OL_F32,
+  OL_BF16,
+  OL_F16,
+  OL_TABLE3,
+  OL_TABLE4,
+  OL_INT8,
+  OL_E4M3,
+  OL_E5M2,
+  OL_E3M2,
+  OL_E4M7,
+  OL_CODECS
+};
 
 // A scale can also be OL_E4M3, or this power of two.
 enum { OL_E8M0 = OL_CODECS };
@@ -33,8 +45,9 @@ enum { OL_OK, OL_NON_FINITE, OL_NO_MEMORY, OL_BAD_ARGUMENT };
 // A packed row: `code_bytes` of codes, then `group_bytes` for each `group` columns, which are a scale and
 // perhaps a zero point's code. With E4M3 scales it ends in two floats, to multiply and to divide them by.
 // With `column_groups` [orders, width] it ends in an int32, the row of that table which gives each column's
-// group. An int8 weight is multiplied by `unit` last. A dense row has no scales, and its `group` is its width.
-// formats/tables.py describes the fields from `values` on. The values of a 3-bit table are given twice over.
+// group. An int8 weight is multiplied by `unit` last. A dense row has no scales, and its `group` is its
+// width. formats/tables.py describes the fields from `values` on. The values of a 3-bit table are given twice
+// over.
 typedef struct {
   int32_t codec, scale_type, zero_point, half_scales;
   int64_t width, group, code_bytes, group_bytes, row_bytes, orders;
@@ -61,11 +74,12 @@ typedef struct {
   double scale;
 } OlTerm;
 
-// out [m, n] = addend + the terms, summed in fp32. The addend may be absent, and a stride of 0 makes it a bias.
+// out [m, n] = addend + the terms, summed in fp32. The addend may be absent, and a stride of 0 makes it a
+// bias.
 //
 // With `offsets` [experts + 1], expert e has the rows from offsets[e] to offsets[e + 1], and each `right` is
-// moved by e * expert_stride bytes. Later rows get only the addend. With `splits_depth` the offsets divide the
-// depth of the one term instead, and `out` is [experts, m, n].
+// moved by e * expert_stride bytes. Later rows get only the addend. With `splits_depth` the offsets divide
+// the depth of the one term instead, and `out` is [experts, m, n].
 typedef struct {
   uint8_t *out;
   int64_t out_type, m, n;

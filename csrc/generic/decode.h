@@ -88,7 +88,8 @@ OL_INLINE F read_ordered(const OlLayout &layout, const uint8_t *row, const int16
     U words;
     OL_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) {
-      words[lane] = load<uint32_t>(row + layout.code_bytes + byte + groups[column + lane] * layout.group_bytes);
+      words[lane] =
+          load<uint32_t>(row + layout.code_bytes + byte + groups[column + lane] * layout.group_bytes);
     }
     return words;
   };
@@ -212,7 +213,8 @@ Decoder find_decoder(int codec, int weight_type, int out_type) {
   Decoder found = nullptr;
   with_codec(codec, [&](auto constant) {
     constexpr int Codec = decltype(constant)::value;
-    if (out_type == OL_BF16) found = Codec == OL_TABLE4 ? decode_nibbles : decode_span<Codec, OL_BF16, OL_BF16>;
+    if (out_type == OL_BF16)
+      found = Codec == OL_TABLE4 ? decode_nibbles : decode_span<Codec, OL_BF16, OL_BF16>;
     else if (out_type == OL_F16) found = decode_span<Codec, OL_F32, OL_F16>;
     else if (weight_type == OL_BF16) found = decode_span<Codec, OL_BF16, OL_F32>;
     else if (weight_type == OL_F16) found = decode_span<Codec, OL_F16, OL_F32>;

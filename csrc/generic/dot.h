@@ -52,7 +52,8 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
     for (int chain = 1; chain < chains; ++chain) sums[i][0] += sums[i][chain];
     out[i * kSumsStride] = sum_lanes(sums[i][0]) * half_factor(Codec);
   }
-  for (int i = 0; i < M && end < width; ++i) out[i * kSumsStride] += dot_tail(layout, row, x + i * width, end);
+  for (int i = 0; i < M && end < width; ++i)
+    out[i * kSumsStride] += dot_tail(layout, row, x + i * width, end);
 }
 
 template <int Codec, int Block>

@@ -101,8 +101,8 @@ OL_INLINE F round_to_byte(F scales, int type) {
 }
 
 // As write_scale, for a scale of one byte. It also does the search, among the numbers that the byte can hold.
-OL_INLINE float write_byte_scale(const OlLayout &layout, uint8_t *row, int64_t group, float peak, float factor,
-                                 const uint16_t *offsets, int64_t count) {
+OL_INLINE float write_byte_scale(const OlLayout &layout, uint8_t *row, int64_t group, float peak,
+                                 float factor, const uint16_t *offsets, int64_t count) {
   float scales[OL_CANDIDATES];
   uint32_t penalties[OL_CANDIDATES];
   const F cap = splat(scale_cap(layout, peak));
@@ -114,8 +114,8 @@ OL_INLINE float write_byte_scale(const OlLayout &layout, uint8_t *row, int64_t g
   }
   const float scale = scales[best_candidate(layout.losses, offsets, count, penalties)];
   // An E4M3 number over 256 has the same bits in fp16, but for their place.
-  row[layout.code_bytes + group] = uint8_t(layout.scale_type == OL_E8M0 ? bit_cast<uint32_t>(scale) >> 23
-                                                                        : to_half(splat(scale / 256))[0] >> 7);
+  row[layout.code_bytes + group] = uint8_t(
+      layout.scale_type == OL_E8M0 ? bit_cast<uint32_t>(scale) >> 23 : to_half(splat(scale / 256))[0] >> 7);
   return scale * factor;
 }
 
@@ -200,8 +200,9 @@ bool encode_groups(const OlLayout layout, const float *weights, uint8_t *row, fl
       }
     }
   }
-  const float factor =
-      layout.scale_type == OL_E4M3 ? write_factors(layout, row, bit_cast<float>(peak_bits(scales, groups))) : 1;
+  const float factor = layout.scale_type == OL_E4M3
+                           ? write_factors(layout, row, bit_cast<float>(peak_bits(scales, groups)))
+                           : 1;
   for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
     const int64_t count = lesser(size, width - first);
     if (Codec == OL_TABLE4 && layout.group_bytes == 1) {

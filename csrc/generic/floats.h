@@ -29,13 +29,16 @@ void read_floats(const uint8_t *source, int type, int64_t count, float *out) {
 
 void write_sums(const float *sums, const uint8_t *addend, int addend_type, int64_t count, uint8_t *out,
                 int out_type) {
-  const int64_t addend_size = type_bytes(addend_type), size = type_bytes(out_type), end = count - count % kLanes;
+  const int64_t addend_size = type_bytes(addend_type), size = type_bytes(out_type),
+                end = count - count % kLanes;
   int64_t j = 0;
   // The usual case, without the choices.
-  for (; j < end && !addend && out_type == OL_BF16; j += kLanes) store_floats(out + 2 * j, OL_BF16, load<F>(sums + j));
+  for (; j < end && !addend && out_type == OL_BF16; j += kLanes)
+    store_floats(out + 2 * j, OL_BF16, load<F>(sums + j));
   for (; j < end; j += kLanes) {
     const F sum = load<F>(sums + j);
-    store_floats(out + j * size, out_type, addend ? sum + load_floats(addend + j * addend_size, addend_type) : sum);
+    store_floats(out + j * size, out_type,
+                 addend ? sum + load_floats(addend + j * addend_size, addend_type) : sum);
   }
   if (end == count) return;
   F last = load_last_floats(reinterpret_cast<const uint8_t *>(sums + end), OL_F32, count - end);

@@ -61,7 +61,8 @@ OL_INLINE void stage_row(const Gemm &job, Decoder decoder, int64_t index, Range 
     memcpy(staged, row + 2 * columns.begin, 2 * columns.size());
     return;
   }
-  prefetch(row, ahead + layout.code_bytes + uint32_t(columns.begin) / uint32_t(layout.group) * layout.group_bytes);
+  prefetch(row,
+           ahead + layout.code_bytes + uint32_t(columns.begin) / uint32_t(layout.group) * layout.group_bytes);
   decoder(layout, row, columns, static_cast<uint8_t *>(staged));
 }
 
@@ -75,7 +76,8 @@ OL_INLINE void transpose_into(const void *rows, int64_t stride, int64_t count, v
     }
     transpose(block);
     OL_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) store(static_cast<float *>(strip) + (k + lane) * kStrip, block[lane]);
+    for (int lane = 0; lane < kLanes; ++lane)
+      store(static_cast<float *>(strip) + (k + lane) * kStrip, block[lane]);
   }
 }
 
@@ -104,7 +106,8 @@ void fill_tile_transposed(const Gemm &job, Decoder decoder, Range depths, float 
       continue;
     }
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (j + lane < count) stage_row(job, decoder, job.columns.begin + j + lane, depths, staged + lane * kTileDepth);
+      if (j + lane < count)
+        stage_row(job, decoder, job.columns.begin + j + lane, depths, staged + lane * kTileDepth);
       else memset(staged + lane * kTileDepth, 0, 4 * kTileDepth);
     }
     transpose_into(staged, 4 * kTileDepth, depths.size(), target);
@@ -118,13 +121,15 @@ void copy_left(const OlMatrix &left, Range rows, Range depths, uint8_t *out) {
   for (int64_t k = depths.begin; k < depths.end && left.transposed; ++k) {
     const uint8_t *column = left.data + k * left.stride;
     for (int64_t i = rows.begin; i < rows.end; ++i) {
-      store(out + ((i - rows.begin) * kTileDepth + k - depths.begin) * size, load<Element>(column + i * size));
+      store(out + ((i - rows.begin) * kTileDepth + k - depths.begin) * size,
+            load<Element>(column + i * size));
     }
   }
   for (int64_t i = rows.begin; i < rows.end && !left.transposed; ++i, out += kTileDepth * size) {
     const uint8_t *row = left.data + i * left.stride + depths.begin * size;
     memcpy(out, row, depths.size() * size);
-    for (int64_t byte = 0; byte < depths.size() * size; byte += 64) prefetch(row, rows.size() * left.stride + byte);
+    for (int64_t byte = 0; byte < depths.size() * size; byte += 64)
+      prefetch(row, rows.size() * left.stride + byte);
   }
 }
 

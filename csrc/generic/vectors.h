@@ -57,7 +57,9 @@ OL_INLINE F round_through(F value) {
 }
 
 OL_INLINE F round_through(F value, int type) {
-  return type == OL_BF16 ? round_through<OL_BF16>(value) : type == OL_F16 ? round_through<OL_F16>(value) : value;
+  return type == OL_BF16  ? round_through<OL_BF16>(value)
+         : type == OL_F16 ? round_through<OL_F16>(value)
+                          : value;
 }
 
 constexpr bool is_dense(int codec) { return codec <= OL_F16; }

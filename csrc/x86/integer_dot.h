@@ -69,7 +69,8 @@ OL_INLINE F load_run_scales(const uint8_t *scales, int64_t first) {
   const U runs = lane_numbers() >> 2;
   if constexpr (Direct) {
     typedef int64_t Wide __attribute__((vector_size(sizeof(I))));
-    const I all = kRuns == 2 ? I{} + load<int32_t>(scales + 2 * first) : (I)(Wide{} + load<int64_t>(scales + 2 * first));
+    const I all = kRuns == 2 ? I{} + load<int32_t>(scales + 2 * first)
+                             : (I)(Wide{} + load<int64_t>(scales + 2 * first));
     return (F)shuffle_bytes(all, (I)(runs * 0x02020000u + 0x0100FFFFu));
   }
   const F table[2] = {load<F>(scales + 4 * first)};
@@ -146,7 +147,8 @@ void integer_dot(const Dot &job, Range wanted, float *sums) {
       scales[r] = Direct ? rows[r] + layout.code_bytes : reinterpret_cast<uint8_t *>(spare + r * runs);
       for (int64_t run = 0, group = 0; !Direct && run < runs; ++group) {
         const float scale = read_scale(layout, rows[r], group);
-        for (const int64_t stop = lesser(runs, run + layout.group / 32); run < stop; ++run) spare[r * runs + run] = scale;
+        for (const int64_t stop = lesser(runs, run + layout.group / 32); run < stop; ++run)
+          spare[r * runs + run] = scale;
       }
       for (int64_t byte = layout.code_bytes; byte < layout.row_bytes + 63; byte += 64) {
         prefetch(rows[r], byte + kPrefetchBytes);

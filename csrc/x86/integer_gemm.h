@@ -53,7 +53,8 @@ OL_INLINE void round_pairs(uint32_t *pairs, int64_t count, int64_t stride, F fac
 F round_rows(uint32_t *staged, int64_t rows, int64_t depth) {
   const int64_t vectors = ceil_div(depth, 2 * kLanes);
   for (int64_t i = 0; i < rows && depth % (2 * kLanes); ++i) {
-    memset(reinterpret_cast<uint8_t *>(staged + i * kRowPairs) + 2 * depth, 0, 4 * vectors * kLanes - 2 * depth);
+    memset(reinterpret_cast<uint8_t *>(staged + i * kRowPairs) + 2 * depth, 0,
+           4 * vectors * kLanes - 2 * depth);
   }
   const F factors = find_factors([&](auto boosted, F boost) {
     F parts[kLanes];
@@ -80,12 +81,14 @@ void fill_pairs_transposed(const Gemm &job, Decoder decoder, Range depths, uint3
       stage_row(job, decoder, job.columns.begin + j + i, depths, staged + i * kRowPairs);
     }
     store(steps + j, round_rows(staged, rows, depths.size()));
-    transpose_into(staged, 4 * kRowPairs, ceil_div(depths.size(), 2), tile + j / kStrip * kStripPairs + j % kStrip);
+    transpose_into(staged, 4 * kRowPairs, ceil_div(depths.size(), 2),
+                   tile + j / kStrip * kStripPairs + j % kStrip);
   }
 }
 
 // The tile is W[depths, columns].
-void fill_pairs(const Gemm &job, Decoder decoder, Range depths, uint32_t *staged, uint32_t *tile, float *steps) {
+void fill_pairs(const Gemm &job, Decoder decoder, Range depths, uint32_t *staged, uint32_t *tile,
+                float *steps) {
   const int64_t count = job.columns.size(), pairs = ceil_div(depths.size(), 2);
   uint8_t *even = reinterpret_cast<uint8_t *>(staged), *odd = even + 4 * kTileColumns;
   store(even + 2 * count, H{});
@@ -101,8 +104,9 @@ void fill_pairs(const Gemm &job, Decoder decoder, Range depths, uint32_t *staged
   }
   for (int64_t j = 0; j < count; j += kLanes) {
     uint32_t *columns = tile + j / kStrip * kStripPairs + j % kStrip;
-    const F factors = find_factors(
-        [&](auto boosted, F boost) { return sum_squares<decltype(boosted)::value>(columns, pairs, kStrip, boost); });
+    const F factors = find_factors([&](auto boosted, F boost) {
+      return sum_squares<decltype(boosted)::value>(columns, pairs, kStrip, boost);
+    });
     round_pairs(columns, pairs, kStrip, factors);
     store(steps + j, 1 / factors);
   }
