@@ -1,95 +1,80 @@
-// All of a decoder block but its attention, for the few tokens of a step of generation.
+// The forward of a decoder block, but for its attention.
 //
 // Values are rounded to bf16 wherever the model's own code rounds them.
-#include <math.h>
-
-#include "runtime.h"
+#include "block.h"
 
 namespace optlinear {
 namespace {
 
-OL_INLINE float widened(uint16_t half) {
-  const uint32_t bits = uint32_t{half} << 16;
-  float value;
-  memcpy(&value, &bits, 4);
-  return value;
-}
-
-OL_INLINE uint16_t rounded(float value) {
-  uint32_t bits;
-  memcpy(&bits, &value, 4);
-  return uint16_t((bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
-}
-
-OL_INLINE uint16_t times(uint16_t a, uint16_t b) { return rounded(widened(a) * widened(b)); }
-
-OL_INLINE uint16_t plus(uint16_t a, uint16_t b) { return rounded(widened(a) + widened(b)); }
-
-void normalize(const OlNorm &norm, const uint16_t *x, int64_t rows, int64_t width, uint16_t *out) {
-  for (int64_t i = 0; i < rows; ++i, x += width, out += width) {
-    // Separate sums, which the compiler can keep in vectors.
-    float parts[16] = {}, total = 0;
-    int64_t j = 0;
-    for (; j + 16 <= width; j += 16) {
-      for (int lane = 0; lane < 16; ++lane) parts[lane] += widened(x[j + lane]) * widened(x[j + lane]);
-    }
-    for (; j < width; ++j) total += widened(x[j]) * widened(x[j]);
-    for (const float part : parts) total += part;
-    const float factor = 1 / sqrtf(total / float(width) + float(norm.epsilon));
-    for (j = 0; j < width; ++j) out[j] = times(norm.weight[j], rounded(widened(x[j]) * factor));
-  }
-}
-
-// Normalizes each head of x [m, width] if there is a norm, and rotates its first half against its second.
-void place(const OlNorm &norm, uint16_t *x, int64_t m, int64_t width, int64_t head_width, const uint16_t *cos,
-           const uint16_t *sin) {
-  if (norm.weight) normalize(norm, x, m * width / head_width, head_width, x);
-  for (int64_t i = 0, half = head_width / 2; i < m; ++i, cos += head_width, sin += head_width) {
-    for (uint16_t *head = x + i * width; head < x + (i + 1) * width; head += head_width) {
-      for (int64_t j = 0; j < half; ++j) {
-        const uint16_t first = head[j], second = head[half + j];
-        head[j] = plus(times(first, cos[j]), times(second ^ 0x8000, sin[j]));
-        head[half + j] = plus(times(second, cos[half + j]), times(first, sin[half + j]));
-      }
+// Normalizes each head of one token if there is a norm, and rotates its first half against its second.
+void place(const OlNorm &norm, const uint16_t *raw, int64_t width, int64_t head_width, const uint16_t *cos,
+           const uint16_t *sin, uint16_t *out) {
+  for (int64_t start = 0, half = head_width / 2; start < width; start += head_width) {
+    uint16_t *head = out + start;
+    if (norm.weight) normalize(norm, raw + start, head_width, head);
+    for (int64_t j = 0; j < half; ++j) {
+      const uint16_t first = head[j], second = head[half + j];
+      head[j] = plus(times(first, cos[j]), times(second ^ 0x8000, sin[j]));
+      head[half + j] = plus(times(second, cos[half + j]), times(first, sin[half + j]));
     }
   }
 }
 
-OlMatrix dense(const void *data, int64_t type, int64_t width, bool transposed) {
-  return {static_cast<const uint8_t *>(data), nullptr, type, width * type_bytes(type), transposed, 0};
-}
-
-OlProduct product_of(void *out, int64_t type, int64_t m, int64_t n, const OlTerm &term) {
-  return {static_cast<uint8_t *>(out), type, m, n, nullptr, 0, 0, 1, {}, {term, {}}};
-}
-
-// Runs `Count` layers on the same input.
+// The adapters' hidden values, one layer's after another's, for layers with the same input.
 template <int Count>
-int project(const Kernels &kernels, int threads, const OlLinear *const (&layers)[Count], const uint16_t *x,
-            int64_t m, uint16_t *const (&outs)[Count]) {
-  int64_t ranks = 0, adapted = 0;
-  for (const OlLinear *layer : layers) ranks += layer->rank;
-  const Buffer scratch(4 * m * ranks);
-  if (!scratch.data) return OL_NO_MEMORY;
-  float *hidden = scratch.floats();
-  OlProduct downs[Count], products[Count];
+void find_hidden(Pass &pass, const OlLinear *const (&layers)[Count], const uint16_t *x, float *hidden) {
+  OlProduct products[Count];
+  int64_t count = 0;
+  for (const OlLinear *layer : layers) {
+    if (!layer->rank) continue;
+    const int64_t width = layer->layout->width;
+    const OlTerm term = {dense(x, OL_BF16, width, false), dense(layer->down, OL_F32, width, true), width, 1};
+    products[count++] = product_of(hidden, OL_F32, pass.m, layer->rank, term);
+    hidden += pass.m * layer->rank;
+  }
+  pass.run(products, count);
+}
+
+template <int Count>
+void find_outputs(Pass &pass, const OlLinear *const (&layers)[Count], const uint16_t *x, const float *hidden,
+                  uint16_t *const (&outs)[Count]) {
+  OlProduct products[Count];
   for (int l = 0; l < Count; ++l) {
     const OlLinear &layer = *layers[l];
-    const int64_t width = layer.layout->width;
-    const OlMatrix input = dense(x, OL_BF16, width, false);
-    const OlMatrix weight = {layer.packed, layer.layout, OL_BF16, layer.layout->row_bytes, true, 0};
-    products[l] = product_of(outs[l], OL_BF16, m, layer.rows, {input, weight, width, 1});
-    products[l].addend = dense(layer.bias, layer.bias_type, 0, false);
-    if (!layer.rank) continue;
-    downs[adapted++] =
-        product_of(hidden, OL_F32, m, layer.rank, {input, dense(layer.down, OL_F32, width, true), width, 1});
-    products[l].terms[products[l].term_count++] = {dense(hidden, OL_F32, layer.rank, false),
-                                                   dense(layer.up, OL_F32, layer.rank, true), layer.rank,
-                                                   layer.scale};
-    hidden += m * layer.rank;
+    const int64_t width = layer.layout->width, rank = layer.rank;
+    const OlTerm term = {dense(x, OL_BF16, width, false), packed(layer, true), width, 1};
+    OlProduct &product = products[l] = product_of(outs[l], OL_BF16, pass.m, layer.rows, term);
+    product.addend = dense(layer.bias, layer.bias_type, 0, false);
+    if (!rank) continue;
+    product.terms[product.term_count++] = {dense(hidden, OL_F32, rank, false),
+                                           dense(layer.up, OL_F32, rank, true), rank, layer.scale};
+    hidden += pass.m * rank;
   }
-  if (const int status = adapted ? multiply(kernels, threads, downs, adapted) : OL_OK) return status;
-  return multiply(kernels, threads, products, Count);
+  pass.run(products, Count);
+}
+
+template <int Count>
+void project(Pass &pass, const OlLinear *const (&layers)[Count], const uint16_t *x, float *hidden,
+             uint16_t *const (&outs)[Count]) {
+  find_hidden(pass, layers, x, hidden);
+  find_outputs(pass, layers, x, hidden, outs);
+}
+
+// The MLP's last layer: its hidden values unless they are known, and the block's output if that is wanted.
+int end_block(Pass &pass, const OlBlock &block, const KeptAfter &kept, bool has_hidden, uint16_t *out) {
+  const int64_t width = block.down.rows, inner = block.gate.rows;
+  const Buffer active(2 * pass.m * inner);
+  pass.need_memory(active.data);
+  pass.each_token(inner, [&](int64_t i) {
+    activate(block, kept.gates + i * inner, kept.ups + i * inner, active.halves() + i * inner);
+  });
+  if (!has_hidden) find_hidden(pass, {&block.down}, active.halves(), kept.down_hidden);
+  if (!out) return pass.status;
+  find_outputs(pass, {&block.down}, active.halves(), kept.down_hidden, {out});
+  pass.each_token(width, [&](int64_t i) {
+    for (int64_t j = i * width; j < (i + 1) * width; ++j) out[j] = plus(kept.middle[j], out[j]);
+  });
+  return pass.status;
 }
 
 }  // namespace
@@ -97,43 +82,48 @@ int project(const Kernels &kernels, int threads, const OlLinear *const (&layers)
 
 using namespace optlinear;
 
-int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x,
+int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, void *memory, const uint16_t *x,
                         const uint16_t *cos, const uint16_t *sin, uint16_t *queries, uint16_t *keys,
                         uint16_t *values) {
-  const Kernels *kernels = find_kernels(isa);
-  if (!kernels || threads < 1 || m < 1 || !exist(x, cos, sin, block->input_norm.weight))
-    return OL_BAD_ARGUMENT;
-  const int64_t width = block->query.layout->width;
-  const Buffer scratch(2 * m * width);
-  if (!scratch.data) return OL_NO_MEMORY;
-  uint16_t *normed = static_cast<uint16_t *>(scratch.data);
-  normalize(block->input_norm, x, m, width, normed);
-  if (const int status = project(*kernels, threads, {&block->query, &block->key, &block->value}, normed, m,
-                                 {queries, keys, values})) {
-    return status;
-  }
-  place(block->query_norm, queries, m, block->query.rows, block->head_width, cos, sin);
-  place(block->key_norm, keys, m, block->key.rows, block->head_width, cos, sin);
-  return OL_OK;
+  Pass pass(isa, threads, m, exist(x, cos, sin, block->input_norm.weight));
+  const int64_t width = block->output.rows, head = block->head_width;
+  const int64_t query_width = block->query.rows, key_width = block->key.rows;
+  const KeptBefore kept(*block, m, memory);
+  const Buffer normed(2 * m * width);
+  pass.need_memory(kept.hidden, normed.data);
+  uint16_t *raw_queries = kept.query_count ? kept.queries : queries;
+  uint16_t *raw_keys = kept.key_count ? kept.keys : keys;
+  pass.each_token(
+      width, [&](int64_t i) { normalize(block->input_norm, x + i * width, width, normed.halves() + i * width); });
+  project(pass, {&block->query, &block->key, &block->value}, normed.halves(), kept.hidden,
+          {raw_queries, raw_keys, values});
+  pass.each_token(query_width, [&](int64_t i) {
+    place(block->query_norm, raw_queries + i * query_width, query_width, head, cos + i * head, sin + i * head,
+          queries + i * query_width);
+    place(block->key_norm, raw_keys + i * key_width, key_width, head, cos + i * head, sin + i * head,
+          keys + i * key_width);
+  });
+  return pass.status;
 }
 
-int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x,
+int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, void *memory, const uint16_t *x,
                        const uint16_t *attended, uint16_t *out) {
-  const Kernels *kernels = find_kernels(isa);
-  if (!kernels || threads < 1 || m < 1 || !exist(x, block->mlp_norm.weight, block->activation))
-    return OL_BAD_ARGUMENT;
-  const int64_t width = block->output.rows, narrow = m * width, wide = m * block->gate.rows;
-  const Buffer scratch(2 * (narrow + 2 * wide));
-  if (!scratch.data) return OL_NO_MEMORY;
-  uint16_t *spare = static_cast<uint16_t *>(scratch.data), *gates = spare + narrow, *ups = gates + wide;
-  if (const int status = project(*kernels, threads, {&block->output}, attended, m, {out})) return status;
-  for (int64_t j = 0; j < narrow; ++j) out[j] = plus(x[j], out[j]);
-  normalize(block->mlp_norm, out, m, width, spare);
-  if (const int status = project(*kernels, threads, {&block->gate, &block->up}, spare, m, {gates, ups}))
-    return status;
-  for (int64_t j = 0; j < wide; ++j) gates[j] = block->activation[gates[j]];
-  for (int64_t j = 0; j < wide; ++j) gates[j] = times(gates[j], ups[j]);
-  if (const int status = project(*kernels, threads, {&block->down}, gates, m, {spare})) return status;
-  for (int64_t j = 0; j < narrow; ++j) out[j] = plus(out[j], spare[j]);
-  return OL_OK;
+  Pass pass(isa, threads, m, exist(x, block->mlp_norm.weight, block->activation));
+  const int64_t width = block->output.rows;
+  const KeptAfter kept(*block, m, memory);
+  const Buffer normed(2 * m * width);
+  pass.need_memory(kept.output_hidden, normed.data);
+  project(pass, {&block->output}, attended, kept.output_hidden, {kept.middle});
+  pass.each_token(width, [&](int64_t i) {
+    uint16_t *middle = kept.middle + i * width;
+    for (int64_t j = 0; j < width; ++j) middle[j] = plus(x[i * width + j], middle[j]);
+    normalize(block->mlp_norm, middle, width, normed.halves() + i * width);
+  });
+  project(pass, {&block->gate, &block->up}, normed.halves(), kept.mlp_hidden, {kept.gates, kept.ups});
+  return end_block(pass, *block, kept, false, out);
+}
+
+int ol_finish_block(int isa, int threads, const OlBlock *block, int64_t m, void *memory, uint16_t *out) {
+  Pass pass(isa, threads, m, exist(memory, out, block->activation));
+  return end_block(pass, *block, KeptAfter(*block, m, memory), true, out);
 }

@@ -41,7 +41,7 @@ int multiply_part(const Kernels &kernels, const OlProduct &product, Range rows, 
   const int64_t m = rows.size(), floats = by_dot ? ceil_div(m * first.depth, 16) * 16 : 0;
   const Buffer inputs(by_dot ? 4 * (floats + (m + 1) * (first.depth + 8 * kSlack)) : 0);
   if (!exist(scratch.tile.data, scratch.sums.data, inputs.data)) return OL_NO_MEMORY;
-  OlLayout layouts[2] = {};
+  OlLayout layouts[OL_TERMS] = {};
   for (int64_t t = 0; t < product.term_count; ++t) layouts[t] = right_layout(product, product.terms[t]);
   const Dot dot = {layouts[0], first.right.data, int(first.right.type), inputs.floats(), m,
                    reinterpret_cast<uint8_t *>(inputs.floats() + floats)};
@@ -72,6 +72,12 @@ int multiply_part(const Kernels &kernels, const OlProduct &product, Range rows, 
     }
   }
   return OL_OK;
+}
+
+// As many as cost nothing extra, so that one busy core holds up less. Each task of a dot prepares its input.
+int64_t task_count(const Kernels &kernels, int threads, const OlProduct &product) {
+  if (!takes_dot(kernels, product, product.m)) return threads * ceil_div(product.n, kTileColumns * threads);
+  return threads * lesser(4, 1 + product.n / (4 * kTileColumns * threads));
 }
 
 // Task `index` of `count`. Threads take columns first, because each part of the rows decodes its tiles again.
@@ -120,7 +126,7 @@ int multiply_experts(const Kernels &kernels, int threads, const OlProduct &produ
 
 bool is_valid(const OlProduct &product) {
   bool valid = product.out && is_float_type(product.out_type) && product.m > 0 && product.n > 0 &&
-               is_float_type(product.addend.type) && product.term_count >= 1 && product.term_count <= 2;
+               is_float_type(product.addend.type) && product.term_count >= 1 && product.term_count <= OL_TERMS;
   for (int64_t t = 0; valid && t < product.term_count; ++t) {
     const OlTerm &term = product.terms[t];
     valid = exist(term.left.data, term.right.data) && is_float_type(term.left.type) &&
@@ -145,10 +151,14 @@ int multiply(const Kernels &kernels, int threads, const OlProduct *products, int
   }
   if (work < kGrain) threads = 1;
   if (count == 1 && products->offsets) return multiply_experts(kernels, threads, *products);
-  // More tasks than threads, where each is still several tiles wide, so that one busy core holds up less.
-  const int64_t each = count ? threads * lesser(4, 1 + products->n / (4 * kTileColumns * threads)) : 0;
-  return run_tasks(threads, count * each, [&](int64_t index) {
-    return multiply_share(kernels, products[index / each], each, index % each);
+  int64_t tasks = 0;
+  for (int64_t p = 0; p < count; ++p) tasks += task_count(kernels, threads, products[p]);
+  return run_tasks(threads, tasks, [&](int64_t index) {
+    for (const OlProduct *product = products;; ++product) {
+      const int64_t own = task_count(kernels, threads, *product);
+      if (index < own) return multiply_share(kernels, *product, own, index);
+      index -= own;
+    }
   });
 }
 

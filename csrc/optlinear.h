@@ -74,6 +74,8 @@ typedef struct {
   double scale;
 } OlTerm;
 
+enum { OL_TERMS = 6 };
+
 // out [m, n] = addend + the terms, summed in fp32. The addend may be absent, and a stride of 0 makes it a
 // bias.
 //
@@ -86,7 +88,7 @@ typedef struct {
   const int64_t *offsets;
   int64_t experts, splits_depth, term_count;
   OlMatrix addend;
-  OlTerm terms[2];
+  OlTerm terms[OL_TERMS];
 } OlProduct;
 
 // y = x @ W.T + bias + scale * (x @ down.T) @ up.T, with fp32 down [rank, width] and up [rows, rank].
@@ -104,11 +106,13 @@ typedef struct {
   double epsilon;
 } OlNorm;
 
-// A decoder block like Llama's, in bf16. `activation` gives the MLP's function of each of the 65,536 values.
+// A decoder block like Llama's, in bf16. `activation` gives the MLP's function of each of the 65,536 values,
+// and `slopes` its derivative.
 typedef struct {
   OlLinear query, key, value, output, gate, up, down;
   OlNorm input_norm, query_norm, key_norm, mlp_norm;
   const uint16_t *activation;
+  const float *slopes;
   int64_t head_width;
 } OlBlock;
 
@@ -134,14 +138,32 @@ OL_EXPORT int ol_dot_limit(int isa, const OlLayout *layout, int weight_type);
 
 OL_EXPORT int ol_multiply(int isa, int threads, const OlProduct *product);
 
-// The queries, keys and values of x [m, width]. The first two are rotated by cos and sin [m, head_width].
-OL_EXPORT int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x,
-                                  const uint16_t *cos, const uint16_t *sin, uint16_t *queries, uint16_t *keys,
-                                  uint16_t *values);
+// In the functions below, `kept` is what a half of the block keeps for its backward, and may be null if there
+// is none. It starts with each adapter's fp32 hidden values [m, rank]. Then come, in bf16, the inputs of the
+// heads' norms; or after attention the input of the MLP's norm, and the outputs of its gate and up.
 
-// The block's output [m, width], from its input and what attention made of the three above.
-OL_EXPORT int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, const uint16_t *x,
-                                 const uint16_t *attended, uint16_t *out);
+// The queries, keys and values of x [m, width]. The first two are rotated by cos and sin [m, head_width].
+OL_EXPORT int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
+                                  const uint16_t *x, const uint16_t *cos, const uint16_t *sin,
+                                  uint16_t *queries, uint16_t *keys, uint16_t *values);
+
+// The block's output [m, width], from its input and what attention made of the three above. If `out` is null
+// it only fills `kept`, from which ol_finish_block can give the output.
+OL_EXPORT int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
+                                 const uint16_t *x, const uint16_t *attended, uint16_t *out);
+
+OL_EXPORT int ol_finish_block(int isa, int threads, const OlBlock *block, int64_t m, void *kept, uint16_t *out);
+
+// `grad_factors` gets the gradients of down and then up, for each of the half's adapters in turn. Here
+// `grad_x` may be null.
+OL_EXPORT int ol_before_attention_backward(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
+                                           const uint16_t *x, const uint16_t *cos, const uint16_t *sin,
+                                           const uint16_t *grad_queries, const uint16_t *grad_keys,
+                                           const uint16_t *grad_values, uint16_t *grad_x, float *grad_factors);
+
+OL_EXPORT int ol_after_attention_backward(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
+                                          const uint16_t *attended, const uint16_t *grad, uint16_t *grad_x,
+                                          uint16_t *grad_attended, float *grad_factors);
 
 #ifdef __cplusplus
 }

@@ -26,6 +26,7 @@ struct Buffer {
   ~Buffer() { free(data); }
 
   float *floats() const { return static_cast<float *>(data); }
+  uint16_t *halves() const { return static_cast<uint16_t *>(data); }
 };
 
 // Runs `task` on each index below `count`, and returns the worst status. Tasks are claimed as threads

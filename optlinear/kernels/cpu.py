@@ -137,9 +137,9 @@ class CpuBackend(Backend):
             raise _failure(status)
         return held[0]
 
-    def run_block(self, function: str, block: bytes, rows: int, *tensors: Tensor) -> None:
-        """Call one of the two functions for an `OlBlock`."""
-        addresses = [tensor.data_ptr() for tensor in tensors]
+    def run_block(self, function: str, block: bytes, rows: int, *tensors: Tensor | None) -> None:
+        """Call one of the functions for an `OlBlock`."""
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         if status := getattr(self._kernels, function)(
             self._isa, torch.get_num_threads(), block, rows, *addresses
         ):

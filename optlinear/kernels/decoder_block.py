@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from optlinear.errors import StateError
 from optlinear.formats import Format
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.library import TYPES
 from optlinear.kernels.ops import PLAIN
 
-BLOCK = struct.Struct("8qd" * 7 + "qd" * 4 + "qq")
+BLOCK = struct.Struct("8qd" * 7 + "qd" * 4 + "qqq")
+# The layers before attention, and those after it.
+BEFORE, AFTER = slice(0, 3), slice(3, 7)
 _BF16 = torch.bfloat16
 
 
@@ -37,10 +40,16 @@ def _is_readable(tensor: Tensor, dtype: torch.dtype, *shape: int) -> bool:
     return is_plain and tensor.dtype == dtype and tensor.shape == shape
 
 
+def _readable(tensor: Tensor, *shape: int) -> Tensor:
+    return tensor if _is_readable(tensor, _BF16, *shape) else tensor.to(_BF16).expand(shape).contiguous()
+
+
 @cache
-def _silu_table() -> Tensor:
-    """torch's own SiLU of each bf16 value, by its bits."""
-    return F.silu(torch.arange(1 << 16, dtype=torch.int32, device="cpu").to(torch.int16).view(_BF16))
+def _silu_tables() -> tuple[Tensor, Tensor]:
+    """torch's own SiLU of each bf16 value, by its bits, and the slope there."""
+    values = torch.arange(1 << 16, dtype=torch.int32, device="cpu").to(torch.int16).view(_BF16)
+    wide = values.float()
+    return F.silu(values), torch.ops.aten.silu_backward(torch.ones_like(wide), wide)
 
 
 def _layer_fields(backend: CpuBackend, layer: BlockLayer, rows: int, width: int) -> tuple[float, ...] | None:
@@ -62,72 +71,141 @@ def _layer_fields(backend: CpuBackend, layer: BlockLayer, rows: int, width: int)
 
 
 class FusedBlock:
-    """One step of a bf16 block like Llama's. It holds addresses, so it must not outlive its tensors."""
+    """A bf16 block like Llama's, whose input `x` is `[batch, tokens, width]`.
 
-    def __init__(self, backend: CpuBackend, fields: bytes, x: Tensor, widths: tuple[int, int, int]) -> None:
-        self._backend, self._fields, self._x = backend, fields, x
-        self._query_width, self._key_width, self._head_width = widths
+    It holds its tensors' addresses, so after anything that may move them it must be `renewed`.
 
-    @classmethod
-    def of(
-        cls,
-        backend: CpuBackend,
-        x: Tensor,
-        layers: Sequence[BlockLayer],
-        norms: Sequence[BlockNorm | None],
-        head_width: int,
-    ) -> "FusedBlock | None":
-        """None unless every tensor is as the kernels need it.
+    Attributes:
+        layers: Query, key, value, output, gate, up and down.
+        norms: Those of the input, of each head's query and key, and of the MLP's input.
+        is_readable: Whether every tensor is as the kernels need it. Otherwise nothing may be run.
+    """
 
-        Args:
-            x: The block's input, `[batch, tokens, width]`.
-            layers: Query, key, value, output, gate, up and down.
-            norms: Those of the input, of each head's query and key, and of the MLP's input.
-        """
-        width = x.shape[-1]
-        queries, keys, inner = (layers[index].packed.shape[0] for index in (0, 1, 4))
-        if (
-            not _is_readable(x, _BF16, *x.shape)
-            or queries % head_width
-            or keys % head_width
-            or head_width % 2
-        ):
-            return None
+    def __init__(
+        self, backend: CpuBackend, layers: Sequence[BlockLayer], norms: Sequence[BlockNorm | None], head: int
+    ) -> None:
+        self._backend, self.layers, self.norms, self._head = backend, layers, norms, head
+        self.width = layers[0].width
+        self._queries, self._keys, self._inner = (layers[index].packed.shape[0] for index in (0, 1, 4))
+        self._fields = self._describe()
+        self.is_readable = bool(self._fields)
+
+    def _describe(self) -> bytes:
+        width, queries, keys, inner, head = self.width, self._queries, self._keys, self._inner, self._head
+        if queries % head or keys % head or head % 2:
+            return b""
         outputs = queries, keys, keys, width, inner, inner, width
         inputs = width, width, width, queries, width, width, inner
         fields: list[float] = []
-        for layer, rows, columns in zip(layers, outputs, inputs, strict=True):
-            if (own := _layer_fields(backend, layer, rows, columns)) is None:
-                return None
+        for layer, rows, columns in zip(self.layers, outputs, inputs, strict=True):
+            if (own := _layer_fields(self._backend, layer, rows, columns)) is None:
+                return b""
             fields += own
-        for norm, length in zip(norms, (width, head_width, head_width, width), strict=True):
+        for norm, length in zip(self.norms, (width, head, head, width), strict=True):
             if norm is not None and not _is_readable(norm[0], _BF16, length):
-                return None
+                return b""
             fields += (0, 0) if norm is None else (norm[0].data_ptr(), norm[1])
-        packed = BLOCK.pack(*fields, _silu_table().data_ptr(), head_width)
-        return cls(backend, packed, x, (queries, keys, head_width))
+        silu, slopes = _silu_tables()
+        return BLOCK.pack(*fields, silu.data_ptr(), slopes.data_ptr(), head)
 
-    def before_attention(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def factors(self, half: slice) -> list[Tensor]:
+        """Each adapter's down and up, in the order of the gradients."""
+        return [factor for layer in self.layers[half] if layer.low_rank for factor in layer.low_rank[:2]]
+
+    def renewed(self, half: slice, factors: Sequence[Tensor]) -> "FusedBlock":
+        """The block as it is now, with `factors` in `half` and no adapter in the other."""
+        given, layers = iter(factors), [BlockLayer(*layer[:4], None) for layer in self.layers]
+        for index, layer in enumerate(self.layers[half], half.start):
+            if layer.low_rank:
+                down, up = (next(given).contiguous() for _ in range(2))
+                layers[index] = BlockLayer(*layer[:4], (down, up, layer.low_rank[2]))
+        block = FusedBlock(self._backend, layers, self.norms, self._head)
+        if not block.is_readable:
+            raise StateError("A block's weights were cast or moved between its forward and its backward.")
+        return block
+
+    def new_kept(self, half: slice, x: Tensor) -> Tensor:
+        """Room for what the forward of `half` keeps for its backward."""
+        ranks = sum(layer.low_rank[1].shape[1] for layer in self.layers[half] if layer.low_rank)
+        if half is BEFORE:
+            halves = self._queries * (self.norms[1] is not None) + self._keys * (self.norms[2] is not None)
+        else:
+            halves = self.width + 2 * self._inner
+        return x.new_empty((*x.shape[:2], 4 * ranks + 2 * halves), dtype=torch.uint8)
+
+    def _run(self, function: str, x: Tensor, *tensors: Tensor | None) -> None:
+        self._backend.run_block(function, self._fields, x.shape[0] * x.shape[1], *tensors)
+
+    def _before_inputs(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (batch, tokens, _), head = x.shape, self._head
+        return (
+            _readable(x, batch, tokens, self.width),
+            _readable(cos, batch, tokens, head),
+            _readable(sin, batch, tokens, head),
+        )
+
+    def before_attention(
+        self, x: Tensor, cos: Tensor, sin: Tensor, kept: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The rotated queries and keys, and the values: each `[batch, heads, tokens, head width]`."""
-        x, head = self._x, self._head_width
-        batch, tokens, _ = x.shape
-        if not (
-            _is_readable(cos, _BF16, batch, tokens, head) and _is_readable(sin, _BF16, batch, tokens, head)
-        ):
-            cos, sin = (part.to(x).expand(batch, tokens, head).contiguous() for part in (cos, sin))
+        (batch, tokens, _), head = x.shape, self._head
         queries, keys, values = (
             x.new_empty_strided((batch, width // head, tokens, head), (tokens * width, head, width, 1))
-            for width in (self._query_width, self._key_width, self._key_width)
+            for width in (self._queries, self._keys, self._keys)
         )
-        self._backend.run_block(
-            "ol_before_attention", self._fields, batch * tokens, x, cos, sin, queries, keys, values
-        )
+        self._run("ol_before_attention", x, kept, *self._before_inputs(x, cos, sin), queries, keys, values)
         return queries, keys, values
 
-    def after_attention(self, attended: Tensor) -> Tensor:
-        """The block's output, from attention's `[batch, tokens, heads, head width]`."""
-        x = self._x
-        rows, out = x.shape[0] * x.shape[1], torch.empty_like(x)
-        attended = attended.to(x).contiguous().view(rows, self._query_width)
-        self._backend.run_block("ol_after_attention", self._fields, rows, x, attended, out)
+    def after_attention(self, x: Tensor, attended: Tensor, kept: Tensor | None = None) -> Tensor:
+        """The block's output, from attention's `[batch, tokens, heads * head width]`."""
+        out = x.new_empty(x.shape)
+        self.prepare_output(x, attended, kept, out)
         return out
+
+    def prepare_output(
+        self, x: Tensor, attended: Tensor, kept: Tensor | None, out: Tensor | None = None
+    ) -> None:
+        """`after_attention`, but without `out` the last product is left for `finish`."""
+        batch, tokens, _ = x.shape
+        inputs = _readable(x, batch, tokens, self.width), _readable(attended, batch, tokens, self._queries)
+        self._run("ol_after_attention", x, kept, *inputs, out)
+
+    def finish(self, kept: Tensor) -> Tensor:
+        out = kept.new_empty((*kept.shape[:2], self.width), dtype=_BF16)
+        self._run("ol_finish_block", kept, kept, out)
+        return out
+
+    def _new_gradients(self, half: slice, like: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Room for the factors' gradients, whole and as one view for each."""
+        shapes = [factor.shape for factor in self.factors(half)]
+        sizes = [shape.numel() for shape in shapes]
+        whole = like.new_empty(sum(sizes), dtype=torch.float32)
+        return whole, [part.view(shape) for part, shape in zip(whole.split(sizes), shapes, strict=True)]
+
+    def before_attention_backward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, kept: Tensor, grads: Sequence[Tensor], needs_x: bool
+    ) -> tuple[Tensor | None, list[Tensor]]:
+        """The gradients of `x` and of the factors, from those of the queries, keys and values."""
+        inputs = self._before_inputs(x, cos, sin)
+        grads = [grad.transpose(1, 2).contiguous() for grad in grads]
+        grad_x, (whole, each) = (
+            torch.empty_like(inputs[0]) if needs_x else None,
+            self._new_gradients(BEFORE, x),
+        )
+        self._run("ol_before_attention_backward", x, kept.contiguous(), *inputs, *grads, grad_x, whole)
+        return grad_x, each
+
+    def after_attention_backward(
+        self, attended: Tensor, kept: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The gradients of `x`, of `attended` and of the factors, from that of the output."""
+        batch, tokens, _ = grad.shape
+        attended, grad = (
+            _readable(attended, batch, tokens, self._queries),
+            _readable(grad, batch, tokens, self.width),
+        )
+        grad_x, grad_attended = torch.empty_like(grad), torch.empty_like(attended)
+        whole, each = self._new_gradients(AFTER, grad)
+        outputs = grad_x, grad_attended, whole
+        self._run("ol_after_attention_backward", grad, kept.contiguous(), attended, grad, *outputs)
+        return grad_x, grad_attended, each

@@ -27,14 +27,18 @@ _CPU = torch.device("cpu")
 
 # The instruction set, the thread count, the layout, the packed matrix and its rows.
 _COMMON = (c_int, c_int, c_void_p, c_void_p, c_int64)
+_BLOCK = (c_int, c_int, c_void_p, c_int64)
 _SIGNATURES = {
     "ol_supports": (c_int,),
     "ol_encode": (*_COMMON, c_void_p, c_int),
     "ol_decode": (*_COMMON, c_int, c_int64, c_int64, c_void_p, c_int),
     "ol_dot_limit": (c_int, c_void_p, c_int),
     "ol_multiply": (c_int, c_int, c_void_p),
-    "ol_before_attention": (c_int, c_int, c_void_p, c_int64, *[c_void_p] * 6),
-    "ol_after_attention": (c_int, c_int, c_void_p, c_int64, *[c_void_p] * 3),
+    "ol_before_attention": (*_BLOCK, *[c_void_p] * 7),
+    "ol_after_attention": (*_BLOCK, *[c_void_p] * 4),
+    "ol_finish_block": (*_BLOCK, *[c_void_p] * 2),
+    "ol_before_attention_backward": (*_BLOCK, *[c_void_p] * 9),
+    "ol_after_attention_backward": (*_BLOCK, *[c_void_p] * 6),
 }
 
 

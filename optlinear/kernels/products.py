@@ -13,7 +13,8 @@ from optlinear.formats.packing import check_packed
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.library import TYPES
 
-PRODUCT = struct.Struct("14q13qd13qd")
+# It has room for six terms, of which Python needs two.
+PRODUCT = struct.Struct(f"14q13qd13qd{4 * 14 * 8}x")
 _NO_MATRIX = (0,) * 6
 _NO_TERM = (0,) * 14
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from optlinear import kernels
 
 
-class _WideAttention(TorchFunctionMode):
+class WideAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not F.scaled_dot_product_attention or not args or not args[0].is_cpu:
@@ -33,5 +33,5 @@ def attention_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """The `forward` of an attention module. In eval mode it is the model's own."""
     if not module.training or torch.compiler.is_compiling():
         return type(module).forward(module, *args, **kwargs)
-    with _WideAttention():
+    with WideAttention():
         return type(module).forward(module, *args, **kwargs)

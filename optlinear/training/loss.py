@@ -24,6 +24,7 @@ from optlinear.training.logits import (
     apply_operations,
 )
 from optlinear.training.sliced_loss import SlicedSoftmax
+from optlinear.weight.matmul import native_backend
 
 _CHUNK_LOGITS = 1 << 23
 # Below this many rows the head's matmul waits for memory.
@@ -37,7 +38,11 @@ def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
 def head_forward(module: Any, input: Tensor) -> Tensor:
     """The `forward` of an output embedding. It is torch's own unless the head is frozen and training."""
     stock = type(module).forward
-    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and input.requires_grad):
+    if torch.compiler.is_compiling():
+        return stock(module, input)
+    is_recorded = torch.is_grad_enabled() and input.requires_grad
+    # A reference pass, as in DPO, is to round as the recorded one does.
+    if not is_recorded and not (module.training and native_backend(input, None, False)):
         return stock(module, input)
     weight, bias = peek_parameters(module)["weight"], module._parameters["bias"]
     overlaid = isinstance(module, Overlaid)
@@ -50,8 +55,10 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
         return stock(module, input)
     device = input.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-    defer = record_of(module).loss_follows
+    defer = record_of(module).loss_follows if is_recorded else None
     table = table_of(weight)
+    if table is not None and not is_recorded:
+        return stock(module, input)
     if not defer and table is None and kernels.compute_dtype(input.device, dtype) == dtype:
         return stock(module, input)
     ids, rows = (module.active_rows() if overlaid else None) or (None, None)

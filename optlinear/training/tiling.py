@@ -47,6 +47,12 @@ def tiling(config: ActivationConfig) -> Iterator[None]:
         _scope.config = outer
 
 
+def is_tiled(tokens: int) -> bool:
+    """Whether a block's parts would now take so many tokens on a CPU in several tiles."""
+    size = None if _scope.config is None else _scope.config.tile_size(on_gpu=False)
+    return size is not None and tokens > size
+
+
 class _Split(torch.autograd.Function):
     """Saves the inputs whole, and gives all tiles of the first, then all of the second, and so on."""
 

@@ -24,9 +24,9 @@ def may_be_last(ctx: Any, x: Tensor) -> bool:
 
 
 def postpone(ctx: Any, x: Tensor, width: int, product: Callable[[], Tensor]) -> Tensor:
-    """What `forward` returns in place of `product()`, which is `[len(x), width]`."""
+    """What `forward` returns in place of `product()`, whose rows are those of `x`, `width` wide."""
     ctx.postponed = product
-    return x.new_empty_strided((len(x), width), (0, 0))
+    return x.new_empty_strided((*x.shape[:-1], width), (0,) * x.dim())
 
 
 def complete(outputs: Tensor | tuple[Tensor, ...]) -> None:

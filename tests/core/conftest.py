@@ -1,6 +1,7 @@
 import pytest
 
 from optlinear.kernels import hardware
+from tests.core.fused_models import family_folder, fused_steps  # noqa: F401
 from tests.support import gpt2_config, llama_config, mixtral_config, save_random
 
 

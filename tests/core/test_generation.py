@@ -4,76 +4,24 @@ import functools
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from transformers.models.llama import modeling_llama
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig, QuantizationConfig
-from optlinear.integrations.transformers import fused_decoding
-from optlinear.kernels.decoder_block import FusedBlock
+from optlinear.integrations.transformers import fused_blocks
+from tests.core.fused_models import trained
 from tests.support import (
     LORA,
-    NF4,
-    VOCAB,
     decoded_twin,
     enable_checkpointing,
     load,
     perturb,
     plain,
-    save_random,
     tokens,
 )
 
-SIZES = {
-    "hidden_size": 160,
-    "intermediate_size": 200,
-    "num_hidden_layers": 2,
-    "vocab_size": VOCAB,
-    "head_dim": 24,
-}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08, "pad_token_id": 0}
-WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-CONFIGS = {
-    "llama": transformers.LlamaConfig(**SIZES, attention_bias=True, mlp_bias=True),
-    "mistral": transformers.MistralConfig(**SIZES, sliding_window=4),
-    "qwen2": transformers.Qwen2Config(**SIZES, **WINDOW),
-    "qwen3": transformers.Qwen3Config(**SIZES, **WINDOW),
-    "gelu": transformers.LlamaConfig(**SIZES, hidden_act="gelu"),
-}
 NEW = 5
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    @functools.cache
-    def made(name):
-        path = save_random(CONFIGS[name], tmp_path_factory.mktemp(name))
-        model = plain(path)
-        for key, parameter in model.named_parameters():
-            if "norm" in key:
-                nn.init.uniform_(parameter, 0.5, 1.5)
-        model.save_pretrained(path)
-        return path
-
-    return made
-
-
-@pytest.fixture
-def fused_steps(monkeypatch):
-    """The inputs of the blocks that took the fused route, without the check at first use."""
-    seen, after = [], FusedBlock.after_attention
-
-    def counted(self, attended):
-        seen.extend([attended] * (len(attended) > 1))
-        return after(self, attended)
-
-    monkeypatch.setattr(FusedBlock, "after_attention", counted)
-    return seen
-
-
-def trained(path, adapter=LORA, quant=NF4, **options):
-    return perturb(load(path, adapter, quant, dtype=torch.bfloat16, **options), std=0.03).eval()
 
 
 def generate(model, batch=2, **options):
@@ -102,25 +50,29 @@ def error(reference, ids, mask, steps):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str)
-def test_steps_match_stock_peft_in_fp32(folder, family, options, fused_steps, tmp_path):
+def test_steps_match_stock_peft_in_fp32(family_folder, family, options, fused_steps, tmp_path):
     peft = pytest.importorskip("peft")
-    model = trained(folder(family))
+    model = trained(family_folder(family))
     model.save_pretrained(tmp_path)
-    twin = decoded_twin(model, folder(family), dtype=torch.bfloat16).float()
+    twin = decoded_twin(model, family_folder(family), dtype=torch.bfloat16).float()
     assert error(peft.PeftModel.from_pretrained(twin, tmp_path).eval(), *generate(model, **options)) < 0.02
     assert len(fused_steps) == 2 * NEW
 
 
 @pytest.mark.parametrize("name", ["nf3", "int4", "nvfp4", "int8", "fp8"])
 @pytest.mark.parametrize("batch", [2, 5])
-def test_each_format_and_eager_attention_match_the_models_own_forward(folder, name, batch, fused_steps):
-    model = trained(folder("llama"), quant=QuantizationConfig(format=name), attn_implementation="eager")
+def test_each_format_and_eager_attention_match_the_models_own_forward(
+    family_folder, name, batch, fused_steps
+):
+    model = trained(
+        family_folder("llama"), quant=QuantizationConfig(format=name), attn_implementation="eager"
+    )
     assert error(model, *generate(model, batch)) < 0.02
     assert len(fused_steps) == 2 * NEW
 
 
-def test_a_model_in_training_with_checkpointing_and_autocast_generates_as_in_eval(folder, fused_steps):
-    model = trained(folder("llama"))
+def test_a_model_in_training_with_checkpointing_and_autocast_generates_as_in_eval(family_folder, fused_steps):
+    model = trained(family_folder("llama"))
     expected = generate(model)[2]
     enable_checkpointing(model.train(), reentrant=False)
     with torch.autocast("cpu", torch.bfloat16):
@@ -140,29 +92,29 @@ def test_a_model_in_training_with_checkpointing_and_autocast_generates_as_in_eva
     ],
     ids=["dora", "pvera", "bias", "copies", "offload"],
 )
-def test_what_the_fused_route_cannot_do_is_left_to_the_model(folder, adapter, fused_steps):
-    model = trained(folder("llama"), adapter)
+def test_what_the_fused_route_cannot_do_is_left_to_the_model(family_folder, adapter, fused_steps):
+    model = trained(family_folder("llama"), adapter)
     assert error(model, *generate(model)) < 0.02
     assert not fused_steps
 
 
-def test_another_activation_two_adapters_and_dropout_are_left_to_the_model(folder, fused_steps):
-    gelu, both = trained(folder("gelu")), trained(folder("llama"))
+def test_another_activation_two_adapters_and_dropout_are_left_to_the_model(family_folder, fused_steps):
+    gelu, both = trained(family_folder("gelu")), trained(family_folder("llama"))
     optlinear.add_adapter(both, LORA, "second")
     optlinear.set_adapter(both, ["default", "second"])
     for model in (gelu, perturb(both, std=0.03)):
         assert error(model, *generate(model)) < 0.02
-    generate(trained(folder("llama"), LoRAConfig(4, lora_dropout=0.5)).train())
+    generate(trained(family_folder("llama"), LoRAConfig(4, lora_dropout=0.5)).train())
     assert not fused_steps
 
 
-def test_an_unquantized_model_generates_transformers_own_logits(folder):
-    model = load(folder("llama"), dtype=torch.bfloat16)
-    assert torch.equal(generate(model)[2], generate(plain(folder("llama"), dtype=torch.bfloat16))[2])
+def test_an_unquantized_model_generates_transformers_own_logits(family_folder):
+    model = load(family_folder("llama"), dtype=torch.bfloat16)
+    assert torch.equal(generate(model)[2], generate(plain(family_folder("llama"), dtype=torch.bfloat16))[2])
 
 
-def test_a_hook_on_any_module_runs_at_each_step(folder):
-    model = trained(folder("qwen3"))
+def test_a_hook_on_any_module_runs_at_each_step(family_folder):
+    model = trained(family_folder("qwen3"))
     modules = [m for m in model.model.layers[0].modules() if not isinstance(m, nn.ModuleDict)]
     for module in (*modules, model.lm_head):
         for register in (module.register_forward_hook, module.register_forward_pre_hook):
@@ -172,8 +124,8 @@ def test_a_hook_on_any_module_runs_at_each_step(folder):
             assert len(calls) == NEW, module
 
 
-def test_a_global_hook_and_a_replaced_forward_run_at_each_step(folder):
-    model, calls = trained(folder("llama")), []
+def test_a_global_hook_and_a_replaced_forward_run_at_each_step(family_folder):
+    model, calls = trained(family_folder("llama")), []
     mlp = model.model.layers[0].mlp
     with nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module)):
         generate(model)
@@ -191,25 +143,25 @@ def test_a_global_hook_and_a_replaced_forward_run_at_each_step(folder):
         (optlinear.OptimizedLinear, "forward"),
     ],
 )
-def test_code_that_is_patched_after_a_first_generate_runs(folder, monkeypatch, owner, name):
-    model, stock = trained(folder("llama")), getattr(owner, name)
+def test_code_that_is_patched_after_a_first_generate_runs(family_folder, monkeypatch, owner, name):
+    model, stock = trained(family_folder("llama")), getattr(owner, name)
     generate(model)
     monkeypatch.setattr(owner, name, functools.wraps(stock)(lambda *args: -stock(*args)))
     assert error(model, *generate(model)) < 0.02
 
 
-def test_a_block_that_has_changed_is_noticed_at_first_use(folder, monkeypatch, fused_steps):
-    monkeypatch.setattr(fused_decoding, "_verdicts", {})
-    monkeypatch.setattr(fused_decoding, "_is_original", lambda *_: True)
+def test_a_block_that_has_changed_is_noticed_at_first_use(family_folder, monkeypatch, fused_steps):
+    monkeypatch.setattr(fused_blocks, "_verdicts", {})
+    monkeypatch.setattr(fused_blocks, "_is_original", lambda *_: True)
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
-    model = trained(folder("llama"))
+    model = trained(family_folder("llama"))
     with pytest.warns(UserWarning, match="LlamaDecoderLayer is not as optlinear knows it"):
         assert error(model, *generate(model)) < 0.02
     assert not fused_steps
 
 
-def test_a_change_between_two_steps_takes_effect(folder):
-    model, seen = trained(folder("llama")), []
+def test_a_change_between_two_steps_takes_effect(family_folder):
+    model, seen = trained(family_folder("llama")), []
     ids = tokens(2, 3)
 
     def probe(_, scores):
@@ -225,9 +177,9 @@ def test_a_change_between_two_steps_takes_effect(folder):
     assert (seen[-1] - bare).norm() < 0.02 * bare.norm() < (adapted - bare).norm() / 3
 
 
-def test_hidden_states_and_attentions_are_returned(folder):
+def test_hidden_states_and_attentions_are_returned(family_folder):
     model, counts = (
-        trained(folder("llama"), attn_implementation="eager"),
+        trained(family_folder("llama"), attn_implementation="eager"),
         {"max_new_tokens": 2, "min_new_tokens": 2},
     )
     wanted = {"output_hidden_states": True, "output_attentions": True}
@@ -242,8 +194,8 @@ def test_hidden_states_and_attentions_are_returned(folder):
             assert (own - its[..., -1:, :]).norm() < 0.02 * own.norm()
 
 
-def test_the_model_is_left_as_it_was_even_after_an_error(folder):
-    model = trained(folder("llama"))
+def test_the_model_is_left_as_it_was_even_after_an_error(family_folder):
+    model = trained(family_folder("llama"))
     before = [vars(module).get("forward") for module in model.modules()]
     with pytest.raises(ZeroDivisionError):
         generate(model, logits_processor=[lambda *_: 1 / 0])

@@ -58,8 +58,14 @@ int64_t call(const Argument *a) {
     case 1: return ol_decode(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
     case 2: return ol_dot_limit(a[1], a[2], a[3]);
     case 3: return ol_multiply(a[1], kThreads, a[2]);
-    case 4: return ol_before_attention(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
-    case 5: return ol_after_attention(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+    case 4: return ol_before_attention(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+    case 5: return ol_after_attention(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7]);
+    case 6: return ol_finish_block(a[1], kThreads, a[2], a[3], a[4], a[5]);
+    case 7:
+      return ol_before_attention_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9],
+                                          a[10], a[11], a[12]);
+    case 8:
+      return ol_after_attention_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
   }
   abort();
 }

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 
 from optlinear.formats import FLOAT_DTYPES, get_format, reference
-from optlinear.kernels.decoder_block import BlockLayer, FusedBlock
+from optlinear.kernels.decoder_block import AFTER, BEFORE, BlockLayer, FusedBlock
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.products import Packed
+from optlinear.training import block_nodes
 from tests.kernels.cases import gaussian, rounding
 
 F32, BF16, F16 = FLOAT_DTYPES
@@ -61,23 +62,20 @@ def check_experts(backend, counts=(3, 0, 21, 1, 0), spare=2, n=37, depth=70):
 
 
 def check_block(backend, tokens, has_extras, width=136, head=12, inner=70):
-    """Against the same block in float64. With `has_extras` it has biases, adapters and norms on its heads."""
-    shapes = [
-        (4 * head, width),
-        (head, width),
-        (head, width),
-        (width, 4 * head),
-        (inner, width),
-        (inner, width),
-    ]
+    """Outputs and gradients, against float64. With `has_extras` it has biases, adapters and heads' norms."""
+    outputs = 4 * head, head, head, width, inner, inner, width
+    inputs = width, width, width, 4 * head, width, width, inner
     layers, dense = [], []
-    for seed, (rows, columns) in enumerate([*shapes, (width, inner)]):
+    for seed, (rows, columns) in enumerate(zip(outputs, inputs, strict=True)):
         (packed, values), bias = weight(rows, columns, seed), gaussian(1, rows, BF16, seed)[0]
-        down, up = gaussian(seed + 1, columns, seed=9) / columns**0.5, gaussian(rows, seed + 1, seed=8)
-        layers.append(
-            BlockLayer(packed, NF4, columns, *((bias, (down, up, 0.5)) if has_extras else (None, None)))
-        )
-        dense.append((values + up @ down / 2, bias.double()) if has_extras else (values, None))
+        if not has_extras or seed in (1, 4):
+            layers.append(BlockLayer(packed, NF4, columns, None, None))
+            dense.append((values, None))
+            continue
+        down = (gaussian(seed + 1, columns, seed=9) / columns**0.5).requires_grad_()
+        up = gaussian(rows, seed + 1, seed=8).requires_grad_()
+        layers.append(BlockLayer(packed, NF4, columns, bias, (down, up, 0.5)))
+        dense.append((values + up @ down / 2, bias.double()))
     norms = [
         (1 + gaussian(1, n, BF16, seed)[0] / 4, 0.1) for seed, n in enumerate((width, head, head, width))
     ]
@@ -86,19 +84,35 @@ def check_block(backend, tokens, has_extras, width=136, head=12, inner=70):
     def normed(values, norm):
         return values if norm is None else F.rms_norm(values, values.shape[-1:], norm[0].double(), norm[1])
 
+    def heads(index):
+        own = F.linear(normed(x.double(), norms[0]), *dense[index]).unflatten(2, (-1, head)).transpose(1, 2)
+        if index == 2:
+            return own
+        first, second = (own := normed(own, norms[1 + index])).chunk(2, -1)
+        return own * cos + torch.cat([-second, first], -1) * sin
+
+    def compare(actual, expected, leaves):
+        grads = [gaussian(1, own.numel(), BF16, 7).view(own.shape) for own in actual]
+        for own, its in zip(actual, expected, strict=True):
+            assert_near(own, its, 0.01)
+        pairs = (torch.autograd.grad(results, leaves, grads) for results in (actual, expected))
+        for own, its in zip(*pairs, strict=True):
+            assert_near(own, its.double(), 0.02)
+
     x, attended = (gaussian(2 * tokens, n, BF16, n).view(2, tokens, n) for n in (width, 4 * head))
+    x, attended = x.requires_grad_(), attended.requires_grad_()
     cos, sin = (gaussian(tokens, head, BF16, seed)[None] for seed in (5, 6))
-    block = FusedBlock.of(backend, x, layers, norms, head)
-    for index, actual in enumerate(block.before_attention(cos, sin)):
-        heads = F.linear(normed(x.double(), norms[0]), *dense[index]).unflatten(2, (-1, head)).transpose(1, 2)
-        if index < 2:
-            heads = normed(heads, norms[1 + index])
-            first, second = heads.chunk(2, -1)
-            heads = heads * cos + torch.cat([-second, first], -1) * sin
-        assert_near(actual, heads, 0.01)
+    block = FusedBlock(backend, layers, norms, head)
+    placed = block_nodes.before_attention(block, x, cos, sin)
+    compare(placed, [heads(index) for index in range(3)], [x, *block.factors(BEFORE)])
     middle = x + F.linear(attended.double(), *dense[3])
     gate, up = (F.linear(normed(middle, norms[3]), *own) for own in dense[4:6])
-    assert_near(block.after_attention(attended), middle + F.linear(F.silu(gate) * up, *dense[6]), 0.01)
+    out = block_nodes.after_attention(block, x, attended)
+    compare([out], [middle + F.linear(F.silu(gate) * up, *dense[6])], [x, attended, *block.factors(AFTER)])
+    assert all(map(torch.equal, block.before_attention(x, cos, sin), placed))
+    assert torch.equal(block.after_attention(x, attended), out)
+    block.prepare_output(x, attended, kept := block.new_kept(AFTER, x))
+    assert torch.equal(block.finish(kept), out)
 
 
 def check_fused(backend):
@@ -109,3 +123,4 @@ def check_fused(backend):
     check_experts(backend)
     check_block(backend, 1, has_extras=True)
     check_block(backend, 9, has_extras=False)
+    check_block(backend, 11, has_extras=True)

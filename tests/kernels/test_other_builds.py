@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 
 from optlinear.kernels import library
-from optlinear.kernels.cpu import CpuBackend
 from tests.kernels.cases import DEFAULTS, SHIPPED, UNUSUAL, check_backend
 from tests.kernels.fused_cases import check_fused
-from tests.kernels.toolchain import HERE, RemoteKernels, build_driver, require, tool
+from tests.kernels.toolchain import HERE, RemoteBackend, RemoteKernels, build_driver, require, tool
 
 SANITIZE = ["-O0", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
@@ -20,7 +19,7 @@ def check_driver(command, instruction_sets):
     kernels = RemoteKernels(command)
     try:
         for name in instruction_sets:
-            backend = CpuBackend(kernels, name)
+            backend = RemoteBackend(kernels, name)
             for fmt in DEFAULTS + UNUSUAL + SHIPPED:
                 check_backend(backend, fmt)
             check_fused(backend)

@@ -12,6 +12,7 @@ import pytest
 
 from optlinear.formats.tables import CANDIDATES, HALF_BINS
 from optlinear.kernels import library
+from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.decoder_block import BLOCK
 from optlinear.kernels.products import PRODUCT
 
@@ -21,7 +22,8 @@ FLAGS = ["-std=c++17", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi", f"
 
 _TYPE_BYTES = {code: dtype.itemsize for dtype, code in library.TYPES.items()}
 _CODE_BITS = (32, 16, 16, 3, 4, 8, 8, 8, 6, 12)
-_ENCODE, _DECODE, _DOT_LIMIT, _MULTIPLY, _BEFORE_ATTENTION, _AFTER_ATTENTION = range(6)
+_ENCODE, _DECODE, _DOT_LIMIT, _MULTIPLY, _FIRST_OF_BLOCK = range(5)
+_BLOCK_FUNCTIONS = [name for name in library._SIGNATURES if "attention" in name or "block" in name]
 
 
 def require(present: object, package: str) -> None:
@@ -125,7 +127,7 @@ def _block(block):
     width, head = _sizes(fields[0])[1], fields[-1]
     for index, length in zip(range(63, 72, 2), (width, head, head, width, 1 << 16), strict=True):
         pointers[8 * index] = _given(fields[index], 2 * length)
-    return Memory(block, pointers), width, fields[5], fields[14], head
+    return Memory(block, pointers | {8 * 72: _given(fields[72], 4 << 16)})
 
 
 class RemoteKernels:
@@ -167,17 +169,6 @@ class RemoteKernels:
             pointers |= _matrix(fields, first + 6, depth, n, 1 if splits_depth else experts)
         return self._call(_MULTIPLY, isa, Memory(product, pointers))
 
-    def ol_before_attention(self, isa, _threads, block, m, x, cos, sin, *outs):
-        block, width, queries, keys, head = _block(block)
-        given = _given(x, 2 * m * width), _given(cos, 2 * m * head), _given(sin, 2 * m * head)
-        wanted = (_wanted(out, 2 * m * n) for out, n in zip(outs, (queries, keys, keys), strict=True))
-        return self._call(_BEFORE_ATTENTION, isa, block, m, *given, *wanted)
-
-    def ol_after_attention(self, isa, _threads, block, m, x, attended, out):
-        block, width, queries, _, _ = _block(block)
-        given = _given(x, 2 * m * width), _given(attended, 2 * m * queries)
-        return self._call(_AFTER_ATTENTION, isa, block, m, *given, _wanted(out, 2 * m * width))
-
     def _call(self, *arguments) -> int:
         numbers = [0 if isinstance(value, Memory) else value for value in arguments]
         pointers = {8 * index: value for index, value in enumerate(arguments) if isinstance(value, Memory)}
@@ -198,3 +189,12 @@ class RemoteKernels:
         reply = self._process.stdout.read(size)
         assert len(reply) == size, "The driver stopped. Its report is in the captured stderr."
         return reply
+
+
+class RemoteBackend(CpuBackend):
+    def run_block(self, function, block, rows, *tensors):
+        """Each tensor goes there and back, since any may be an output."""
+        spans = [(0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
+        given = [Memory(ctypes.string_at(at, size), output=at) if at else 0 for at, size in spans]
+        code = _FIRST_OF_BLOCK + _BLOCK_FUNCTIONS.index(function)
+        assert self._kernels._call(code, self._isa, _block(block), rows, *given) == library.OK

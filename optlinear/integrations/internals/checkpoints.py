@@ -44,6 +44,12 @@ def checkpoint_function(block: nn.Module) -> Callable[..., Any] | None:
     return None if name is None else vars(block)[name]
 
 
+def checkpoint_in_forward(block: nn.Module) -> Callable[..., Any] | None:
+    """What the `forward` of the block's class would now checkpoint with. Earlier versions use `__call__`."""
+    is_due = block.training and torch.is_grad_enabled() and type(block).__call__ is nn.Module.__call__
+    return checkpoint_function(block) if is_due else None
+
+
 def has_saving_hooks() -> bool:
     """Whether something, such as a checkpoint, is told of each tensor that is saved for backward."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
@@ -58,3 +64,11 @@ def has_inner_hooks(modules: Sequence[nn.Module]) -> bool:
     """Whether calling one of these modules does more than run its `forward`."""
     tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return any(getattr(m, name, None) for m in modules for name in (*tables, "_compiled_call_impl"))
+
+
+def is_idle_recorder(hook: object) -> bool:
+    """Whether it is a hook that transformers leaves inside a block, and now wants no attention weights."""
+    home = getattr(hook, "__globals__", {})
+    if home.get("__name__") != "transformers.utils.output_capturing" or "_active_collector" not in home:
+        return False
+    return {*(home["_active_collector"].get() or ())} <= {"hidden_states", "_hidden_states_layers"}

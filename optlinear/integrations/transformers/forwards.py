@@ -1,4 +1,4 @@
-"""The faster head, loss and attention of a frozen transformers model. Each falls back on the model's own."""
+"""The faster head, loss, attention and blocks of a frozen transformers model. Each falls back on its own."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from optlinear.integrations.internals.engines import is_under_fsdp2
+from optlinear.integrations.transformers.fused_blocks import is_known, training_forward
 from optlinear.layers.host import WeaklyBound, has_hook
 from optlinear.layers.record import record_of
 from optlinear.training.attention import attention_forward, needs_wide_attention
@@ -57,6 +58,8 @@ def install_forwards(model: PreTrainedModel) -> None:
         for part in model.modules():
             if "is_causal" in vars(part):
                 vars(part).setdefault("forward", WeaklyBound(attention_forward, part))
+            elif is_known(type(part)):
+                vars(part).setdefault("forward", WeaklyBound(training_forward, part))
     head = model.get_output_embeddings() if model.can_generate() else None
     if head is None or (getattr(head, "original_class", None) or type(head)) is not nn.Linear:
         return
