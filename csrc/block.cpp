@@ -65,13 +65,13 @@ int end_block(Pass &pass, const OlBlock &block, const KeptAfter &kept, bool has_
   const int64_t width = block.down.rows, inner = block.gate.rows;
   const Buffer active(2 * pass.m * inner);
   pass.need_memory(active.data);
-  pass.each_token(inner, [&](int64_t i) {
+  pass.each_row(inner, [&](int64_t i) {
     activate(block, kept.gates + i * inner, kept.ups + i * inner, active.halves() + i * inner);
   });
   if (!has_hidden) find_hidden(pass, {&block.down}, active.halves(), kept.down_hidden);
   if (!out) return pass.status;
   find_outputs(pass, {&block.down}, active.halves(), kept.down_hidden, {out});
-  pass.each_token(width, [&](int64_t i) {
+  pass.each_row(width, [&](int64_t i) {
     for (int64_t j = i * width; j < (i + 1) * width; ++j) out[j] = plus(kept.middle[j], out[j]);
   });
   return pass.status;
@@ -93,11 +93,11 @@ int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, v
   pass.need_memory(kept.hidden, normed.data);
   uint16_t *raw_queries = kept.query_count ? kept.queries : queries;
   uint16_t *raw_keys = kept.key_count ? kept.keys : keys;
-  pass.each_token(
+  pass.each_row(
       width, [&](int64_t i) { normalize(block->input_norm, x + i * width, width, normed.halves() + i * width); });
   project(pass, {&block->query, &block->key, &block->value}, normed.halves(), kept.hidden,
           {raw_queries, raw_keys, values});
-  pass.each_token(query_width, [&](int64_t i) {
+  pass.each_row(query_width, [&](int64_t i) {
     place(block->query_norm, raw_queries + i * query_width, query_width, head, cos + i * head, sin + i * head,
           queries + i * query_width);
     place(block->key_norm, raw_keys + i * key_width, key_width, head, cos + i * head, sin + i * head,
@@ -114,7 +114,7 @@ int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, vo
   const Buffer normed(2 * m * width);
   pass.need_memory(kept.output_hidden, normed.data);
   project(pass, {&block->output}, attended, kept.output_hidden, {kept.middle});
-  pass.each_token(width, [&](int64_t i) {
+  pass.each_row(width, [&](int64_t i) {
     uint16_t *middle = kept.middle + i * width;
     for (int64_t j = 0; j < width; ++j) middle[j] = plus(x[i * width + j], middle[j]);
     normalize(block->mlp_norm, middle, width, normed.halves() + i * width);

@@ -107,7 +107,7 @@ int ol_before_attention_backward(int isa, int threads, const OlBlock *block, int
   const KeptBefore kept(*block, m, memory);
   const Buffer normed(2 * m * width), queries(2 * m * query_width), keys(2 * m * key_width);
   pass.need_memory(normed.data, queries.data, keys.data);
-  pass.each_token(width + query_width, [&](int64_t i) {
+  pass.each_row(width + query_width, [&](int64_t i) {
     normalize(block->input_norm, x + i * width, width, normed.halves() + i * width);
     const int64_t query = i * query_width, key = i * key_width;
     place_backward(block->query_norm, kept.query_count ? kept.queries + query : nullptr, query_width, head,
@@ -118,7 +118,7 @@ int ol_before_attention_backward(int isa, int threads, const OlBlock *block, int
   project_backward(pass, {&block->query, &block->key, &block->value}, normed.halves(), kept.hidden,
                    {queries.halves(), keys.halves(), grad_values}, grad_x, grad_factors);
   if (!grad_x) return pass.status;
-  pass.each_token(
+  pass.each_row(
       width, [&](int64_t i) { normalize_backward(block->input_norm, x + i * width, width, grad_x + i * width); });
   return pass.status;
 }
@@ -134,18 +134,18 @@ int ol_after_attention_backward(int isa, int threads, const OlBlock *block, int6
   uint16_t *active = first.halves(), *grad_gates = second.halves(), *grad_ups = active;
   float *mlp_factors = grad_factors + factor_count(block->output);
   float *down_factors = mlp_factors + factor_count(block->gate) + factor_count(block->up);
-  pass.each_token(inner, [&](int64_t i) {
+  pass.each_row(inner, [&](int64_t i) {
     activate(*block, kept.gates + i * inner, kept.ups + i * inner, active + i * inner);
   });
   project_backward(pass, {&block->down}, active, kept.down_hidden, {grad}, grad_gates, down_factors);
-  pass.each_token(inner, [&](int64_t i) {
+  pass.each_row(inner, [&](int64_t i) {
     const int64_t at = i * inner;
     activate_backward(*block, kept.gates + at, kept.ups + at, grad_gates + at, grad_ups + at);
     normalize(block->mlp_norm, kept.middle + i * width, width, normed.halves() + i * width);
   });
   project_backward(pass, {&block->gate, &block->up}, normed.halves(), kept.mlp_hidden, {grad_gates, grad_ups},
                    grad_x, mlp_factors);
-  pass.each_token(width, [&](int64_t i) {
+  pass.each_row(width, [&](int64_t i) {
     normalize_backward(block->mlp_norm, kept.middle + i * width, width, grad_x + i * width);
     for (int64_t j = i * width; j < (i + 1) * width; ++j) grad_x[j] = plus(grad[j], grad_x[j]);
   });

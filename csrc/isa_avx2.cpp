@@ -78,7 +78,7 @@ OL_INLINE void transpose(F *rows) {
 }
 
 // With more rows of input in a block, the sums leave too few registers for the products.
-constexpr int kPairRows = 4;
+constexpr int kPairRows = 6;
 
 constexpr bool has_vnni() { return false; }
 
@@ -105,7 +105,7 @@ OL_INLINE F square_root(F values) { return _mm256_sqrt_ps(values); }
 }  // namespace
 
 const Kernels kAvx2 = {encode_row, decode_row, read_floats, write_sums, x86_dot_limit, prepare_x86_dot,
-                       x86_dot, x86_gemm};
+                       x86_dot, x86_gemm, kGaussian};
 
 }  // namespace optlinear
 

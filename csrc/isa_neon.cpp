@@ -81,7 +81,7 @@ OL_INLINE void transpose(F *rows) {
 
 }  // namespace
 
-const Kernels kNeon = {encode_row, decode_row, read_floats, write_sums, dot_limit, prepare_dot, dot, gemm};
+const Kernels kNeon = {encode_row, decode_row, read_floats, write_sums, dot_limit, prepare_dot, dot, gemm, kGaussian};
 
 }  // namespace optlinear
 

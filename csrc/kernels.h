@@ -58,6 +58,23 @@ struct Dot {
   uint8_t *prepared;
 };
 
+// One token of ol_draw. `eps` may be null.
+struct Draw {
+  const float *hidden, *gains, *eps;
+  int64_t rank;
+};
+
+// Bytes hold bf16 values.
+struct GaussianKernels {
+  // Returns the sum of the KL.
+  float (*draw)(const Draw &, uint8_t *z);
+  // `grad_kl` is that of the sum. It adds to `grad_gains`.
+  void (*draw_backward)(const Draw &, const float *grad_z, float grad_kl, float kept, uint8_t *grad_hidden,
+                        float *grad_gains);
+  void (*scale_row)(const uint8_t *row, float gain, int64_t rank, uint8_t *out);
+  float (*row_dot)(const uint8_t *row, const float *other, int64_t rank);
+};
+
 struct Kernels {
   // Returns whether the row was finite. `scratch` holds 3 * (width + kSlack) floats.
   bool (*encode_row)(const OlLayout &, const uint8_t *source, int source_type, uint8_t *row, float *scratch);
@@ -73,6 +90,7 @@ struct Kernels {
   // Writes the products with at most kTileColumns rows of W.
   void (*dot)(const Dot &, Range rows, float *sums);
   void (*gemm)(const Gemm &, float *scratch);
+  GaussianKernels gaussian;
 };
 
 extern const Kernels kPortable, kNeon, kAvx2, kAvx512;

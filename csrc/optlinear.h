@@ -165,6 +165,31 @@ OL_EXPORT int ol_after_attention_backward(int isa, int threads, const OlBlock *b
                                           const uint16_t *attended, const uint16_t *grad, uint16_t *grad_x,
                                           uint16_t *grad_attended, float *grad_factors);
 
+// The steps of kernels/gaussian.py. Bytes hold bf16 values, and the rank is a multiple of OL_RANK_UNIT.
+enum { OL_RANK_UNIT = 16, OL_TOKEN_RUN = 32 };
+
+// z [m, rank] from hidden [m, 2 * rank], and each token's part of the mean KL. `eps` may be null.
+OL_EXPORT int ol_draw(int isa, int threads, int64_t m, int64_t rank, const float *hidden, const float *gains,
+                      const float *eps, uint8_t *z, float *kl_parts);
+
+// `scalars` are the gradient of the mean KL, and the share of the input that dropout kept. `grad_gains` gets a
+// row for each OL_TOKEN_RUN tokens, so their sum does not depend on the threads.
+OL_EXPORT int ol_draw_backward(int isa, int threads, int64_t m, int64_t rank, const float *hidden,
+                               const float *gains, const float *eps, const float *grad_z, const float *scalars,
+                               uint8_t *grad_hidden, float *grad_gains);
+
+// out [rows, rank] = each row of the matrix times its gain.
+OL_EXPORT int ol_scale_rows(int isa, int threads, int64_t rows, int64_t rank, const uint8_t *matrix,
+                            const float *gains, uint8_t *out);
+
+// out [rows] = the dot of each row of the matrix with the same row of `other`.
+OL_EXPORT int ol_row_dots(int isa, int threads, int64_t rows, int64_t rank, const uint8_t *matrix,
+                          const float *other, float *out);
+
+// out[k, j, i] = source[i, j, k], where source is [first, middle, last].
+OL_EXPORT int ol_swap_ends(int isa, int threads, int64_t first, int64_t middle, int64_t last,
+                           const float *source, float *out);
+
 #ifdef __cplusplus
 }
 #endif

@@ -62,5 +62,39 @@ bool exist(Pointers... pointers) {
   return (... && (pointers != nullptr));
 }
 
+// One call's kernels, threads and rows. After a step has failed, the others do nothing.
+struct Pass {
+  const Kernels *kernels;
+  int threads;
+  int64_t m;
+  int status;
+
+  Pass(int isa, int threads, int64_t m, bool is_valid)
+      : kernels(find_kernels(isa)),
+        threads(threads),
+        m(m),
+        status(kernels && threads > 0 && m > 0 && is_valid ? OL_OK : OL_BAD_ARGUMENT) {}
+
+  template <class... Pointers>
+  void need_memory(Pointers... pointers) {
+    if (!status && !exist(pointers...)) status = OL_NO_MEMORY;
+  }
+
+  void run(const OlProduct *products, int64_t count) {
+    if (!status && count) status = multiply(*kernels, threads, products, count);
+  }
+
+  // Runs `step` on each row, which has about `width` values.
+  template <class Step>
+  void each_row(int64_t width, Step step) {
+    const int64_t count = status ? 0 : lesser(m, ceil_div(m * width, 1 << 14));
+    run_tasks(threads, count, [&](int64_t index) {
+      const Range rows = share({0, m}, 1, count, index);
+      for (int64_t i = rows.begin; i < rows.end; ++i) step(i);
+      return OL_OK;
+    });
+  }
+};
+
 }  // namespace
 }  // namespace optlinear

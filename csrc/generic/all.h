@@ -12,7 +12,7 @@
 //   largest(I)                the greatest lane
 //   transpose(F[kLanes])
 //
-// Loads read exactly the bytes that hold their kLanes codes.
+// Loads read exactly the bytes that hold their kLanes codes. The kernels in x86/ need a few more primitives.
 
 #include "vectors.h"
 // Each of these needs the ones above it.
@@ -22,3 +22,4 @@
 #include "encode.h"
 #include "dot.h"
 #include "gemm.h"
+#include "gaussian.h"

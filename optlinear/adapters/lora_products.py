@@ -116,7 +116,11 @@ class GroupedLoRA(torch.autograd.Function):
     def _outputs(
         x: Tensor, y: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float
     ) -> tuple[Tensor, ...]:
-        # In PEFT's layout the experts' values of B are interleaved, which a GPU reads slowly.
+        # In PEFT's layout the experts' values of B are interleaved, which kernels read slowly.
+        if (backend := native_backend(x, None, False, y, a, b)) is not None:
+            b = grouped.swap_ends(b.permute(1, 2, 0)).mT
+            hidden = backend.multiply([(x, a.mT, 1.0)], torch.float32, groups=groups)
+            return backend.multiply([(hidden, b.mT, scale)], y.dtype, y, groups), hidden, b
         b = b.contiguous() if x.is_cuda else b
         hidden = grouped.matmul(widen(x), a, groups)
         return grouped.matmul(hidden, b, groups, scale, y).to(y.dtype), hidden, b
@@ -137,6 +141,13 @@ class GroupedLoRA(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, hidden, a, b), groups = ctx.saved_tensors, ctx.groups
         need_x, _, need_a, need_b = ctx.needs_input_grad[:4]
+        if (backend := native_backend(x, None, False, grad, hidden, a, b)) is not None:
+            grad_hidden = backend.multiply([(grad, b, ctx.scale)], torch.float32, groups=groups)
+            grad_x = backend.multiply([(grad_hidden, a, 1.0)], x.dtype, groups=groups) if need_x else None
+            grad_a = grouped.outer_sums(grad_hidden, x, groups) if need_a else None
+            turned = grouped.outer_sums(hidden, grad, groups, ctx.scale) if need_b else None
+            grad_b = None if turned is None else grouped.swap_ends(turned).permute(2, 0, 1)
+            return grad_x, grad, grad_a, grad_b, None, None
         wide = grad.to(hidden.dtype)
         grad_hidden = grouped.matmul(wide, b.mT, groups, ctx.scale)
         grad_x = grouped.matmul(grad_hidden, a.mT, groups) if need_x else None

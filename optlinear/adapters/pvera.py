@@ -34,6 +34,9 @@ from optlinear.weight.tiles import current_tile
 
 _PAIR_KEYS = ("base_model.pvera_A", "base_model.pvera_B")
 
+# Up to here the C++ kernels read B without laying it out in tiles.
+_FEW_TOKENS = 8
+
 
 @config_class()
 class PVeRAConfig(AdapterConfig):  # type: ignore[misc]
@@ -168,11 +171,13 @@ class _Fused(torch.autograd.Function):
         else:
             hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
         # With few tokens it is cheaper to scale the output than B.
-        scales_b = len(x) > layer.r and not backend
+        scales_b = len(x) > (_FEW_TOKENS if backend else layer.r)
         z, parts, gains, up = gaussian.draw(hidden, lambda_d, eps, b if scales_b else None, lambda_b)
         z = z.to(wide.dtype)
 
         def product() -> Tensor:
+            if backend and up is not None:
+                return native_product(backend, x, base, [(z, up.to(z.dtype).T, 1.0)], bias)
             if backend:
                 term = backend.multiply([(z, b.T, 1.0)], torch.float32).mul_(lambda_b)
                 term = term if bias is None else term.add_(bias)
@@ -230,12 +235,12 @@ class _Fused(torch.autograd.Function):
         if backend and grad is not None:
             grad_bias = bias_gradient(grad, need_bias)
             grad_up = backend.multiply([(grad.T, z, 1.0)], torch.float32) if need_b else None
-            grad_z = backend.multiply([(grad, _scaled_rows(b, lambda_b), 1.0)], torch.float32)
+            grad_z = backend.multiply([(grad, gaussian.scaled_rows(b, lambda_b), 1.0)], torch.float32)
         elif grad is not None:
             wide = widen(grad, scratch.INPUT)
             grad_bias = bias_gradient(wide, need_bias)
             grad_up = wide.T @ z.to(wide.dtype) if need_b else None
-            grad_z = wide @ _scaled_rows(b, lambda_b)
+            grad_z = wide @ gaussian.scaled_rows(b, lambda_b)
         kept = 1.0 if mask is None else 1 - layer.dropout
         grads = gaussian.gradients(hidden, lambda_d, eps, b, grad_z, grad_kl, grad_up, kept)
         if need_x and backend and grad is not None:
@@ -243,11 +248,6 @@ class _Fused(torch.autograd.Function):
         elif need_x:
             grad_x = input_gradient(ctx.base, wide, grads.hidden, a, mask, ctx.dtype)
         return grad_x, grads.gains, grads.row_gains, grad_bias, None, None, None, None, None, None
-
-
-def _scaled_rows(matrix: Tensor, gains: Tensor) -> Tensor:
-    """In the dtype of `matrix`, with no pass of its own for the cast."""
-    return torch.mul(matrix, gains[:, None], out=torch.empty_like(matrix))
 
 
 def _widest(shapes: Sequence[Shape]) -> tuple[int, int]:

@@ -137,12 +137,10 @@ class CpuBackend(Backend):
             raise _failure(status)
         return held[0]
 
-    def run_block(self, function: str, block: bytes, rows: int, *tensors: Tensor | None) -> None:
-        """Call one of the functions for an `OlBlock`."""
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        if status := getattr(self._kernels, function)(
-            self._isa, torch.get_num_threads(), block, rows, *addresses
-        ):
+    def run(self, function: str, *arguments: Tensor | bytes | int | None) -> None:
+        """Call a function of the C interface. Each tensor must be contiguous, and is given by its address."""
+        given = [value.data_ptr() if isinstance(value, Tensor) else value for value in arguments]
+        if status := getattr(self._kernels, function)(self._isa, torch.get_num_threads(), *given):
             raise _failure(status)
 
     def _multiply_panels(

@@ -134,7 +134,7 @@ class FusedBlock:
         return x.new_empty((*x.shape[:2], 4 * ranks + 2 * halves), dtype=torch.uint8)
 
     def _run(self, function: str, x: Tensor, *tensors: Tensor | None) -> None:
-        self._backend.run_block(function, self._fields, x.shape[0] * x.shape[1], *tensors)
+        self._backend.run(function, self._fields, x.shape[0] * x.shape[1], *tensors)
 
     def _before_inputs(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (batch, tokens, _), head = x.shape, self._head

@@ -7,9 +7,10 @@
 `hidden` is `[tokens, 2r]`, `eps` fp32 `[tokens, r]` or None, and `up` `[out, r]`.
 """
 
+import torch
 from torch import Tensor
 
-from optlinear.kernels import gaussian_reference, ops
+from optlinear.kernels import cpu_gaussian, gaussian_reference, ops
 from optlinear.kernels.gaussian_reference import Draw, DrawGradients
 
 
@@ -20,6 +21,8 @@ def draw(hidden: Tensor, gains: Tensor, eps: Tensor | None, up: Tensor | None, r
 
         if (result := gpu_gaussian.draw(checks, hidden, gains, eps, up, row_gains)) is not None:
             return result
+    if up is not None and (backend := cpu_gaussian.backend_for(up, hidden, gains, eps, row_gains)):
+        return cpu_gaussian.draw(backend, hidden, gains, eps, up, row_gains)
     return gaussian_reference.draw(hidden, gains, eps, up, row_gains)
 
 
@@ -40,4 +43,13 @@ def gradients(
 
         if (result := gpu_gaussian.gradients(checks, given, kept)) is not None:
             return result
+    if grad_z is not None and (backend := cpu_gaussian.backend_for(up, hidden, gains, eps, grad_z, grad_up)):
+        return cpu_gaussian.gradients(backend, hidden, gains, eps, up, grad_z, grad_kl, grad_up, kept)
     return gaussian_reference.gradients(*given, kept)
+
+
+def scaled_rows(up: Tensor, row_gains: Tensor) -> Tensor:
+    """In the dtype of `up`, with no pass of its own for the cast."""
+    if backend := cpu_gaussian.backend_for(up, row_gains):
+        return cpu_gaussian.scaled_rows(backend, up, row_gains)
+    return torch.mul(up, row_gains[:, None], out=torch.empty_like(up))

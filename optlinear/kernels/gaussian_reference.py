@@ -10,7 +10,7 @@ MAX_LOGVAR = 16.0
 
 
 class Draw(NamedTuple):
-    """`z` and `scaled_up` have the dtype of `hidden`.
+    """`z` and `scaled_up` have the dtype of `hidden`, or with the C++ kernels that of `up`.
 
     Attributes:
         kl_parts: Their sum is the mean KL to N(0, 1).

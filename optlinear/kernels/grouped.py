@@ -95,3 +95,12 @@ def outer_sums(left: Tensor, right: Tensor, groups: Groups, scale: float = 1.0) 
     for expert, rows in groups.spans():
         out[expert] = ops.scaled_product(left[rows].T, right[rows], scale, torch.float32)
     return out
+
+
+def swap_ends(stack: Tensor) -> Tensor:
+    """`stack.permute(2, 1, 0)`, contiguous."""
+    backend = ops.cpp_backend(stack) if stack.dtype == torch.float32 and stack.is_contiguous() else None
+    if backend is None:
+        return stack.permute(2, 1, 0).contiguous()
+    backend.run("ol_swap_ends", *stack.shape, stack, out := stack.new_empty(stack.shape[::-1]))
+    return out

@@ -13,6 +13,7 @@ from optlinear.formats.tables import OVER_127, tables
 
 PATH = Path(__file__).with_name("liboptlinear.so")
 ABI = 5
+RANK_UNIT, TOKEN_RUN = 16, 32
 
 # From slowest to fastest.
 INSTRUCTION_SETS = {"portable": 0, "neon": 1, "avx2": 2, "avx512": 3}
@@ -28,6 +29,7 @@ _CPU = torch.device("cpu")
 # The instruction set, the thread count, the layout, the packed matrix and its rows.
 _COMMON = (c_int, c_int, c_void_p, c_void_p, c_int64)
 _BLOCK = (c_int, c_int, c_void_p, c_int64)
+_ROWS = (c_int, c_int, c_int64, c_int64)
 _SIGNATURES = {
     "ol_supports": (c_int,),
     "ol_encode": (*_COMMON, c_void_p, c_int),
@@ -39,6 +41,11 @@ _SIGNATURES = {
     "ol_finish_block": (*_BLOCK, *[c_void_p] * 2),
     "ol_before_attention_backward": (*_BLOCK, *[c_void_p] * 9),
     "ol_after_attention_backward": (*_BLOCK, *[c_void_p] * 6),
+    "ol_draw": (*_ROWS, *[c_void_p] * 5),
+    "ol_draw_backward": (*_ROWS, *[c_void_p] * 7),
+    "ol_scale_rows": (*_ROWS, *[c_void_p] * 3),
+    "ol_row_dots": (*_ROWS, *[c_void_p] * 3),
+    "ol_swap_ends": (*_ROWS, c_int64, *[c_void_p] * 2),
 }
 
 

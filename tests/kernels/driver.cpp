@@ -66,6 +66,11 @@ int64_t call(const Argument *a) {
                                           a[10], a[11], a[12]);
     case 8:
       return ol_after_attention_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+    case 9: return ol_draw(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8]);
+    case 10: return ol_draw_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+    case 11: return ol_scale_rows(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+    case 12: return ol_row_dots(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+    case 13: return ol_swap_ends(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
   }
   abort();
 }

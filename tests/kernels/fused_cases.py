@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from optlinear.formats import FLOAT_DTYPES, get_format, reference
+from optlinear.kernels import cpu_gaussian
 from optlinear.kernels.decoder_block import AFTER, BEFORE, BlockLayer, FusedBlock
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.products import Packed
@@ -115,7 +116,34 @@ def check_block(backend, tokens, has_extras, width=136, head=12, inner=70):
     assert torch.equal(block.finish(kept), out)
 
 
+def check_gaussian(backend, tokens, rank, has_noise, spread):
+    """Against autograd in float64. `spread` is the size of the log-variances."""
+    hidden, gains = gaussian(tokens, 2 * rank), gaussian(1, 2 * rank, seed=1)[0] * spread
+    up, row_gains = gaussian(9, rank, BF16, 2), gaussian(1, 9, seed=3)[0]
+    eps, grad_z, grad_up = (gaussian(n, rank, seed=seed) for seed, n in enumerate((tokens, tokens, 9), 4))
+    leaves = [leaf.double().requires_grad_() for leaf in (hidden, gains, row_gains)]
+    mu, logvar = (leaves[0] * leaves[1]).chunk(2, 1)
+    logvar = logvar.clamp(max=16)
+    z, scaled = mu + has_noise * eps * (logvar / 2).exp(), up * leaves[2][:, None]
+    kl, grad_kl = (logvar.exp() - 1 - logvar + mu**2).mean() / 2, torch.tensor(3.0 * tokens * rank)
+    exact = torch.autograd.grad((z * grad_z).sum() + kl * grad_kl + (scaled * grad_up).sum(), leaves)
+    given = backend, hidden, gains, eps if has_noise else None, up
+    drawn = cpu_gaussian.draw(*given, row_gains)
+    assert_near(drawn.z, z, rounding(BF16))
+    assert_near(drawn.scaled_up, scaled, rounding(BF16))
+    assert_near(drawn.kl_parts.sum(), kl, 1e-4)
+    grads = cpu_gaussian.gradients(*given, grad_z, grad_kl, grad_up, 0.5)
+    assert_near(grads.hidden, 2 * exact[0], rounding(BF16))
+    assert_near(grads.gains, exact[1], 1e-5)
+    assert_near(grads.row_gains, exact[2], 1e-5)
+
+
 def check_fused(backend):
+    for tokens, rank, has_noise, spread in ((1, 16, True, 1), (70, 48, True, 0.01), (33, 32, False, 100)):
+        check_gaussian(backend, tokens, rank, has_noise, spread)
+    stack = gaussian(35 * 3, 18).view(35, 3, 18)
+    backend.run("ol_swap_ends", *stack.shape, stack, swapped := torch.empty(18, 3, 35))
+    assert torch.equal(swapped, stack.permute(2, 1, 0))
     for transposed in (True, False):
         check_sum(backend, 9, 35, 168, 16, transposed)
         check_sum(backend, 29, 70, 291, 3, transposed)

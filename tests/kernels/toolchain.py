@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+import torch
 
 from optlinear.formats.tables import CANDIDATES, HALF_BINS
 from optlinear.kernels import library
@@ -22,8 +23,10 @@ FLAGS = ["-std=c++17", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi", f"
 
 _TYPE_BYTES = {code: dtype.itemsize for dtype, code in library.TYPES.items()}
 _CODE_BITS = (32, 16, 16, 3, 4, 8, 8, 8, 6, 12)
-_ENCODE, _DECODE, _DOT_LIMIT, _MULTIPLY, _FIRST_OF_BLOCK = range(5)
-_BLOCK_FUNCTIONS = [name for name in library._SIGNATURES if "attention" in name or "block" in name]
+_ENCODE, _DECODE, _DOT_LIMIT, _MULTIPLY = range(4)
+# The driver numbers the other functions in the order in which they follow that one.
+_NAMES = list(library._SIGNATURES)
+_RUN = {name: code for code, name in enumerate(_NAMES[_NAMES.index("ol_multiply") :], _MULTIPLY)}
 
 
 def require(present: object, package: str) -> None:
@@ -191,10 +194,14 @@ class RemoteKernels:
         return reply
 
 
+def _argument(value):
+    if isinstance(value, torch.Tensor):
+        # It goes there and back, since it may be an output.
+        at = value.data_ptr()
+        return Memory(ctypes.string_at(at, value.nbytes), output=at) if at else 0
+    return _block(value) if isinstance(value, bytes) else value or 0
+
+
 class RemoteBackend(CpuBackend):
-    def run_block(self, function, block, rows, *tensors):
-        """Each tensor goes there and back, since any may be an output."""
-        spans = [(0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
-        given = [Memory(ctypes.string_at(at, size), output=at) if at else 0 for at, size in spans]
-        code = _FIRST_OF_BLOCK + _BLOCK_FUNCTIONS.index(function)
-        assert self._kernels._call(code, self._isa, _block(block), rows, *given) == library.OK
+    def run(self, function, *arguments):
+        assert self._kernels._call(_RUN[function], self._isa, *map(_argument, arguments)) == library.OK

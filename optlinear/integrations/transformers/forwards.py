@@ -8,13 +8,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
+from optlinear.integrations.internals.architectures import is_router
 from optlinear.integrations.internals.engines import is_under_fsdp2
 from optlinear.integrations.transformers.fused_blocks import is_known, training_forward
 from optlinear.layers.host import WeaklyBound, has_hook
 from optlinear.layers.record import record_of
-from optlinear.training.attention import attention_forward, needs_wide_attention
+from optlinear.training.attention import attention_forward
 from optlinear.training.logits import LazyLogits
 from optlinear.training.loss import chunked_cross_entropy, head_forward
+from optlinear.training.widening import needs_widening, router_forward
 
 # Pickles of whole models have this name.
 _Method = WeaklyBound
@@ -54,10 +56,12 @@ def _expect_nothing(model: PreTrainedModel, args: object, output: object) -> Non
 
 def install_forwards(model: PreTrainedModel) -> None:
     """Idempotent. A `forward` or a loss that the user has set stays."""
-    if needs_wide_attention(model.device):
+    if needs_widening(model.device):
         for part in model.modules():
             if "is_causal" in vars(part):
                 vars(part).setdefault("forward", WeaklyBound(attention_forward, part))
+            elif is_router(part):
+                vars(part).setdefault("forward", WeaklyBound(router_forward, part))
             elif is_known(type(part)):
                 vars(part).setdefault("forward", WeaklyBound(training_forward, part))
     head = model.get_output_embeddings() if model.can_generate() else None

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,8 +27,9 @@ from optlinear.kernels.self_checks import sample
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.log import warn
 from optlinear.training import block_nodes
-from optlinear.training.attention import WideAttention, attention_forward
+from optlinear.training.attention import attention_forward
 from optlinear.training.tiling import is_replaceable, is_tiled
+from optlinear.training.widening import Widened
 from optlinear.weight.passes import in_backward
 
 # What the names of each family's classes start with, by the module that has them.
@@ -164,7 +166,7 @@ def _run(fused: FusedBlock, block: Any, x: Tensor, options: dict[str, Any]) -> T
     attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(
         attention.config._attn_implementation, home.eager_attention_forward
     )
-    with WideAttention() if attention.training else nullcontext():
+    with Widened(F.scaled_dot_product_attention) if attention.training else nullcontext():
         attended, _ = attend(
             attention, queries, keys, values, mask, dropout=0.0, scaling=attention.scaling, **options
         )
