@@ -104,7 +104,8 @@ def prepare(row, device, library, checkout=None, **options):
     torch.manual_seed(0)
     model = load(row, device, library, **options)
     if row == "checkpointed":
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
     if row in ("generate", "1b-generate", "1b-batch"):
         ids = (
             torch.tensor([PROMPT], device=device)
@@ -135,8 +136,12 @@ def measure(row, args):
         started = [pools[name].submit(prepare, row, args.device, **own) for name, own in contenders.items()]
         if len(sizes := {job.result() for job in started} - {0}) > 1:
             raise RuntimeError(f"The adapters differ: they train {sorted(sizes)} values.")
-        turns = [[pool.submit(take_turn).result() for pool in pools.values()] for _ in range(args.rounds + 1)]
-    return dict(zip(pools, zip(*turns[1:], strict=True), strict=True))
+        first = {name: pool.submit(take_turn).result() for name, pool in pools.items()}
+        # A setting that is this far behind another cannot be the peer's best.
+        limit = 4 * min(took for name, took in first.items() if name != "optlinear")
+        pools = {name: pool for name, pool in pools.items() if name == "optlinear" or first[name] <= limit}
+        turns = [[pool.submit(take_turn).result() for pool in pools.values()] for _ in range(args.rounds)]
+    return dict(zip(pools, zip(*turns, strict=True), strict=True))
 
 
 def main():
@@ -144,7 +149,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--earlier", help="a built checkout of another version, as the peer for 8 sequences")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()

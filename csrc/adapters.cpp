@@ -71,7 +71,8 @@ int ol_swap_ends(int isa, int threads, int64_t first, int64_t middle, int64_t la
       for (int64_t a = 0; a < height; ++a) {
         for (int64_t b = 0; b < width; ++b) square[b][a] = source[((start + a) * middle + j) * last + k + b];
       }
-      for (int64_t b = 0; b < width; ++b) memcpy(out + ((k + b) * middle + j) * first + start, square[b], 4 * height);
+      for (int64_t b = 0; b < width; ++b)
+        memcpy(out + ((k + b) * middle + j) * first + start, square[b], 4 * height);
     }
   });
   return pass.status;

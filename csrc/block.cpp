@@ -82,9 +82,9 @@ int end_block(Pass &pass, const OlBlock &block, const KeptAfter &kept, bool has_
 
 using namespace optlinear;
 
-int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, void *memory, const uint16_t *x,
-                        const uint16_t *cos, const uint16_t *sin, uint16_t *queries, uint16_t *keys,
-                        uint16_t *values) {
+int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, void *memory,
+                        const uint16_t *x, const uint16_t *cos, const uint16_t *sin, uint16_t *queries,
+                        uint16_t *keys, uint16_t *values) {
   Pass pass(isa, threads, m, exist(x, cos, sin, block->input_norm.weight));
   const int64_t width = block->output.rows, head = block->head_width;
   const int64_t query_width = block->query.rows, key_width = block->key.rows;
@@ -93,8 +93,9 @@ int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, v
   pass.need_memory(kept.hidden, normed.data);
   uint16_t *raw_queries = kept.query_count ? kept.queries : queries;
   uint16_t *raw_keys = kept.key_count ? kept.keys : keys;
-  pass.each_row(
-      width, [&](int64_t i) { normalize(block->input_norm, x + i * width, width, normed.halves() + i * width); });
+  pass.each_row(width, [&](int64_t i) {
+    normalize(block->input_norm, x + i * width, width, normed.halves() + i * width);
+  });
   project(pass, {&block->query, &block->key, &block->value}, normed.halves(), kept.hidden,
           {raw_queries, raw_keys, values});
   pass.each_row(query_width, [&](int64_t i) {

@@ -39,7 +39,8 @@ OL_INLINE float mean(int64_t count, Term term) {
 }
 
 OL_INLINE float norm_factor(const OlNorm &norm, const uint16_t *x, int64_t width) {
-  return 1 / sqrtf(mean(width, [&](int64_t j) { return widened(x[j]) * widened(x[j]); }) + float(norm.epsilon));
+  return 1 /
+         sqrtf(mean(width, [&](int64_t j) { return widened(x[j]) * widened(x[j]); }) + float(norm.epsilon));
 }
 
 OL_INLINE void normalize(const OlNorm &norm, const uint16_t *x, int64_t width, uint16_t *out) {

@@ -9,7 +9,8 @@ OL_INLINE void normalize_backward(const OlNorm &norm, const uint16_t *x, int64_t
   const auto weighted = [&](int64_t j) { return widened(grad[j]) * widened(norm.weight[j]); };
   const float factor = norm_factor(norm, x, width);
   const float along = mean(width, [&](int64_t j) { return weighted(j) * (widened(x[j]) * factor); });
-  for (int64_t j = 0; j < width; ++j) grad[j] = rounded((weighted(j) - widened(x[j]) * factor * along) * factor);
+  for (int64_t j = 0; j < width; ++j)
+    grad[j] = rounded((weighted(j) - widened(x[j]) * factor * along) * factor);
 }
 
 void place_backward(const OlNorm &norm, const uint16_t *raw, int64_t width, int64_t head_width,
@@ -35,7 +36,8 @@ OL_INLINE void activate_backward(const OlBlock &block, const uint16_t *gates, co
     uint16_t values[kRun];
     float slopes[kRun];
     const int64_t count = lesser(kRun, width - start);
-    for (int64_t j = 0; j < count; ++j) values[j] = table[gates[start + j]], slopes[j] = slope_table[gates[start + j]];
+    for (int64_t j = 0; j < count; ++j)
+      values[j] = table[gates[start + j]], slopes[j] = slope_table[gates[start + j]];
     for (int64_t j = 0; j < count; ++j) {
       const uint16_t grad = grad_gates[start + j];
       grad_ups[start + j] = times(grad, values[j]);
@@ -48,8 +50,9 @@ int64_t factor_count(const OlLinear &layer) { return layer.rank * (layer.layout-
 
 // For layers with the same input `x`: its gradient unless `grad_x` is null, and each one's down's and up's.
 template <int Count>
-void project_backward(Pass &pass, const OlLinear *const (&layers)[Count], const uint16_t *x, const float *hidden,
-                      const uint16_t *const (&grads)[Count], uint16_t *grad_x, float *grad_factors) {
+void project_backward(Pass &pass, const OlLinear *const (&layers)[Count], const uint16_t *x,
+                      const float *hidden, const uint16_t *const (&grads)[Count], uint16_t *grad_x,
+                      float *grad_factors) {
   static_assert(2 * Count <= OL_TERMS);
   const int64_t m = pass.m, width = layers[0]->layout->width;
   int64_t floats = 0, adapted = 0;
@@ -70,12 +73,13 @@ void project_backward(Pass &pass, const OlLinear *const (&layers)[Count], const 
     if (!rank) continue;
     // The kernels read a transposed left side slowly, so up's gradient is made as [rank, rows] and turned.
     float *grad_hidden = spare, *turned = spare + m * rank;
-    first[2 * adapted] =
-        product_of(grad_hidden, OL_F32, m, rank, {grad, dense(layer.up, OL_F32, rank, false), rows, layer.scale});
+    first[2 * adapted] = product_of(grad_hidden, OL_F32, m, rank,
+                                    {grad, dense(layer.up, OL_F32, rank, false), rows, layer.scale});
     first[2 * adapted + 1] =
         product_of(turned, OL_F32, rank, rows, {dense(hidden, OL_F32, rank, true), grad, m, layer.scale});
-    second[1 + adapted] = product_of(grad_factors, OL_F32, rank, width,
-                                     {dense(grad_hidden, OL_F32, rank, true), dense(x, OL_BF16, width, false), m, 1});
+    second[1 + adapted] =
+        product_of(grad_factors, OL_F32, rank, width,
+                   {dense(grad_hidden, OL_F32, rank, true), dense(x, OL_BF16, width, false), m, 1});
     input.terms[input.term_count++] = {dense(grad_hidden, OL_F32, rank, false),
                                        dense(layer.down, OL_F32, width, false), rank, 1};
     grad_ups[adapted++] = grad_factors + rank * width;
@@ -112,21 +116,23 @@ int ol_before_attention_backward(int isa, int threads, const OlBlock *block, int
     const int64_t query = i * query_width, key = i * key_width;
     place_backward(block->query_norm, kept.query_count ? kept.queries + query : nullptr, query_width, head,
                    cos + i * head, sin + i * head, grad_queries + query, queries.halves() + query);
-    place_backward(block->key_norm, kept.key_count ? kept.keys + key : nullptr, key_width, head, cos + i * head,
-                   sin + i * head, grad_keys + key, keys.halves() + key);
+    place_backward(block->key_norm, kept.key_count ? kept.keys + key : nullptr, key_width, head,
+                   cos + i * head, sin + i * head, grad_keys + key, keys.halves() + key);
   });
   project_backward(pass, {&block->query, &block->key, &block->value}, normed.halves(), kept.hidden,
                    {queries.halves(), keys.halves(), grad_values}, grad_x, grad_factors);
   if (!grad_x) return pass.status;
-  pass.each_row(
-      width, [&](int64_t i) { normalize_backward(block->input_norm, x + i * width, width, grad_x + i * width); });
+  pass.each_row(width, [&](int64_t i) {
+    normalize_backward(block->input_norm, x + i * width, width, grad_x + i * width);
+  });
   return pass.status;
 }
 
 int ol_after_attention_backward(int isa, int threads, const OlBlock *block, int64_t m, void *memory,
                                 const uint16_t *attended, const uint16_t *grad, uint16_t *grad_x,
                                 uint16_t *grad_attended, float *grad_factors) {
-  Pass pass(isa, threads, m, exist(memory, grad, grad_x, block->mlp_norm.weight, block->activation, block->slopes));
+  Pass pass(isa, threads, m,
+            exist(memory, grad, grad_x, block->mlp_norm.weight, block->activation, block->slopes));
   const int64_t width = block->output.rows, inner = block->gate.rows;
   const KeptAfter kept(*block, m, memory);
   const Buffer normed(2 * m * width), first(2 * m * inner), second(2 * m * inner);
@@ -149,6 +155,7 @@ int ol_after_attention_backward(int isa, int threads, const OlBlock *block, int6
     normalize_backward(block->mlp_norm, kept.middle + i * width, width, grad_x + i * width);
     for (int64_t j = i * width; j < (i + 1) * width; ++j) grad_x[j] = plus(grad[j], grad_x[j]);
   });
-  project_backward(pass, {&block->output}, attended, kept.output_hidden, {grad_x}, grad_attended, grad_factors);
+  project_backward(pass, {&block->output}, attended, kept.output_hidden, {grad_x}, grad_attended,
+                   grad_factors);
   return pass.status;
 }

@@ -78,7 +78,7 @@ OL_INLINE void transpose(F *rows) {
 }
 
 // With more rows of input in a block, the sums leave too few registers for the products.
-constexpr int kPairRows = 6;
+constexpr int kPairRows = 4;
 
 constexpr bool has_vnni() { return false; }
 

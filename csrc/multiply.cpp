@@ -126,7 +126,8 @@ int multiply_experts(const Kernels &kernels, int threads, const OlProduct &produ
 
 bool is_valid(const OlProduct &product) {
   bool valid = product.out && is_float_type(product.out_type) && product.m > 0 && product.n > 0 &&
-               is_float_type(product.addend.type) && product.term_count >= 1 && product.term_count <= OL_TERMS;
+               is_float_type(product.addend.type) && product.term_count >= 1 &&
+               product.term_count <= OL_TERMS;
   for (int64_t t = 0; valid && t < product.term_count; ++t) {
     const OlTerm &term = product.terms[t];
     valid = exist(term.left.data, term.right.data) && is_float_type(term.left.type) &&

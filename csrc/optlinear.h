@@ -152,14 +152,16 @@ OL_EXPORT int ol_before_attention(int isa, int threads, const OlBlock *block, in
 OL_EXPORT int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
                                  const uint16_t *x, const uint16_t *attended, uint16_t *out);
 
-OL_EXPORT int ol_finish_block(int isa, int threads, const OlBlock *block, int64_t m, void *kept, uint16_t *out);
+OL_EXPORT int ol_finish_block(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
+                              uint16_t *out);
 
 // `grad_factors` gets the gradients of down and then up, for each of the half's adapters in turn. Here
 // `grad_x` may be null.
 OL_EXPORT int ol_before_attention_backward(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
                                            const uint16_t *x, const uint16_t *cos, const uint16_t *sin,
                                            const uint16_t *grad_queries, const uint16_t *grad_keys,
-                                           const uint16_t *grad_values, uint16_t *grad_x, float *grad_factors);
+                                           const uint16_t *grad_values, uint16_t *grad_x,
+                                           float *grad_factors);
 
 OL_EXPORT int ol_after_attention_backward(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
                                           const uint16_t *attended, const uint16_t *grad, uint16_t *grad_x,
@@ -172,11 +174,11 @@ enum { OL_RANK_UNIT = 16, OL_TOKEN_RUN = 32 };
 OL_EXPORT int ol_draw(int isa, int threads, int64_t m, int64_t rank, const float *hidden, const float *gains,
                       const float *eps, uint8_t *z, float *kl_parts);
 
-// `scalars` are the gradient of the mean KL, and the share of the input that dropout kept. `grad_gains` gets a
-// row for each OL_TOKEN_RUN tokens, so their sum does not depend on the threads.
+// `scalars` are the gradient of the mean KL, and the share of the input that dropout kept. `grad_gains` gets
+// a row for each OL_TOKEN_RUN tokens, so their sum does not depend on the threads.
 OL_EXPORT int ol_draw_backward(int isa, int threads, int64_t m, int64_t rank, const float *hidden,
-                               const float *gains, const float *eps, const float *grad_z, const float *scalars,
-                               uint8_t *grad_hidden, float *grad_gains);
+                               const float *gains, const float *eps, const float *grad_z,
+                               const float *scalars, uint8_t *grad_hidden, float *grad_gains);
 
 // out [rows, rank] = each row of the matrix times its gain.
 OL_EXPORT int ol_scale_rows(int isa, int threads, int64_t rows, int64_t rank, const uint8_t *matrix,

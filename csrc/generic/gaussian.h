@@ -42,7 +42,8 @@ void draw_backward(const Draw &job, const float *grad_z, float grad_kl, float ke
                    float *grad_gains) {
   for (int64_t j = 0; j < job.rank; j += kLanes) {
     const Posterior own(job, j);
-    const F given = load<F>(grad_z + j), by_noise = job.eps ? given * load<F>(job.eps + j) * own.deviation : F{};
+    const F given = load<F>(grad_z + j),
+            by_noise = job.eps ? given * load<F>(job.eps + j) * own.deviation : F{};
     const F by_both = (by_noise + grad_kl * own.variance_minus_one) / 2;
     const F grads[2] = {given + grad_kl * own.mu, own.logvar >= kMaxLogvar ? F{} : by_both};
     for (int part = 0; part < 2; ++part) {

@@ -7,7 +7,8 @@
 // A lane holds a pair: two neighbours along the depth, first as bf16 and then as integers.
 
 constexpr float kLength = 32700;
-constexpr int kRowPairs = kTileDepth / 2, kStripPairs = (kRowPairs + 1) * kStrip, kStagedRows = kLanes / kPairRows * kPairRows;
+constexpr int kRowPairs = kTileDepth / 2, kStripPairs = (kRowPairs + 1) * kStrip,
+              kStagedRows = kLanes / kPairRows * kPairRows;
 
 OL_INLINE F first_of(U pairs) { return (F)(pairs << 16); }
 

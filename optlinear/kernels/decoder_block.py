@@ -70,6 +70,21 @@ def _layer_fields(backend: CpuBackend, layer: BlockLayer, rows: int, width: int)
     return plan.address, packed.data_ptr(), bias_address, *factors, rows, bias_type, rank, scale
 
 
+def _tensors(layers: Sequence[BlockLayer], norms: Sequence[BlockNorm | None]) -> list[Tensor]:
+    found = [norm[0] for norm in norms if norm]
+    for packed, _, _, bias, low_rank in layers:
+        found += (packed,) if bias is None else (packed, bias)
+        found += low_rank[:2] if low_rank else ()
+    return found
+
+
+def _signature(layers: Sequence[BlockLayer], norms: Sequence[BlockNorm | None], head: int) -> list[object]:
+    numbers = [layer.low_rank and layer.low_rank[2] for layer in layers] + [
+        norm and norm[1] for norm in norms
+    ]
+    return [head, *numbers, *[type(own) in PLAIN and own.data_ptr() for own in _tensors(layers, norms)]]
+
+
 class FusedBlock:
     """A bf16 block like Llama's, whose input `x` is `[batch, tokens, width]`.
 
@@ -107,6 +122,15 @@ class FusedBlock:
             fields += (0, 0) if norm is None else (norm[0].data_ptr(), norm[1])
         silu, slopes = _silu_tables()
         return BLOCK.pack(*fields, silu.data_ptr(), slopes.data_ptr(), head)
+
+    def outlast(self) -> None:
+        """Keep the tensors' memory even if they move, so that no other can come to have the same address."""
+        self._held = [tensor.detach() for tensor in _tensors(self.layers, self.norms)]
+        self._signature = _signature(self.layers, self.norms, self._head)
+
+    def is_still(self, layers: Sequence[BlockLayer], norms: Sequence[BlockNorm | None], head: int) -> bool:
+        """After `outlast`: whether these are what it was made from. This is cheaper than making it again."""
+        return _signature(layers, norms, head) == self._signature
 
     def factors(self, half: slice) -> list[Tensor]:
         """Each adapter's down and up, in the order of the gradients."""

@@ -126,7 +126,9 @@ def backend_for(x: Tensor) -> CpuBackend | None:
     return None if x.dtype != torch.bfloat16 or is_cast else kernels.cpp_backend(x)
 
 
-def _fuse(block: Any, x: Tensor, minds_hooks: bool = True) -> FusedBlock | None:
+def _fuse(
+    block: Any, x: Tensor, minds_hooks: bool = True, last: FusedBlock | None = None
+) -> FusedBlock | None:
     backend = backend_for(x)
     if backend is None or x.dim() != 3 or (x.shape[0] * x.shape[1] > 16 and not backend.fuses):
         return None
@@ -146,7 +148,8 @@ def _fuse(block: Any, x: Tensor, minds_hooks: bool = True) -> FusedBlock | None:
     layers += [_layer(mlp._modules[name], skipped) for name in _MLP_LAYERS]
     if not all(layers) or (minds_hooks and not _are_quiet(skipped)):
         return None
-    fused = FusedBlock(backend, layers, [_norm(norm) for norm in norms], attention.head_dim)
+    parts = layers, [_norm(norm) for norm in norms], attention.head_dim
+    fused = last if last is not None and last.is_still(*parts) else FusedBlock(backend, *parts)
     return fused if fused.is_readable and fused.width == x.shape[2] else None
 
 
@@ -212,20 +215,30 @@ def _is_checked(block: Any, x: Tensor, cache_name: str) -> bool:
     return _verdicts[cls]
 
 
-def _offered(block: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FusedBlock | None:
+def _offered(
+    block: Any, args: tuple[Any, ...], options: dict[str, Any], last: FusedBlock | None = None
+) -> FusedBlock | None:
     if len(args) != 1 or options.get("position_embeddings") is None:
         return None
-    fused, cache_name = _fuse(block, args[0]), "cache" if "cache" in options else "past_key_values"
+    fused, cache_name = _fuse(block, args[0], last=last), "cache" if "cache" in options else "past_key_values"
     return fused if fused is not None and _is_checked(block, args[0], cache_name) else None
 
 
-def decoding_forward(block: Any, *args: Any, **options: Any) -> Any:
-    """A known block's `forward` while `generate` runs."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled():
-        return training_forward(block, *args, **options)
-    if (fused := _offered(block, args, options)) is None:
-        return type(block).forward(block, *args, **options)
-    return _run(fused, block, args[0], options)
+class Decoding:
+    """A known block's `forward` for one call of `generate`."""
+
+    def __init__(self) -> None:
+        self._last: FusedBlock | None = None
+
+    def __call__(self, block: Any, /, *args: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.is_grad_enabled():
+            return training_forward(block, *args, **options)
+        if (fused := _offered(block, args, options, self._last)) is None:
+            return type(block).forward(block, *args, **options)
+        if fused is not self._last:
+            fused.outlast()
+            self._last = fused
+        return _run(fused, block, args[0], options)
 
 
 def _for_training(block: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FusedBlock | None:

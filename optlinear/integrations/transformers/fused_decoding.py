@@ -40,7 +40,7 @@ def fused_decoding(model: PreTrainedModel) -> Iterator[None]:
     for module in modules:
         function = getattr(before := vars(module).get("forward"), "function", None)
         if type(module) in known and (before is None or function is fused_blocks.training_forward):
-            changed.append((module, before, WeaklyBound(fused_blocks.decoding_forward, module)))
+            changed.append((module, before, WeaklyBound(fused_blocks.Decoding(), module)))
         elif function is head_forward:
             changed.append((module, before, WeaklyBound(_head_forward, module)))
     try:
