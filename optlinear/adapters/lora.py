@@ -218,6 +218,8 @@ class LoRA(Adapter):
         out = self._product(x, base, bias, dropout_mask(x, self.dropout, self.training))
         return out if y is None else y + out
 
+    _stock_forward = forward
+
     def _product(
         self, x: Tensor, base: FrozenWeight | None, bias: Tensor | None, mask: Tensor | None
     ) -> Tensor:
@@ -240,8 +242,9 @@ class LoRA(Adapter):
 
     def plain_factors(self) -> tuple[Tensor, Tensor, float] | None:
         own = self._parameters
-        # A subclass may do anything in its `forward`, and a wrapper may have taken the parameters away.
-        if type(self) is not LoRA or len(own) != 2 or (self.training and self.dropout):
+        # A subclass or a patch may do anything in `forward`, and a wrapper may take the parameters away.
+        is_stock = type(self) is LoRA and LoRA.forward is LoRA._stock_forward
+        if not is_stock or len(own) != 2 or (self.training and self.dropout):
             return None
         return own["lora_A"], own["lora_B"], self.scale  # type: ignore[return-value]
 

@@ -130,7 +130,7 @@ class Adapter(nn.Module):
     def plain_factors(self) -> tuple[Tensor, Tensor, float] | None:
         """Its own `(down, up, scale)`, if `forward` would now add just `scale * x @ down.T @ up.T`.
 
-        `generate` may then leave `forward` out.
+        A fused block may then leave `forward` out, and gives the two factors their gradients.
         """
         return None
 

@@ -104,6 +104,8 @@ class FusedBlock:
         self._queries, self._keys, self._inner = (layers[index].packed.shape[0] for index in (0, 1, 4))
         self._fields = self._describe()
         self.is_readable = bool(self._fields)
+        self._held: list[Tensor] = []
+        self._signature: list[object] = []
 
     def _describe(self) -> bytes:
         width, queries, keys, inner, head = self.width, self._queries, self._keys, self._inner, self._head

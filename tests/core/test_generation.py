@@ -9,6 +9,7 @@ from transformers.models.llama import modeling_llama
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig, QuantizationConfig
+from optlinear.adapters.lora import LoRA
 from optlinear.integrations.transformers import fused_blocks
 from tests.core.fused_models import trained
 from tests.support import (
@@ -141,6 +142,7 @@ def test_a_global_hook_and_a_replaced_forward_run_at_each_step(family_folder):
         (modeling_llama.LlamaRMSNorm, "forward"),
         (modeling_llama, "rotate_half"),
         (optlinear.OptimizedLinear, "forward"),
+        (LoRA, "forward"),
     ],
 )
 def test_code_that_is_patched_after_a_first_generate_runs(family_folder, monkeypatch, owner, name):

@@ -19,7 +19,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers.activations import SiLUActivation
 
 from optlinear import kernels
-from optlinear.adapters.lora import LoRA
 from optlinear.integrations.internals import checkpoints
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.decoder_block import BlockLayer, BlockNorm, FusedBlock
@@ -74,7 +73,7 @@ def is_unchanged(cls: type) -> bool:
     parts = (
         getattr(home, f"{family}{part}", None) for part in ("DecoderLayer", "Attention", "MLP", "RMSNorm")
     )
-    functions = [getattr(part, "forward", None) for part in (*parts, SiLUActivation, OptimizedLinear, LoRA)]
+    functions = [getattr(part, "forward", None) for part in (*parts, SiLUActivation, OptimizedLinear)]
     functions += [getattr(home, name, None) for name in ("apply_rotary_pos_emb", "rotate_half")]
     return all(map(_is_original, functions))
 
@@ -204,6 +203,9 @@ def _agrees(block: Any, like: Tensor, cache_name: str) -> bool:
 def _is_checked(block: Any, x: Tensor, cache_name: str) -> bool:
     cls = type(block)
     if cls not in _verdicts:
+        # Another attention might need a real pass around it.
+        if block.self_attn.config._attn_implementation not in ("sdpa", "eager"):
+            return False
         try:
             problem = "" if _agrees(block, x, cache_name) else "the results differ"
         # Whatever a changed block raises, its own `forward` can still serve.
@@ -270,6 +272,7 @@ def training_forward(block: Any, *args: Any, **options: Any) -> Any:
     if (checkpoint := checkpoints.checkpoint_in_forward(block)) is None:
         return _training_step(own, block, *args, **options)
     # The model's own `forward` knows what to do about a cache.
-    if not is_unchanged(type(block)) or options.get("cache") is not None or not hasattr(own, "__wrapped__"):
+    has_cache = any(options.get(name) is not None for name in ("cache", "past_key_values"))
+    if has_cache or not is_unchanged(type(block)) or not hasattr(own, "__wrapped__"):
         return own(block, *args, **options)
     return checkpoint(partial(_training_step, own.__wrapped__, block, **options), *args)
