@@ -39,16 +39,26 @@ from optlinear.tokens.resize import set_table_size
 def load_adapter(
     model: nn.Module, path: PathLike, name: str = "default", *, subfolder: str | None = None, **hub: Any
 ) -> None:
-    """Load an adapter in PEFT's format from a folder or the hub, replacing any adapter of that name.
+    """Load a saved adapter onto a model, in place of any adapter of that name.
 
-    It becomes active if it replaces an active adapter, or if none is active. Where the shapes are the same
-    the parameters are filled in place, so optimizers and engines keep them.
+    It reads LoRA, DoRA and PVeRA in PEFT's format, whether optlinear or PEFT wrote them, and resizes the
+    vocabulary if the adapter needs that. The adapter becomes active if it replaces an active one, or if none
+    is active. Where the shapes are the same the parameters are filled in place, so optimizers and engines
+    keep working.
 
     Args:
-        hub: `revision`, `token`, `cache_dir`, `local_files_only` or `force_download`.
+        model: A model that `Init` made, or a plain one, which is then frozen.
+        path: The adapter's folder, or its id on the hub.
+        name: The name to give it on the model.
+        subfolder: Where the adapter is inside that folder or repository.
+        **hub: `revision`, `token`, `cache_dir`, `local_files_only` or `force_download`.
 
     Raises:
-        CheckpointError: The files do not fit the model. The model is then as it was.
+        CheckpointError: The files are missing or damaged, or do not fit the model. The model is unchanged.
+
+    Examples:
+        >>> optlinear.save_adapter(model, "adapter")
+        >>> optlinear.load_adapter(model, "adapter", name="second")
     """
     load_stored(ready_for(model, name), StoredAdapter.open(path, subfolder, **hub), name)
 
@@ -92,7 +102,7 @@ def _formats(model: nn.Module) -> dict[str, str]:
 
 
 def warn_of_other_start(model: nn.Module, stored: StoredAdapter) -> None:
-    """If the model's base, or its format, is not the one that the adapter was trained on."""
+    """Warn if the model's base, or its format, is not the one that the adapter was trained on."""
     warn_of_other_base((find_state(model) or ModelState()).base_marks, stored.notes, stored.fields)
     trained = stored.trained_formats()
     live = quantized_formats(model)
@@ -108,7 +118,7 @@ def warn_of_other_start(model: nn.Module, stored: StoredAdapter) -> None:
 
 
 def _follow_settings(model: Any, stored: StoredAdapter) -> None:
-    """Token ids, labels and how to generate, as the trained model had them."""
+    """Give the model the token ids, labels and generation settings that it had in training."""
     if (generation := getattr(model, GENERATION, None)) is not None:
         apply_changes(generation, stored.changes(GENERATION))
     if is_transformers_model(model) and (left := apply_changes(model.config, stored.changes(CONFIG), True)):
@@ -170,7 +180,7 @@ def _fill_in_place(model: nn.Module, name: str, built: BuiltAdapter) -> bool:
         for own, loaded in zip(own_tensors(old[h]), own_tensors(new[h]), strict=True)
         for key, held in own.items()
     ]
-    # Tables that are tied in one and not in the other are of another shape too.
+    # A table also counts as another shape if it is tied in the file and not in the model, or the reverse.
     if (
         not len({id(a) for a, _ in pairs})
         == len({id(b) for _, b in pairs})

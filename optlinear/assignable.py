@@ -60,7 +60,7 @@ def _with_aliases(construct: Callable[..., None], aliases: Mapping[str, str]) ->
 
 
 def snapshot(config: _Config) -> _Config:
-    """A copy that later assignments do not reach. Fields that depend on each other are checked now."""
+    """Copy a config, so that later assignments do not affect it, and check its fields against each other."""
     own: Any = copy.copy(config)
     own.__post_init__()
     return own

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 def calibration_bytes(
     model: "PreTrainedModel", sites: Sequence[Site], fmt: Format, sample: Sample, hidden_bytes: int
 ) -> int:
-    """The largest block's needs, and the sample's embeddings and hidden states, of `hidden_bytes` a token."""
+    """The memory that the largest block needs, plus the sample's embeddings and hidden states.
+
+    `hidden_bytes` is the size of one token's hidden state.
+    """
     blocks, by_block = find_blocks(model), defaultdict(list)
     for site in sites:
         if (path := block_of(site.key, blocks)) is not None:
@@ -31,7 +34,7 @@ def calibration_bytes(
 
 
 def _block_bytes(sites: Sequence[Site], fmt: Format, sample: Sample, chosen: int) -> int:
-    """Its weights and statistics, and either one batch's activations or the encoder's work."""
+    """A block's weights and statistics, plus the larger of one batch's activations and the encoder's work."""
     held = running = encoding = 0
     batch, alike = max(ids.numel() for ids in sample.batches), Counter[tuple[str, int]]()
     for site in sites:

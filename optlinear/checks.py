@@ -68,7 +68,10 @@ def normalize(config: object, name: str, value: object) -> None:
 def unhonoured(
     options: Mapping[str, object], moot: Collection[str], honoured: Mapping[str, Sequence[object]]
 ) -> dict[str, object]:
-    """The options that ask for something: not `moot`, and not unset or at one of their `honoured` values."""
+    """The options that are set but cannot be honoured.
+
+    Those in `moot`, and those at one of their `honoured` values, do not count.
+    """
     return {
         name: value
         for name, value in options.items()

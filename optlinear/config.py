@@ -90,7 +90,7 @@ class AdapterConfig(PeftOptions):
                 raise ConfigError(f"{first} and {second} are both False, which selects nothing.")
 
     def with_peft_start(self, start: object) -> Self | None:
-        """This config with the start that PEFT's `init_lora_weights` names, or None if it has no such."""
+        """A copy with the start that PEFT's `init_lora_weights` names, or None if it has no such option."""
         return self if start is True else None
 
     def start_from_error(self) -> str | None:
@@ -98,11 +98,11 @@ class AdapterConfig(PeftOptions):
         return None
 
     def repair_rank(self, name: str) -> int | None:
-        """The rank, if any, at which this layer's start repairs its error on the calibration sample."""
+        """The rank with which this layer's adapter is fitted to the calibration sample, or None."""
         return None
 
     def experts_obstacle(self) -> str | None:
-        """What keeps this adapter off fused experts and other bare parameters, or None."""
+        """The setting that keeps this adapter off fused experts and other bare parameters, or None."""
         return type(self).__name__.removesuffix("Config")
 
 
@@ -115,6 +115,14 @@ class ActivationConfig:
         offload_dir: Keep those inputs in a file in this folder instead. It implies `offload`.
         tile_tokens: The most tokens that an MLP, experts or a norm work on at once. "auto" is 512 on a CPU
             and 2,048 on a GPU, and up to four times that for 64 experts or more. With None they run whole.
+
+    Raises:
+        ConfigError: A value is wrong, whether it is given here or assigned later.
+
+    Examples:
+        >>> activations = optlinear.ActivationConfig(offload_dir="scratch")
+        >>> with optlinear.Init(optlinear.LoRAConfig(16), activations=activations):
+        ...     model = AutoModelForCausalLM.from_pretrained(name)
     """
 
     offload: bool = False
@@ -136,19 +144,32 @@ class ActivationConfig:
     def tile_size(self, on_gpu: bool, experts: int = 1) -> int | None:
         if not isinstance(self.tile_tokens, str):
             return self.tile_tokens
-        # Each tile decodes the weights again, which takes enough tokens for each weight to be worth it.
+        # Each tile decodes the weights again, so a tile must be large enough to give every expert enough
+        # tokens.
         return (2048 if on_gpu else 512) * min(4, max(1, experts // 32))
 
 
 @config_class()
 class CalibrationConfig:
-    """The sample on which `Init` fits the quantized weights. It is read when `Init` is made.
+    """The sample to which `Init` fits the quantized weights. The data is read when `Init` is made.
 
     Attributes:
-        data: Texts, token ids, conversations, or a data set of those. Text needs `Init`'s tokenizer.
-        max_tokens: How much of it to use. By default all of a tensor, and 8,192 tokens of other data.
-        seq_len: Longer rows are cut, and shorter ones joined. By default a tensor's own length, or 512.
+        data: Texts, token ids, conversations, or a data set of those. Text needs `Init`'s tokenizer. Padding
+            that an `attention_mask` marks is dropped.
+        max_tokens: How much of the data to use, at least 128. By default all of a tensor, and 8,192 tokens of
+            other data.
+        seq_len: Longer rows are cut to this, and shorter ones joined. By default a tensor's own length, or
+            512.
         max_columns: A wider matrix is calibrated in independent parts, which bounds memory and time.
+
+    Raises:
+        ConfigError: A value is wrong. `Init` raises it for data that is too short or holds no text.
+
+    Examples:
+        >>> sample = optlinear.CalibrationConfig(torch.randint(50, (8, 32)), max_columns=4096)
+        >>> nf3 = optlinear.QuantizationConfig(format="nf3")
+        >>> with optlinear.Init(optlinear.LoRAConfig(4, init="residual"), nf3, calibration=sample):
+        ...     model = AutoModelForCausalLM.from_pretrained(name)
     """
 
     data: object = field(repr=False)
@@ -230,12 +251,15 @@ class Settings:
 
     @property
     def involves_all_ranks(self) -> bool:
-        """Ranks that calibrate share the work, which also makes sure that they end with equal weights."""
+        """Whether all ranks must load together.
+
+        Calibrating ranks share the work, and so end with equal weights.
+        """
         return self.sharding != 1 or (self.calibration is not None and not self.local)
 
     @property
     def freezes(self) -> bool:
-        """With no adapter, format or sharding there is nothing to freeze for: the model stays plain."""
+        """Whether the base is frozen. With no adapter, format or sharding the model stays plain."""
         asked = (self.adapter, self.quant, self.embedding_format)
         return self.frozen or self.sharding != 1 or any(setting is not None for setting in asked)
 
@@ -256,7 +280,7 @@ class Settings:
         return get_format(str(self.embedding_format), None)
 
     def facts(self) -> dict[str, str]:
-        """What must be equal on all ranks. Paths and devices may differ."""
+        """The settings that must be equal on all ranks. Paths and devices may differ."""
         facts = {"skip_modules": repr(self.skip_modules), "llm_int8_skip_modules": repr(self.unquantized)}
         facts["adapter"] = type(self.adapter).__name__
         for config in (self.adapter, self.quant):

@@ -43,20 +43,47 @@ _born_in: "weakref.WeakKeyDictionary[OptimizedLinear, Init]" = weakref.WeakKeyDi
 
 
 class Init:
-    """Models loaded or built inside this block get frozen, packed linear layers with adapters.
+    """A `with` block in which models are loaded frozen, quantized, sharded and with an adapter.
+
+    Inside the block, `from_pretrained` and `from_config` of any transformers class return that same class.
+    Its linear layers hold a frozen base, and an adapter named "default". The dense model is never in memory
+    whole. For a model that you build by hand, call `init_lora` afterwards.
+
+    With no adapter, format or sharding the model stays plain and trainable, and only gets the checked load
+    and the token repairs. A block can be reused, and nested, where the innermost decides. It affects only its
+    own thread.
 
     Args:
-        lora_config: A `LoRAConfig` or `PVeRAConfig`: ours, DeepSpeed's or PEFT's.
-        quant_config: A `QuantizationConfig`, ours or DeepSpeed's, or a `BitsAndBytesConfig`.
-        tokenizer: With it the pad token and untrained tokens are repaired, and `new_tokens` are added.
-        train_dataset: Untrained tokens that it uses are repaired too.
-        skip_modules: More modules to leave dense, by whole name segments.
-        base_weight_sharding: For a base with no adapter; an adapter's config has its own.
-        device: Where weights land. By default this process's GPU, else the CPU.
-        local: Wait for no other rank, for a model that only this one builds.
+        lora_config: The adapter: a `LoRAConfig` or `PVeRAConfig`, or DeepSpeed's or PEFT's equivalent.
+        quant_config: The base's format: a `QuantizationConfig`, DeepSpeed's, or a `BitsAndBytesConfig`. With
+            None the base is not quantized, unless its checkpoint is.
+        tokenizer: With it, a bad pad token and untrained tokens are repaired. It is changed in place, and
+            saved with the adapter.
+        new_tokens: Tokens to add to the tokenizer and the model. Their rows are trained.
+        train_dataset: The training data, so that untrained tokens in it are repaired too.
+        skip_modules: More modules to leave as they are. Each entry is one or more whole parts of a dotted
+            name.
+        base_weight_sharding: How many ranks share one copy of the base, or "auto" for all. It is for a base
+            with no adapter, since an adapter's config has the same field.
+        device: Where the weights go. By default this process's GPU, or the CPU if there is none.
+        local: Do not wait for other ranks. This is for a model that only this rank builds.
         activations: Switches gradient checkpointing on, and says how to tile and where to keep checkpoints.
-        embedding_format: Shard and offload the embedding and the head too, "dense" or in a format.
+        embedding_format: Shard and offload the embedding and the head too. "dense" keeps their values, and a
+            format's name quantizes them.
         calibration: Texts, token ids, a data set or a `CalibrationConfig`, to fit the quantized weights to.
+
+    Raises:
+        ConfigError: A setting is wrong, or contradicts another. Loading raises it too, for a target that
+            matches no layer.
+        CheckpointError: While loading: a file is damaged, or lacks a tensor.
+        UnsupportedError: While loading: the checkpoint's quantization is not one that optlinear reads.
+        DistributedError: While loading: another rank has failed, is absent or has other settings.
+
+    Examples:
+        >>> lora = optlinear.LoRAConfig(lora_r=16)
+        >>> nf4 = optlinear.QuantizationConfig(format="nf4")
+        >>> with optlinear.Init(lora, nf4, tokenizer=tokenizer):
+        ...     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     """
 
     def __init__(
@@ -96,7 +123,7 @@ class Init:
     def __enter__(self) -> Self:
         from optlinear.integrations import ecosystem
 
-        # First, since the block's own patches restore what they found when it ends.
+        # Install these first, because the block's own patches restore what they found when it ends.
         ecosystem.install()
         PATCHES.acquire()
         blocks.set((*blocks.get(), self))
@@ -130,7 +157,7 @@ class Init:
             settings, refusal = self.settings, error
         with self._loading("Loading a model", settings, together=settings.involves_all_ranks) as load:
             if refusal is not None:
-                # Only here do the other ranks hear of it.
+                # Raised inside the load, so that the other ranks get the error too.
                 raise refusal
             arguments.check_config_file(path, kwargs.get("subfolder") or "")
             job = seams.Job(load)
@@ -176,7 +203,7 @@ class Init:
             with ranks.alone(settings.local):
                 repair_tokens(model, self.tokenizer, self.new_tokens, self.train_dataset)
             refresh(model)
-        # Only now, because they may be the rows of the new tokens.
+        # The adapter's rows are attached only now, because they may be those of the new tokens.
         if is_fresh and (config := settings.adapter) is not None and config.trainable_token_indices:
             attach_named_rows(
                 "default", named_rows(model, config.tokens_by_table(), config.ensure_weight_tying)
@@ -201,10 +228,26 @@ def check_transformers() -> None:
 
 
 def init_lora(model: nn.Module) -> nn.Module:
-    """The post-init step for a model built by hand inside `Init`, or from layers with `delay_lora_init`.
+    """Freeze, pack and adapt a model that was built by hand inside `Init`.
 
-    It freezes and packs the base and creates the adapters. A second call changes nothing. In a launch
-    every rank must call it, and all end with rank 0's weights.
+    It also completes layers that were made with `delay_lora_init`. Until it is called, such layers accept
+    `nn.init.*` and other writes, and refuse to run. A second call changes nothing. In a launch every rank
+    must call it, and all end with rank 0's weights.
+
+    Args:
+        model: Any module that contains linear layers.
+
+    Returns:
+        The same model.
+
+    Raises:
+        StateError: The model has no linear layer.
+        ConfigError: A target of the adapter matches no layer.
+
+    Examples:
+        >>> with optlinear.Init(optlinear.LoRAConfig(4), optlinear.QuantizationConfig(format="int8")):
+        ...     net = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Linear(128, 8))
+        ...     net = optlinear.init_lora(net)
     """
     root = unwrap(model)
     waiting = waiting_layers(root)

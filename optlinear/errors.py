@@ -2,11 +2,11 @@
 
 
 class OptlinearError(Exception):
-    """Base class of every optlinear error."""
+    """The base class of every error that optlinear raises."""
 
 
 class ConfigError(OptlinearError, ValueError):
-    """A setting or argument is wrong, or cannot be honoured."""
+    """A setting or argument is wrong, or cannot be honoured. It is also a `ValueError`."""
 
 
 class NotOursError(ConfigError):
@@ -14,7 +14,7 @@ class NotOursError(ConfigError):
 
 
 class CheckpointError(OptlinearError, ValueError):
-    """A stored model or adapter is damaged, incomplete or does not fit the model."""
+    """A stored model or adapter is damaged, incomplete or does not fit. It is also a `ValueError`."""
 
 
 class NotOursFileError(CheckpointError, NotOursError):
@@ -22,20 +22,20 @@ class NotOursFileError(CheckpointError, NotOursError):
 
 
 class NonFiniteError(CheckpointError):
-    """A weight holds NaN or infinity."""
+    """A weight holds NaN or infinity. It is also a `CheckpointError`."""
 
 
 class OffloadError(OptlinearError, OSError):
-    """A file in `offload_dir` cannot be written, as when its disk is full."""
+    """A file in `offload_dir` cannot be written, as when its disk is full. It is also an `OSError`."""
 
 
 class StateError(OptlinearError, RuntimeError):
-    """The call is not possible in the model's present state."""
+    """The call is not possible in the model's present state. It is also a `RuntimeError`."""
 
 
 class UnsupportedError(OptlinearError, NotImplementedError):
-    """The model, checkpoint or library version needs something that optlinear does not implement."""
+    """optlinear does not support this model, checkpoint or version. It is also a `NotImplementedError`."""
 
 
 class DistributedError(OptlinearError, RuntimeError):
-    """Another rank failed, is absent, or disagrees with this one."""
+    """Another rank failed, is absent, or disagrees with this one. It is also a `RuntimeError`."""

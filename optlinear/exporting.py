@@ -62,26 +62,36 @@ def export(
     quant_config: object = None,
     trust_remote_code: bool = False,
 ) -> Path:
-    """Write the base with the very codes and scales that training saw, and the active adapters as LoRA.
+    """Write a fine-tuned model for a server: the base exactly as it was trained on, and the adapter as LoRA.
 
     Trained token rows, biases and whole modules go into the base. The output appears whole or not at all.
     With a sharded or partitioned model every rank must call this, and rank 0 writes.
 
     Args:
         model: A model that `Init` made, or the folder or hub id of a saved adapter.
-        target: "bitsandbytes", "compressed-tensors" or "gguf".
+        path: The folder to write.
+        target: "bitsandbytes" for transformers, "compressed-tensors" for vLLM, or "gguf" for llama.cpp.
         merge: Write one model with the adapter merged in. That quantizes the weights again.
-        merge_format: What to: "int8" (the default), or a format that the target holds.
+        merge_format: The format of that merged model: "int8" (the default), or one that the target holds.
         overwrite: Replace an export in a folder that is not empty.
-        max_shard_size: Of a safetensors file. The default is 2GB.
-        tokenizer: For a model. The default is the one that `Init` was given, or else the base's.
-        base, quant_config, trust_remote_code: For a saved adapter, as in `merge_and_overwrite_lora`.
+        max_shard_size: The largest size of a safetensors file. The default is 2GB.
+        tokenizer: For a live model. The default is the one that `Init` was given, or else the base's.
+        base: For a saved adapter: the base's folder or hub id, in place of the one that the adapter names.
+        quant_config: For a saved adapter: the base's format in training, if the adapter does not record it.
+        trust_remote_code: For a saved adapter: allow the base's own code to run.
+
+    Returns:
+        The folder that was written.
 
     Raises:
         UnsupportedError: The target cannot hold the base exactly, or does not know the model's type.
+        ConfigError: An argument is wrong, or does not apply to this kind of `model`.
+        CheckpointError: The folder is not empty, or a saved adapter does not fit its base.
 
-    Example:
-        >>> optlinear.export(model, "served", target="gguf")  # served/base.gguf and served/adapter.gguf
+    Examples:
+        >>> folder = optlinear.export(model, "served", target="bitsandbytes")
+        >>> sorted(part.name for part in folder.iterdir())
+        ['adapter', 'base']
     """
     from optlinear.integrations.transformers.adapted_files import base_of
     from optlinear.integrations.transformers.trained_models import from_files, from_live
@@ -139,7 +149,7 @@ def _exportable(model: nn.Module) -> "PreTrainedModel":
 
 
 class _InStep:
-    """Weights that are each read once and in order, as ranks that gather them together must."""
+    """Makes sure that each weight is read once and in order, since all ranks gather them together."""
 
     def __init__(self, weights: list[Weight]) -> None:
         self._reads, self._next = [weight.read for weight in weights], 0
@@ -152,7 +162,7 @@ class _InStep:
 
     def skip_to(self, stop: int) -> None:
         while self._next < stop:
-            # A weight that is not finite is so on every rank, and the one that writes reports it.
+            # All ranks see the same non-finite weight. The rank that writes reports it.
             with suppress(NonFiniteError):
                 self._read(self._next)
 
@@ -228,7 +238,7 @@ class _Job:
 
 
 def _to_int8(rows: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
-    """For the servers' own 8-bit formats, which the kernels only decode.
+    """Quantize to a server's own 8-bit format, for which the kernels have no encoder.
 
     It rounds up or down by chance, in proportion. Many values of a quantized base lie on the 8-bit grid.
     Rounding to nearest would take those back to the base, unless the adapter moved them half a step.

@@ -18,7 +18,8 @@ from optlinear.integrations.internals import configs
 from optlinear.peft_options import PEFT_DEFAULT
 from optlinear.weight.devices import indexed
 
-# PEFT fields that describe the file, follow from the model, or count only with a refused field.
+# PEFT's fields that can be ignored: they describe the file, follow from the model, or matter only together
+# with a field that is refused.
 _DESCRIPTIVE = {
     *("task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
@@ -46,7 +47,10 @@ _BNB_DEFAULTS = {
 def _from_peft_fields(
     fields: Mapping[str, Any], passed_on: Iterable[str], handled: Iterable[str], notes: Mapping[str, Any]
 ) -> AdapterConfig:
-    """The config for PEFT's `fields`. It gets those that are `passed_on`; the caller honours `handled`."""
+    """Build our config from PEFT's `fields`.
+
+    Those in `passed_on` are copied, and the caller deals with `handled`.
+    """
     if not fields.get("peft_type"):
         raise ConfigError('peft_type is missing. It names the method, as in "peft_type": "LORA".')
     kind = str(getattr(fields.get("peft_type"), "value", fields.get("peft_type")))
@@ -126,7 +130,10 @@ def with_quantization(settings: Settings, value: Any) -> Settings:
 
 
 def _with_bitsandbytes(settings: Settings, value: Any) -> Settings:
-    """`bnb_4bit_quant_storage` lets FSDP split bitsandbytes' weights, and has nothing to do here."""
+    """Our settings for a `BitsAndBytesConfig`.
+
+    `bnb_4bit_quant_storage` is only for FSDP, and is not needed.
+    """
     if not value.load_in_4bit and not value.load_in_8bit:
         raise ConfigError("BitsAndBytesConfig has neither load_in_4bit nor load_in_8bit. Set one of them.")
     for name, default in _BNB_DEFAULTS.items():

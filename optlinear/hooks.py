@@ -50,7 +50,7 @@ def refresh(model: nn.Module) -> None:
 
 
 def _watch(root: nn.Module, models: list[nn.Module]) -> None:
-    """Let the layers know when `root` runs, or one of the `models` in it, which trainers also call alone."""
+    """Tell the layers when `root` runs, or one of its inner `models`, which trainers also call directly."""
     layers = [module for module in root.modules() if isinstance(module, FrozenHost)]
     watch = next((layer.watch for layer in layers if layer.watch is not None), Watch())
     for layer in layers:

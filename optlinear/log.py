@@ -1,4 +1,4 @@
-"""The library's logger. Below error level it speaks once per launch, from rank 0."""
+"""The library's logger. Only rank 0 logs messages below the error level."""
 
 import logging
 import os
@@ -18,6 +18,6 @@ logger.addFilter(lambda record: record.levelno >= logging.ERROR or is_first_rank
 
 
 def warn(message: str) -> None:
-    """For what the caller should act on. Like the log, it comes once per launch."""
+    """Warn about something that the user should act on. Only rank 0 shows it."""
     if is_first_rank():
         warnings.warn(message, stacklevel=3)

@@ -14,7 +14,7 @@ _LENGTHS = range(128, 1 << 27, 128)
 
 
 class Context(NamedTuple):
-    """The longest sequence with the planner's own settings and with these `changes`, as they are typed."""
+    """The longest sequence that fits, and the `changes` to the planner's settings that it needs."""
 
     seq_len: int
     changes: tuple[str, ...]
@@ -22,7 +22,7 @@ class Context(NamedTuple):
 
 
 def _savings(planner: Planner) -> Iterator[tuple[tuple[str, ...], Settings]]:
-    """The planner's settings, and then with one more saving each, from the cheapest in time."""
+    """Yield the planner's settings, and then add one memory saving at a time, the least slowing first."""
     settings = planner.settings
     yield (), settings
     steps: list[tuple[str, dict[str, object]]] = []
@@ -30,7 +30,7 @@ def _savings(planner: Planner) -> Iterator[tuple[tuple[str, ...], Settings]]:
         offloaded = dataclasses.replace(own, offload=True)
         steps.append(("activations=ActivationConfig(offload=True)", {"activations": offloaded}))
     if settings.embedding_format is None and find_tables(planner.model):
-        # Whoever keeps the layers exact wants the tables exact too.
+        # If the layers are not quantized, the tables are not quantized either.
         name = "dense" if settings.quant is None else settings.quant.format
         steps.append((f'embedding_format="{name}"', {"embedding_format": name}))
     if settings.adapter is not None and settings.offload_ratio < 1:

@@ -47,7 +47,7 @@ from optlinear.weight.placement import shard_count
 
 
 def ready_for(model: nn.Module, name: str) -> nn.Module:
-    """The model without its engine, if it can take an adapter of that name."""
+    """Unwrap the model, and check that it can take an adapter of that name."""
     model = unwrap(model)
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name) or hasattr(nn.ModuleDict(), name):
         raise ConfigError(
@@ -70,7 +70,7 @@ def _dense_reasons(model: nn.Module) -> dict[str, str]:
 
 
 def freeze_if_plain(model: nn.Module, dense: Iterable[str] = ()) -> None:
-    """A plain model becomes an unquantized frozen base, where it is."""
+    """Turn a plain model into an unquantized frozen base, on the device where it is."""
     if not is_prepared(model):
         settings = Settings(device=next(model.parameters()).device, local=True, frozen=True)
         freeze_existing(model, settings, dict.fromkeys(dense, "trained whole"), "Freezing")
@@ -101,7 +101,22 @@ def _check_placement(model: nn.Module, config: AdapterConfig) -> None:
 
 
 def add_adapter(model: nn.Module, config: object, name: str) -> None:
-    """Add a fresh adapter. It becomes active only if none is. On a sharded base all ranks must call."""
+    """Add a new, untrained adapter. It becomes active only if no other is.
+
+    On a sharded base every rank must call this. Under ZeRO-3 or FSDP2, call it before the engine starts.
+
+    Args:
+        model: A model that `Init` made, or a plain one, which is then frozen.
+        config: A `LoRAConfig` or `PVeRAConfig`, or DeepSpeed's or PEFT's equivalent.
+        name: The adapter's name: letters, digits, "_" and "-".
+
+    Raises:
+        ConfigError: The name is taken, a target matches no layer, or the config would change the base.
+        StateError: An engine has already split the model, or its adapters are stock PEFT's.
+
+    Examples:
+        >>> optlinear.add_adapter(model, optlinear.LoRAConfig(8), "second")
+    """
     model, checked = ready_for(model, name), adapter_config(config)
     if checked is None:
         raise ConfigError("add_adapter needs a LoRAConfig or a PVeRAConfig, not None.")
@@ -128,7 +143,7 @@ def add_adapter(model: nn.Module, config: object, name: str) -> None:
 def check_together(
     model: nn.Module, names: list[str], incoming: str = "", new: Mapping[str, nn.Module] | None = None
 ) -> None:
-    """Two adapters can add to one layer, but cannot both replace one module, bias or token's row.
+    """Refuse adapters that cannot be active together: both would replace one module, bias or token row.
 
     Args:
         new: What the adapter `incoming` is about to hold, by the module's path or the bias's key.
@@ -153,7 +168,20 @@ def check_together(
 
 
 def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
-    """Apply and train these adapters, and no others. Several are applied in this order, as in PEFT."""
+    """Choose the active adapters. Only those are applied and trained.
+
+    Args:
+        model: A model with adapters.
+        names: One name, or several, which are applied in this order as in PEFT.
+
+    Raises:
+        ConfigError: A name is unknown, or two of the adapters replace the same module, bias or token row.
+        StateError: Adapters are merged.
+
+    Examples:
+        >>> optlinear.add_adapter(model, optlinear.LoRAConfig(8), "second")
+        >>> optlinear.set_adapter(model, ["default", "second"])
+    """
     model = unwrap(model)
     chosen = resolve_names(model, names)
     require_unmerged(model, "switch adapters")
@@ -216,7 +244,19 @@ def remove_adapter(model: nn.Module, name: str) -> None:
 
 
 def delete_adapter(model: nn.Module, name: str) -> None:
-    """Remove an adapter. No other becomes active in its place."""
+    """Remove an adapter. No other becomes active in its place.
+
+    Args:
+        model: A model with adapters.
+        name: The adapter to remove.
+
+    Raises:
+        ConfigError: The model has no adapter of that name.
+        StateError: Adapters are merged, or ZeRO-3 or FSDP2 has split the model.
+
+    Examples:
+        >>> optlinear.delete_adapter(model, "default")
+    """
     model = unwrap(model)
     resolve_names(model, [name])
     require_unmerged(model, "delete an adapter")
@@ -234,7 +274,21 @@ def set_disabled(states: dict[AdapterHost, bool]) -> None:
 
 @contextmanager
 def adapters_disabled(model: nn.Module) -> Iterator[None]:
-    """Inside the block the model is its base. Merged adapters are taken out for that long."""
+    """A `with` block in which the model runs without its adapters, merged ones included.
+
+    Args:
+        model: A model with optlinear's adapters.
+
+    Yields:
+        Nothing. The adapters are restored when the block ends.
+
+    Raises:
+        StateError: The model's adapters are stock PEFT's.
+
+    Examples:
+        >>> with optlinear.adapters_disabled(model):
+        ...     base_logits = model(ids).logits
+    """
     model = unwrap(model)
     if has_stock_adapters(model):
         raise StateError("This model's adapters are stock PEFT's. Disable them with its own methods.")

@@ -59,7 +59,7 @@ def _dense_twins(model: nn.Module) -> dict[nn.Module, Any]:
         if tensor is not None
     ]
     twins = copy_modules(model, {id(old): new for _, _, _, old, new in slots})
-    # Two ends of a tie may have parted, and one replacement for each tensor cannot say that.
+    # Tied tensors may now differ, so they are assigned to each module separately.
     for module, table, name, _, new in slots:
         getattr(twins[module], table)[name] = new
     for twin in twins.values():
@@ -107,11 +107,24 @@ def _make_plain(model: nn.Module) -> None:
 
 @torch.no_grad()
 def merge_and_dequantize_lora(model: nn.Module) -> Any:
-    """A new plain model whose dense weights are the decoded base plus the active adapters.
+    """Make a plain, unquantized model from the base and the active adapters. The original is unchanged.
 
-    It keeps the modules, attributes and hooks that the user changed or added, and nothing of a trainer's or
-    an engine's. The live model is unchanged. With a sharded or partitioned model every rank must call this,
-    and each gets the whole.
+    The result needs the memory of the whole dense model. With a sharded or partitioned model every rank must
+    call this, and each gets the whole.
+
+    Args:
+        model: A model that `Init` made, or a `PeftModel` on top of one.
+
+    Returns:
+        A new model of the same class, with the same logits. It keeps the modules, attributes and hooks that
+        you changed or added, and nothing that a trainer or an engine did.
+
+    Raises:
+        StateError: The model has no frozen base.
+
+    Examples:
+        >>> plain = optlinear.merge_and_dequantize_lora(model)
+        >>> plain.save_pretrained("merged")
     """
     model = unwrap(model)
     if not is_prepared(model):
@@ -153,17 +166,33 @@ def merge_and_overwrite_lora(
     revision: str | None = None,
     quant_config: object = None,
 ) -> Path:
-    """Write `base` (a folder or hub id) plus an `adapter` as a standard checkpoint.
+    """Merge a saved adapter into its base's files, and write a standard checkpoint.
 
-    Memory is bounded by one output file. The output appears whole or not at all.
+    The model is never loaded: memory is bounded by one output file. The output appears whole or not at all.
 
     Args:
-        base: None stands for the one that the adapter's config names.
-        quant_config: The format of the base in training, in place of the one that the adapter records.
+        base: The base's folder or hub id. None takes the one that the adapter's config names.
+        adapter: The adapter's folder or hub id.
+        output: The folder to write.
         weights: "dequantized" merges into the values that training saw, which gives the trained model's
             logits. "original" merges into the base as it is stored.
         overwrite: Replace the model in a folder that is not empty.
-        subfolder, revision: Where the adapter is in its folder or repository.
+        max_shard_size: The largest size of an output file, in bytes or as text such as "2GB".
+        trust_remote_code: Allow the base's own code to run.
+        subfolder: Where the adapter is inside its folder or repository.
+        revision: The adapter's branch, tag or commit on the hub.
+        quant_config: The base's format in training, in place of the one that the adapter records.
+
+    Returns:
+        The folder that was written.
+
+    Raises:
+        ConfigError: An argument is wrong.
+        CheckpointError: A file is damaged, the adapter does not fit the base, or the output is not empty.
+
+    Examples:
+        >>> optlinear.save_adapter(model, "adapter")
+        >>> folder = optlinear.merge_and_overwrite_lora(name, "adapter", "merged")
     """
     from optlinear.integrations.transformers.file_merge import merge_files
 

@@ -13,15 +13,18 @@ _BIASES = ("none", "all", "lora_only", "pvera_only")
 
 @dataclass(frozen=True, kw_only=True)
 class PeftOptions:
-    """Keyword fields of every adapter's config.
+    """The keywords that `LoRAConfig` and `PVeRAConfig` share with PEFT's configs. They mean the same here.
 
     Attributes:
         target_modules: In place of `target_mods`, to select what PEFT selects: the ends of names, a regex,
-            "all-linear", or "default" for PEFT's short list for the model's type.
+            "all-linear", or "default" for PEFT's list for the model's type. Names that the model lacks are
+            ignored.
         target_parameters: The ends of the names of parameters to adapt, such as fused experts.
         exclude_modules: The ends of names, or a regex, to leave out.
-        layers_to_transform, layers_pattern: The numbers of the blocks to adapt, and their list's name.
-        bias: Also train "all" biases, or those of the adapted layers with "lora_only".
+        layers_to_transform: The numbers of the blocks to adapt.
+        layers_pattern: The name of the list that holds those blocks.
+        bias: With "all" the adapter trains its own copy of every bias, and with "lora_only" of those in the
+            adapted layers.
         trainable_token_indices: Rows of the embedding to train, or such a list for each named table.
         ensure_weight_tying: A tied embedding and head share one adapter, or one trained copy.
     """

@@ -48,13 +48,35 @@ USABLE = 0.9
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Bytes on the fullest rank. Prints as a table.
+    """What `plan` returns: the bytes that the fullest rank needs. It prints as a table.
+
+    `activation_bytes` and `calibration_bytes` are estimates. The other sizes are exact.
 
     Attributes:
-        base_bytes: The packed frozen weights, of which `offloaded_bytes` are off the device.
-        activation_bytes: An estimate, as is `calibration_bytes`; the other sizes are exact.
-        calibration_bytes: The most on the device while calibrating, the model included. Without that, 0.
-        gather_traffic_bytes, gradient_traffic_bytes: Received in one forward and backward pass.
+        model: The model's class.
+        format: The format of the base.
+        world_size: The number of ranks.
+        shards: How many ranks share one copy of the base.
+        zero_stage: DeepSpeed's ZeRO stage, or 0.
+        offload_ratio: The share of the base that is offloaded.
+        tokens: The tokens in one step on each rank.
+        gradient_checkpointing: Whether that is on.
+        total_parameters: The whole model's parameters.
+        trainable_parameters: Those that are trained.
+        base_bytes: The packed frozen weights, offloaded ones included.
+        offloaded_bytes: The part of those that is off the device.
+        dense_bytes: The weights that are not packed, such as norms and the embedding.
+        adapter_bytes: The adapter's parameters.
+        gradient_bytes: Their gradients.
+        optimizer_bytes: AdamW's state.
+        gather_buffer_bytes: The buffers into which sharded or offloaded weights are fetched.
+        activation_bytes: The activations at the peak of a step.
+        host_bytes: What is kept in host memory.
+        gather_traffic_bytes: The base's bytes that are received in one forward and backward pass.
+        gradient_traffic_bytes: The same for gradients.
+        embedding_format: The format of the embedding and the head, if they are packed.
+        offloads_checkpoints: Whether checkpointed inputs are kept off the device.
+        calibration_bytes: The most on the device while calibrating, the model included. Otherwise 0.
     """
 
     model: str
@@ -130,7 +152,7 @@ class Plan:
 
 
 class Planner:
-    """Builds the model on meta once, and prices any settings against it."""
+    """Builds the model on the meta device once, and then works out the memory for any settings."""
 
     def __init__(
         self,
@@ -173,7 +195,10 @@ class Planner:
         }
 
     def _format(self, site: Site, settings: Settings) -> Format:
-        """As in a load, a layer that the checkpoint spared stays dense, but for fused experts."""
+        """A layer's format.
+
+        As in a load, one that the checkpoint left unquantized stays so, unless it is experts.
+        """
         is_spared = self.reader is not None and not site.is_experts
         other = dense_format(site.dtype) if is_spared else settings.format_for(site.dtype)
         return self.stored_formats.get(site.key) or other
@@ -230,7 +255,7 @@ class Planner:
         return self.pricer(settings)(self.tokens)
 
     def pricer(self, settings: Settings) -> Callable[[int], Plan]:
-        """A quick function from the tokens of a step to its plan."""
+        """Return a quick function from the number of tokens in a step to the plan."""
         world, stage, frozen = self.world_size, self.zero_stage, self.decision.frozen
         shards = shard_count(settings.sharding, world)
         ratio = settings.offload_ratio
@@ -330,14 +355,33 @@ def plan(
     calibration: object = None,
     **options: Any,
 ) -> Plan:
-    """Per-rank memory and traffic for a model, config, config file, folder or hub id. Reads no weights.
-
-    The base is sharded as `lora_config` or `base_weight_sharding` says, and with neither over all ranks.
+    """Work out the memory and traffic that each rank will need. It reads the model's config, and no weights.
 
     Args:
-        activations, embedding_format, calibration: As for `Init`. The calibration data is not read.
-        options: `dtype`, `batch_size` (1), `seq_len` (2048), `gradient_checkpointing` (True), `zero_stage`
-            (0) and `trust_remote_code`.
+        model_or_config: A hub id, a folder, a config file, a config or a model.
+        lora_config: The adapter, as for `Init`. Its `base_weight_sharding` decides how the base is sharded.
+        quant_config: The base's format, as for `Init`.
+        world_size: The number of ranks.
+        base_weight_sharding: For a base with no adapter. By default that is sharded over all ranks.
+        skip_modules: As for `Init`.
+        activations: As for `Init`.
+        embedding_format: As for `Init`.
+        calibration: As for `Init`. The data is not read.
+        **options: `dtype`, `batch_size` (1), `seq_len` (2048), `gradient_checkpointing` (True), `zero_stage`
+            (0) and `trust_remote_code` (False).
+
+    Returns:
+        The sizes, which print as a table.
+
+    Raises:
+        ConfigError: A setting is wrong, or the sharding does not divide `world_size`.
+        CheckpointError: No config can be read from `model_or_config`.
+
+    Examples:
+        >>> lora = optlinear.LoRAConfig(16, base_weight_sharding=8)
+        >>> sizes = optlinear.plan(name, lora, optlinear.QuantizationConfig(format="nf4"), world_size=8)
+        >>> sizes.total_bytes < 24e9
+        True
     """
     if lora_config is None and base_weight_sharding is None:
         base_weight_sharding = "auto"

@@ -1,4 +1,4 @@
-"""What a policy is compared against: frozen copies of its adapters, over the same base."""
+"""Reference models for preference training: frozen copies of the adapters, on the same base."""
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,10 +31,27 @@ def _frozen_copies(model: nn.Module, names: Iterable[str]) -> dict[int, Tensor]:
 
 
 def reference_model(model: nn.Module, keep: Iterable[str] = ()) -> nn.Module:
-    """A frozen model in eval mode that shares the base's memory with `model`: TRL's `ref_model`.
+    """Make a frozen model to compare the policy against, which shares the base's memory.
+
+    Pass it as `ref_model` to TRL's trainers. Without one they compare against the model as it was when the
+    trainer was made.
 
     Args:
-        keep: Adapters to leave on, as they are now. By default the result is the bare base.
+        model: A model that `Init` made.
+        keep: Adapters to leave on, with the values that they have now. By default the result is the bare
+            base.
+
+    Returns:
+        A new model in eval mode, in which nothing is trainable.
+
+    Raises:
+        StateError: The base is not frozen, adapters are merged, or ZeRO-3 or FSDP2 has split the model.
+        ConfigError: The model has no adapter of such a name.
+
+    Examples:
+        >>> reference = optlinear.reference_model(model, keep=["default"])
+        >>> optlinear.is_frozen(reference)
+        True
     """
     model = ready_for(model, "default")
     if not is_prepared(model):
@@ -58,7 +75,7 @@ def reference_model(model: nn.Module, keep: Iterable[str] = ()) -> nn.Module:
 
 @contextmanager
 def making() -> Iterator[None]:
-    """Inside the block, a trainer that adds the adapter "ref" means `add_reference`."""
+    """Inside the block, a trainer's call to add the adapter "ref" runs `add_reference`."""
     token = _making.set(True)
     try:
         yield
@@ -109,7 +126,7 @@ def drop_copies(model: nn.Module) -> bool:
 
 
 def drop_if_idle(model: nn.Module) -> None:
-    """Remove copies that change nothing: the bare base is the same reference, and a cheaper one."""
+    """Remove reference adapters that have no effect. The bare base gives the same results, faster."""
     copies = (find_state(model) or ModelState()).reference_copies
     if copies and changes_nothing(model, copies):
         drop_copies(model)
@@ -155,7 +172,7 @@ def switch(model: nn.Module, names: Sequence[str]) -> bool:
 
 @contextmanager
 def hidden(model: nn.Module) -> Iterator[None]:
-    """Inside the block the model is without the copies."""
+    """Inside the block, the reference adapters are taken off the model."""
     copies = (find_state(model) or ModelState()).reference_copies
     held = {host: dict(host.adapters) for _, host in hosts(model)}
     for host, adapters in held.items():

@@ -29,12 +29,25 @@ class Layer:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as a table. Byte counts are this rank's; parameter counts are the whole model's.
+    """What `report` returns. It prints as a table.
+
+    Byte counts are for this rank, and parameter counts for the whole model.
 
     Attributes:
-        base_bytes: The packed frozen weights, of which `offloaded_bytes` are off the device.
-        token_changes: None if no tokenizer was given.
-        calibration_tokens, base_digest: The size of the sample and the name of the base, if it is calibrated.
+        layers: Each linear layer's `name`, `format` and `adapters`, and a `note` on why it lacks either.
+        base_bytes: The packed frozen weights, offloaded ones included.
+        offloaded_bytes: The part of those that is off the device.
+        dense_bytes: The weights that are not packed, such as norms and the embedding.
+        adapter_bytes: The adapters' parameters.
+        trainable_parameters: How many parameters are trained.
+        total_parameters: How many there are, packed ones included.
+        shards: How many ranks share one copy of the base.
+        kernel: The kernels that serve the model's device.
+        adapters: The names of all adapters.
+        active_adapters: The names of the active ones.
+        token_changes: A sentence for each token repair. None if no tokenizer was given.
+        calibration_tokens: The size of the calibration sample, or 0.
+        base_digest: What identifies a calibrated base, or None.
         uncalibrated: In such a base, how many of each quantized layer's matrices the sample did not reach.
     """
 
@@ -56,18 +69,22 @@ class Report:
 
     @property
     def quantized(self) -> list[str]:
+        """The names of the quantized layers."""
         return [layer.name for layer in self.layers if layer.format not in (None, "dense")]
 
     @property
     def adapted(self) -> list[str]:
+        """The names of the layers that have an adapter."""
         return [layer.name for layer in self.layers if layer.adapters]
 
     @property
     def skipped(self) -> dict[str, str]:
+        """For each layer that is not frozen and packed, the reason."""
         return {layer.name: layer.note for layer in self.layers if layer.format is None}
 
     @property
     def trainable_share(self) -> float:
+        """The share of all parameters that is trained."""
         return self.trainable_parameters / max(1, self.total_parameters)
 
     def __repr__(self) -> str:
@@ -131,7 +148,18 @@ def _uncalibrated(model: nn.Module) -> dict[str, int]:
 
 
 def report(model: nn.Module) -> Report:
-    """What was quantized, adapted and skipped, and why; bytes held; the kernel; and token repairs."""
+    """Describe what was quantized, adapted and skipped in a model, and why. Print it after each load.
+
+    Args:
+        model: Any model, usually one that `Init` made.
+
+    Returns:
+        The description, with the bytes held, the kernels and the token repairs. It prints as a table.
+
+    Examples:
+        >>> "model.layers.0.mlp.up_proj" in optlinear.report(model).quantized
+        True
+    """
     model = unwrap(model)
     state = find_state(model) or ModelState()
     sites = find_sites(model)

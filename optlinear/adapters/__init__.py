@@ -1,4 +1,7 @@
-"""Adapter methods, one to a file, and what a new one is built from. They are blind to format and sharding."""
+"""The adapter methods, one to a file, and their base classes.
+
+An adapter does not need to know the format of its base, or whether that is sharded.
+"""
 
 # Importing a method's file registers it.
 from optlinear.adapters import dora, lora, pvera  # noqa: F401

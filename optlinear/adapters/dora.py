@@ -95,7 +95,7 @@ class DoRA(LoRA):
     def _forward(
         self, x: Tensor, base: FrozenWeight, bias: Tensor | None, y: Tensor | None, packed: Tensor
     ) -> Tensor:
-        """The norms and the products share one gather of the base."""
+        """Compute the row norms and the output from one gather of the base."""
         mask = dropout_mask(x, self.dropout, self.training)
         gain = _gain(self.lora_magnitude_vector, self._squared_norms(base, packed))
         if mask is not None:
@@ -109,7 +109,10 @@ class DoRA(LoRA):
     def _with_dropout(
         self, x: Tensor, mask: Tensor, gain: Tensor, base: FrozenWeight, bias: Tensor | None, y: Tensor | None
     ) -> Tensor:
-        """As in PEFT, all that the adapter changes sees the dropped input: the base's rescaling too."""
+        """The output with dropout.
+
+        As in PEFT, the rescaling of the base is applied to the dropped input too.
+        """
         dropped = x * mask.view(x.shape) / (1 - self.dropout)
         if y is None:
             # One product for both inputs, so that backward too gathers and decodes the base once.
@@ -128,7 +131,7 @@ class DoRA(LoRA):
             self._measured = base.version, base.dtype
         a, b = self.lora_A.float(), self.lora_B.float() * self.scale
         crossed = base.matmul(a.to(kernels.compute_dtype(a.device, base.dtype)), packed).T.float()
-        # With `out=`, which autocast leaves alone.
+        # `out=` keeps autocast from changing the dtype.
         gram = torch.mm(a, a.T, out=a.new_empty(self.r, self.r))
         return self._base_squares + torch.addmm(crossed, b, gram, beta=2, out=torch.empty_like(b)).mul_(
             b

@@ -9,7 +9,7 @@ from optlinear.weight.matmul import native_product
 
 
 def dropout_mask(x: Tensor, probability: float, training: bool) -> Tensor | None:
-    """The kept inputs. The caller scales by `1 / (1 - probability)` where that is cheapest."""
+    """A mask of the inputs that dropout keeps. The caller scales by `1 / (1 - probability)`."""
     if not training or probability == 0:
         return None
     return torch.rand(x.shape, device=x.device).ge(probability).reshape(-1, x.shape[-1])

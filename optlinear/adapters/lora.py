@@ -50,23 +50,40 @@ def _look_up(patterns: Patterns, name: str, default: Any) -> Any:
 
 @config_class(r="lora_r")
 class LoRAConfig(AdapterConfig):  # type: ignore[misc]
-    """A LoRA adapter, `y = base(x) + (alpha / r) * B @ A @ dropout(x)`, and where the base lives.
+    """A LoRA adapter, `y = base(x) + (alpha / r) * B @ A @ dropout(x)`, and where the base is kept.
 
-    Fields can be assigned until the config is used. `PeftOptions` describes those that come from PEFT.
+    Fields can be assigned until the config is used. It also takes the keywords of `PeftOptions`.
 
     Attributes:
         lora_r: The rank. `r` is another name for it.
-        base_weight_sharding: The number of ranks that share one copy of the base, or "auto" for all.
-        offload, offload_ratio: Keep that share of the base in host memory, or in `offload_dir`.
+        lora_alpha: The adapter's output is multiplied by `lora_alpha / lora_r`.
+        base_weight_sharding: How many ranks share one copy of the base, or "auto" for all.
+        offload: Keep part of the base in host memory, or in `offload_dir`.
+        offload_ratio: The share of each weight's rows to offload, above 0 and up to 1.
         delay_lora_init: A standalone `OptimizedLinear` waits for `init_lora`.
-        target_mods: Whole name segments, a regex for the whole name, or None for every projection.
-        use_rslora: Scale by `alpha / sqrt(r)`.
-        modules_to_save: Dense modules of which the adapter trains and stores its own copy.
-        rank_pattern, alpha_pattern: Other values for names that end in these regexes, as in PEFT.
-        init: "zero" and "gaussian" start with B at zero, and A uniform or normal. "random" draws B too.
-            "loftq" starts at a truncated SVD of the quantization error. "residual" starts at the best repair
-            of that error for the inputs that `Init`'s calibration sample gives the layer.
+        target_mods: The layers to adapt. None means every projection in the blocks. A list holds whole parts
+            of dotted names, such as "q_proj". A string is a regex for the whole name.
+        lora_dropout: The share of the adapter's inputs to drop in training.
+        use_rslora: Multiply by `lora_alpha / sqrt(lora_r)` instead.
+        modules_to_save: Modules that stay dense, and of which the adapter trains and stores an fp32 copy.
+        offload_dir: A folder in which to keep the offloaded rows, in place of host memory.
+        rank_pattern: Other ranks, for layers whose names end in these regexes, as in PEFT.
+        alpha_pattern: The same for `lora_alpha`.
+        init: The initial values. "zero" and "gaussian" start with B at zero, and A uniform or normal.
+            "random" draws B too. "loftq" starts at a truncated SVD of the quantization error. "residual"
+            starts at the best repair of that error for the inputs of `Init`'s calibration sample.
+        finetune_vision_layers: With False, the vision tower gets no adapter.
+        finetune_language_layers: With False, the language model gets none.
+        finetune_attention_modules: With False, attention gets none.
+        finetune_mlp_modules: With False, the MLPs get none.
         use_dora: Also train the length of each of the weight's rows, as PEFT's DoRA does.
+
+    Raises:
+        ConfigError: A value is wrong, whether it is given here or assigned later.
+
+    Examples:
+        >>> lora = optlinear.LoRAConfig(lora_r=16, lora_alpha=32, target_mods=["q_proj", "v_proj"])
+        >>> lora.lora_dropout = 0.05
     """
 
     lora_r: int = 64
@@ -168,7 +185,7 @@ class LoRA(Adapter):
 
     @classmethod
     def create(cls, config: LoRAConfig, targets: Sequence[Target]) -> list[Self]:
-        """As PEFT starts them, unless `study` found a start."""
+        """Make the adapters with PEFT's initial values, or with those that `study` found."""
         made = []
         for target in targets:
             (experts, out_features, in_features), generator = target.shape, target.generator()
@@ -184,7 +201,10 @@ class LoRA(Adapter):
 
     @torch.no_grad()
     def _start_at(self, left: Tensor, right: Tensor) -> None:
-        """Make the adapter's term equal `left @ right`. A rank that this hardly needs starts as usual."""
+        """Set A and B so that the adapter's term equals `left @ right`.
+
+        A rank that adds almost nothing to that product gets the usual initial values.
+        """
         root = math.sqrt(self.scale)
         # With nothing to repair both factors would be zero, and neither would ever get a gradient.
         (used,) = (right.norm(dim=1) / root > 1e-3 * self.lora_A[: len(right)].norm(dim=1)).nonzero(
@@ -274,7 +294,7 @@ class LoRA(Adapter):
 
     @classmethod
     def config_from_peft(cls, values: dict[str, Any], notes: Mapping[str, Any]) -> LoRAConfig:
-        # A null elsewhere fails as a wrong value: taking the default for it could change the adapter's scale.
+        # Only these fields may be null. Reading another null as its default could change the adapter's scale.
         optional = ("rank_pattern", "alpha_pattern", "use_dora")
         given = {name: value for name, value in values.items() if value or name not in optional}
         return LoRAConfig(**{"lora_r": 8, "lora_alpha": 8, **given})
@@ -286,7 +306,8 @@ class LoRA(Adapter):
         for slot, lora in adapters.items():
             a, b, rank = value(lora.lora_A), value(lora.lora_B), lora.r
             if lora.start is not None:
-                # The start only repairs the quantized base. Less that, the file fits the original base.
+                # The initial values only repair the quantized base. Subtracting them makes the file fit the
+                # original weights.
                 a, b = torch.cat([a, lora.start[0].to(a)]), torch.cat([b, -lora.start[1].to(b)], dim=1)
                 rank *= 2
                 files.notes["loftq"] = True
@@ -321,7 +342,10 @@ class LoRA(Adapter):
 
     @classmethod
     def join(cls, shape: Shape, parts: Mapping[tuple[int, int], Self]) -> Self | None:
-        """An expert's ranks add up, and each part's B fills only its own rows."""
+        """Combine the adapters of layers that are now fused.
+
+        Their ranks add up, and each B fills its own rows.
+        """
         (experts, out_features, in_features), first = shape, next(iter(parts.values()))
         used = [0] * experts
         places = []
@@ -350,7 +374,10 @@ class LoRA(Adapter):
         )
 
     def _with_start(self) -> Self:
-        """Undo the export of a start, for the same quantized base that it was made for."""
+        """Recover the trained A and B from a file that had their initial values subtracted.
+
+        This is only right on the quantized base that those values were made for.
+        """
         rank = self.r // 2
         a, b = self.lora_A.detach(), self.lora_B.detach()
         lora = type(self)(self._config_at(rank), "", a[:rank].clone(), b[:, :rank].clone())
@@ -362,7 +389,7 @@ class LoRA(Adapter):
 
 
 def _draw(a: Tensor, b: Tensor, config: LoRAConfig, target: Target, generator: torch.Generator) -> None:
-    """Fill A, and B where it does not start at zero. On an embedding it is A that does."""
+    """Draw the initial values. B usually starts at zero, but on an embedding A does."""
     if target.is_embedding:
         b.normal_(generator=generator)
         a.normal_(generator=generator) if config.init == "random" else a.zero_()
@@ -384,7 +411,7 @@ def _divisor(config: LoRAConfig, rank: int) -> float:
 
 
 def _flip(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The A and B of each expert's transposed update. Flipping twice gives them back."""
+    """Return the A and B of each expert's transposed update. Flipping twice gives the originals."""
     new_a = b.view(len(b), -1, experts).permute(2, 1, 0).flatten(0, 1)
     new_b = a.view(experts, -1, a.shape[1]).permute(2, 1, 0).flatten(1)
     return new_a.contiguous(), new_b.contiguous()

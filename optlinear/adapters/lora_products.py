@@ -32,7 +32,7 @@ class FusedLoRA(torch.autograd.Function):
         exact: bool,
         replayed: Any = None,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """`y`, the hidden values, and A and B as backward is to get them.
+        """Return `y`, the hidden values, and the A and B to save for backward.
 
         Args:
             replayed: The node, if `y` may turn out not to be needed.

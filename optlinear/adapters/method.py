@@ -37,7 +37,7 @@ class Target:
     is_embedding: bool = False
 
     def generator(self) -> torch.Generator | None:
-        """The layer's own CPU generator, so that its values depend neither on the rank nor on others."""
+        """A CPU generator for this layer alone, so its values do not depend on the rank or other layers."""
         if self.seed is None:
             return None
         return torch.Generator().manual_seed(self.seed + zlib.crc32(self.name.encode()))
@@ -90,7 +90,8 @@ class Adapter(nn.Module):
 
     @dropout.setter
     def dropout(self, probability: float) -> None:
-        # Never called. Trainers switch dropout off by looking for this class, and setting its `p`.
+        # This module is never called. Trainers switch dropout off by finding `nn.Dropout` and setting its
+        # `p`.
         self._modules.pop("input_dropout", None)
         if probability:
             self.input_dropout = nn.Dropout(probability)
@@ -102,7 +103,10 @@ class Adapter(nn.Module):
 
     @classmethod
     def study(cls, config: Any, name: str, base: FrozenWeight, read: RowReader) -> tuple[Tensor, ...] | None:
-        """Called just after a layer is encoded, while `read` still gives its original rows."""
+        """Work out the adapter's initial values from a layer's quantization error, if the method does that.
+
+        It is called just after the layer is encoded, while `read` still gives the original rows.
+        """
         return None
 
     @classmethod
@@ -112,7 +116,7 @@ class Adapter(nn.Module):
 
     @classmethod
     def size(cls, config: Any, shapes: Mapping[str, Shape]) -> Size:
-        """What `create` would make for the layers of these names, for the planner."""
+        """For the planner: the size of the adapters that `create` would make for these layers."""
         raise NotImplementedError
 
     def shared_tensors(self) -> tuple[Tensor, ...]:
@@ -124,11 +128,14 @@ class Adapter(nn.Module):
         raise NotImplementedError
 
     def term_factors(self) -> tuple[Tensor, Tensor] | None:
-        """Differentiable fp32 `(left [out, r], right [r, in])`, if adding their product is all it does."""
+        """Return differentiable fp32 `(left [out, r], right [r, in])`, or None.
+
+        A method returns these only if all that it does is add their product to the weight.
+        """
         return None
 
     def plain_factors(self) -> tuple[Tensor, Tensor, float] | None:
-        """Its own `(down, up, scale)`, if `forward` would now add just `scale * x @ down.T @ up.T`.
+        """Return the parameters `(down, up, scale)` if `forward` would add just `scale * x @ down.T @ up.T`.
 
         A fused block may then leave `forward` out, and gives the two factors their gradients.
         """
@@ -144,16 +151,19 @@ class Adapter(nn.Module):
         return torch.addmm(weight, *factors)
 
     def is_neutral(self) -> bool:
-        """Whether it is known to change nothing yet."""
+        """Whether the adapter is known to have no effect yet, as before its first training step."""
         factors = self.term_factors()
         return factors is not None and not all(factor.any() for factor in factors)
 
     def grow(self, outputs: int, inputs: int) -> None:
-        """Make room for that many more of each, on which it has no effect yet. Either may be negative."""
+        """Add that many inputs and outputs, on which the adapter has no effect yet.
+
+        Either may be negative.
+        """
         raise NotImplementedError
 
     def row_update(self, original: Chunks) -> RowUpdate:
-        """What merging does to the weight. `original` yields, unmerged, the rows that it will be given."""
+        """Return what merging does to the weight's rows. `original` yields those rows before the merge."""
         raise NotImplementedError
 
     @classmethod
@@ -173,7 +183,7 @@ class Adapter(nn.Module):
 
     @classmethod
     def join(cls, shape: Shape, parts: Mapping[tuple[int, int], Self]) -> Self | None:
-        """One adapter for layers that are now fused, from theirs by expert and first row, if there is one."""
+        """Combine the adapters of layers that transformers now fuses into one, if the method can."""
         return None
 
 

@@ -1,4 +1,4 @@
-"""An embedding's adapter as the head that is tied to that embedding uses it."""
+"""An embedding's adapter, applied to the output head that is tied to that embedding."""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from optlinear.weight.frozen import FrozenWeight
 
 
 class Mirror(Adapter):
-    """Adds the transpose of the term of `source`, so that both ends of the tie stay one table."""
+    """Adds the transposed term of `source` to the head, so that embedding and head stay equal."""
 
     is_additive = can_grow = True
 
@@ -29,7 +29,7 @@ class Mirror(Adapter):
         return y + F.linear(F.linear(dropped.float(), right), left).to(y.dtype)
 
     def grow(self, outputs: int, inputs: int) -> None:
-        """The source grows with its own table."""
+        """Do nothing: `source` is resized along with the embedding."""
 
     @torch.no_grad()
     def row_update(self, original: Chunks) -> RowUpdate:

@@ -21,7 +21,7 @@ class Call(NamedTuple):
 
 @dataclass(eq=False)
 class Debt:
-    """A penalty's gradient, which waits here until reentrant checkpointing runs the layer again.
+    """Holds the gradient of a layer's penalty until reentrant checkpointing runs that layer again.
 
     An autograd node may hold this. It must not hold the `Penalty`, whose value holds that node in turn.
 
@@ -45,11 +45,12 @@ class Debt:
 
 
 class _Owed(torch.autograd.Function):
-    """Zero, with `owed` as the gradient of `value`."""
+    """Returns zero. In backward it passes the stored gradient `owed` to `value`."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, owed: Tensor) -> Tensor:
-        # Not saved, since a tile that is run again must save the same tensors, and owes nothing.
+        # Not `save_for_backward`: a tile that is run again skips this node, and must save the same tensors as
+        # before.
         ctx.owed = owed
         return torch.zeros_like(value)
 
@@ -59,7 +60,7 @@ class _Owed(torch.autograd.Function):
 
 
 class Penalty:
-    """One layer's term, of which `weight` times is added to the training loss.
+    """One layer's penalty. The training loss gains `weight` times its value.
 
     Attributes:
         calls: Those of the last forward pass. A layer that is shared has several.
@@ -101,7 +102,7 @@ class Penalty:
 
 
 def _is_in_function() -> bool:
-    """Whether gradients are off only for an autograd function's forward, as in reentrant checkpointing."""
+    """Whether this runs inside an autograd function's forward, as reentrant checkpointing does."""
     if torch.compiler.is_compiling():
         return False
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

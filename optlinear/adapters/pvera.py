@@ -34,21 +34,45 @@ from optlinear.weight.tiles import current_tile
 
 _PAIR_KEYS = ("base_model.pvera_A", "base_model.pvera_B")
 
-# Up to here the C++ kernels read B without laying it out in tiles.
+# For up to this many tokens the C++ kernels read B directly, and scaling it first would cost more.
 _FEW_TOKENS = 8
 
 
 @config_class()
 class PVeRAConfig(AdapterConfig):  # type: ignore[misc]
-    """A PVeRA adapter: two trained vectors a layer around one frozen random pair that all layers share.
+    """A PVeRA adapter, which trains two vectors for each layer and can give predictions with uncertainty.
+
+    All layers share one frozen pair of random matrices. It also takes the keywords of `PeftOptions`.
 
     Attributes:
-        save_projection: Store the pair; otherwise it is drawn again from `projection_prng_key`.
-        kl_weight: Adds that multiple of `pvera_kl(model)` to the training loss.
-        generator_seed: Seeds sampling at inference. Training noise follows `torch.manual_seed`.
-        init_weights: False starts `lambda_b` at one and `lambda_d` at random, which changes the model.
+        r: The rank of the shared pair.
+        d_initial: The initial value of the vector `lambda_d`.
+        pvera_dropout: The share of the adapter's inputs to drop in training.
+        projection_prng_key: The seed from which the shared pair is drawn.
+        save_projection: Store the pair with the adapter. Otherwise loading draws it again from the seed.
+        sample_at_inference: Sample in eval mode too, instead of using the mean.
+        kl_weight: Add this multiple of `pvera_kl(model)` to the training loss.
+        base_weight_sharding: As in `LoRAConfig`.
+        offload: As in `LoRAConfig`.
+        offload_ratio: As in `LoRAConfig`.
+        target_mods: As in `LoRAConfig`.
+        modules_to_save: As in `LoRAConfig`.
+        delay_lora_init: As in `LoRAConfig`.
+        offload_dir: As in `LoRAConfig`.
+        generator_seed: Seeds sampling at inference. Noise in training follows `torch.manual_seed`.
+        finetune_vision_layers: As in `LoRAConfig`.
+        finetune_language_layers: As in `LoRAConfig`.
+        finetune_attention_modules: As in `LoRAConfig`.
+        finetune_mlp_modules: As in `LoRAConfig`.
+        init_weights: With False, `lambda_b` starts at one and `lambda_d` at random, so the adapter changes
+            the model from the start.
 
-    The other fields are `LoRAConfig`'s.
+    Raises:
+        ConfigError: A value is wrong, whether it is given here or assigned later.
+
+    Examples:
+        >>> with optlinear.Init(optlinear.PVeRAConfig(r=64, kl_weight=0.001)):
+        ...     model = AutoModelForCausalLM.from_pretrained(name)
     """
 
     r: int = 256
@@ -161,7 +185,10 @@ class _Fused(torch.autograd.Function):
         eps: Tensor | None,
         replayed: Any = None,
     ) -> tuple[Tensor, ...]:
-        """`y`, the KL, and then what backward needs. `replayed` is the node, if `y` may not be needed."""
+        """Return `y`, the KL, and the tensors to save for backward.
+
+        `replayed` is the autograd node, if this is a recomputation that may not need `y`.
+        """
         backend = native_backend(x, base, not training, bias)
         wide = x if backend else widen(x, scratch.INPUT)
         a, b = layer.pair(wide)
@@ -214,7 +241,8 @@ class _Fused(torch.autograd.Function):
         y, kl, hidden, z, gains = _Fused._outputs(
             x, lambda_d, lambda_b, bias, base, layer, kl_weight, training, mask, eps, replayed
         )
-        # A copy of lambda_d, because a gradient that comes by the KL alone passes none of ZeRO-3's hooks.
+        # `gains` is a copy of lambda_d. A gradient that comes only from the KL passes none of ZeRO-3's hooks,
+        # so the parameter itself may not be gathered then.
         ctx.save_for_backward(hidden, z, mask, eps, gains, lambda_b)
         ctx.base, ctx.layer, ctx.dtype, ctx.kl_weight = base, layer, x.dtype, kl_weight if training else 0
         if not torch.compiler.is_compiling():

@@ -9,7 +9,7 @@ from optlinear.weight.matmul import widen
 
 
 class TokenRows(nn.Module):
-    """Full values, not differences, as in PEFT's trainable tokens. Tied tables share one instance."""
+    """The rows' full values, not their changes, as in PEFT's trainable tokens. Tied tables share one."""
 
     def __init__(self, ids: Sequence[int], values: Tensor) -> None:
         super().__init__()
@@ -17,7 +17,7 @@ class TokenRows(nn.Module):
         self.token_rows = nn.Parameter(values.detach().to(torch.float32, copy=True))
 
     def forward(self, dtype: torch.dtype) -> Tensor:
-        # A copy made inside this module's own call: ZeRO-3 holds the parameter whole only for that long.
+        # Copy the rows here, because ZeRO-3 gathers the parameter only during this module's call.
         return self.token_rows.to(dtype, copy=True)
 
     def index(self, device: torch.device) -> Tensor:

@@ -42,7 +42,7 @@ class AdapterFiles:
 
 
 class StoredTensors(Protocol):
-    """An adapter's tensors on disk. Loading fails if any is left untaken."""
+    """An adapter's tensors on disk. Loading fails if the method leaves any of them unread."""
 
     @property
     def notes(self) -> Mapping[str, Any]:

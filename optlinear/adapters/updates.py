@@ -20,7 +20,10 @@ class RowUpdate:
         raise NotImplementedError
 
     def revert(self, rows: Tensor, start: int) -> Tensor:
-        """A guess at the rows before `apply`. Unmerging stores each value that it misses, and is exact."""
+        """Estimate the rows as they were before `apply`.
+
+        It need not be exact: merging stores each value that this gets wrong, and unmerging restores those.
+        """
         return rows
 
 

@@ -35,7 +35,7 @@ class OverlapError(CheckpointError):
 
 
 def _stamp(folder: Path) -> list[object]:
-    """Changes whenever one of the adapter's files is replaced."""
+    """A value that changes whenever one of the adapter's files is replaced."""
     stamps: list[object] = []
     for name in (names.CONFIG_FILE, names.NOTES_FILE, names.WEIGHTS_FILE, names.PICKLED_FILE):
         with suppress(OSError):
@@ -89,12 +89,12 @@ class StoredAdapter:
     def replaced(
         self, fields: dict[str, Any] | None, tensors: Mapping[str, Tensor] | None
     ) -> "StoredAdapter":
-        """With these in place of its own, where they are given."""
+        """A copy, with the given parts in place of its own."""
         weights = self.weights if tensors is None else tensors
         return StoredAdapter(fields or self.fields, weights, self.notes, self.stamp, fields is not None)
 
     def consistently(self, read: Callable[["StoredAdapter"], _Result]) -> _Result:
-        """`read(self)`. If another process saves into the folder meanwhile, the new files are read."""
+        """Return `read(self)`. If another process saves into the folder meanwhile, read the new files."""
         stored = self
         for _ in range(_TRIES - 1):
             with suppress(OverlapError):
@@ -108,7 +108,7 @@ class StoredAdapter:
         return self.weights.parent
 
     def describe(self, file: str | None = None) -> str:
-        """For errors: one of its files, by default that of the tensors."""
+        """Name one of the adapter's files in an error message. The default is the file with the tensors."""
         if not isinstance(self.weights, Path):
             return "The given config" if file else "the given state dict"
         return str(self.weights if file is None else self.folder / file)

@@ -29,7 +29,7 @@ def split_key(key: str, method: str) -> tuple[str, str]:
 
 
 class AdapterTensors:
-    """Hands out each tensor once. It is the `StoredTensors` that a method reads.
+    """The `StoredTensors` that an adapter method reads. Each tensor can be taken once.
 
     Attributes:
         adapted: The path, as the file has it, of each module that has the method's tensors.

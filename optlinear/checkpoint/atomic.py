@@ -33,7 +33,7 @@ def make_folder(path: PathLike) -> Path:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
-    """Several ranks may save the same adapter to one folder; they take turns."""
+    """Lock the folder, since several ranks may save the same adapter to it."""
     if sys.platform == "win32":
         # Windows cannot open a folder.
         yield False
@@ -116,7 +116,7 @@ def _commit(folder: Path, stage: Path, names: list[Path], key_file: str) -> None
 def replacing(
     path: PathLike, key_file: str, outdated: Callable[[str], bool] = lambda name: False
 ) -> Iterator[Path]:
-    """Yield an empty folder. Its files then take their places in `path`, and `outdated` ones go, at once.
+    """Yield an empty folder to write to. Afterwards its files replace those in `path`, all at once.
 
     `key_file` is the one without which the folder does not load. `outdated` is asked about each file's name
     in the folder, down to one subfolder deep.

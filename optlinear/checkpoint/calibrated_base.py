@@ -16,7 +16,7 @@ from optlinear.weight.calibrated import base_digest
 
 
 def live_digest(model: nn.Module) -> str | None:
-    """None unless the model's base is calibrated."""
+    """The digest of the model's base, or None if that is not calibrated."""
     return base_digest(weight.calibrated for weight in frozen_weights(model))
 
 
@@ -27,10 +27,10 @@ def calibration_notes(model: nn.Module) -> dict[str, Any]:
 
 
 def check_calibrated_base(found: str | None, notes: Mapping[str, Any]) -> bool:
-    """Whether an adapter with these notes was trained on the calibrated base `found`, or like it on none.
+    """Return whether the adapter's notes name the calibrated base `found`, or none if that is None.
 
     Raises:
-        CheckpointError: It was trained on a calibrated base, and this is another.
+        CheckpointError: The adapter was trained on a calibrated base, and this is another.
     """
     trained = notes.get(CALIBRATED_BASE)
     if trained not in (None, found):

@@ -9,7 +9,7 @@ TOKENIZER = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
     *("tekken.json", "*.tiktoken", "*.spm", *_TEMPLATES),
 )
-# Those that change how a tokenizer beside them loads. Only these exact names are ever deleted.
+# Files that change how a tokenizer in the same folder loads. Only these exact names are ever deleted.
 OUTDATED = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -36,7 +36,10 @@ def is_among(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def for_merged(base: Path, adapter: Path, more: tuple[str, ...]) -> dict[str, Path]:
-    """The tokenizer and the processor each come whole from one folder: the adapter's, if it has them."""
+    """Choose the tokenizer's and processor's files for a merged model.
+
+    Each set comes whole from one folder: the adapter's if it has one, and otherwise the base's.
+    """
     tokenizer, processor = matching(adapter, TOKENIZER), matching(adapter, PROCESSOR)
     files = matching(base, OTHERS + more) | matching(adapter, OTHERS + more)
     if all(is_among(name, _TEMPLATES) for name in tokenizer):

@@ -108,7 +108,10 @@ def write_json(path: PathLike, value: object) -> None:
 
 
 def check_index(path: PathLike) -> dict[str, Any]:
-    """Read a checkpoint's index. Names are judged as written, so the hub cache's links still work."""
+    """Read a checkpoint's index, and refuse file names outside its folder.
+
+    Symbolic links are not resolved for that check, because the hub's cache is made of them.
+    """
     index = read_json(path, MAX_HEADER_BYTES)
     files = index.get("weight_map")
     if not isinstance(files, dict) or not files:

@@ -30,7 +30,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, sources: Mapping[str, Source], metadata: Mapping[str, Any] | None) -> "Fingerprint":
-        """A packed base has the marks of the checkpoint that it was made from in its `metadata`."""
+        """Take a checkpoint's fingerprint. A packed base keeps its original's marks in its `metadata`."""
         found = cls()
         for key, source in sources.items():
             if source.reads_in_parts() and all(source.shape):

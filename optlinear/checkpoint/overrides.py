@@ -1,4 +1,4 @@
-"""How a model's config and generation config differ from its base's files, and making them so again.
+"""Recording how a model's configs differ from its base's files, and applying those changes again.
 
 A change is stored as `[before, after]` under its dotted name. It is made only where the value is still
 `before`, so another value that the user sets when loading comes first.
@@ -26,7 +26,7 @@ _LEFT_OUT = {
 _LEFT_OUT_KINDS = re.compile(
     r"^_|vocab_size|^output_(attentions|hidden|router)|implementation|^custom_|use_kernels"
 )
-# A model reads these when it runs. The others it may have read while it was built.
+# A model reads these fields each time it runs. It may have read the others once, while it was built.
 _LIVE = ("_token_id", "id2label", "label2id", "problem_type")
 
 
@@ -48,7 +48,7 @@ def _walk(config: object, prefix: str = "") -> Iterator[tuple[str, object, str]]
 
 
 def fields_of(config: object) -> Fields:
-    """As JSON would hold them. What JSON cannot hold is left out."""
+    """A config's fields as JSON values. Those that JSON cannot hold are left out."""
     found = {}
     for key, holder, name in () if config is None else _walk(config):
         try:
@@ -59,7 +59,7 @@ def fields_of(config: object) -> Fields:
 
 
 def changes_of(model: "PreTrainedModel", stored: Mapping[str, Fields]) -> dict[str, Fields]:
-    """`stored` has the fields of the base's files, under `CONFIG` and `GENERATION`."""
+    """How the model's configs differ from `stored`, the files' fields under `CONFIG` and `GENERATION`."""
     changes = {}
     for kind, before in stored.items():
         now = fields_of(getattr(model, kind, None)).items()
@@ -78,7 +78,7 @@ def check_changes(changes: Any, where: str) -> None:
 
 
 def apply_changes(config: Any, changes: Mapping[str, Any], is_built: bool = False) -> list[str]:
-    """Returns the fields that still differ from the changed ones.
+    """Apply the recorded changes. Returns the fields that could not be given their recorded value.
 
     Args:
         is_built: A model has been built from this config, so only some fields can still be changed.
@@ -87,7 +87,7 @@ def apply_changes(config: Any, changes: Mapping[str, Any], is_built: bool = Fals
     holders = {key.rpartition(".")[0]: holder for key, holder, _ in _walk(config)}
     for key, (before, after) in changes.items():
         path, _, name = key.rpartition(".")
-        # The file may be a stranger's, so it gets to set plain fields only.
+        # The file is not trusted, so it may only set plain fields.
         if now.get(key) == after or path not in holders or not _is_setting(name):
             continue
         is_too_late = is_built and (not name.endswith(_LIVE) or _resizes(name, before, after))

@@ -29,7 +29,10 @@ def key(*parts: str) -> str:
 
 
 def slots(targets: Sequence[Site]) -> list[Slot]:
-    """PEFT wraps a module once for each adapted parameter, the first innermost."""
+    """The key prefixes in PEFT's file.
+
+    PEFT wraps a module once for each adapted parameter, the first innermost.
+    """
     found, later = [], Counter(site.path for site in targets)
     for site in targets:
         later[site.path] -= 1
@@ -42,5 +45,5 @@ def slots(targets: Sequence[Site]) -> list[Slot]:
 
 
 def bias_key(path: str, targets: Sequence[Site]) -> str:
-    """A trained bias is inside whatever PEFT has wrapped its module in."""
+    """The key of a trained bias, which includes each wrapper that PEFT has put around its module."""
     return key(path, *["base_layer" for site in targets if site.path == path], "bias")

@@ -145,7 +145,10 @@ class _Builder:
         self.built.linear = {site.name: made for site, made in zip(targets, self._load(slots), strict=True)}
 
     def _read_moved(self, candidates: list[Site]) -> None:
-        """The config's targets are old names too, so the tensors alone say what is adapted."""
+        """Read the adapters of modules that transformers has renamed.
+
+        The config's targets use the old names too, so only the tensors' keys say what is adapted.
+        """
         by_key, places, slots = {site.key: site for site in candidates}, [], []
         for path in self.tensors.adapted:
             key, expert, part, parts = self.tensors.moved.get(path) or (f"{path}.weight", 0, 0, None)
@@ -245,7 +248,7 @@ class _Builder:
                 )
 
     def _saved_table(self, path: str) -> Copy | None:
-        """A table that PEFT stored without training it, unless the model has those values already."""
+        """Read an untrained token table that PEFT stored, unless the model already has those values."""
         own = {
             n: t
             for n, t in own_tensors(self.modules[path])[0].items()
@@ -267,7 +270,8 @@ class _Builder:
         overlays = self.built.overlays
         for path, own in rows.items():
             if isinstance(held := overlays.get(path), Copy) and held.group is None:
-                # Only one of the two can be on a table, so the rows go into the stored one.
+                # A table cannot have both a stored copy and trained rows, so the rows are written into the
+                # copy.
                 table = held.get_parameter("weight").data
                 table[list(own.ids)] = own.token_rows.detach().to(table)
             elif held is None:
@@ -308,7 +312,10 @@ class _Builder:
 
 
 def _adds_the_same(first: Adapter, second: Adapter) -> bool:
-    """Compared on one input, since the terms themselves are as large as the table."""
+    """Whether two adapters add the same term.
+
+    It tries one input, since the terms are as large as the table.
+    """
     pairs = [adapter.term_factors() for adapter in (first, second)]
     if pairs[0] is None or pairs[1] is None:
         return False

@@ -44,10 +44,23 @@ STACKED = (
 
 
 def save_adapter(model: nn.Module, path: PathLike, name: str | None = None) -> None:
-    """Write the active adapter, or `name`, as a folder that stock PEFT opens. The save is atomic.
+    """Save one adapter as a folder that stock PEFT can open.
 
-    Under ZeRO-3 or FSDP2 every rank must call this, and rank 0 writes. Otherwise any rank may. Given a
-    module that wraps one transformers model, it writes that model's adapter.
+    The folder's files are replaced all at once, so a crash leaves the old adapter or the new one. Under
+    ZeRO-3 or FSDP2 every rank must call this, and rank 0 writes. Otherwise any rank may call it.
+
+    Args:
+        model: A model with adapters, or a module that wraps one such transformers model.
+        path: The folder to write. It is made if it does not exist.
+        name: The adapter to save. By default the active one.
+
+    Raises:
+        ConfigError: There is no such adapter, or several are active and `name` is None.
+        StateError: The model has no adapter, or its adapters are stock PEFT's.
+        NonFiniteError: The adapter holds NaN or infinity, and would overwrite another.
+
+    Examples:
+        >>> optlinear.save_adapter(model, "adapter")
     """
     model = unwrap(model)
     require_savable(model)
@@ -153,7 +166,7 @@ def _save(
     with ranks.alone(not shared), ranks.together("Saving an adapter", adapters, seconds=ranks.SAVE_SECONDS):
         inner = wrapped_model(model)
         exported = {subfolder: export_adapter(inner, name, read) for subfolder, name in adapters.items()}
-        # A checkpoint of Trainer's must stay one.
+        # Keep `model.safetensors` in a Trainer checkpoint, which resumes from it.
         is_checkpoint = all((folder / file).exists() for file in (RESUME_FILE, "trainer_state.json"))
         resumable = resumable or any(ranks.exchange("Saving into a checkpoint", is_checkpoint))
         live = {key: read(tensor).clone() for key, tensor in trained.items()} if resumable else {}
@@ -189,7 +202,7 @@ def _save(
 
 
 def _renews(state: ModelState, folder: Path) -> bool:
-    """Whether the save puts its tokenizer in place of an earlier adapter's. A processor's files all stay."""
+    """Whether this save replaces the tokenizer of an earlier adapter. A processor's files are always kept."""
     is_adapter = (folder / names.CONFIG_FILE).exists()
     return (
         state.tokenizer is not None and is_adapter and not companions.matching(folder, companions.PROCESSOR)
@@ -197,7 +210,7 @@ def _renews(state: ModelState, folder: Path) -> bool:
 
 
 def _check_values(exported: Mapping[str, AdapterFiles], folder: Path) -> None:
-    """An adapter that has diverged cannot be loaded, so it must not take the place of one that may be."""
+    """Refuse to overwrite an adapter with one that holds NaN or infinity, which could not be loaded."""
     bad = [key for files in exported.values() for key, t in files.tensors.items() if not t.isfinite().all()]
     if bad and any((folder / subfolder / names.CONFIG_FILE).exists() for subfolder in exported):
         raise NonFiniteError(

@@ -1,4 +1,4 @@
-"""Tensors that are still on disk, and rearrangements of them, from which any box can be read alone.
+"""Tensors that are still on disk, of which any rectangular part (a "box") can be read alone.
 
 Stacking, joining, chunking and transposing a `Source` with torch's own functions gives another `Source`,
 so transformers' checkpoint conversions run on them without reading a byte.
@@ -178,7 +178,7 @@ class InFile(Source):
 
 
 class _Rearranged(Source):
-    """A rearrangement along `dims` of `parts`. One that leaves rows whole applies to packed rows too."""
+    """`parts`, rearranged along `dims`. If that keeps rows whole, it also works on packed rows."""
 
     parts: Sequence[Source]
     dims: tuple[int, ...]

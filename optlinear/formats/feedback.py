@@ -28,7 +28,7 @@ _FEW_ROWS = 256
 
 
 def _searched_group(fmt: Format) -> int | None:
-    """The size of a group, if its scale is best searched only once the feedback has reached it."""
+    """The group size, if each group's scale is to be searched after earlier errors have been fed into it."""
     is_searched = CODEBOOKS[fmt.name].kind == "table" and fmt.group_size <= _LONGEST_SEARCHED_GROUP
     return fmt.group_size if is_searched else None
 
@@ -66,7 +66,8 @@ class Feedback(NamedTuple):
             parts = [own.argsort(descending=True, stable=True) + index * size for index, own in groups]
             parts.sort(key=lambda part: -float(energy[part[0]]))
         order = torch.cat(parts)
-        # Cholesky's factor has the other shape, which reversing the order before and after turns into L's.
+        # Cholesky gives `L @ L.T`, and `L.T @ L` is needed. Reversing the columns before and after turns one
+        # into the other.
         backward = order.flip(0).to(moments.device)
         root = torch.linalg.cholesky(moments[backward[:, None], backward], upper=True).flip(0, 1)
         diagonal = root.diagonal().clone()

@@ -13,7 +13,7 @@ _alive: WeakValueDictionary[str, "ColumnOrders"] = WeakValueDictionary()
 
 
 class ColumnOrders:
-    """The orders that the rows of a format choose from. GPTQ's act-order gives each layer one of its own.
+    """A table of column orders, from which each row of a weight names one. GPTQ's act-order needs this.
 
     Equal tables are one object, so weights share its memory, and a traced operation can find it by name.
 

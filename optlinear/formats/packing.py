@@ -71,7 +71,7 @@ class Fields(NamedTuple):
 
 
 def row_factors(rows: Tensor, reach: float) -> Tensor:
-    """Factors that multiply by the least power of two, from `ROW_FACTOR` on, that covers peak / `reach`."""
+    """Each row's factors: the smallest power of two, at least `ROW_FACTOR`, that covers peak / `reach`."""
     peaks = F.pad(rows, (0, 1)).abs().amax(dim=1, keepdim=True).float()
     # By a tensor: torch divides by a plain number inexactly on a GPU.
     bits = ((peaks / peaks.new_full((1,), reach)).view(torch.int32) + 0x007FFFFF) & 0x7F800000

@@ -18,13 +18,21 @@ def _bits(name: str) -> tuple[int, int | None]:
 
 @config_class()
 class QuantizationConfig:
-    """The number format of the frozen weights, by `format` or by `q_bits` and `mantissa_bits`.
+    """The number format of the frozen weights. Give either `format`, or `q_bits` and `mantissa_bits`.
 
     Attributes:
-        q_bits: 8 (the default), 6, 12 or 4 bits a weight.
-        mantissa_bits: At 8 bits, 3 for E4M3 or 2 for E5M2. Other widths have one format each.
-        group_size: Weights that share a scale. None takes the format's own value.
-        format: The name of a format, such as nf4, int8 or fp8, in any case.
+        q_bits: 8 (the default), 6, 12 or 4 bits for each weight, as a small float.
+        mantissa_bits: At 8 bits, 3 for E4M3 or 2 for E5M2. The other widths have one format each.
+        group_size: How many weights share a scale. None takes the format's own default.
+        q_dtype: How the codes are stored. It exists for DeepSpeed's configs, and needs no change.
+        format: The name of a format, such as "nf4", "int4", "int8" or "fp8", in upper or lower case.
+
+    Raises:
+        ConfigError: The format is unknown, or the fields contradict each other.
+
+    Examples:
+        >>> optlinear.QuantizationConfig(format="nf4").q_bits
+        4
     """
 
     q_bits: int | None = None

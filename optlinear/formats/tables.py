@@ -31,7 +31,8 @@ OVER_127 = 0.007874015718698502
 _LARGEST_LOSS = 2047
 # For each squared unit of error, by the table's size.
 _LOSS_UNITS = {8: 15_000, 16: 60_000}
-# Where the largest weight of a group lands is 1 / stretch of the table's range. Ties go to the first.
+# A candidate maps the group's largest weight to 1 / stretch of the table's range. The first of equal
+# candidates wins.
 _STRETCHES = (1.0, 0.98, 1.02, 0.96, 1.04, 0.94, 1.06, 0.92, 1.08, 0.9, 1.11, 0.87, 1.15, 1.22, 1.32, 1.42)
 # Neighbours are less than twice the tolerance apart, and the series spans more than a factor of two.
 _FINE_STRETCHES = tuple(0.76 * 1.0263**step for step in range(CANDIDATES))

@@ -1,4 +1,4 @@
-"""The patches that are in place while any thread is inside `Init`. Each asks whether its own thread is."""
+"""The patches that are in place while any thread is inside `Init`. Each acts only on such a thread."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The lasting patches that make PEFT and the trainers take a frozen model for the adapter model that it is.
+"""The permanent patches that make PEFT and the trainers treat a frozen model as an adapter model.
 
 Each is made once its library is imported, and acts on our models alone.
 """

@@ -46,7 +46,7 @@ def _restore_forwards(caller: nn.Module, args: object) -> None:
 
 
 def guard_against_kernels(model: nn.Module) -> None:
-    """Kernels are put in anew at each `train()` and `eval()`, so the check comes just before each call."""
+    """Check before each call of the model, because `train()` and `eval()` install the kernels again."""
     modules = dict(model.named_modules())
     for path, module in modules.items():
         if (

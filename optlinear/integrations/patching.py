@@ -62,7 +62,10 @@ class Patch:
 
 
 class Redirect(Patch):
-    """For a function that people import by name. It is changed in place, so import order does not matter."""
+    """A patch for a function that others import by name.
+
+    Its code is replaced, so import order does not matter.
+    """
 
     def original(self) -> Function:
         function = inspect.unwrap(super().original())
@@ -84,7 +87,7 @@ def _relay(*args: Any, _optlinear: Function, **kwargs: Any) -> Any:
 
 
 def install_for_good(patch: Patch) -> None:
-    """For a patch that leaves every model but ours as it was. Idempotent."""
+    """Install a patch permanently. It must change nothing for other models. A second call does nothing."""
     with _lock:
         if (patch.owner, patch.name) not in _lasting:
             patch.apply()
@@ -124,7 +127,7 @@ def given_arguments(function: Function, *args: Any, **kwargs: Any) -> dict[str, 
 
 
 class Installation:
-    """Calls `install` when it is made, and again when it is unpickled. A model's record keeps one."""
+    """Calls `install` when it is made or unpickled, so that an unpickled model gets its patches too."""
 
     def __init__(self, install: Callable[[], None]) -> None:
         self.install = install
@@ -135,7 +138,7 @@ class Installation:
 
 
 class SharedPatches:
-    """In place from the first `acquire` to the last `release`, by any threads."""
+    """Patches that stay in place from the first `acquire` to the last `release`, across all threads."""
 
     def __init__(self, make: Callable[[], Sequence[Patch]]) -> None:
         self._make, self._users = make, 0

@@ -1,4 +1,4 @@
-"""When an engine takes a frozen model. It gives every replica the first one's parameters, but not its base.
+"""Patches for DDP, DeepSpeed and FSDP2, which copy rank 0's parameters to all ranks but not the base.
 
 So ranks must have loaded the same checkpoint, the base must stay where it is, and `DataParallel` cannot run.
 """
@@ -62,7 +62,7 @@ def _prepare_fsdp2(stock: Function) -> Function:
 
 
 def _on_one_gpu(stock: Function) -> Function:
-    """In one process that sees several GPUs, `Trainer` would copy the model to all of them for each step."""
+    """Keep `Trainer` from using `DataParallel`, which would copy the model to every GPU at each step."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         given = given_arguments(stock, self, *args, **kwargs)

@@ -58,7 +58,7 @@ def _adapter_folders(model: nn.Module, checkpoint: Path) -> dict[str, Path]:
 
 
 def _load_adapters(model: nn.Module, folders: dict[str, Path], optimizer: object) -> None:
-    """Take the checkpoint's adapters, whatever their shape. The script's choice of dropout stays."""
+    """Load the checkpoint's adapters, whatever their shape, but keep the dropout that this script chose."""
     stored = {name: StoredAdapter.open(folder) for name, folder in folders.items()}
     known, shapes = adapter_names(model), _shapes(model)
     with keeping_modes(model):
@@ -90,14 +90,17 @@ def _has_other_layers(model: nn.Module, checkpoint: Path) -> bool:
 
 
 def _needs_adapter_files(model: nn.Module, checkpoint: Path, folders: dict[str, Path]) -> bool:
-    """`Trainer` takes only the values of the layers that the model has, and so never an adapter's start."""
+    """Whether to load the adapter's own files, because `Trainer` would leave something out.
+
+    It restores only the values of layers that the model has, and never an adapter's initial values.
+    """
     notes = [read_json(file) for folder in folders.values() if (file := folder / names.NOTES_FILE).exists()]
     has_start = any(one.get("loftq") and names.CALIBRATED_BASE in one for one in notes)
     return has_start or _has_other_layers(model, checkpoint)
 
 
 def _follow_reference(model: nn.Module, checkpoint: Path, folders: dict[str, Path]) -> None:
-    """A run that saved no reference compared against the bare base, whatever adapter this script loaded."""
+    """Drop the reference adapter if the checkpoint has none: that run compared against the bare base."""
     if folders and references.REFERENCE not in folders and references.drop_copies(model):
         warn(f"The run in {checkpoint} had no trained adapter in its reference, so it goes on with none.")
 
@@ -109,7 +112,7 @@ def _is_pefts(checkpoint: Path) -> bool:
 
 
 def _warn_of_other_settings(model: nn.Module, folders: dict[str, Path]) -> None:
-    """`Trainer` takes only the values from a checkpoint of ours. All else is as this script has set it."""
+    """Warn where this script's settings differ from the checkpoint's. `Trainer` restores only the values."""
     for name, folder in folders.items():
         if name in selected_names(model):
             stored, live = StoredAdapter.open(folder), peft_configs(model)[name]
@@ -127,7 +130,7 @@ def _under_engine(trainer: Any) -> bool:
 
 @contextmanager
 def _without_absent_reference(model: nn.Module, checkpoint: Path) -> Iterator[bool]:
-    """An engine's checkpoint without adapter folders may lack the reference. The trainer's own then stays."""
+    """Keep the trainer's own reference adapter if an engine's checkpoint has none."""
     is_absent = (
         references.REFERENCE in adapter_names(model) and not (checkpoint / references.REFERENCE).is_dir()
     )
@@ -157,7 +160,7 @@ def _load_from_checkpoint(stock: Function) -> Function:
 
 
 def _before_engine(stock: Function) -> Function:
-    """DeepSpeed and FSDP load a checkpoint after they have split the model, too late to change its layers."""
+    """Load the adapters before DeepSpeed or FSDP splits the model, after which its layers cannot change."""
 
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = given_arguments(stock, self, *args, **kwargs)["resume_from_checkpoint"]
@@ -189,7 +192,8 @@ def _deepspeed_load(stock: Function) -> Function:
         from_file = {p: whole(p).clone() for p in own.parameters() if p.requires_grad and is_pefts}
         with _without_absent_reference(own, checkpoint) as is_absent:
             stock(deepspeed_engine, checkpoint_path, load_module_strict and not (is_absent or is_pefts))
-        # ZeRO matches its state to the parameters by position. Its copy of their values shows if that holds.
+        # ZeRO matches its state to the parameters by position. Comparing its copy of their values checks that
+        # match.
         for parameter, value in from_file.items():
             if not torch.allclose(master_copy(parameter).to(value), value, rtol=1e-2, atol=1e-6):
                 raise CheckpointError(
@@ -200,7 +204,7 @@ def _deepspeed_load(stock: Function) -> Function:
 
 
 def _follow_pefts_order(model: nn.Module, state: dict[Tensor, Any], checkpoint: Path) -> None:
-    """An optimizer's state is matched to the parameters by position, and PEFT's order may be another."""
+    """Reorder the saved optimizer state, which is matched by position, from PEFT's order to ours."""
     for _, _, _, adapter in named_adapters(model, Adapter):
         theirs = [getattr(adapter, name) for name in adapter.peft_order]
         ours = [p for p in adapter.parameters() if any(p is other for other in theirs)]
@@ -225,7 +229,7 @@ def _load_optimizer(stock: Function) -> Function:
 
 
 def _note_base(stock: Function) -> Function:
-    """An engine's checkpoint may have no adapter folder, and must still name its calibrated base."""
+    """Record the calibrated base in every checkpoint, even an engine's that has no adapter folder."""
 
     def save(self: Any, output_dir: str) -> None:
         stock(self, output_dir)
@@ -247,7 +251,7 @@ def trainer_patches(module: Any) -> list[Patch]:
 
 
 def _load_sentence_modules(stock: Function) -> Function:
-    """sentence-transformers would load a second, dense model, and copy its state dict."""
+    """Load the other modules ourselves. sentence-transformers would load a second, dense model for that."""
 
     def load(self: Any, checkpoint_path: str, *args: Any) -> None:
         if not any(map(adapter_model, self.model.modules())):

@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 # A panel is at most this deep, and otherwise as wide as fits. Deeper products are summed in fp32.
 _PANEL_DEPTH = 8192
 _PANEL_BYTES = 8 << 20
-# Up to this many rows of input, copying weights costs a BLAS more than its faster inner loop gains.
+# For up to this many rows of input, our tiles beat a BLAS, which must first copy the weights.
 _FEW_ROWS = 32
 
 _buffers = threading.local()
@@ -55,7 +55,7 @@ class CpuBackend(Backend):
         self._kernels = kernels
         self._isa = library.INSTRUCTION_SETS[instruction_set]
         self._plans: dict[tuple[int, str, int, torch.dtype], _Plan] = {}
-        # MKL holds its best code back from AMD's processors, which alone have SSE4a.
+        # MKL is slower on AMD's processors, which are recognised by SSE4a.
         slow_blas = torch.cpu.get_capabilities().get("sse4a") and instruction_set != "portable"
         self.gemm_rows = float("inf") if slow_blas and kernels.ol_threaded() else _FEW_ROWS
         has_integers = instruction_set in ("avx2", "avx512") and kernels.ol_threaded()
@@ -188,7 +188,8 @@ class CpuBackend(Backend):
         return self.plan(fmt, width, dtype).address
 
     def plan(self, fmt: Format, width: int, dtype: torch.dtype) -> _Plan:
-        # A plan points into the format's column orders, so it must go when they do.
+        # A plan holds a pointer into the format's column orders, so it is stored with them and freed with
+        # them.
         key, plans = (self._isa, fmt.spec, width, dtype), fmt.orders.kept if fmt.orders else self._plans
         plan = plans.get(key)
         if plan is None:
@@ -202,7 +203,7 @@ class CpuBackend(Backend):
 
 
 def _slices(total: int, longest: int) -> list[slice]:
-    """Nearly equal parts of `range(total)` that start at multiples of 64, which `longest` is cut down to."""
+    """Split `range(total)` into nearly equal slices of at most `longest`, starting at multiples of 64."""
     parts = -(-total // (longest // 64 * 64))
     step = -(-total // (64 * parts)) * 64
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]

@@ -126,12 +126,12 @@ class FusedBlock:
         return BLOCK.pack(*fields, silu.data_ptr(), slopes.data_ptr(), head)
 
     def outlast(self) -> None:
-        """Keep the tensors' memory even if they move, so that no other can come to have the same address."""
+        """Prepare for `is_still`: hold the tensors' memory, so that no other can get the same address."""
         self._held = [tensor.detach() for tensor in _tensors(self.layers, self.norms)]
         self._signature = _signature(self.layers, self.norms, self._head)
 
     def is_still(self, layers: Sequence[BlockLayer], norms: Sequence[BlockNorm | None], head: int) -> bool:
-        """After `outlast`: whether these are what it was made from. This is cheaper than making it again."""
+        """Whether the block was made from these very tensors. This is cheaper than describing it again."""
         return _signature(layers, norms, head) == self._signature
 
     def factors(self, half: slice) -> list[Tensor]:
@@ -139,7 +139,7 @@ class FusedBlock:
         return [factor for layer in self.layers[half] if layer.low_rank for factor in layer.low_rank[:2]]
 
     def renewed(self, half: slice, factors: Sequence[Tensor]) -> "FusedBlock":
-        """The block as it is now, with `factors` in `half` and no adapter in the other."""
+        """Describe the block again for backward, with the saved `factors` as the adapters of `half`."""
         given, layers = iter(factors), [BlockLayer(*layer[:4], None) for layer in self.layers]
         for index, layer in enumerate(self.layers[half], half.start):
             if layer.low_rank:

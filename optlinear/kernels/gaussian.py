@@ -15,7 +15,7 @@ from optlinear.kernels.gaussian_reference import Draw, DrawGradients
 
 
 def draw(hidden: Tensor, gains: Tensor, eps: Tensor | None, up: Tensor | None, row_gains: Tensor) -> Draw:
-    """Without `up`, the caller applies `row_gains` itself."""
+    """Sample `z` and compute the KL. If `up` is None, the caller applies `row_gains` itself."""
     if (checks := ops.gpu_checks(hidden, gains, eps, up, row_gains)) is not None:
         from optlinear.kernels import gpu_gaussian
 
@@ -36,7 +36,11 @@ def gradients(
     grad_up: Tensor | None,
     kept: float,
 ) -> DrawGradients:
-    """`grad_kl` is that of the mean KL, and `grad_up` that of the scaled `up`. Dropout kept `kept` of `x`."""
+    """The gradients of `draw`.
+
+    `grad_kl` is the gradient of the mean KL, and `grad_up` that of the scaled `up`. `kept` is the share of
+    the input that dropout kept.
+    """
     given = hidden, gains, eps, up, grad_z, grad_kl, grad_up
     if (checks := ops.gpu_checks(*given)) is not None:
         from optlinear.kernels import gpu_gaussian
@@ -49,7 +53,7 @@ def gradients(
 
 
 def scaled_rows(up: Tensor, row_gains: Tensor) -> Tensor:
-    """In the dtype of `up`, with no pass of its own for the cast."""
+    """Each row of `up` times its gain, in the dtype of `up`."""
     if backend := cpu_gaussian.backend_for(up, row_gains):
         return cpu_gaussian.scaled_rows(backend, up, row_gains)
     return torch.mul(up, row_gains[:, None], out=torch.empty_like(up))

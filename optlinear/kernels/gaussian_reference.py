@@ -24,7 +24,7 @@ class Draw(NamedTuple):
 
 
 class DrawGradients(NamedTuple):
-    """That of `hidden` is for its value before dropout's rescaling. The others are fp32."""
+    """The gradients of `draw`. That of `hidden` is for its value before dropout's rescaling."""
 
     hidden: Tensor
     gains: Tensor

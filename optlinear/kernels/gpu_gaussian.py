@@ -74,7 +74,7 @@ def gradients(checks: SelfChecks, given: Sequence[Tensor | None], kept: float) -
 
 
 def _case(given: Sequence[Any]) -> tuple[object, ...]:
-    """The rank, and the dtype of each input that is there."""
+    """The key of a self-check: the rank, and the dtype of each input that is given."""
     return shortened(given[0].shape[1] // 2), *(None if t is None else t.dtype for t in given)
 
 

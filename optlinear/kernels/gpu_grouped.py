@@ -18,7 +18,7 @@ _CHECK_COUNTS = (3, 0, 18)
 
 
 class Product(NamedTuple):
-    """All that tells one variant of the grouped matmul from another. An expert has `height` stored rows."""
+    """The parameters of one compiled variant of the grouped matmul. An expert has `height` stored rows."""
 
     format: Format
     height: int

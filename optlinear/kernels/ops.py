@@ -141,7 +141,7 @@ def _encode(rows: Tensor, fmt: Format, out: Tensor | None) -> Tensor:
                 "Check the checkpoint that it came from, and the dtype that it is loaded in."
             )
     elif _has_data(out):
-        # Rows of no weights, which still have a tail.
+        # Rows of width 0 still have their tail bytes.
         out.copy_(reference.encode(rows, fmt))
     return out
 

@@ -19,7 +19,10 @@ class SelfChecks:
         self._verdicts: dict[tuple[object, ...], bool] = {}
 
     def passes(self, kernel: str, check: Callable[..., bool], *case: object) -> bool:
-        """`check(*case)`, run once. The case must hold all that Triton compiles a variant for."""
+        """Whether `check(*case)` passes.
+
+        It runs once for each case, which must identify the compiled variant.
+        """
         key = (kernel, *case)
         if key not in self._verdicts:
             try:
@@ -66,7 +69,7 @@ def sample_rows(rows: int, fmt: Format, width: int) -> Tensor:
 
 
 def as_checked(fmt: Format, width: int) -> Format:
-    """`fmt`, with made-up column orders in place of its own, which a verdict would keep alive."""
+    """`fmt` with made-up column orders, so that the cached result does not keep the real ones in memory."""
     return fmt if fmt.orders is None else _with_sample_orders(fmt.spec, fmt.group_width(width), width)
 
 
@@ -83,5 +86,8 @@ def is_near(result: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 
 
 def shortened(length: int) -> int:
-    """A small length that gets the same variant: Triton only tells 1 and multiples of 16 from the rest."""
+    """A small length for which Triton compiles the same variant.
+
+    It only treats 1 and multiples of 16 specially.
+    """
     return min(length, 256 + length % 16)

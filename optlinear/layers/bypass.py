@@ -6,7 +6,10 @@ from torch import nn
 
 
 class Watch:
-    """Knows whether a model is running. A weight that is read at another time is only being looked at."""
+    """Tracks whether a model is running.
+
+    Reading a weight at any other time is harmless, and gives no warning.
+    """
 
     def __init__(self) -> None:
         self.depth = 0

@@ -16,7 +16,7 @@ from optlinear.layers.sites import frozen_weights
 
 
 def copy_modules(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) -> dict[nn.Module, Any]:
-    """A twin for each module of `model`. optlinear's hooks are left out too.
+    """Copy each module of `model`, without optlinear's hooks. The copies are called its twins.
 
     Twins share the parameters, buffers and frozen weights, except those that `tensors` replaces by `id`.
     """

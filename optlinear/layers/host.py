@@ -52,7 +52,10 @@ class AdapterHost(nn.Module):
         return [adapters[name] for name in self.active]
 
     def excuse_absent_adapters(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Let a strict load of a plain model's weights pass: adapters that it lacks keep their values."""
+        """Let a strict `load_state_dict` of plain weights pass.
+
+        Adapters missing from it keep their values.
+        """
         own = f"{prefix}adapters."
         if not any(key.startswith(own) for key in state_dict):
             state_dict.update(self.adapters.state_dict(prefix=own))
@@ -64,7 +67,7 @@ class AdapterHost(nn.Module):
 
 
 class DenseHost(AdapterHost):
-    """A host on dense parameters. It has nothing to fold an adapter into, so a merged one simply stays on."""
+    """A host on dense parameters. Merging does not change those: a merged adapter simply stays active."""
 
     def refresh(self) -> None:
         self.active = () if self.disabled else tuple(dict.fromkeys((*self.merged, *self.selected)))

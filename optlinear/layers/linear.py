@@ -24,17 +24,39 @@ from optlinear.weight.view import WeightView, refuse_write
 
 
 class OptimizedLinear(FrozenHost, nn.Linear):
-    """`y = x @ W.T + bias + adapters(x)`, where `W` is frozen, and may be quantized, sharded and offloaded.
+    """A linear layer whose weight is frozen, and may be quantized, sharded and offloaded.
 
-    With neither config it is an ordinary trainable linear layer, as in `deepspeed.linear`.
+    It computes `x @ W.T + bias + adapters(x)`, and is an `nn.Linear`. `Init` turns a model's linear layers
+    into this class, and you can also build one directly. With neither config it is an ordinary trainable
+    layer, as in `deepspeed.linear`.
+
+    The packed base is not a parameter, so `parameters()` and `state_dict()` leave it out. `load_state_dict`
+    accepts dense weights at any time. Casting the layer changes the dtype that the base is decoded to, and
+    never its bytes. Second derivatives and `nn.DataParallel` are not supported.
 
     Args:
+        input_dim: The number of inputs.
+        output_dim: The number of outputs.
+        bias: Whether the layer has a bias.
         lora_config: An adapter's config. With `delay_lora_init` the layer waits for `init_lora`.
-        device: By default this process's GPU, else the CPU.
+        quantization_config: The format of the weight.
+        device: By default this process's GPU, or the CPU if there is none.
+        dtype: The dtype that the weight is decoded to.
         linear_cls: A subclass of `nn.Linear` whose initialisation and `forward` the layer keeps.
 
     Attributes:
+        weight: A read-only view with the weight's shape and dtype. Writing to it raises. Computing with it
+            leaves the adapters out, and warns.
+        adapters: The adapters by name. Their parameters are fp32.
         waiting: The settings that `init_lora` will apply, or None once the layer is ready.
+
+    Raises:
+        ConfigError: A config or `linear_cls` is wrong.
+
+    Examples:
+        >>> layer = optlinear.OptimizedLinear(64, 32, lora_config=optlinear.LoRAConfig(4), device="cpu")
+        >>> layer(torch.ones(5, 64, dtype=torch.bfloat16)).shape
+        torch.Size([5, 32])
     """
 
     waiting: Settings | None = None
@@ -186,7 +208,10 @@ class OptimizedLinear(FrozenHost, nn.Linear):
             refuse_write(self.base.name)
 
     def full_weight(self) -> Tensor:
-        """The dense base, `[out, in]`, without adapters. With a sharded base every rank must call this."""
+        """Return a dense copy of the base, `[out, in]`, without adapters.
+
+        With a sharded base every rank must call this.
+        """
         return self.weight.detach().clone() if self.base is None else self.base.dense()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

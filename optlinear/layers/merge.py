@@ -101,11 +101,23 @@ def _check_finite(work: Sequence[tuple[FrozenWeight, list[RowUpdate]]]) -> None:
 def merge_adapters(
     model: nn.Module, names: str | Iterable[str] | None = None, safe_merge: bool = False
 ) -> None:
-    """Add the active adapters, or `names`, to the base in place. One that is merged already is skipped.
+    """Add adapters to an unquantized base in place, so that they cost nothing to run.
+
+    `unmerge_adapters` undoes it exactly. For a quantized base use `merge_and_dequantize_lora`.
+
+    Args:
+        model: A model with adapters.
+        names: The adapters to merge. By default the active ones. One that is merged already is skipped.
+        safe_merge: First check that all results are finite.
 
     Raises:
         StateError: The base is quantized, or only some of the adapters on a layer with DoRA would be merged.
         NonFiniteError: With `safe_merge`, a result would not be finite. Nothing is changed.
+
+    Examples:
+        >>> with optlinear.Init(optlinear.LoRAConfig(8)):
+        ...     model = AutoModelForCausalLM.from_pretrained(name)
+        >>> optlinear.merge_adapters(model)
     """
     model = unwrap(model)
     chosen = resolve_names(model, names)
@@ -140,7 +152,14 @@ def merge_adapters(
 
 @torch.no_grad()
 def unmerge_adapters(model: nn.Module) -> None:
-    """Take every merged adapter out again. The base returns to the values that it had."""
+    """Undo `merge_adapters`. The base returns to exactly the values that it had.
+
+    Args:
+        model: Any model. If it has no merged adapter, nothing happens.
+
+    Examples:
+        >>> optlinear.unmerge_adapters(model)
+    """
     for _, host in hosts(unwrap(model)):
         while host.merged:
             _, undo = host.merged.popitem()

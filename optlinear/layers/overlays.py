@@ -32,7 +32,10 @@ from optlinear.weight.view import refuse_write
 
 
 def trained_dtype(parameter: Tensor) -> torch.dtype:
-    """At least fp32: in 16 bits small steps would round away, and a gradient scaler would refuse them."""
+    """The dtype to train a copy in: at least fp32.
+
+    In 16 bits small steps would be rounded away, and a gradient scaler would refuse the parameter.
+    """
     return (
         torch.float32 if parameter.is_floating_point() and parameter.element_size() < 4 else parameter.dtype
     )
@@ -146,7 +149,7 @@ class Overlaid(DenseHost):
 
 
 class _PatchedEmbedding(nn.Embedding):
-    """Sits just above torch's class, so a subclass that scales `super().forward` needs no whole copy."""
+    """Inserted just above `nn.Embedding`, so a subclass that scales `super().forward` needs no copy."""
 
     def forward(self: Any, input: Tensor) -> Tensor:
         rows, host = self.active_rows(), active_host(self, "weight")
@@ -230,7 +233,7 @@ def drop_empty_hosts(module: AdapterHost) -> None:
 
 
 def identity(adapters: Iterable[nn.Module | None], name: str) -> tuple[int, ...]:
-    """Equal for two sets of adapters if they do the same to the parameter `name`, so that a tie holds."""
+    """A key that is equal for adapters that change the parameter `name` alike, and so keep it tied."""
     found = []
     for adapter in adapters:
         if isinstance(adapter, Copy):

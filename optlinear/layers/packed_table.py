@@ -40,7 +40,7 @@ class TableView(WeightView):
 
 
 class PackedTable:
-    """One module's hold on a table. Tied modules share the `weight`, and show the same `view` of it."""
+    """One module's reference to a packed table. Tied modules share the `weight` and its `view`."""
 
     def __init__(self, weight: SlicedWeight) -> None:
         self.weight = weight

@@ -16,7 +16,7 @@ from optlinear.layers.sites import Site, packed_sites
 
 
 class PlainTensor(NamedTuple):
-    """One of them. With a sharded or partitioned model every rank must call `read`.
+    """One tensor of the plain model. With a sharded or partitioned model every rank must call `read`.
 
     Attributes:
         like: Its shape and dtype, on the meta device.
@@ -30,7 +30,7 @@ class PlainTensor(NamedTuple):
 
 
 def tie_key(module: nn.Module, name: str, tensor: Tensor) -> tuple[int, ...]:
-    """Equal for two uses of a tensor that the active adapters leave equal."""
+    """A key that is equal for two uses of a tensor if the active adapters leave them equal."""
     return id(tensor), *identity(acting_on(module, name), name)
 
 

@@ -26,7 +26,9 @@ from optlinear.weight.sliced import SlicedWeight
 
 @dataclass(frozen=True)
 class Site:
-    """A linear layer, or one fused parameter of an experts module. For an adapter, also another dense matrix.
+    """A place that holds a weight matrix: a linear layer, or one fused parameter of an experts module.
+
+    Other dense matrices count too, but only as targets for adapters.
 
     Attributes:
         path: The module's dotted name.

@@ -70,7 +70,7 @@ class Fitted:
 
 
 class _Watcher:
-    """Sums up what each matrix is multiplied with. Layers that are given the same tensor share the sums."""
+    """Sums `X.T @ X` over each matrix's inputs. Layers that are given the same tensor share the sums."""
 
     def __init__(self, layers: Mapping[str, Fitted], max_columns: int) -> None:
         self.layers, self.max_columns = layers, max_columns
@@ -147,13 +147,13 @@ def calibrate_block(rehearsal: Rehearsal, sample: Sample, layers: Sequence[Fitte
 
 
 def _turns() -> Iterator[bool]:
-    """For one piece of work after another, whether it is this rank's."""
+    """Yield, for one piece of work after another, whether this rank is to do it."""
     count, own = (ranks.world_size(), ranks.rank()) if ranks.has_peers() else (1, 0)
     return (turn == own for turn in itertools.cycle(range(count)))
 
 
 def _add_up(tensor: Tensor) -> None:
-    """Each value was made by one rank, and is zero on the others."""
+    """Give every rank all values, by summing them: each was made by one rank, and is zero on the others."""
     if ranks.has_peers():
         ranks.current_task().meet()
         dist.all_reduce(tensor)

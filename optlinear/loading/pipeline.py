@@ -88,7 +88,7 @@ class Origin:
         raise NotImplementedError
 
     def settled(self, tensor: Tensor) -> Tensor:
-        """The values with which a dense parameter of a part that is being read will end."""
+        """The final values of a dense parameter in the part that is being read."""
         return tensor
 
     def finish(self, decision: Decision) -> None:
@@ -161,14 +161,16 @@ class Load:
         """Encode the parts that the sample reaches, in the order in which it does, and remove them."""
         rehearsal = Rehearsal(origin.model, sample.batches, self.device_for, self.decision.packed_keys)
         progress = progress_bar("Calibrating", len(parts) - 1)
-        # The rehearsal closes first: a `forward` that it unwinds may set torch's modes back to what it found.
+        # Close the rehearsal first. Unwinding its paused `forward` calls may reset torch's modes, such as
+        # no_grad.
         with progress, torch.no_grad(), torch.autocast(self.device.type, enabled=False), closing(rehearsal):
             with origin.read(part := parts.pop("")) as rows_of:
                 rehearsal.take_dense("", origin.settled)
                 self._encode_part(part, rows_of)
             self._hand_over(part, rehearsal)
             for path in rehearsal.stops():
-                # Only now has the sample passed through the last part, which held whole weights for that.
+                # The last part's whole weights were kept until the sample had passed through it. They can go
+                # now.
                 self._hand_over(part, rehearsal)
                 with origin.read(part := parts.pop(path)) as rows_of:
                     rehearsal.take_dense(path, origin.settled)
@@ -244,7 +246,7 @@ def loading(
     together: bool,
     **facts: str,
 ) -> Iterator[Load]:
-    """A load that, if `together`, needs equal settings and `facts` on all ranks and fails on all or none."""
+    """Start a load. With `together`, all ranks need equal settings and `facts`, and fail together."""
     start_ranks(settings, device)
     with ranks.alone(not together), ranks.together(purpose, settings.facts() | facts, draw_seed()) as task:
         yield Load(settings, device, Placement.create(settings, device), task.seed)

@@ -108,7 +108,10 @@ class Rehearsal:
     # Running
 
     def stops(self) -> Iterator[str]:
-        """The path of each block that the sample reaches. It must hold its final weights before the next."""
+        """Yield the path of each block that the sample reaches.
+
+        The caller must give that block its final weights before asking for the next.
+        """
         self._runs = [greenlet(partial(self._forward, batch)) for batch in self.batches]
         done: set[str] = set()
         for run in self._runs:
@@ -134,7 +137,7 @@ class Rehearsal:
         return paths.pop()
 
     def trials(self) -> Iterator[None]:
-        """Run the block that is next on one batch at each step, and drop its outputs."""
+        """Run the waiting block on one batch for each iteration, and discard its outputs."""
         modules: Mapping[int, object] = {id(twin): twin for twin in self.twins.values()}
         for call in self._waiting:
             with self._explained():
@@ -179,5 +182,5 @@ class Rehearsal:
 
 
 def _end_run(head: nn.Module, args: object) -> None:
-    """Nothing needs the logits, which would be larger than all else."""
+    """Stop the pass before the head, whose logits are not needed and would be larger than all else."""
     raise GreenletExit

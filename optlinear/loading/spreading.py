@@ -47,7 +47,10 @@ def choose_devices(
 
 
 def _movable(model: nn.Module, blocks: dict[str, nn.Module]) -> list[str]:
-    """A stack's first block stays with its input, and so does one that shares a tensor with another place."""
+    """The blocks that may go on another device.
+
+    A stack's first block stays with its input, and a block that shares a tensor with another place stays too.
+    """
     owners: dict[object, set[str | None]] = defaultdict(set)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owners[id(parameter)].add(block_of(name, blocks))
@@ -58,7 +61,7 @@ def _movable(model: nn.Module, blocks: dict[str, nn.Module]) -> list[str]:
 
 
 def _balanced(needs: Counter[str], movable: Sequence[str], shares: list[int], limits: list[int]) -> list[int]:
-    """The least room, in proportion to `shares`, that holds all blocks."""
+    """The smallest capacity for each device, in proportion to `shares`, with which all blocks fit."""
     low, high = 0.0, 1.0
     for _ in range(40):
         middle = (low + high) / 2
@@ -70,7 +73,7 @@ def _balanced(needs: Counter[str], movable: Sequence[str], shares: list[int], li
 def _fill(
     needs: Counter[str], movable: Sequence[str], rooms: list[int], most_at_home: int
 ) -> dict[str, int] | None:
-    """Each block's place, with the rooms filled in order, or None if they do not fit."""
+    """Assign blocks to devices, filling each in turn. None if they do not fit."""
     places, place, used = {}, 0, needs[""]
     for block in movable:
         while used + needs[block] > rooms[place]:

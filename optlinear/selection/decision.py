@@ -42,7 +42,10 @@ def decide(
     task_heads: Iterable[str] = (),
     keep_dense: Mapping[str, str] | None = None,
 ) -> Decision:
-    """Needs no weights, so a wrong target fails before any is read."""
+    """Decide what is frozen and adapted.
+
+    This needs no weights, so a wrong target fails before any is read.
+    """
     config, heads = settings.adapter, tuple(task_heads)
     for pattern in settings.skip_modules:
         if not any(has_segments(name, pattern) for name in plain_modules(model)):

@@ -39,7 +39,7 @@ def reads(classes: Iterable[type], tensor: str) -> bool:
 
 
 def direct_reader(site: Site, modules: Mapping[str, nn.Module], even_if_called: bool = False) -> str | None:
-    """A sentence on who uses this layer's weight instead of calling it, or None."""
+    """A sentence that names the module which reads this layer's weight instead of calling it, or None."""
     owners = [(modules[path], site.path[len(path) :].lstrip(".")) for path in ancestors(site.path)]
     is_called = not even_if_called and any(name in _uses(type(owner).__mro__) for owner, name in owners)
     for owner, name in owners:

@@ -50,7 +50,11 @@ class Regions:
         )
 
     def filter(self, candidates: Sequence[Site], everything: Sequence[Site]) -> list[Site]:
-        """Where no layer carries the language (or MLP) tag, all that is not vision (attention) counts."""
+        """Select by the switches.
+
+        If no layer has a language tag, all but the vision layers count as language. Likewise, with no MLP
+        tag, all but attention counts as MLP.
+        """
 
         def side(name: str, first: Sequence[str], second: Sequence[str], want: tuple[bool, bool]) -> bool:
             if all(want) or _tagged(name, first):
@@ -91,12 +95,31 @@ def get_peft_regex(
     attention_tags: Iterable[str] = ATTENTION_TAGS,
     mlp_tags: Iterable[str] = MLP_TAGS,
 ) -> str:
-    """A regex for our `target_mods` and PEFT's `target_modules` alike. Tags are parts of module names.
+    """Make a regex that selects layers by where they are: vision or language, attention or MLP.
 
-    Sensitive modules are left out, as are heads and projectors: names that occur once, outside the blocks.
+    Sensitive modules, heads and projectors are never selected. A text-only model counts as language.
+
+    Args:
+        model: The model whose layers to choose from.
+        finetune_vision_layers: Whether to select layers in the vision tower.
+        finetune_language_layers: Whether to select layers in the language model.
+        finetune_attention_modules: Whether to select attention's layers.
+        finetune_mlp_modules: Whether to select the MLPs' layers.
+        target_modules: Select only layers whose names have one of these parts, such as "q_proj".
+        vision_tags: Parts of module names that mark the vision tower.
+        language_tags: The same for the language model.
+        attention_tags: The same for attention.
+        mlp_tags: The same for an MLP.
+
+    Returns:
+        A regex that works both as `target_mods` and as PEFT's `target_modules`.
 
     Raises:
-        ConfigError: Nothing is selected.
+        ConfigError: Nothing is selected, or an entry of `target_modules` matches no layer.
+
+    Examples:
+        >>> attention = optlinear.get_peft_regex(model, finetune_mlp_modules=False)
+        >>> optlinear.add_adapter(model, optlinear.LoRAConfig(8, target_mods=attention), "attention")
     """
     model = unwrap(model)
     sites = [site for site in find_sites(model) if not site.is_experts]

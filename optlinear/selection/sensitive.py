@@ -112,7 +112,10 @@ def _own_expert_code(site: Site) -> str | None:
 
 @torch.no_grad()
 def is_plain_linear(site: Site) -> bool:
-    """Run a small twin of the layer. Only on a plain `x @ W.T + b` can an adapter be added and merged."""
+    """Whether the layer computes just `x @ W.T + b`, tried on a small copy.
+
+    Only then can it have an adapter.
+    """
     module = site.module
     cls = module.original_class if isinstance(module, Overlaid) else own_class(module)
     if set(peek_parameters(module)) - {"weight", "bias"}:
@@ -133,7 +136,7 @@ def is_plain_linear(site: Site) -> bool:
             cls.forward(twin, x), nn.functional.linear(x, weight, bias), rtol=1e-4, atol=1e-2
         )
     except Exception:
-        # Whatever it needs beyond a weight and a bias, a plain linear map does not.
+        # A layer that fails with only a weight and a bias is not a plain linear map.
         return False
 
 

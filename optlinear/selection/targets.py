@@ -66,7 +66,7 @@ class _Chooser:
             return "trained whole"
         if is_dense and (site.kind is not None or site.is_experts):
             return dense_obstacle(site, self.modules)
-        # Here such a read would see a dense layer's adapter, but in PEFT the saved file would have no effect.
+        # Our adapter would take effect in such a read, but PEFT would ignore it when it loads the saved file.
         if (why := direct_reader(site, self.modules, even_if_called=is_dense)) is not None:
             self.unadapted[site.name] = why
         return why or (dense_obstacle(site, self.modules) if is_dense else None)
@@ -113,7 +113,7 @@ class _Chooser:
         return chosen
 
     def without_skipped(self, sites: Sequence[Site], config: AdapterConfig) -> list[Site]:
-        """`skip_modules` holds against PEFT's selection, except for a name that matches nothing else."""
+        """Remove what `skip_modules` names from PEFT's selection, unless a target matches nothing else."""
         skipped = {site.key for site in sites if self.reasons.get(site.key, "").endswith(IN_SKIP_MODULES)}
         names = () if isinstance(config.target_modules, str) else config.target_modules or ()
         for name in (*names, *config.target_parameters):

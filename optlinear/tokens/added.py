@@ -34,13 +34,30 @@ def add_new_tokens(
     method: str = "mean",
     interpolation: float = 0.5,
 ) -> list[int]:
-    """Add tokens (strings or `AddedToken`s) and give each a trainable row in the embedding and head.
+    """Add tokens to the tokenizer, and give each a trainable row in the embedding and the head.
 
-    With `method="mean"` a row starts at the trained mean. With `"interpolation"` it starts at
-    `(1 - t) * mean + t * pieces`, where `t` is `interpolation` and `pieces` is the mean row of the pieces
-    into which the token used to be split. Spare rows are used before a table grows.
+    Spare rows of a padded vocabulary are used before a table grows. Known and repeated tokens are skipped
+    with a warning, except for a known added token whose row is missing or untrained. Call this before you
+    build the optimizer.
 
-    Returns the ids that got a row. Known and repeated tokens are skipped with a notice.
+    Args:
+        model: A plain, PEFT or optlinear model.
+        tokenizer: Its tokenizer or processor, which is changed in place.
+        new_tokens: A list of at most 100,000 strings or `AddedToken`s.
+        method: With "mean" a new row starts at the mean of the trained rows. With "interpolation" it starts
+            between that mean and the mean row of the pieces into which the token used to be split.
+        interpolation: The weight of those pieces, from 0 to 1.
+
+    Returns:
+        The ids that got a row.
+
+    Raises:
+        ConfigError: An argument is wrong. Neither the model nor the tokenizer is changed.
+        StateError: The tables must grow, but an engine or a PEFT adapter already depends on their size.
+
+    Examples:
+        >>> len(optlinear.add_new_tokens(model, tokenizer, ["<tool>", "</tool>"]))
+        2
     """
     if method not in METHODS:
         raise ConfigError(f"method={method!r} is unknown. Use 'mean' or 'interpolation'.")
@@ -138,7 +155,7 @@ def _checked(new_tokens: object) -> list["str | AddedToken"]:
 
 
 def _trial(tokenizer: "PreTrainedTokenizerBase", tokens: list["str | AddedToken"]) -> dict[str, int]:
-    """The vocabulary as it will be. The tokenizer picks the ids, and adding cannot be undone."""
+    """Try the addition on a copy, to learn the new ids. Adding tokens to a tokenizer cannot be undone."""
     trial, taken = copy.deepcopy(tokenizer), set(tokenizer.get_vocab().values())
     trial.add_tokens(copy.deepcopy(tokens))
     vocabulary = trial.get_vocab()

@@ -40,10 +40,28 @@ _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "seq_length", "cont
 def patch_tokenizer(
     model: "PreTrainedModel | None", tokenizer: "AnyTokenizer", train_dataset: object = None
 ) -> tuple["PreTrainedModel | None", "AnyTokenizer"]:
-    """Give the tokenizer a pad that is no eos, and make the model's configs agree. Returns both.
+    """Give the tokenizer a pad token that is not an eos, and make the model's configs agree with it.
 
-    A valid pad is kept. A new one is never a token that the chat template or `train_dataset` uses.
-    A generation `max_length` that was never set becomes the context length. `model` may be None.
+    `Init` does this when it is given a tokenizer. A pad that equals the eos hides the eos from the loss, so
+    the model never learns to stop. A valid pad is kept. A generation `max_length` that was never set becomes
+    the context length.
+
+    Args:
+        model: A plain, PEFT or optlinear model, or None to change only the tokenizer.
+        tokenizer: A tokenizer or processor, which is changed in place.
+        train_dataset: The training data. A new pad is never a token that this or the chat template uses.
+
+    Returns:
+        The model and the tokenizer.
+
+    Raises:
+        ConfigError: An argument is wrong. Neither the model nor the tokenizer is changed.
+
+    Examples:
+        >>> tokenizer.pad_token = tokenizer.eos_token
+        >>> model, tokenizer = optlinear.patch_tokenizer(model, tokenizer)
+        >>> tokenizer.pad_token == tokenizer.eos_token
+        False
     """
     text_tokenizer(tokenizer)
     tables = None if model is None else TokenTables(model)
@@ -97,7 +115,10 @@ def set_pad(tables: TokenTables | None, tokenizer: "PreTrainedTokenizerBase", to
 def _candidates(
     tables: TokenTables | None, processor: "AnyTokenizer", vocabulary: dict[str, int]
 ) -> Iterator[str]:
-    """In order of preference. Within a group the last id comes first: people take the first for their own."""
+    """Possible pad tokens, best first.
+
+    Within a family the last comes first, since users repurpose the first.
+    """
     tokenizer = text_tokenizer(processor)
     yield from RESERVED
     for family in FAMILIES:

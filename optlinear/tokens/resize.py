@@ -57,7 +57,10 @@ def set_table_size(model: "PreTrainedModel", size: int) -> None:
 
 @contextmanager
 def resizing(model: "PreTrainedModel") -> Iterator[None]:
-    """Records the resize in the block. New bias entries are not trained, so they get what a reload gives."""
+    """Record the resize that happens inside the block.
+
+    New bias entries are not trained, so they get the values that reloading the adapter would give them.
+    """
     state, before = find_state(model), TokenTables(model).size
     if state is not None and not state.base_biases:
         state.base_biases = {name: whole(bias).flatten().clone() for name, bias in _biases(model).items()}

@@ -26,7 +26,7 @@ _MAIN_COLUMNS = ("messages", "text")
 
 
 def _settle(value: object) -> tuple[CalibrationConfig, int, int]:
-    """The config, the tokens to take, and the longest sequence."""
+    """Return the config, the number of tokens to take, and the longest sequence."""
     config = value if isinstance(value, CalibrationConfig) else CalibrationConfig(value)
     ids = config.data.get("input_ids") if isinstance(config.data, Mapping) else config.data
     shape: Any = getattr(ids, "shape", ()) if hasattr(ids, "tolist") else ()
@@ -44,7 +44,7 @@ def planned_sample(value: object) -> Sample | None:
 
 
 def take_sample(value: object, tokenizer: "AnyTokenizer | None") -> Sample | None:
-    """The same data always gives the same sample."""
+    """Turn the user's data into batches of token ids. The same data always gives the same sample."""
     if value is None:
         return None
     config, tokens, length = _settle(value)

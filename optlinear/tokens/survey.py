@@ -56,7 +56,7 @@ class Survey:
 
     @cached_property
     def mean(self) -> Tensor:
-        """The mean of the rows that are neither zero nor in a crowd of lookalikes."""
+        """The mean of the trained rows: those that are neither zero nor almost parallel to several others."""
         trained = self._live.clone()
         trained[self._crowded(self._live.nonzero().flatten())] = False
         if not trained.any():
@@ -67,7 +67,7 @@ class Survey:
         return mean_of_rows(self.values, trained)
 
     def untrained(self, candidates: Iterable[int], first_spare: int) -> set[int]:
-        """All zero rows, and the candidates that were never updated apart.
+        """The ids of all zero rows, and of the candidates whose rows are almost parallel to several others.
 
         Rows from `first_spare` on belong to no token, and count as lookalikes.
         """

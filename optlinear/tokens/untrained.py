@@ -24,19 +24,46 @@ if TYPE_CHECKING:
 
 
 def find_untrained_tokens(model: "PreTrainedModel", tokenizer: "AnyTokenizer", eps: float = EPS) -> list[int]:
-    """The sorted ids of the tokens that are untrained in the input embedding or in the head.
+    """Find the tokens whose row in the embedding or the head was never trained.
 
-    A row is untrained if its absolute maximum is at most `eps`, or if it belongs to an added or special
-    token and its mean-centred cosine with three other such rows exceeds 0.98.
+    A row counts as untrained if it is zero. So does that of an added or special token, if it is almost
+    parallel to at least three other such rows or spare rows: their cosine, after the mean is subtracted,
+    exceeds 0.98. A row that is at the mean counts as repaired. One that still holds its random initial value
+    is not found.
+
+    Args:
+        model: A plain, PEFT or optlinear model.
+        tokenizer: Its tokenizer or processor.
+        eps: A row counts as zero if none of its values is larger than this.
+
+    Returns:
+        The tokens' ids, sorted.
+
+    Raises:
+        ConfigError: The model has no token embedding, or an argument is wrong.
+
+    Examples:
+        >>> untrained = tokenizer.convert_ids_to_tokens(optlinear.find_untrained_tokens(model, tokenizer))
     """
     tokenizer, tables = text_tokenizer(tokenizer), TokenTables(model)
     return sorted(set().union(*(untrained_in(s, tables, tokenizer) for s in surveys(tables, eps))))
 
 
 def mean_of_trained_tokens(model: "PreTrainedModel", eps: float = EPS) -> tuple[Tensor, Tensor | None]:
-    """The fp32 means of the trained rows of the input embedding and of the head (None without one).
+    """Compute the mean of the trained rows of the embedding, and of the head.
 
-    Rows that are zero, or almost parallel to three others, are left out.
+    Args:
+        model: A plain, PEFT or optlinear model.
+        eps: Rows with no value larger than this are left out, as are those almost parallel to three others.
+
+    Returns:
+        The two means in fp32. The second is None if the model has no head.
+
+    Raises:
+        ConfigError: The model has no token embedding, or no row of it is trained.
+
+    Examples:
+        >>> embedding_mean, head_mean = optlinear.mean_of_trained_tokens(model)
     """
     tables = TokenTables(model)
     means = [survey.mean for survey in surveys(tables, eps)]
@@ -55,12 +82,27 @@ def fix_untrained_tokens(
 ) -> list[int]:
     """Reset the untrained tokens that the chat template or the data uses, and make their rows trainable.
 
-    Each untrained row becomes its table's trained mean. With `scale_by_frequency` that is multiplied by
-    the token's count in the data over the highest count among the repaired tokens. Nothing is done if
-    the tokenizer's or the model's `name_or_path` is in `ignored_tokenizer_names`, which can also be spelled
-    in capitals. With a data set, call this on all ranks.
+    `Init` does this when it is given a tokenizer. Each such row becomes the mean of its table's trained rows.
+    With a data set, call this on all ranks.
 
-    Returns the sorted ids that were reset or newly made trainable: none on a second call.
+    Args:
+        model: A plain, PEFT or optlinear model.
+        tokenizer: Its tokenizer or processor.
+        train_dataset: The training data. Without it only the chat template's tokens are repaired.
+        ignored_tokenizer_names: Do nothing if the tokenizer's or the model's `name_or_path` is among these.
+        eps: As for `find_untrained_tokens`.
+        scale_by_frequency: Multiply each new row by its token's count in the data, over the highest count
+            among the repaired tokens. A token that occurs only in the template is not scaled.
+        IGNORED_TOKENIZER_NAMES: Another spelling of `ignored_tokenizer_names`.
+
+    Returns:
+        The sorted ids that were reset or newly made trainable. A second call returns none.
+
+    Raises:
+        ConfigError: An argument is wrong, or the data holds ids that the tokenizer lacks.
+
+    Examples:
+        >>> repaired = optlinear.fix_untrained_tokens(model, tokenizer, ["Some training text."])
     """
     name, tables = text_tokenizer(tokenizer).name_or_path, TokenTables(model)
     _check_eps(eps)
@@ -118,7 +160,7 @@ def reset_untrained(
 
 
 def needed_ids(tables: TokenTables, tokenizer: "PreTrainedTokenizerBase", usage: Usage) -> set[int]:
-    """The tokens that must be learned. Of those with a role, only an eos or one in the template is."""
+    """The tokens that must be learned. A special token counts only if it is an eos or is in the template."""
     strangers = sorted(i for i in usage.data if not 0 <= i < max(len(tokenizer), tables.embedding.size))
     if strangers:
         raise ConfigError(

@@ -37,7 +37,7 @@ def _in_tiles(config: ActivationConfig, function: Callable[..., Any], /, *args: 
 
 
 class _Checkpoint:
-    """Goes around the function that checkpoints a block. A recomputation is tiled as its forward was."""
+    """Wraps the function that checkpoints a block, so that forward and recomputation are tiled alike."""
 
     def __init__(self, stock: Callable[..., Any], config: ActivationConfig | None) -> None:
         self.stock, self.config = stock, config
@@ -59,7 +59,7 @@ def _warn_of_compiling() -> None:
 
 
 class _BeforeBlocks:
-    """A hook on a module that calls blocks. Trainers switch checkpointing on late, so it looks each time."""
+    """A hook on the module that calls the blocks. It checks at each call whether checkpointing is on now."""
 
     def __init__(self, config: ActivationConfig | None) -> None:
         self.config = config
@@ -104,7 +104,10 @@ class _BeforeBlocks:
 
 
 def manage_activations(model: nn.Module) -> None:
-    """For a frozen model, or one that was given an `ActivationConfig`. Idempotent."""
+    """Add the hooks to a frozen model, or to one with an `ActivationConfig`.
+
+    A second call changes nothing.
+    """
     config = next((r.activations for m in model.modules() if (r := find_record(m)) and r.activations), None)
     if config is None and not is_prepared(model):
         return

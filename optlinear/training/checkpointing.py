@@ -14,11 +14,11 @@ INPUT_LAYERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def _tracked(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Reentrant checkpointing records nothing unless a positional input needs a gradient."""
+    """Make a positional input require a gradient. Reentrant checkpointing records nothing otherwise."""
     floats = [i for i, value in enumerate(values) if isinstance(value, Tensor) and value.is_floating_point()]
     if not floats or any(values[i].requires_grad for i in floats):
         return values
-    # Through an addition, because the model may go on to write to it, which a leaf forbids.
+    # Adding a zero keeps it from being a leaf, which the model could not write to in place.
     start = values[floats[0]] + values[floats[0]].new_zeros((), requires_grad=True)
     return (*values[: floats[0]], start, *values[floats[0] + 1 :])
 
@@ -48,10 +48,17 @@ def track_embeddings(model: nn.Module) -> None:
 
 
 def requires_grad_for_gradient_checkpointing(model: nn.Module) -> None:
-    """Make gradients reach every adapter behind frozen inputs, in both reentrant modes. Idempotent.
+    """Make gradients reach the adapters through checkpointed blocks whose inputs are frozen.
 
-    A transformers block is hooked itself, and only acts while its checkpointing is on. In other models
-    the blocks are unknown, so the inputs are hooked: the model's own, embeddings and convolutions.
+    A model that `Init` made needs no such call. It works in both reentrant modes, and a second call changes
+    nothing. A transformers model gets a hook on each block, which acts only while checkpointing is on. Any
+    other model gets hooks on its own input, its embeddings and its convolutions.
+
+    Args:
+        model: Any model.
+
+    Examples:
+        >>> optlinear.requires_grad_for_gradient_checkpointing(model)
     """
     model = unwrap(model)
     switchable = [m for m in model.modules() if hasattr(m, "gradient_checkpointing")]

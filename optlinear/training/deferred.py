@@ -34,7 +34,7 @@ def _as_plain(method: Any) -> Any:
 
 
 class Deferred(Tensor):
-    """Autograd, its hooks and the engines see an ordinary tensor.
+    """A tensor whose values are computed on first use. To autograd, hooks and engines it looks ordinary.
 
     Beneath autograd, an operation that `defer` does not accept computes the values and gives the tensor
     real memory. Native code that takes its address before that gets an error, never stale memory.

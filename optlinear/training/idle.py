@@ -46,7 +46,7 @@ def _advice(model: nn.Module) -> str:
 
 
 def _reaches_other_than(known: set[int]) -> bool:
-    """Whether the running backward pass ends in any tensor but these.
+    """Whether the running backward pass gives a gradient to any tensor but these.
 
     torch cannot list a running graph, but it can say of a tensor whether it is in it. So every live tensor
     is asked about, which happens at most once for a model.
@@ -64,7 +64,10 @@ def _reaches_other_than(known: set[int]) -> bool:
 
 
 class _IdlePass:
-    """A forward pass of a model that has nothing to train. It may still be part of a run that has."""
+    """A forward pass of a model with nothing to train.
+
+    Another model in the same run may still be training.
+    """
 
     def __init__(self, guard: "IdleGuard", advice: str) -> None:
         self.guard, self.advice = weakref.ref(guard), advice
@@ -76,7 +79,8 @@ class _IdlePass:
 
     def _check(self, grad: Tensor) -> None:
         guard = self.guard()
-        # The last is False inside `torch.autograd.grad`, whose caller wants this very gradient.
+        # `_is_checkpoint_valid` is False inside `torch.autograd.grad`, whose caller asks for this gradient on
+        # purpose.
         if guard is None or guard.is_excused or not torch.autograd._is_checkpoint_valid():
             return
         if not _reaches_other_than({*guard.leaves}):
@@ -84,7 +88,7 @@ class _IdlePass:
         guard.is_excused = True
 
     def tracked(self, value: Tensor) -> Tensor:
-        """`value`, on which backward names the cause, where torch would only say that it has no history."""
+        """Make `value` require a gradient, so that its backward raises our error, which names the cause."""
         if value.requires_grad:
             return value
         self.note(leaf := value.new_zeros((), requires_grad=True))
@@ -92,7 +96,7 @@ class _IdlePass:
 
 
 class IdleGuard:
-    """The hooks on a model and on the models inside it. Only the outermost call is looked at.
+    """Hooks that detect a run with nothing to train. They act only on the outermost call of the model.
 
     Attributes:
         leaves: The tensors of idle passes that need a gradient, though nobody trains them.

@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 
 
 class _Deferred(torch.autograd.Function):
-    """Under reentrant checkpointing a layer's penalty has no history: that is only made in backward.
+    """Passes the penalties' gradients to layers that reentrant checkpointing has yet to run again.
 
-    This node depends on the model's output, so it runs first. It leaves each penalty's gradient in a
-    `Debt`, which the layer collects when it runs again.
+    In that mode a layer's penalty has no autograd history in the forward pass. This node depends on the
+    model's output, so its backward runs first, and stores each penalty's gradient in a `Debt`. The layer
+    applies that gradient when it is run again.
     """
 
     @staticmethod
@@ -59,7 +60,7 @@ class _Term(NamedTuple):
     penalty: Penalty
 
     def cut_off(self) -> list[Call]:
-        """The calls that should have a history, and have none."""
+        """The calls whose penalty lacks the autograd history that it should have."""
         calls = [call for call in self.penalty.calls if not call.value.requires_grad]
         is_due = calls and self.penalty.is_tracked and self.adapter.training
         return calls if is_due and any(p.requires_grad for p in self.adapter.parameters()) else []
@@ -74,7 +75,7 @@ def _active_terms(model: nn.Module) -> list[_Term]:
 
 
 def _sum(calls: Sequence[Call]) -> Tensor:
-    """Over all tokens. The mean of no tokens is NaN, so such a call is left out."""
+    """The penalty summed over all tokens. A call with no tokens adds zero, though its mean is NaN."""
     values = [call.value * call.tokens if call.tokens else torch.zeros_like(call.value) for call in calls]
     return sum(values[1:], values[0])
 
@@ -93,7 +94,7 @@ def _deferred_sums(terms: Sequence[_Term]) -> dict[Penalty, Tensor]:
 
 
 def _mean(penalty: Penalty, deferred: Tensor | None) -> Tensor:
-    """Over the tokens of all the layer's calls. `deferred` is the sum of those that are cut off."""
+    """The mean penalty over all of a layer's tokens. `deferred` is the sum over its `cut_off` calls."""
     calls = penalty.calls
     if deferred is None and len(calls) == 1 and calls[0].tokens:
         return calls[0].value
@@ -117,8 +118,25 @@ def _total(model: nn.Module, terms: Sequence[_Term], weighted: bool) -> Tensor:
 
 
 def pvera_kl(model: nn.Module) -> Tensor:
-    """The last forward pass's KL to N(0, 1), differentiable: `(mu^2 + exp(logvar) - 1 - logvar) / 2`,
-    averaged over rank and tokens, averaged over a block's adapted layers, and summed over blocks."""
+    """Return the KL divergence of PVeRA's posterior from N(0, 1) in the last forward pass.
+
+    It is `(mu^2 + exp(logvar) - 1 - logvar) / 2`, averaged over the rank and the tokens (padding included),
+    then averaged over each block's adapted layers, and summed over the blocks.
+
+    Args:
+        model: A model with an active PVeRA adapter.
+
+    Returns:
+        A differentiable scalar, to add to your own loss.
+
+    Raises:
+        StateError: No PVeRA adapter is active, or the model has not run yet.
+
+    Examples:
+        >>> with optlinear.Init(optlinear.PVeRAConfig(r=16)):
+        ...     model = AutoModelForCausalLM.from_pretrained(name).train()
+        >>> loss = model(ids, labels=ids).loss + 0.001 * optlinear.pvera_kl(model)
+    """
     model = unwrap(model)
     terms = _active_terms(model)
     if not terms:
@@ -129,7 +147,7 @@ def pvera_kl(model: nn.Module) -> Tensor:
 
 
 def _running(module: nn.Module) -> Iterator[Penalty]:
-    """Only of the adapters that are switched on: a pass of the reference leaves the policy's alone."""
+    """The penalties of the active adapters only, so that a reference pass does not reset the policy's."""
     adapters = (a for m in module.modules() if isinstance(m, AdapterHost) for a in m.active_adapters())
     return (a.penalty for a in adapters if isinstance(a, Adapter) and a.penalty is not None)
 
@@ -159,14 +177,15 @@ def _end(module: nn.Module, args: object, output: Any) -> None:
 @torch.compiler.disable
 def _anchor(module: nn.Module, penalties: Sequence[Penalty], output: Any) -> None:
     if results := [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]:
-        # The graph holds the checkpointed blocks, so a block that held the anchor would never be freed.
+        # Held weakly: the graph refers to the checkpointed blocks, so a strong reference would never be
+        # freed.
         anchor = record_of(module).anchor = results[0].reshape(-1)[:0].sum()
         for penalty in penalties:
             penalty.anchor = weakref.ref(anchor)
 
 
 def _charge(model: nn.Module, args: object, kwargs: dict[str, Any], output: Any) -> Any:
-    """Add the weighted penalties to whichever loss the output carries. If none, backward says so."""
+    """Add the weighted penalties to the loss in the model's output. If there is none, backward raises."""
     if not (model.training and torch.is_grad_enabled()):
         return None
     if not (
@@ -183,7 +202,7 @@ def _charge(model: nn.Module, args: object, kwargs: dict[str, Any], output: Any)
 
 
 def _share_of_step(model: "PreTrainedModel", kwargs: dict[str, Any]) -> Tensor | int:
-    """With `num_items_in_batch` a loss is this batch's share of an accumulated step. So is its KL."""
+    """The factor for the KL when the loss is only this batch's share of an accumulated step."""
     total, labels = kwargs.get("num_items_in_batch"), kwargs.get("shift_labels")
     if total is None or (labels is None and kwargs.get("labels") is None):
         return 1
@@ -194,7 +213,10 @@ def _share_of_step(model: "PreTrainedModel", kwargs: dict[str, Any]) -> Tensor |
 
 
 def _per_token(kl: Tensor, log_probs: Tensor, mask: Tensor) -> Tensor:
-    """TRL builds its loss from these, as their negative mean. Charging each token gives `loss + kl`."""
+    """Subtract the KL from each token's log-probability.
+
+    TRL's loss, their negative mean, is then `loss + kl`.
+    """
 
     def check(grad: Tensor | None) -> None:
         weights = () if grad is None else grad[mask].unique()
@@ -210,7 +232,7 @@ def _per_token(kl: Tensor, log_probs: Tensor, mask: Tensor) -> Tensor:
 
 
 def install_penalty_hooks(model: nn.Module) -> None:
-    """Do nothing unless an adapter has a penalty. Idempotent."""
+    """Add the hooks if an adapter has a penalty. A second call changes nothing."""
     if all(adapter.penalty is None for _, _, _, adapter in named_adapters(model, Adapter)):
         return
     # Trainers also call the backbone alone, or one tower.

@@ -84,7 +84,7 @@ class Head:
     def gradients(
         self, grad: Tensor, hidden: Tensor | None, rows: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Of `hidden` and `rows`, in the fastest dtype."""
+        """The gradients of `hidden` and `rows`, in the dtype in which this device multiplies fastest."""
         wide, dtype = widen(grad), grad.dtype if hidden is None else hidden.dtype
         if rows is None or hidden is None or self.ids is None:
             return self._through_table(wide, dtype), None
@@ -110,7 +110,10 @@ def _is_simple(func: Any, kwargs: dict[str, Any], device: torch.device) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """`operations` applied to `head.logits(hidden, rows)`. The tensors have no history."""
+    """How to compute logits later: apply `operations` to `head.logits(hidden, rows)`.
+
+    The tensors are detached.
+    """
 
     head: Head
     hidden: Tensor
@@ -122,7 +125,7 @@ class Recipe:
 
 
 class LazyLogits(Deferred):
-    """Scaling, soft-capping, casting and cloning them gives new lazy logits."""
+    """Logits that are not computed yet. Scaling, soft-capping, casting or cloning them keeps them lazy."""
 
     recipe: Recipe
 
@@ -147,7 +150,7 @@ class LazyLogits(Deferred):
 
 @dataclass(frozen=True)
 class Prepared:
-    """What a loss knows of its own gradient.
+    """The gradients that the chunked loss has worked out in advance.
 
     Attributes:
         at_inputs: Gives the gradients of the head's `hidden` and `rows`.
@@ -160,7 +163,7 @@ class Prepared:
 
 
 class LazyGradient(Deferred):
-    """A loss's gradient for the logits after `depth` operations. The last one's backward keeps it lazy."""
+    """The loss's gradient for the logits after `depth` operations. It stays lazy through their backward."""
 
     prepared: Prepared
     depth: int
@@ -188,7 +191,7 @@ class LazyGradient(Deferred):
 
 
 class Project(torch.autograd.Function):
-    """`hidden @ head.T` as `shape`; with `lazy`, not yet."""
+    """The head: `hidden @ head.T`, with the given `shape`. With `lazy` it is computed only when read."""
 
     @staticmethod
     def forward(

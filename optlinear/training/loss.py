@@ -41,7 +41,8 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return stock(module, input)
     is_recorded = torch.is_grad_enabled() and input.requires_grad
-    # A reference pass, as in DPO, is to round as the recorded one does.
+    # In training mode a pass without gradients, such as DPO's reference, takes the same kernel, so that it
+    # rounds alike.
     if not is_recorded and not (module.training and native_backend(input, None, False)):
         return stock(module, input)
     weight, bias = peek_parameters(module)["weight"], module._parameters["bias"]

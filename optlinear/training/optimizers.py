@@ -15,7 +15,18 @@ Patterns = Iterable[str | re.Pattern[str]]
 
 
 def is_frozen(module: nn.Module) -> bool:
-    """Whether none of the module's parameters is trainable."""
+    """Tell whether a module has nothing to train.
+
+    Args:
+        module: Any module.
+
+    Returns:
+        True if none of its parameters requires a gradient.
+
+    Examples:
+        >>> optlinear.is_frozen(model.lm_head)
+        True
+    """
     return not any(parameter.requires_grad for parameter in module.parameters())
 
 
@@ -24,13 +35,26 @@ def freeze_and_subset(
     exclude_patterns: Patterns | None,
     keep_patterns: Patterns | None = None,
 ) -> Iterator[nn.Parameter]:
-    """Freeze the names that `re.match` an exclude pattern and no keep pattern; iterate over the rest.
+    """Freeze parameters by name, and return those that are left to train.
 
-    The freezing happens during the call, not during iteration. A keep pattern never thaws a parameter
-    that was frozen already. A pattern that matches nothing gets a warning.
+    The freezing happens during the call, not during iteration. A pattern that matches nothing gives a
+    warning.
+
+    Args:
+        named_parameters: What `model.named_parameters()` gives.
+        exclude_patterns: Regexes. A parameter is frozen if one matches the start of its name.
+        keep_patterns: Regexes for exceptions to those. They never unfreeze a parameter that was frozen
+            already.
+
+    Returns:
+        An iterator over the trainable parameters, for an optimizer.
 
     Raises:
-        ConfigError: a pattern is not a regex, or nothing would be left to train. Nothing is frozen then.
+        ConfigError: A pattern is not a regex, or nothing would be left to train. Nothing is frozen then.
+
+    Examples:
+        >>> rest = optlinear.freeze_and_subset(model.named_parameters(), [".*mlp"], [".*down_proj"])
+        >>> optimizer = torch.optim.AdamW(rest)
     """
     named = list(named_parameters)
     excluded = _matching(named, exclude_patterns, "exclude")
@@ -52,11 +76,29 @@ def freeze_and_subset(
 
 
 def configure_optimizers(model: Any) -> dict[str, Any]:
-    """Build what a Lightning module's `configure_optimizers` returns, from `model.cfg`.
+    """Build an optimizer, and optionally a scheduler, from `model.cfg`. This needs the `hydra` extra.
 
-    `cfg` is a dict or an OmegaConf config. `optimizer` and the optional `lr_scheduler` are Hydra entries
-    with a `_target_`; the scheduler steps once per optimizer step. The optional `freeze_params` and
-    `prevent_freeze_params` are the exclude and keep patterns of `freeze_and_subset`.
+    `cfg` is a dict or an OmegaConf config. `optimizer` and the optional `lr_scheduler` are Hydra entries with
+    a `_target_`. The optional `freeze_params` and `prevent_freeze_params` are the exclude and keep patterns
+    of `freeze_and_subset`.
+
+    Args:
+        model: A module with a `cfg` attribute, such as a Lightning module.
+
+    Returns:
+        The dict that Lightning expects, with "optimizer" and perhaps "lr_scheduler". The scheduler steps once
+        for each step of the optimizer.
+
+    Raises:
+        ConfigError: `cfg` is missing or wrong, or nothing would be left to train.
+
+    Examples:
+        >>> model.cfg = {
+        ...     "optimizer": {"_target_": "torch.optim.AdamW", "lr": 1e-4},
+        ...     "lr_scheduler": {"_target_": "torch.optim.lr_scheduler.CosineAnnealingLR", "T_max": 100},
+        ...     "freeze_params": ["model.layers.0"],
+        ... }
+        >>> optimizer = optlinear.configure_optimizers(model)["optimizer"]
     """
     cfg = getattr(model, "cfg", None)
     if not isinstance(cfg, Mapping):

@@ -17,7 +17,7 @@ _CPU_LOGITS, GPU_LOGITS = 1 << 22, 1 << 24
 
 
 class SlicedSoftmax:
-    """Making one sweeps the table for the tokens `used`. With a sharded head every rank must do so."""
+    """The constructor goes through the table once for the tokens `used`. If it is sharded, on every rank."""
 
     def __init__(self, recipe: Recipe, labels: Tensor, used: Tensor) -> None:
         hidden, head, table = recipe.hidden, recipe.head, recipe.head.weight

@@ -25,7 +25,10 @@ def _as_row(tensor: Tensor) -> Tensor:
 
 
 class _Stowed:
-    """One input. `tensor` is its copy on the device, on which the side stream works until `_copied`."""
+    """One offloaded input.
+
+    `tensor` is its device copy, which the side stream uses until the event `_copied`.
+    """
 
     def __init__(self, x: Tensor, rows: HostRows | SpilledRows, previous: "_Stowed | None") -> None:
         self._copied: torch.Event | None = None
@@ -54,7 +57,7 @@ class _Stowed:
         return self._copied
 
     def _settle(self) -> None:
-        """The allocator hands freed memory on at once, so its stream must first wait for the copy."""
+        """Make the compute stream wait for the copy, since the allocator reuses freed memory at once."""
         if self._copied is not None:
             self._home.wait_event(self._copied)
             self._copied = None
@@ -103,14 +106,14 @@ class _Stowed:
 
 
 class Trail:
-    """The inputs of one forward pass. Their memory, or their file, goes when the last of them does."""
+    """The offloaded inputs of one forward pass. Their memory or file is freed with the last of them."""
 
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.folder, self._slabs = folder, PinnedSlabs()
         self._last: Callable[[], _Stowed | None] = lambda: None
 
     def stowing(self, x: object) -> AbstractContextManager[object]:
-        """Inside the block `x` is stowed if it is saved for backward. Other tensors are left alone."""
+        """Inside the block, `x` is offloaded when it is saved for backward. Other tensors are left alone."""
         if type(x) is not Tensor or not x.numel() or x.is_meta:
             return nullcontext()
         if self.folder is None and not has_own_memory(x.device):

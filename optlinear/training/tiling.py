@@ -1,4 +1,4 @@
-"""Running a part that treats tokens separately a tile of tokens at a time, forward and backward.
+"""Running an MLP, experts or a norm (a "part") on a few hundred tokens (a "tile") at a time.
 
 The part's inputs are saved once, before anything is computed, and each tile is a checkpoint of its own. So a
 block that ends with the part is recomputed only up to it, and backward holds one tile's activations at a
@@ -93,7 +93,8 @@ class _Call:
         marker = wholes[0].new_empty(0)
         outputs = []
         for index in range(len(self.sizes)):
-            # The block's own checkpoint is not to wait for the marker.
+            # Save the marker outside the block's own checkpoint, which would otherwise recompute up to this
+            # point.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
                 outputs.append(checkpoint(partial(self._tile, index), marker, use_reentrant=False))
         self.is_done, self.tiles = True, self.tiles if self.node is None else ()
@@ -105,7 +106,7 @@ class _Call:
         if self.tiles:
             inputs = self.tiles[index :: len(self.sizes)]
         else:
-            # A checkpoint hands out what it has recomputed only once.
+            # A checkpoint gives each recomputed tensor only once, so keep them for the other tiles.
             node.unpacked = node.unpacked or [whole.detach() for whole in node.saved_tensors]
             pairs = zip(node.unpacked, node.needs_input_grad[2:], strict=True)
             inputs = [whole.narrow(self.dim, start, size).requires_grad_(needs) for whole, needs in pairs]
@@ -121,7 +122,7 @@ def _with_tensors(module: nn.Module, values: list[Any], names: Sequence[str], *t
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    """What would notice, or pay for, a call for each tile."""
+    """The reason why the module cannot be called once for each tile, or None."""
     if is_under_zero3(module):
         return "ZeRO-3 would gather its parameters for each tile"
     inner = [m for m in module.modules() if m is not module]
@@ -200,5 +201,6 @@ class Tiled:
         return y.view(*leading, *y.shape[dims:])
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        # The module is not whole yet when its copy is made. The next checkpointed pass tiles that again.
+        # While unpickling the module is incomplete, so it gets a plain `forward`. The next checkpointed pass
+        # tiles it again.
         return WeaklyBound, (_own_forward, self.module())

@@ -28,7 +28,10 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def _routes_or_attends(module: nn.Module) -> bool:
-    """A router's logits are recorded for a loss, and some routers weigh tokens against each other."""
+    """Whether it holds a router or attention.
+
+    Neither can be tiled: a router's logits may also feed a loss.
+    """
     names = module._modules
     has_gate = any("expert" in name for name in names) and any(map(ROUTER_NAME.fullmatch, names))
     attends = "is_causal" in vars(module) or is_mamba_mixer(module)
@@ -76,7 +79,7 @@ def _sample_like(tensor: Tensor, shape: Sequence[int], generator: torch.Generato
 
 
 def _twin(module: nn.Module, widths: Mapping[nn.Module, int], generator: torch.Generator) -> Any:
-    """A copy on the CPU with made-up values, so that trying it changes, gathers and waits for nothing."""
+    """A CPU copy with made-up values, so that trying it changes nothing and involves no other rank."""
     twin: Any = object.__new__(own_class(module))
     vars(twin).update({n: copy.copy(v) if isinstance(v, _CONTAINERS) else v for n, v in vars(module).items()})
     vars(twin).pop("forward", None)
@@ -93,7 +96,7 @@ def _twin(module: nn.Module, widths: Mapping[nn.Module, int], generator: torch.G
 
 
 def _state(twin: nn.Module, inputs: Sequence[Tensor]) -> list[object]:
-    """What a call must leave as it is."""
+    """The module's state, which a call must not change."""
     objects = [v for m in twin.modules() for v in (*vars(m).values(), *m._buffers.values())] + [*inputs]
     counts: list[object] = [v._version for v in objects if isinstance(v, Tensor)]
     counts += [len(v) for v in objects if isinstance(v, _CONTAINERS)]
@@ -136,7 +139,7 @@ def keeps_tokens_apart(module: nn.Module, args: Sequence[Any], kwargs: Mapping[s
     A module that keeps anything from its call, writes to its input, or draws random numbers other than
     dropout's does not pass either.
     """
-    # Whatever counts or records the model's operations is not to see these.
+    # Hide these operations from modes that count or record the model's.
     unseen = torch._C._DisableTorchDispatch()
     with (
         unseen,
@@ -148,5 +151,5 @@ def keeps_tokens_apart(module: nn.Module, args: Sequence[Any], kwargs: Mapping[s
         try:
             return _gives_equal_rows(module, args, kwargs)
         except Exception:
-            # Whatever it needs beyond a list of tokens, a part that can be tiled does not.
+            # A part that fails when it is given only a list of tokens cannot be tiled.
             return False

@@ -16,7 +16,14 @@ from optlinear.selection.names import first_match, has_segments
 
 
 class Prediction(NamedTuple):
-    """Each has the shape of the model's prediction."""
+    """What `predict_with_uncertainty` returns. Each tensor has the shape of the model's prediction.
+
+    Attributes:
+        mean: The mean of the samples.
+        lower: The lower end of the interval.
+        upper: Its upper end.
+        std: The samples' standard deviation.
+    """
 
     mean: Tensor
     lower: Tensor
@@ -26,8 +33,26 @@ class Prediction(NamedTuple):
 
 @contextmanager
 def sampling(model: nn.Module, layers: Iterable[str] | str | None = None) -> Iterator[None]:
-    """Inside the block PVeRA samples in eval mode too: in all layers, or only in those that `layers`
-    names by whole segments."""
+    """A `with` block in which PVeRA samples in eval mode too, instead of using its mean.
+
+    Args:
+        model: A model with an active PVeRA adapter.
+        layers: Sample only in layers whose names have one of these parts, such as "v_proj". By default in
+            all.
+
+    Yields:
+        Nothing. The earlier setting is restored when the block ends.
+
+    Raises:
+        StateError: No PVeRA adapter is active, or it is merged.
+        ConfigError: An entry of `layers` matches no PVeRA layer.
+
+    Examples:
+        >>> with optlinear.Init(optlinear.PVeRAConfig(r=16)):
+        ...     model = AutoModelForCausalLM.from_pretrained(name)
+        >>> with optlinear.sampling(model):
+        ...     one_sample = model(ids).logits
+    """
     adapters = {
         adapter: path
         for path, host, name, adapter in named_adapters(unwrap(model), Adapter)
@@ -58,11 +83,29 @@ def predict_with_uncertainty(
     confidence: float = 0.95,
     select: Callable[[Any], Tensor] | None = None,
 ) -> Prediction:
-    """The mean of `samples` predictions in eval mode, and the interval that holds `confidence` of them.
+    """Run a PVeRA model several times with sampling, and summarise its predictions.
+
+    The model runs in eval mode without gradients, and is left in the mode that it had.
 
     Args:
-        inputs: A tensor, or a mapping of keyword arguments.
-        select: Takes the prediction from the model's output. By default the logits.
+        model: A model with an active PVeRA adapter.
+        inputs: A tensor, or a mapping of keyword arguments for the model.
+        samples: How many times to run it, at least 2.
+        confidence: The share of the samples that the interval holds.
+        select: A function that takes the prediction from the model's output. By default it is the logits.
+
+    Returns:
+        The mean, the interval and the standard deviation.
+
+    Raises:
+        StateError: No PVeRA adapter is active, or it is merged.
+        ConfigError: `samples` or `confidence` is out of range.
+
+    Examples:
+        >>> with optlinear.Init(optlinear.PVeRAConfig(r=16)):
+        ...     model = AutoModelForCausalLM.from_pretrained(name)
+        >>> prediction = optlinear.predict_with_uncertainty(model, ids, samples=8)
+        >>> width = prediction.upper - prediction.lower
     """
     check_int("samples", samples, 2)
     check_number("confidence", confidence, 0, 1)

@@ -35,7 +35,7 @@ def partition(sizes: Sequence[int]) -> list[list[list[int]]]:
 
 
 class Bucket:
-    """A copy of it starts empty, and takes in the weights that were copied with it."""
+    """Weights that are fetched together. A copy starts empty, and the copied weights add themselves to it."""
 
     def __init__(self, span: int) -> None:
         self.span = span

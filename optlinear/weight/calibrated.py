@@ -1,4 +1,4 @@
-"""What a calibrated weight remembers. Its bytes depend on a sample, so they cannot be derived again."""
+"""The record of a calibrated weight. Its bytes depend on a sample, so they cannot be derived again."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -21,6 +21,6 @@ class Calibrated(NamedTuple):
 
 
 def base_digest(weights: Iterable[Calibrated | None]) -> str | None:
-    """One name for the calibrated weights of a base, whatever their keys. None if it has no such."""
+    """One digest of all a base's calibrated weights, independent of their keys. None if it has none."""
     digests = sorted(weight.digest for weight in weights if weight is not None)
     return f"{digest(digests):014x}" if digests else None

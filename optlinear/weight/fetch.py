@@ -38,7 +38,10 @@ class Buffers:
 
 
 class Fetch:
-    """Goes through `prepare`, `start`, `rows` and `release`. Each makes up for those before it."""
+    """The fetch of one bucket. Its steps are `prepare`, `start`, `rows` and `release`.
+
+    Calling a step first runs any earlier one that has not run yet.
+    """
 
     def __init__(self, weights: Sequence["FrozenWeight"], group: "dist.ProcessGroup | None") -> None:
         self.weights, self.group, self.device = weights, group, weights[0].device
@@ -118,7 +121,7 @@ class Fetch:
         return self._wholes[self.places[weight.identity]][: weight.rows]
 
     def release(self) -> None:
-        """A GPU's allocator hands the buffer on at once, so its home stream must wait for all that use it."""
+        """Free the buffer. A GPU's allocator reuses it at once, so its stream first waits for all readers."""
         if self._home is not None:
             self._order_before(self._home)
             for reader in self._readers:

@@ -117,7 +117,10 @@ class FrozenWeight:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Equal for equal rows. Of a sharded weight, each rank may hold a different one of its copies."""
+        """A key that is equal for weights with equal rows.
+
+        For a sharded weight it is the same for all its copies, since ranks may be using different ones.
+        """
         return (
             (id(self), self.version) if self.placement.shards == 1 else (self.tag, self.edition, self.device)
         )
@@ -184,7 +187,7 @@ class FrozenWeight:
             self.write_own(start - self.own.start, packed)
 
     def note_change(self, *values: object) -> None:
-        """Record what a change to all rows was made from. Each rank must give the same `values`."""
+        """Record the inputs of a change to all rows, to detect ranks that changed the weight differently."""
         if self.placement.shards > 1:
             self.placement.gatherer.settle()
             self.edition = digest(*values)
@@ -230,7 +233,10 @@ class FrozenWeight:
         return own
 
     def use(self, compute: Callable[[Tensor], _Result]) -> _Result:
-        """`compute(all packed rows)`, which may use this weight again but no other. All ranks call it."""
+        """Return `compute(all packed rows)`. If the weight is sharded, every rank must call this.
+
+        `compute` may use this weight again, but no other.
+        """
         return compute(self.resident) if self.is_whole else _use_gathered(self, compute)
 
     def decode(self, packed: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Assembling sharded or offloaded weights, one bucket ahead of their use.
+"""Gathering sharded or offloaded weights, one bucket ahead of their use.
 
-A pass is expected to need the buckets that the last pass with the same first weight did. Ranks agree on that
-order in one exchange, and then each takes part in all of its gathers whatever its own model does. So a rank
-that goes another way can neither mix shards nor leave the others waiting. It is found at the next exchange.
+A pass is expected to need the same buckets as the last pass that began with the same weight. The ranks agree
+on that order once, and each then takes part in all of those gathers, whatever its own model does. So a rank
+that calls other layers can neither mix up shards nor make the others hang. The next exchange reports it.
 """
 
 import threading
@@ -38,7 +38,10 @@ class _Pass:
 
 
 class Gatherer:
-    """One for all the models that a group of ranks shares, or for one offloaded model. Threads take turns."""
+    """Fetches weights for all models that a group of ranks shares, or for one offloaded model.
+
+    Only one thread can use it at a time.
+    """
 
     def __init__(self, peers: Peers | None = None) -> None:
         self.peers = peers
@@ -46,7 +49,8 @@ class Gatherer:
         self._turn = forks.Lock()
         self._pass: _Pass | None = None
         self._orders: dict[tuple[int, bool], list[weakref.ref[FrozenWeight]]] = {}
-        # What has been agreed on, and not used yet. After a failed pass it is still owed to the other ranks.
+        # Fetches that the ranks have agreed on, and that are not used yet. After a failed pass this rank must
+        # still take part in them.
         self._queue: deque[Fetch] = deque()
         # The buckets of one span, by the identities of their weights.
         self._held: dict[object, Fetch] = {}
@@ -72,7 +76,10 @@ class Gatherer:
                     self._release()
 
     def settle(self) -> None:
-        """Call this before a weight changes or moves: nothing that was fetched, or is owed, outlives it."""
+        """Finish and drop all fetches.
+
+        Call this before a weight changes or moves, so that no stale copy is used.
+        """
         if self._held or self._queue:
             with self._turn:
                 self._release()
@@ -80,7 +87,10 @@ class Gatherer:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """In this block each rank goes its own way, and gives its shards to the others until all are done."""
+        """Inside the block ranks may run different layers.
+
+        At its end each sends shards until all have finished.
+        """
         peers = self.peers
         if peers is None or peers.is_serving:
             yield
@@ -173,7 +183,10 @@ class Gatherer:
             fetch.release()
 
     def _looks_ahead(self, weight: "FrozenWeight") -> bool:
-        """A CPU that only reads its own rows has nothing to overlap, and holds one weight at a time."""
+        """Whether to fetch ahead.
+
+        A CPU that only reads its own rows has no transfer to overlap with its work.
+        """
         return self.peers is not None or has_own_memory(weight.device)
 
     # Agreeing
@@ -195,7 +208,7 @@ class Gatherer:
         return Offer(self._expected(weight, is_backward) if opens_pass else [], self._bucket(weight))
 
     def _agree(self, weight: "FrozenWeight") -> list[Weights]:
-        """What to fetch, from `weight` on."""
+        """Agree with the other ranks on the buckets to fetch, starting with that of `weight`."""
         own = self._pass
         offer = Offer([], [weight]) if own is None else self._offer(weight, own.is_backward, not own.order)
         if self.peers is None:
@@ -212,6 +225,6 @@ class Gatherer:
         self._queue.extend(Fetch(weights, group) for weights in buckets)
 
     def _serve(self, buckets: list[Weights]) -> None:
-        """Take part in what only other ranks need."""
+        """Take part in gathers that only other ranks need."""
         self._enqueue(buckets)
         self._drain()

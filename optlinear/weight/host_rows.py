@@ -11,8 +11,11 @@ from optlinear.weight.devices import has_own_memory
 
 
 class PinnedSlabs:
-    """Hands out pinned bytes. torch rounds each allocation up to a power of two, so all that it is asked
-    for are powers of two already. Only the last has room left, and it is small beside the total."""
+    """Hands out pinned bytes from slabs.
+
+    torch rounds each pinned allocation up to a power of two, so the slabs have such sizes already. Only the
+    last has room left, and it is small beside the total.
+    """
 
     def __init__(self) -> None:
         self._total = 0
@@ -76,5 +79,5 @@ class HostRows:
         return HostRows(*self.__reduce__()[1])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A piece would take its whole slab along.
+        # Copy the rows, since pickling a piece would store the whole slab that it is part of.
         return HostRows, ([torch.cat(self.pieces)] if self.pieces else [], self.row_bytes)

@@ -22,7 +22,7 @@ Matrix = FrozenWeight | SlicedWeight
 
 def widen(x: Tensor, slot: int | None = None) -> Tensor:
     """`x` in the dtype in which this device multiplies fastest; with a `slot`, perhaps in scratch memory."""
-    # For a row or two a CPU's time goes to casting the adapter's weights, which fp32 avoids.
+    # For a row or two, casting the adapter's weights would take most of a CPU's time, so stay in fp32.
     few = x.is_cpu and x.numel() <= _FEW_ROWS * x.shape[-1]
     dtype = torch.float32 if few else kernels.compute_dtype(x.device, x.dtype)
     if dtype == x.dtype:

@@ -56,7 +56,7 @@ def _add_products(total: Tensor, x: Tensor, span: range) -> None:
 
 
 def damped(parts: Sequence[Moments]) -> Iterator[tuple[range, Tensor]]:
-    """Each span, and its moments over all `parts`, made positive definite.
+    """Yield each span with its moments, summed over `parts` and with their diagonal increased.
 
     A sample says nothing of the directions that it lacks, and error must not be piled up there. So the fewer
     inputs there are for each column, the nearer the result comes to treating all columns alike.

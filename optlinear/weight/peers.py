@@ -1,4 +1,4 @@
-"""The ranks that share a base, telling each other what they want to gather next."""
+"""How the ranks that share a base agree on which weights to gather next."""
 
 import itertools
 import os
@@ -39,7 +39,7 @@ class _Wish(NamedTuple):
 
 
 class _Word(NamedTuple):
-    """What one rank says in an exchange.
+    """The message that one rank sends to the others in an exchange.
 
     Attributes:
         order, bucket: Digests of its offer.
@@ -64,7 +64,7 @@ def _digest(buckets: Sequence[Weights]) -> int:
 
 
 class Peers:
-    """One group of ranks. The packed bytes go over `data_group`, and words over the CPU group `group`.
+    """One group of ranks. Weights are sent over `data_group`, and messages over the CPU group `group`.
 
     Attributes:
         is_serving: In `generate`, where ranks take turns if they want different weights.
@@ -102,7 +102,7 @@ class Peers:
         return _common(weight, offer, words), all(word.is_last for word in words)
 
     def finish(self, offers: Offers, serve: Serve) -> None:
-        """Returns when no rank wants more. Outside `generate`, one that does is an error."""
+        """Return once no rank needs another weight. Outside `generate`, a rank that does is an error."""
         self._take_turns(_NOTHING, Offer([], []), False, offers, serve)
 
     def absent(self, occasion: str, cause: Exception) -> DistributedError:
@@ -127,7 +127,7 @@ class Peers:
                 if weight is None
                 else offers(weight, first.in_backward)
             )
-            # A rank that lacks that weight says so, by wishing for another edition of it.
+            # A rank that lacks that weight reports it by asking for the edition -1.
             words = self._exchange(first if weight is not None else first._replace(edition=-1), own, False)
             if weight is None or any(word.wish != first for word in words):
                 raise changed_apart(self._name(first))
@@ -184,7 +184,10 @@ class Peers:
 
 
 def _common(weight: "FrozenWeight", offer: Offer, words: list[_Word]) -> list[Weights]:
-    """The most that all ranks have offered alike. Their buckets differ if one holds other copies."""
+    """The longest plan that all ranks have offered alike.
+
+    Offers differ if a rank holds other copies of a model.
+    """
     if offer.order and len({word.order for word in words}) == 1:
         return offer.order
     return [offer.bucket if len({word.bucket for word in words}) == 1 else [weight]]

@@ -78,7 +78,10 @@ class Placement:
 
     @property
     def reads_busy_experts(self) -> bool:
-        """Ranks that share a base need different experts, and would have to say which in every block."""
+        """Whether to read only the experts in use.
+
+        Not if sharded: ranks would have to exchange their routing.
+        """
         return self.shards == 1 and self.offload_ratio > 0
 
     def own_rows(self, rows: int) -> range:

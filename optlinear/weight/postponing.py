@@ -39,7 +39,7 @@ def complete(outputs: Tensor | tuple[Tensor, ...]) -> None:
 
 
 class Experience:
-    """For one layer: whether its output was needed when it was last recomputed, in a tile or outside one."""
+    """Remembers whether a layer's output was needed when it was last recomputed, in a tile or not."""
 
     def __init__(self) -> None:
         self._needed: set[bool] = set()

@@ -157,7 +157,7 @@ class Task:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """The work may take hours, so no wait can tell a slow rank from a dead one. A thread's pulse can."""
+        """Send heartbeats from a thread during long work, where no timeout can tell slow from dead."""
         if self.key is None:
             yield
             return
@@ -171,7 +171,7 @@ class Task:
             watcher.join()
 
     def _watch(self, done: threading.Event, seconds: float) -> None:
-        """Give this rank's pulse, and report the next rank if it has none."""
+        """Send this rank's heartbeat, and report the next rank if its heartbeat stops."""
         own, other = rank(), (rank() + 1) % world_size()
         pulse, changed = 0, time.monotonic()
         with suppress(dist.DistError):
@@ -255,7 +255,7 @@ def _in_contact(purpose: str) -> Iterator[None]:
 
 
 def _leave(store: "dist.Store", key: str) -> None:
-    """Rank 0 may host the store, so it must not go on, and perhaps exit, before all have read."""
+    """Make rank 0 wait until all ranks have read the store, which it may be hosting."""
     readers = f"optlinear/{key}/read"
     if store.add(readers, 1) == dist.get_world_size():
         store.set(f"{readers}/all", "")

@@ -83,7 +83,10 @@ class SlicedWeight:
             weight.fill_packed(partial(_shifted, read, own.start))
 
     def note_change(self, *values: object) -> None:
-        """As for a `FrozenWeight`. One slice's mark is enough, since every pass gathers them all."""
+        """As `FrozenWeight.note_change`.
+
+        Recording it on one slice is enough, since every pass gathers them all.
+        """
         first = self.slices[0][1]
         first.note_change(first.edition, *values)
 
@@ -185,12 +188,12 @@ def _decode_into(weight: FrozenWeight, out: Tensor, packed: Tensor) -> None:
 
 
 def _gather_rows(weight: FrozenWeight, rows: Tensor) -> Tensor:
-    """Even for no rows: other ranks have other tokens."""
+    """Gather the slice and take these rows. Do so even for no rows, because other ranks may need it."""
     return weight.use(lambda packed: packed.index_select(0, rows))
 
 
 def _read_rows(weight: FrozenWeight, rows: Tensor) -> Tensor:
-    """Of an offloaded weight, only the rising `rows` are read."""
+    """Read only these `rows`, given in rising order, from an offloaded weight."""
     held = len(weight.resident)
     near, far = rows[rows < held], (rows[rows >= held] - held).tolist()
     staged = torch.empty(len(far), weight.row_bytes, dtype=torch.uint8, device="cpu")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 @dataclass
 class Shared:
-    """What the tiles of one call of a module have in common: each layer's seed, and what it gives."""
+    """What the tiles of one call share: each layer's random seed, and the noise that was drawn from it."""
 
     tokens: int
     seeds: dict[object, int] = field(default_factory=dict)

@@ -93,7 +93,7 @@ class CompressedTensors(Reader):
         ]
 
     def _scheme(self, *names: str) -> _Scheme | None:
-        """A target that names the layer comes before a pattern, and that before a class."""
+        """Find a layer's scheme. A target that names the layer wins over a pattern, and that over a class."""
         kind = "Embedding" if re.search(r"(embed\w*|wte)$", names[0]) else "Linear"
         for matches in (names.__contains__, lambda target: _is_named(target, names), kind.__eq__):
             if found := [scheme for scheme in self.schemes if any(map(matches, scheme.targets))]:
@@ -175,7 +175,10 @@ def _codes(key: str, sources: Sources, scheme: _Scheme) -> tuple[tuple[int, ...]
 
 
 def _unshifted(codes: Tensor, scheme: _Scheme) -> Tensor:
-    """Packed integers count from 0. So do int4's codes, but int8 is two's complement."""
+    """Undo the offset of packed integers, which count from 0.
+
+    Our int4 does too, but int8 is two's complement.
+    """
     return codes.bitwise_xor_(0x80) if scheme.name == "int8" else codes
 
 

@@ -54,7 +54,7 @@ class GPTQ(Reader):
         return method_of(config) in _VERSIONS
 
     def _settings(self, *names: str) -> Mapping[str, Any] | None:
-        """The config, with the first exception that names the layer. None if that leaves it out."""
+        """One layer's settings, with the first per-layer override applied. None if the layer is excluded."""
         for pattern, changes in self.exceptions.items():
             if any(re.match(re.sub(r"^[-+]:", "", pattern), name) for name in names):
                 return None if pattern.startswith("-:") else {**self.config, **changes}
@@ -101,7 +101,8 @@ class GPTQ(Reader):
         def read_zeros(matrix: int, start: int, stop: int) -> Tensor:
             words = rows_of(zeros.transpose(0, 1))(matrix, start // per_word, -(-stop // per_word))
             if self.is_first_version:
-                # Each is stored less 1. GPTQModel subtracts from whole words, so a zero point of 0 borrows.
+                # Zero points are stored minus 1. GPTQModel subtracts from whole words, so a 0 borrows from
+                # its neighbour.
                 words += 0x11111111 if bits == 4 else 0x01010101
             data = words.T.reshape(-1).view(torch.uint8).view(groups, -1)
             first = start % per_word

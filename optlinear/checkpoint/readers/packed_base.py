@@ -13,7 +13,8 @@ from optlinear.errors import CheckpointError, ConfigError
 from optlinear.formats import ColumnOrders, Format
 from optlinear.weight.calibrated import Calibrated
 
-# Only a calibrated base is written as version 2: a release that reads version 1 would forget that it is one.
+# Only a calibrated base is written as version 2. A release that reads only version 1 then refuses it, instead
+# of treating it as uncalibrated.
 FORMAT_VERSION = 2
 INDEX_FILE = "packed_base.safetensors.index.json"
 # The entry of the index that gives, for each weight with column orders, the key of their table.

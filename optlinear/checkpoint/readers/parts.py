@@ -40,7 +40,7 @@ def from_parts(
 
 
 def rows_of(source: Source) -> PartReader:
-    """For a matrix, or a stack of them."""
+    """Return a function that reads rows of a matrix, or of a stack of matrices."""
 
     def read(matrix: int, start: int, stop: int) -> Tensor:
         stack = source.ndim - 2
@@ -127,7 +127,7 @@ def global_factor(sources: Sources, key: str, shape: Sequence[int], divides: boo
 
 
 def drop_activation_scales(sources: Sources) -> None:
-    """Those of the quantized weights' inputs and outputs, and of the cache. Here none is quantized."""
+    """Discard the scales of inputs, outputs and the cache. optlinear never quantizes those."""
     for key, source in list(sources.items()):
         if _CACHE_PART.search(key):
             del sources[key]
@@ -179,7 +179,7 @@ class Orders:
 
 
 def planned_orders(width: int) -> ColumnOrders:
-    """Stands in for a checkpoint's, where only sizes matter."""
+    """Placeholder column orders for the planner, which needs only their size."""
     return ColumnOrders(torch.zeros(1, width, dtype=torch.int16, device="cpu"))
 
 

@@ -10,7 +10,8 @@ from optlinear.errors import CheckpointError, UnsupportedError
 from optlinear.formats import Format
 from optlinear.integrations.internals.architectures import is_spared
 
-# Parts that a dense model may have too, so they are only taken for strays in a quantized checkpoint.
+# A dense model may have keys that end like this too, so an unused one is an error only in a quantized
+# checkpoint.
 _OTHER_SCALES = (
     *(".weight_scale", ".weight_scale_2", ".weight_global_scale", ".weight_zero_point", ".weight_g_idx"),
     *(".input_scale", "activation_scale", ".pre_quant_scale", ".scales", "_proj_scales", "_proj_scale"),

@@ -58,10 +58,24 @@ def dense_rest(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def save_base(model: nn.Module, path: PathLike) -> None:
-    """Write the packed base and the dense rest, without adapters, for `from_pretrained` inside `Init`.
+    """Save the packed base, without adapters, so that it can be loaded again without quantizing.
 
-    A calibrated base also gets the original's tokenizer, processor and licence.
-    With a sharded or partitioned model every rank must call this, on a folder that all of them see.
+    Open the folder with `from_pretrained` inside `Init`, on any number of ranks. A calibrated base must be
+    saved, since the original weights cannot give it again. It also gets the original's tokenizer, processor
+    and licence. With a sharded or partitioned model every rank must call this.
+
+    Args:
+        model: A transformers model that `Init` made.
+        path: The folder to write, which all ranks must be able to see.
+
+    Raises:
+        StateError: The model has no frozen base, or has merged adapters.
+        CheckpointError: The folder holds another model or an adapter, or a rank cannot see it.
+
+    Examples:
+        >>> optlinear.save_base(model, "packed")
+        >>> with optlinear.Init(optlinear.LoRAConfig(16)):
+        ...     model = AutoModelForCausalLM.from_pretrained("packed")
     """
     model = unwrap(model)
     sites = packed_sites(model)
@@ -112,7 +126,10 @@ def _tables(model: nn.Module) -> dict[str, SlicedWeight]:
 
 
 def _own_part(table: SlicedWeight) -> Tensor:
-    """A rank holds some rows of each slice, but a file has one run of rows. Every rank must call this."""
+    """The rows of a table that this rank writes. Every rank must call this.
+
+    In memory a rank holds some rows of each slice, but its file must hold consecutive rows.
+    """
     wanted, parts = table.placement.own_rows(table.rows), []
     for own, _ in table.slices:
         rows = table.packed_rows(own.start, own.stop)
@@ -142,7 +159,7 @@ def _replacing_base(model: nn.Module, folder: Path) -> Iterator[Path]:
 
 
 def _original_companions(model: Any, folder: Path) -> dict[str, Path]:
-    """A calibrated base takes the original's place in merges and exports, which need its tokenizer."""
+    """The original's tokenizer and related files, which merges and exports of a calibrated base need."""
     has_users = companions.matching(folder, companions.TOKENIZER) and not (folder / INDEX_FILE).exists()
     if live_digest(model) is not None and not has_users:
         revision = (state_of(model) or ModelState()).revision

@@ -11,7 +11,7 @@ _WEIGHT_FILE = re.compile(r"(model|pytorch_model)(-[-\w]+)?\.(safetensors|bin)(\
 
 
 def check_output(output: Path, overwrite: bool, **inputs: Path) -> None:
-    """`inputs` are the folders that are being read, by what they hold."""
+    """Refuse an output folder whose contents would be lost. `inputs` are the folders being read."""
     for role, folder in inputs.items():
         if output.resolve() == folder.resolve():
             raise ConfigError(f"The output {output} is the {role}'s own folder. Choose another.")

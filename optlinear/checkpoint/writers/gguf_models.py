@@ -67,7 +67,7 @@ class Architecture:
         return str(self.names.get_name(key, (".weight", ".bias")))
 
     def reordered(self, key: str, rows: Tensor) -> Tensor:
-        """llama.cpp's Llama rotates neighbours within a head, and transformers' the two halves."""
+        """Reorder rows for llama.cpp's Llama, which rotates adjacent values and not a head's halves."""
         if self.name != "llama" or key.split(".")[-2] not in ("q_proj", "k_proj"):
             return rows
         return rows.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)

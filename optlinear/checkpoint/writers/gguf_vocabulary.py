@@ -34,7 +34,7 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def add_vocabulary(writer: "GGUFWriter", folder: Path, size: int) -> None:
-    """From a model's folder, whose token table has `size` rows."""
+    """Write the vocabulary from a model's folder. Its token table has `size` rows."""
     from transformers import AutoTokenizer
 
     if not companions.matching(folder, companions.TOKENIZER):

@@ -51,7 +51,7 @@ class ModelFolder(ExportTarget):
             )
 
     def tensors(self, matrices: list[Matrix]) -> Iterable[tuple[str, Tensor]]:
-        """For the matrices that one module holds, which a server may fuse."""
+        """The tensors to write for one module's matrices, which a server may fuse."""
         raise NotImplementedError
 
     def quantization_config(self, dense: list[str]) -> dict[str, Any]:
@@ -61,11 +61,11 @@ class ModelFolder(ExportTarget):
     # Names
 
     def _renamed(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
-        """As the model's checkpoints have it, which is what servers expect. Fused experts come apart."""
+        """Rename to the keys in the model's checkpoints, which servers expect. This splits fused experts."""
         return {key: tensor} if self.keeps_names else saved_tensors(self.trained.model, {key: tensor})
 
     def _can_rename(self) -> bool:
-        """Not if the checkpoints join several of the model's tensors. transformers opens either kind."""
+        """False if the checkpoints join several of the model's tensors. transformers opens either naming."""
         model = self.trained.model
         try:
             keys = [key for w in self.trained.weights for key in saved_tensors(model, {w.key: w.like})]

@@ -64,7 +64,7 @@ def write_notes_for_stock_peft(model: "PreTrainedModel", folders: Sequence[Path]
 
 
 def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> AdapterFiles:
-    """`value(parameter)` gives each parameter whole."""
+    """The contents of PEFT's files for one adapter. `value(parameter)` gathers a parameter."""
     sites = find_candidates(model)
     targets = [site for site in sites if name in site.adapters]
     adapters: dict[Slot, Adapter] = {}
@@ -101,7 +101,7 @@ def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> Adapter
 
 
 def _users_changes(shown: ShownConfig, name: str) -> dict[str, Any]:
-    """What has been set on the config that the model showed, as far as a save can follow it."""
+    """The fields that the user has set on `model.peft_config`, and that a save can write."""
     changed = {
         field: value for field, value in vars(shown.config).items() if value != shown.fields.get(field)
     }

@@ -35,13 +35,13 @@ def add_frozen_for_peft(files: AdapterFiles, model: "PreTrainedModel", name: str
 
 
 def _is_split(tensor: Tensor) -> bool:
-    """The other ranks may not be here to put such a tensor together."""
+    """Whether the tensor is split across ranks, which may not all be calling now to gather it."""
     table = table_of(tensor)
     return is_partitioned(tensor) or (table is not None and table.placement.shards > 1)
 
 
 def _table_with_rows(files: AdapterFiles, model: "PreTrainedModel", name: str) -> dict[str, Tensor]:
-    """PEFT cannot hold rows beside a tied head's copy, but it does load a table that has them in it."""
+    """The embedding with the trained rows written in. PEFT cannot load rows beside a copy of a tied head."""
     if not has_rows_beside_a_copy(model, name):
         return {}
     embedding = model.get_input_embeddings()
@@ -55,7 +55,10 @@ def _table_with_rows(files: AdapterFiles, model: "PreTrainedModel", name: str) -
 
 
 def _namesakes(files: AdapterFiles, model: nn.Module) -> dict[str, Tensor]:
-    """PEFT takes a head called `norm` to mean every module of that name, and wants all their values."""
+    """Other modules with a saved module's name.
+
+    PEFT takes `norm` to mean all of them, and needs their values.
+    """
     saved = files.config["modules_to_save"] or ()
     return {
         key: whole(tensor).to("cpu", copy=True)

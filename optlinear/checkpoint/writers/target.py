@@ -109,7 +109,7 @@ class ExportTarget:
         raise NotImplementedError
 
     def write_apart(self, folder: Path, shard_bytes: int, final: Path) -> None:
-        """The base, and the adapter if there is one. The files will be moved from `folder` to `final`."""
+        """Write the base, and the adapter if there is one, into `folder`. They are then moved to `final`."""
         raise NotImplementedError
 
     def inexact(self, key: str, why: str) -> UnsupportedError:
@@ -127,7 +127,7 @@ class ExportTarget:
 
 
 def regrouped(fields: Fields, fmt: Format, width: int, group_size: int) -> Fields:
-    """With a scale for every `group_size` columns, which must divide the row and its groups."""
+    """The same weight with a scale for every `group_size` columns, which must divide its rows and groups."""
     owners = torch.arange(0, width, group_size, device="cpu") // fmt.group_size
     zeros = None if fields.zeros is None else fields.zeros[:, owners]
     return fields._replace(scales=fields.scales[:, owners], zeros=zeros)

@@ -118,7 +118,10 @@ class CompressedTensorsTarget(ModelFolder):
         return parts
 
     def _nvfp4(self, path: str, fields: Fields, siblings: list[Fields]) -> dict[str, Tensor]:
-        """The layout divides by one factor for a matrix, and a server by one for those that it fuses."""
+        """Convert NVFP4 scales.
+
+        The layout has one factor for a matrix, which matrices that a server fuses must share.
+        """
         assert fields.factors is not None
         times, over = fields.factors.unbind(dim=1)
         if (times.frexp().mantissa != 0.5).any() or (over != over[0]).any():

@@ -1,4 +1,4 @@
-"""What transformers' models say about themselves in private, or only through the names of their classes."""
+"""Facts about transformers' models that come from private attributes, or from the names of their classes."""
 
 import re
 import sys

@@ -13,7 +13,10 @@ _FUNCTION = "_gradient_checkpointing_func"
 
 
 def checkpoint_attribute(module: nn.Module) -> str | None:
-    """If `module` has checkpointing on, its attribute that is called as `(function, *inputs)`."""
+    """The name of the attribute with which `module` checkpoints, or None if checkpointing is off.
+
+    That attribute is called as `(function, *inputs)`.
+    """
     own = module.__dict__
     if own.get("gradient_checkpointing") and _FUNCTION in own:
         return _FUNCTION
@@ -34,7 +37,7 @@ def enable_checkpointing(model: Any, options: dict[str, Any] | None = None) -> N
 
 
 def give_checkpoint_function(block: nn.Module) -> None:
-    """Set on a block of any model what transformers sets on its own."""
+    """Give a block of any model the attributes with which transformers' own blocks checkpoint."""
     function = partial(checkpoint.checkpoint, use_reentrant=False)
     vars(block).update({"gradient_checkpointing": True, _FUNCTION: function})
 
@@ -45,7 +48,10 @@ def checkpoint_function(block: nn.Module) -> Callable[..., Any] | None:
 
 
 def checkpoint_in_forward(block: nn.Module) -> Callable[..., Any] | None:
-    """What the `forward` of the block's class would now checkpoint with. Earlier versions use `__call__`."""
+    """The checkpoint function that the class's `forward` would call now, or None.
+
+    Earlier versions of transformers checkpoint in `__call__`, and so always give None.
+    """
     is_due = block.training and torch.is_grad_enabled() and type(block).__call__ is nn.Module.__call__
     return checkpoint_function(block) if is_due else None
 
@@ -67,7 +73,10 @@ def has_inner_hooks(modules: Sequence[nn.Module]) -> bool:
 
 
 def is_idle_recorder(hook: object) -> bool:
-    """Whether it is a hook that transformers leaves inside a block, and now wants no attention weights."""
+    """Whether this is one of transformers' hooks that record outputs, and has nothing to record now.
+
+    It only applies to hooks inside a block, which record attention weights.
+    """
     home = getattr(hook, "__globals__", {})
     if home.get("__name__") != "transformers.utils.output_capturing" or "_active_collector" not in home:
         return False

@@ -70,7 +70,10 @@ def has_master_copy(parameter: Tensor) -> bool:
 
 
 def master_copy(parameter: Tensor) -> Tensor:
-    """The whole of that copy, or the parameter if it has none. Every rank must call this."""
+    """Gather ZeRO's fp32 copy of the parameter, or the parameter if it has none.
+
+    Every rank must call this.
+    """
     from deepspeed.utils import safe_get_full_fp32_param
 
     return safe_get_full_fp32_param(parameter) if has_master_copy(parameter) else whole(parameter)
@@ -106,7 +109,7 @@ def unsharded(tensor: Tensor) -> Tensor:
 
 
 def within_call(module: nn.Module, method: Callable[..., Any], *args: Any) -> Any:
-    """Run one of the module's methods as its call: ZeRO-3 holds its parameters whole only for that long."""
+    """Run a method as if it were the module's `forward`, so that ZeRO-3 gathers the parameters for it."""
     if not is_under_zero3(module):
         return method(*args)
     vars(module)["forward"] = method
@@ -117,7 +120,7 @@ def within_call(module: nn.Module, method: Callable[..., Any], *args: Any) -> An
 
 
 def succeed(old: Any, new: nn.Parameter) -> None:
-    """Prepare `new` to take the place of the parameter `old`: split alike, or with the same marks."""
+    """Prepare `new` to replace the parameter `old`: partition it alike, and copy the engine's attributes."""
     if is_under_zero3(old):
         old.convert_to_zero_parameters([new])
     else:

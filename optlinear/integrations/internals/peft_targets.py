@@ -55,7 +55,7 @@ def matched_parameters(targets: Iterable[str], keys: Iterable[str]) -> set[str]:
 
 
 def _stand_in(outline: Mapping[str, Outline], model_config: object) -> nn.Module:
-    """A model with these names and no memory. The live one's packed weights are no parameters."""
+    """A meta model with the plain model's names, for PEFT to inspect. It cannot see packed weights."""
     modules: dict[str, nn.Module] = {}
     for path, entry in outline.items():
         modules[path] = module = object.__new__(nn.Linear if entry.is_linear else nn.Module)

@@ -14,7 +14,7 @@ from optlinear.log import logger
 
 
 def is_injected(module: nn.Module) -> bool:
-    """Whether PEFT has put its layers into this model. A frozen model's own `peft_config` is no attribute."""
+    """Whether PEFT has put its own layers into this model."""
     return isinstance(vars(module).get("peft_config"), dict)
 
 
@@ -76,7 +76,15 @@ def inside_wrappers(module: Any) -> tuple[nn.Module, list[nn.Module]]:
 
 
 def get_lora_layer_modules() -> tuple[tuple[type, str, str], ...]:
-    """`(class, module name, class name)` for each of PEFT's LoRA linear classes that can be imported."""
+    """List stock PEFT's LoRA classes for linear layers, for code that patches or looks for them.
+
+    Returns:
+        `(class, module name, class name)` for each such class whose library is installed.
+
+    Examples:
+        >>> "Linear" in [name for _, _, name in optlinear.get_lora_layer_modules()]
+        True
+    """
     import peft.tuners.lora as package
 
     found = []

@@ -46,7 +46,7 @@ _LEFT_BEHIND_PREFIXES = ("ds_", "_ds_", "_z3_", "__composable_api_")
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """`vars(module)` as its class and its user made it: no engine's, trainer's or optlinear's additions."""
+    """`vars(module)`, without what an engine, a trainer or optlinear has added."""
     found = {
         name: value
         for name, value in vars(module).items()

@@ -1,4 +1,4 @@
-"""Being an adapter model to PEFT, and to the code that asks PEFT. Importing this does not import PEFT."""
+"""Making a frozen model look like an adapter model to PEFT and its users. This does not import PEFT."""
 
 from typing import Any
 
@@ -10,7 +10,22 @@ from optlinear.integrations.peft.recognition import has_own_adapters
 
 
 def as_peft(model: nn.Module) -> Any:
-    """A real `PeftModel` over the same layers, for code that insists on one. Nothing is copied."""
+    """Wrap the model in a real `PeftModel`, for code that checks for that type.
+
+    Args:
+        model: A model with at least one of optlinear's adapters.
+
+    Returns:
+        A `PeftModel` over the same layers. Nothing is copied, so training either one trains both.
+
+    Raises:
+        StateError: The model has no adapter, or has stock PEFT's.
+
+    Examples:
+        >>> import peft
+        >>> isinstance(optlinear.as_peft(model), peft.PeftModel)
+        True
+    """
     from optlinear.integrations.peft.shell import AdaptedModel
 
     model = unwrap(model)

@@ -1,4 +1,4 @@
-"""The names that people type on an adapter model: PEFT's, and those of transformers' own adapter methods.
+"""PEFT's and transformers' adapter methods, such as `set_adapter`, for a model with optlinear's adapters.
 
 They are put on `PreTrainedModel`, and exist only on a frozen model that stock PEFT has not adapted. So the
 model's class stays the user's, and whatever that class defines comes first.
@@ -29,13 +29,17 @@ from optlinear.layers.sites import frozen_weights
 from optlinear.merging import merge_and_dequantize_lora
 
 Names = str | Iterable[str]
-# An adapter goes where its layer is, in fp32, and is made without a second copy.
+# These options have nothing to do: an adapter is always made on its layer's device, in fp32, without a second
+# copy.
 _MOOT = ("low_cpu_mem_usage", "device_map", "torch_device", "use_safetensors")
 _HONOURED = {"autocast_adapter_dtype": (True,)}
 
 
 class _ActiveAdapters(UserList[str]):
-    """PEFT reads `active_adapters`, and transformers calls it."""
+    """A list that can also be called:
+
+    `active_adapters` is a property in PEFT, and a method in transformers.
+    """
 
     def __call__(self) -> list[str]:
         return list(self)
@@ -221,7 +225,10 @@ def _applying(model: nn.Module, names: list[str]) -> Iterator[None]:
 
 
 class _FirstAdapter(Answers):
-    """For a model that has no adapter yet. What only stock PEFT does is left to transformers' method."""
+    """`add_adapter` and `load_adapter` for a model that has no adapter yet.
+
+    A config that only stock PEFT supports is passed on to transformers' own method.
+    """
 
     def _ours_or_stock(self, name: str, *args: Any, **kwargs: Any) -> Any:
         from transformers.integrations import PeftAdapterMixin
@@ -263,7 +270,7 @@ class _Answer:
         return getattr(super(self.owner, cls if model is None else model), self.name)
 
     def _is_taken(self, model: nn.Module) -> bool:
-        """By a part of the model, or by a mixin of the user's that comes after `PreTrainedModel`."""
+        """Whether a submodule has the name, or a user's mixin that comes after `PreTrainedModel`."""
         order = type(model).__mro__
         mixins = [vars(cls) for cls in order[order.index(self.owner) :] if cls not in self.owner.__mro__]
         return self.name in {*model._modules, *model._parameters} or any(self.name in own for own in mixins)

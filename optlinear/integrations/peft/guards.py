@@ -29,7 +29,7 @@ from optlinear.selection.candidates import outline
 
 
 def _make_room(model: nn.Module) -> None:
-    """PEFT is about to put its adapter on `model`, and to freeze any of ours."""
+    """Check and switch off our adapters before PEFT adds its own, which would freeze ours."""
     if isinstance(model, Shell):
         raise StateError("The model that as_peft gave is a PeftModel already. Use its add_adapter.")
     if packed_tables(model) and (find_state(model) or ModelState()).is_resized:
@@ -61,7 +61,10 @@ def _stacking(stock: Function) -> Function:
 
 
 def _refuse_packed_parameters(model: nn.Module, config: Any) -> None:
-    """PEFT looks for `target_parameters`, such as fused experts, among the parameters. These are none."""
+    """Refuse `target_parameters` that are packed.
+
+    They are not parameters, so PEFT would skip them silently.
+    """
     if not hasattr(config, "target_parameters") or not is_prepared(model):
         return
     packed = {site.key for site in packed_sites(model)}
@@ -87,7 +90,7 @@ def _inject_adapter(stock: Function) -> Function:
 
 
 def _dense_copy(stock: Function) -> Function:
-    """`modules_to_save` trains a copy of a module, and a copy of a packed one has nothing to train."""
+    """Give `modules_to_save` a dense copy of a packed module, since a packed copy has nothing to train."""
 
     def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         if adapter_name not in self.modules_to_save and is_prepared(self.original_module):

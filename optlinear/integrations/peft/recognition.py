@@ -1,4 +1,4 @@
-"""Which models other libraries should take for adapter models, and teaching accelerate to say so."""
+"""Deciding which models count as adapter models, and patching accelerate's `is_peft_model` to agree."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ _plain: ContextVar[tuple[object, ...]] = ContextVar("optlinear_plain", default=(
 
 @contextmanager
 def passing_as_plain(*models: object) -> Iterator[None]:
-    """Inside the block these are no adapter models, for code that would look for PEFT's own structure."""
+    """Inside the block, hide that these are adapter models from code that would look for PEFT's structure."""
     token = _plain.set((*_plain.get(), *(unwrap(m) for m in models if isinstance(m, nn.Module))))
     try:
         yield
@@ -59,7 +59,10 @@ def _is_peft_model(stock: Function) -> Function:
 
 
 def _only_stock(is_peft_model: Function) -> Function:
-    """For accelerate's FSDP checkpoints, which would otherwise change their format."""
+    """Let only stock PEFT's models count as such.
+
+    Otherwise accelerate's FSDP checkpoints would change format.
+    """
 
     def is_stock(model: Any) -> bool:
         return adapter_model(model) is None and is_peft_model(model)

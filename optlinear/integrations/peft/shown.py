@@ -1,4 +1,4 @@
-"""A live adapter as PEFT shows one: its config object and its state dict."""
+"""An adapter's PEFT config and state dict, as `peft_config` and `get_peft_model_state_dict` return them."""
 
 import copy
 import dataclasses

@@ -88,7 +88,7 @@ class AdaptedFiles:
         specs: dict[str, str],
         is_same: bool,
     ) -> None:
-        """Unless `is_same`, the base has another error than the one that the adapter's start repairs."""
+        """`is_same` is False if the base is not quantized as in training, which a repairing start needs."""
         self.model, self.routes, self.staging = model, routes, Staging()
         self.tables = {site.key: site for table in find_tables(model) for site in table}
         self.sites = self.tables | {site.key: site for site in find_sites(model)}
@@ -131,7 +131,7 @@ class AdaptedFiles:
             raise missing_error(missing)
 
     def _settle_ties(self) -> None:
-        """A tie holds unless the adapter treats its two ends differently; then both are written."""
+        """Untie weights that the adapter changes differently, so that both are written."""
 
         def changes(key: str) -> tuple[int, ...]:
             path = key.rpartition(".")[0]
@@ -152,7 +152,7 @@ class AdaptedFiles:
         return [*self.routes.groups, *new]
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Under the names that the model's own `save_pretrained` would give them."""
+        """The tensors, under the names that the model's own `save_pretrained` would give them."""
         for keys in self.groups():
             merged = {key: self.dense(key) for key in keys}
             for key, tensor in revert_weight_conversion(self.model, merged).items():

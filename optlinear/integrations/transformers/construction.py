@@ -33,7 +33,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 class _HugeOnMeta(TorchFunctionMode):
-    """Makes no huge tensor, and fills a small unset one with NaN, which shows if nothing sets it."""
+    """Puts huge tensors on meta, and fills small empty ones with NaN, to show if nothing sets them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

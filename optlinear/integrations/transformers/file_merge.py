@@ -21,7 +21,7 @@ from optlinear.sizes import parse_size
 def _with_unbuilt(
     merged: Iterable[tuple[str, Tensor]], sources: dict[str, Source], routes: Routes
 ) -> Iterator[tuple[str, Tensor]]:
-    """Then what the checkpoint has and transformers does not build, such as layers for further tokens."""
+    """Append the checkpoint's tensors that transformers does not build, such as multi-token heads."""
     done = {key for origins in routes.origins.values() for key in origins}
     for key, tensor in merged:
         done.add(key)

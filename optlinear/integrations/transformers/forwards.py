@@ -1,4 +1,4 @@
-"""The faster head, loss, attention and blocks of a frozen transformers model. Each falls back on its own."""
+"""Installing the faster head, loss, attention and blocks on a frozen transformers model."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ def _expect_nothing(model: PreTrainedModel, args: object, output: object) -> Non
 
 
 def install_forwards(model: PreTrainedModel) -> None:
-    """Idempotent. A `forward` or a loss that the user has set stays."""
+    """Install them, except where the user has set a `forward` or a loss. A second call changes nothing."""
     if needs_widening(model.device):
         for part in model.modules():
             if "is_causal" in vars(part):

@@ -48,12 +48,12 @@ _routes = WeakIdKeyDictionary()
 
 
 def _package_of(function: Any) -> str:
-    """By its globals, which `functools.wraps` does not copy."""
+    """The package that defines a function. It uses the globals, which `functools.wraps` does not copy."""
     return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
 
 
 def _is_original(function: Any) -> bool:
-    """Whether it and all its wrappers are our own, transformers', or those that hub kernels hang on."""
+    """Whether the function and all its wrappers come from optlinear, transformers or `kernels`."""
     function = function.forward if isinstance(function, nn.Module) else function
     while _package_of(function) in ("optlinear", "transformers", "kernels"):
         if (function := getattr(function, "__wrapped__", None)) is None:
@@ -79,7 +79,7 @@ def is_unchanged(cls: type) -> bool:
 
 
 def _are_quiet(modules: Iterable[nn.Module]) -> bool:
-    """Whether calling each does what its class's `forward` says, and nobody is watching."""
+    """Whether these modules have no hooks and no replaced `forward`, so that their calls can be skipped."""
     for module in modules:
         own = module.__dict__
         if own["_forward_hooks"] and not all(
@@ -153,7 +153,7 @@ def _fuse(
 
 
 def _run(fused: FusedBlock, block: Any, x: Tensor, options: dict[str, Any]) -> Tensor:
-    """As the block's own `forward` and its attention's, which pass on the options that they do not use."""
+    """Run the fused block. Like the block's own `forward`, it passes unused options on to the attention."""
     attention, home = block._modules["self_attn"], sys.modules[type(block).__module__]
     options = dict(options)
     queries, keys, values = block_nodes.before_attention(fused, x, *options.pop("position_embeddings"))
@@ -203,7 +203,7 @@ def _agrees(block: Any, like: Tensor, cache_name: str) -> bool:
 def _is_checked(block: Any, x: Tensor, cache_name: str) -> bool:
     cls = type(block)
     if cls not in _verdicts:
-        # Another attention might need a real pass around it.
+        # The check calls the attention on made-up input, which other implementations may not allow.
         if block.self_attn.config._attn_implementation not in ("sdpa", "eager"):
             return False
         try:
@@ -271,7 +271,7 @@ def training_forward(block: Any, *args: Any, **options: Any) -> Any:
         return own(block, *args, **options)
     if (checkpoint := checkpoints.checkpoint_in_forward(block)) is None:
         return _training_step(own, block, *args, **options)
-    # The model's own `forward` knows what to do about a cache.
+    # With a cache, leave it to the model's own `forward`, which decides whether the cache may be used.
     has_cache = any(options.get(name) is not None for name in ("cache", "past_key_values"))
     if has_cache or not is_unchanged(type(block)) or not hasattr(own, "__wrapped__"):
         return own(block, *args, **options)

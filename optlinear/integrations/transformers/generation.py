@@ -22,7 +22,10 @@ _is_synced: ContextVar[bool] = ContextVar("optlinear_synced", default=False)
 
 
 def _generate(stock: Function) -> Function:
-    """A rank that has finished goes on serving its shards. For an engine's, it must run empty steps."""
+    """Wrap `generate`. A rank that finishes early keeps sending its shards to the others.
+
+    Under ZeRO-3 or FSDP2 it must run empty steps instead.
+    """
     position = list(inspect.signature(stock).parameters).index("synced_gpus") - 1
 
     def generate(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:

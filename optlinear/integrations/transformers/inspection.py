@@ -66,7 +66,7 @@ def check_finite(key: str, tensor: Tensor) -> None:
 
 
 def find_missing(model: PreTrainedModel, found: set[str]) -> tuple[set[str], set[str]]:
-    """The keys that are absent and tied to none that is present: all, and those the model does not excuse."""
+    """The keys that the checkpoint lacks and no tie supplies: all, and those that the model requires."""
     families: dict[str, set[str]] = {}
     for target, source in model.all_tied_weights_keys.items():
         families[target] = families.setdefault(source, {source})

@@ -85,7 +85,7 @@ def _leading_weight(model: nn.Module) -> FrozenWeight | None:
 
 
 def _of_first_weight(name: str, stock: Function) -> Function:
-    """transformers takes a model's device and dtype from its first parameter, which may be an adapter's."""
+    """Give the packed weight's device or dtype, where transformers would take an adapter's."""
 
     def get(self: PreTrainedModel) -> torch.device | torch.dtype:
         record = find_record(self)

@@ -129,7 +129,7 @@ class Pretrained(Origin):
         return decision
 
     def _check(self) -> tuple[str, ...]:
-        """Only a task head may be absent or of another size. Returns the modules to train whole."""
+        """Refuse missing or misshapen tensors, except a task head's. Returns the modules to train whole."""
         heads, found, info = task_heads(self.model), self.found, self.info
         saved_as = self.model.config.architectures or ()
         is_new_task = type(self.model).__name__ not in saved_as
@@ -164,7 +164,8 @@ class Pretrained(Origin):
                 f"{site.key} is quantized along another axis than this model multiplies by, or is fused from "
                 "parts in different formats, so it would be quantized twice. Load the unquantized checkpoint."
             )
-        # Whoever quantized this checkpoint chose to spare the layer, but could not pack fused experts.
+        # The checkpoint's author left this layer unquantized on purpose. Fused experts may just have been
+        # beyond the quantizer.
         spared = self.reader is not None and packed is None and not site.is_experts
         return Rows(source.row_reader(self.staging), dense_format(site.dtype) if spared else None)
 
@@ -195,7 +196,10 @@ class Pretrained(Origin):
         set_tensor(self.model, key, tensor)
 
     def _initialize_the_rest(self) -> None:
-        """transformers' own last steps, less its ZeRO-3 and FSDP variants. Frozen layers stay on meta."""
+        """Run transformers' own last steps, without its ZeRO-3 and FSDP variants.
+
+        Frozen layers stay on meta.
+        """
         model, info, device = self.model, self.info, self.load.device
         model.mark_tied_weights_as_initialized(info)
         unloaded: list[Vacancy] = []
@@ -205,7 +209,7 @@ class Pretrained(Origin):
             for vacancy in unloaded:
                 self.filler.start(vacancy, device)
         else:
-            # With any object for its quantizer, transformers moves the tensors under every engine.
+            # Given any quantizer object, transformers takes its plain path here whatever the engine.
             missing = info.missing_and_mismatched()
             model._move_missing_keys_from_meta_to_device(
                 missing, device_map={"": device}, device_mesh=None, hf_quantizer=self

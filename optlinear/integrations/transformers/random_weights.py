@@ -64,7 +64,7 @@ class RandomWeights(Origin):
                 if vacancy.key not in tied_keys(self.model):
                     self.filler.complete(vacancy)
         yield lambda site: Rows.of(site, getattr(site.module, site.parameter))
-        # Back to meta, out of reach of the parents that are initialised again with each later part.
+        # Move it back to meta, or its parents would initialise it again with each later part.
         frozen = self.load.decision.packed_keys
         for vacancy in own:
             if vacancy.key not in frozen:

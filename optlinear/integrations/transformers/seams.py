@@ -1,4 +1,7 @@
-"""The points inside `from_pretrained` at which a load is taken over. Outside a job each does as before."""
+"""The functions inside `from_pretrained` that are patched to take over a load. These are its "seams".
+
+Outside `Init` each behaves as before.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -60,7 +63,7 @@ def _no_quantizer(job: Job, original: Function, arguments: dict[str, Any]) -> An
 
 
 def _hold_adapter(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
-    """Given an adapter's folder, transformers loads its base. The adapter is then ours to load."""
+    """Keep the adapter's folder from transformers, which then loads only the base. We load the adapter."""
     path, base, own_options = original()
     if path is not None:
         options = dict(arguments["download_kwargs"]) | own_options
@@ -115,7 +118,7 @@ def _already_finalized(job: Job, original: Function, arguments: dict[str, Any]) 
 
 
 def _seam(owner: object, name: str, parameters: str, replacement: Function) -> Patch:
-    """In a job `replacement(job, original, arguments)` runs, and may change what `original()` is given."""
+    """Make a patch that calls `replacement(job, original, arguments)` during a load inside `Init`."""
 
     def wrap(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -133,7 +136,7 @@ def _seam(owner: object, name: str, parameters: str, replacement: Function) -> P
 
 
 def _entry(method: str, stock: Function) -> Function:
-    """Inside a block, hand the call to that block's `method`. What the model builds inside it is plain."""
+    """Inside `Init`, pass the call to that block's `method`. Models that it builds meanwhile stay plain."""
 
     def entry(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         block = current_block()

@@ -52,7 +52,7 @@ def check_behaviour(block: Callable[[], AbstractContextManager[object]]) -> None
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Away from any launch's ZeRO-3 or FSDP settings, and with no trace in the output or the random state."""
+    """Run without the launch's ZeRO-3 or FSDP settings, and leave the output and random state untouched."""
     zero_config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
     fsdp_switch, had_bars = os.environ.pop(_FSDP_SWITCH, None), logging.is_progress_bar_enabled()
     try:

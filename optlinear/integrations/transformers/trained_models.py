@@ -1,4 +1,4 @@
-"""A live model, or an adapter's files with its base's, as what is exported."""
+"""Turning a live model, or the files of an adapter and its base, into the `Trained` that is exported."""
 
 import copy
 import tempfile
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def _term(site: Site, adapters: Sequence[Adapter]) -> tuple[Site, Factors]:
-    """The ranks of several adapters add up."""
+    """The active adapters on one layer, as a single low-rank term whose rank is the sum of theirs."""
     parts = []
     for adapter in adapters:
         if not adapter.is_additive or not isinstance(update := adapter.row_update(()), LowRank):

@@ -62,7 +62,7 @@ def vacancies(modules: Iterable[tuple[str, nn.Module]]) -> list[Vacancy]:
 
 
 class Filler:
-    """A tensor starts at its constructor's value, if that is known. The model's `_init_weights` comes next.
+    """Fills tensors with their constructor's values, where known, before the model's `_init_weights` runs.
 
     Args:
         constructed: The values that the constructor gave, by key.

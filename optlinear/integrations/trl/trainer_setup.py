@@ -61,7 +61,7 @@ def _building(trainer: type, stock: Function) -> Function:
             _require_weight_sync(trainer)
         own = adapter_model(model)
         if own is not None and given.get("peft_config") and changes_nothing(own, selected_names(own)):
-            # TRL refuses a second adapter, but one that is untrained simply gives way.
+            # TRL refuses to add a second adapter, but an untrained one of ours can simply be switched off.
             plain.append(own)
         with passing_as_plain(*plain), references.making():
             stock(self, *args, **kwargs)
@@ -72,7 +72,7 @@ def _building(trainer: type, stock: Function) -> Function:
 
 
 def _on_plain_model(stock: Function) -> Function:
-    """This reads `base_model.model` of an adapter model, which on ours would be the backbone's backbone."""
+    """Hide the adapters from a method that would read `base_model.model`, which is too deep in our models."""
 
     def call(self: Any, unwrapped_model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         own = adapter_model(unwrapped_model)
@@ -110,7 +110,7 @@ def _hash_module(stock: Function) -> Function:
 
 
 def _gathering_head(stock: Function) -> Function:
-    """Under ZeRO-3 TRL gathers the head's weight, and fails on one that an adapter has made whole already."""
+    """Skip TRL's ZeRO-3 gather of the head's weight, which fails if an adapter has gathered it already."""
 
     def gather(*params: Tensor | None) -> Any:
         held = (p.source if isinstance(p, fused_head.WidenedTable) else p for p in params)

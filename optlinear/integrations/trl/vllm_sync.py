@@ -128,7 +128,7 @@ def _generation_patches(module: Any) -> list[Patch]:
 
 
 def _manifest(module: Any, stock: Function) -> Function:
-    """One rank alone reads the names and shapes from this, so nothing may be gathered."""
+    """The weights' names and shapes. Only one rank calls this, so it must not gather anything."""
 
     def iterate(model: nn.Module) -> Weights:
         if not is_prepared(model):
@@ -155,7 +155,10 @@ def _streaming(module: Any, stock: Function) -> Function:
 
 
 def _never_adapter_alone(stock: Function) -> Function:
-    """The server's base is not the quantized one, so the adapter alone would give it another policy."""
+    """Always send merged weights.
+
+    The server's base is not the quantized one, so the adapter would not fit it.
+    """
 
     def select(server_info: object, model: nn.Module, *args: Any, **kwargs: Any) -> bool:
         return not is_prepared(model) and stock(server_info, model, *args, **kwargs)
