@@ -7,11 +7,23 @@ EXTRA_demo := examples
 EXTRA_test := test
 EXTRA_benchmarks := benchmarks
 
-.PHONY: demo test test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
+.PHONY: demo docs test test-quick test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/finetune.py
+	@echo
+	@echo "What to try next:"
+	@echo "  Train on your own data:  .venv-demo/bin/python examples/finetune.py --data chats.jsonl  (see --help)"
+	@echo "  See what fits your GPU:  .venv-demo/bin/optlinear plan examples/configs/llama-3.1-8b.json --format nf4 --memory 24GB"
+	@echo "  Train and serve a model: docs/tutorial.md"
+
+docs: .venv-test/installed
+	PATH=$(CURDIR)/.venv-test/bin:$$PATH mkdocs build --strict
+
+test-quick: .venv-test/installed
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/core/test_plugins.py \
+		tests/core/test_layouts.py tests/kernels/test_formats.py tests/test_docstrings.py tests/test_layout.py
 
 test: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5

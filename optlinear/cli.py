@@ -37,50 +37,55 @@ def _sharding(text: str) -> int | str:
     return "auto" if text.lower() == "auto" else int(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="optlinear", description="Plan and export optlinear fine-tunes.")
+    parser.add_argument("--version", action="version", version=f"optlinear {_version('optlinear')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     plan = commands.add_parser("plan", help="print the memory and traffic that each rank needs")
     plan.set_defaults(run=_plan)
     plan.add_argument("model", help="a hub id, a folder or a config file; no weights are read")
     plan.add_argument("--format", default="none", help=f"{', '.join(FORMAT_NAMES)} or none (default)")
-    plan.add_argument("--group-size", type=int)
-    plan.add_argument("--world-size", type=int, default=1)
-    plan.add_argument("--sharding", type=_sharding, default="auto", help="ranks to a copy of the base (all)")
+    plan.add_argument("--group-size", type=int, help="weights that share a scale (the format's own)")
+    plan.add_argument("--world-size", type=int, default=1, help="the number of ranks (1)")
+    plan.add_argument("--sharding", type=_sharding, default="auto", help="ranks that share one base (all)")
     plan.add_argument("--adapter", type=str.lower, choices=_ADAPTERS, default="lora")
     plan.add_argument("--rank", type=int, help="the adapter's rank (LoRA and DoRA 16, PVeRA 256)")
     plan.add_argument("--targets", nargs="+", help="layers to adapt (every projection)")
-    plan.add_argument("--offload-ratio", type=float, default=0.0)
+    plan.add_argument("--offload-ratio", type=float, default=0.0, help="the share of the base to offload (0)")
     plan.add_argument("--dtype", type=str.lower, choices=("bfloat16", "float16", "float32"))
     plan.add_argument("--batch-size", type=int, default=1, help="sequences on each rank (1)")
-    plan.add_argument("--seq-len", type=int, default=2048)
-    plan.add_argument("--zero-stage", type=int, default=0, choices=range(4))
+    plan.add_argument("--seq-len", type=int, default=2048, help="tokens in each sequence (2048)")
+    plan.add_argument("--zero-stage", type=int, default=0, choices=range(4), help="DeepSpeed's (0)")
     plan.add_argument("--gradient-checkpointing", action=argparse.BooleanOptionalAction, default=True)
     plan.add_argument("--embedding-format", help="dense or a format, for the embedding and the head")
-    plan.add_argument("--offload-checkpoints", action="store_true", help="keep them in host memory")
+    plan.add_argument("--offload-checkpoints", action="store_true", help="keep checkpoints in host memory")
     plan.add_argument("--tile-tokens", type=int, help="the most that an MLP or a norm works on at once")
     plan.add_argument("--calibration-tokens", type=int, help="also give the memory to calibrate on that many")
     plan.add_argument("--memory", help="also give what fits a device of this size, such as 80GB")
-    plan.add_argument("--json", action="store_true")
+    plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
     merge = commands.add_parser("merge", help="write a base plus an adapter as a standard checkpoint")
     merge.set_defaults(run=_merge)
     merge.add_argument("--subfolder", help="where the adapter is, inside its folder or repository")
     merge.add_argument("--revision", help="the adapter's branch, tag or commit on the hub")
     merge.add_argument("base", help="a hub id or a folder; leave it out for the one that the adapter names")
-    merge.add_argument("adapter")
+    merge.add_argument("adapter", help="a folder or a hub id")
     # Not `nargs="?"`, with which an option could no longer stand between the paths.
-    merge.add_argument("output").required = False
+    merge.add_argument("output", help="the folder to write").required = False
     merge.add_argument(
-        "--weights", type=str.lower, choices=("dequantized", "original"), default="dequantized"
+        "--weights",
+        type=str.lower,
+        choices=("dequantized", "original"),
+        default="dequantized",
+        help="merge into the weights that training saw (default), or the stored ones",
     )
-    merge.add_argument("--max-shard-size", default="2GB")
+    merge.add_argument("--max-shard-size", default="2GB", help="of a safetensors file (2GB)")
 
     served = commands.add_parser("export", help="write the quantized base and plain LoRA for a server")
     served.set_defaults(run=_export)
     served.add_argument("adapter", help="a folder or a hub id")
-    served.add_argument("output")
+    served.add_argument("output", help="the folder to write")
     served.add_argument("--target", required=True, type=str.lower, help=", ".join(TARGETS))
     served.add_argument("--base", help="a hub id or a folder, in place of the one that the adapter names")
     served.add_argument("--merge", action="store_true", help="write one model, quantized again")
@@ -94,7 +99,9 @@ def _parser() -> argparse.ArgumentParser:
             "--overwrite", action="store_true", help="replace the model in the output folder"
         )
     for command in (plan, merge, served):
-        command.add_argument("--trust-remote-code", action="store_true")
+        command.add_argument(
+            "--trust-remote-code", action="store_true", help="allow the model's own code to run"
+        )
 
     commands.add_parser("env", help="print versions, devices and the kernels chosen").set_defaults(run=_env)
     return parser
@@ -207,7 +214,7 @@ def _env(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
     try:
         args.run(args)
     except (OptlinearError, OSError) as error:

@@ -85,8 +85,8 @@ def export(
 
     Raises:
         UnsupportedError: The target cannot hold the base exactly, or does not know the model's type.
-        ConfigError: An argument is wrong, or does not apply to this kind of `model`.
-        CheckpointError: The folder is not empty, or a saved adapter does not fit its base.
+        ConfigError: An argument is wrong or does not apply, or the folder is not empty.
+        CheckpointError: A saved adapter is damaged, or does not fit its base.
 
     Examples:
         >>> folder = optlinear.export(model, "served", target="bitsandbytes")

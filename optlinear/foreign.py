@@ -193,7 +193,7 @@ def make_settings(
             )
     sharding = own if sharding is None else sharding
     if local and sharding != 1:
-        raise ConfigError(f"local=True involves no other rank, so base_weight_sharding={sharding!r} cannot.")
+        raise ConfigError(f"base_weight_sharding={sharding!r} needs other ranks. Leave local=True out.")
     try:
         device = None if device is None else indexed(torch.device(device))
     except (RuntimeError, TypeError) as error:

@@ -187,8 +187,8 @@ def merge_and_overwrite_lora(
         The folder that was written.
 
     Raises:
-        ConfigError: An argument is wrong.
-        CheckpointError: A file is damaged, the adapter does not fit the base, or the output is not empty.
+        ConfigError: An argument is wrong, or the output folder is not empty.
+        CheckpointError: A file is damaged, or the adapter does not fit the base.
 
     Examples:
         >>> optlinear.save_adapter(model, "adapter")

@@ -106,18 +106,19 @@ class Plan:
 
     @property
     def resident_bytes(self) -> int:
-        """On the device after loading."""
+        """The bytes on the device after loading."""
         return self.base_bytes - self.offloaded_bytes + self.dense_bytes + self.adapter_bytes
 
     @property
     def total_bytes(self) -> int:
-        """On the device while training."""
+        """The bytes on the device at the peak of a training step."""
         training = (
             self.gradient_bytes + self.optimizer_bytes + self.gather_buffer_bytes + self.activation_bytes
         )
         return self.resident_bytes + training
 
     def to_dict(self) -> dict[str, Any]:
+        """All fields and the two totals, ready for JSON."""
         return dataclasses.asdict(self) | {
             "resident_bytes": self.resident_bytes,
             "total_bytes": self.total_bytes,

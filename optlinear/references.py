@@ -55,7 +55,7 @@ def reference_model(model: nn.Module, keep: Iterable[str] = ()) -> nn.Module:
     """
     model = ready_for(model, "default")
     if not is_prepared(model):
-        raise StateError("The model's base is not frozen, so a reference that shared it would drift.")
+        raise StateError("The model's base is not frozen, so training would change the reference too.")
     kept = resolve_names(model, keep)
     check_together(model, kept)
     require_unmerged(model, "make a reference model")

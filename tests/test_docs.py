@@ -1,28 +1,128 @@
-"""The manual's Python blocks, and the examples that need a real model."""
+"""The manual's code, and the examples that need a real model."""
 
+import json
+import os
 import re
 import runpy
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
+import transformers
+from safetensors.torch import load_file
 
-from tests.support import ROOT
+from optlinear import cli
+from tests.kernels.toolchain import require
+from tests.prequantized import save_mxfp4
+from tests.support import ROOT, llama_config, save_random
+from tests.tokens.tiny import make_chat_pair
 
 pytestmark = pytest.mark.hub
-BLOCK = re.compile(r"(?<!<!-- needs a launch -->\n)```python\n(.*?)```", re.DOTALL)
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    if BLOCK.search(page.read_text())
-]
+BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh)\n((?s:.*?))```")
+TUTORIAL, RECIPES = ROOT / "docs/tutorial.md", ROOT / "docs/recipes.md"
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def python_blocks(page):
+    """A comment above a block says why it cannot be run as it stands."""
+    return [code for note, kind, code in BLOCK.findall(page.read_text()) if kind == "python" and not note]
+
+
+PAGES = {ROOT / "README.md", *(ROOT / "docs").glob("*.md")} - {TUTORIAL, RECIPES}
+
+
+@pytest.mark.parametrize("page", sorted(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    for block in BLOCK.findall(page.read_text()):
+    for block in python_blocks(page):
         exec(compile(block, page.name, "exec"), names)
     assert len(names) > 2
+
+
+def follow(text):
+    """Run a page's code in order. Returns its variables, and the commands that are not optlinear's."""
+    names, others = {}, []
+    for note, kind, code in BLOCK.findall(text):
+        if note.startswith("file: "):
+            Path(note.removeprefix("file: ")).write_text(code)
+        elif kind == "python":
+            exec(compile(code, "page", "exec"), names)
+        elif not note:
+            for command in map(shlex.split, code.replace("\\\n", "").splitlines()):
+                if command[0] == "optlinear":
+                    assert cli.main(command[1:]) == 0
+                else:
+                    others.append(command)
+    return names, others
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def test_the_tutorial_leads_to_a_server_that_answers_as_the_trained_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    questions = Path("examples/data/questions.jsonl")
+    questions.parent.mkdir(parents=True)
+    questions.write_text("".join((ROOT / questions).read_text().splitlines(keepends=True)[:18]))
+    names, (serve, ask) = follow(TUTORIAL.read_text().replace("8080", free_port()))
+    assert names["after"] < names["before"] - 0.2 and "Rome" in names["reply"]
+    require(shutil.which(serve[0]) and shutil.which(ask[0]), "llama.cpp and curl")
+    with subprocess.Popen(serve) as server:
+        try:
+            answer = ""
+            for _ in range(120):
+                answer = subprocess.run([*ask, "--noproxy", "*"], capture_output=True, text=True).stdout
+                if "choices" in answer or server.poll() is not None:
+                    break
+                time.sleep(0.5)
+        finally:
+            server.kill()
+    (choice,) = json.loads(answer)["choices"]
+    assert choice["message"]["content"] == names["reply"] and choice["finish_reason"] == "stop"
+
+
+def save_stand_in(folder, has_experts):
+    tokenizer = make_chat_pair()[1]
+    tokenizer.eos_token = "<|end|>"
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 64}
+    if has_experts:
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 2}
+        config = transformers.GptOssConfig(**sizes, **heads, num_local_experts=4, num_experts_per_tok=2)
+        save_mxfp4(save_random(config, folder / "dense"), folder)
+    else:
+        save_random(llama_config(**sizes, max_position_embeddings=2048), folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "recipe", RECIPES.read_text().split("\n## ")[1:], ids=lambda text: text.split("\n")[0]
+)
+def test_a_recipe_trains_and_saves_an_adapter(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("chats.jsonl").write_text(f"{json.dumps({'messages': CHAT})}\n" * 2)
+    Path("documents.jsonl").write_text(json.dumps({"text": "A long text. " * 100}))
+    name = re.search(r'name = "(.*)"', recipe)[1]
+    stand_in = save_stand_in(tmp_path / "model", has_experts="gpt-oss" in name)
+    _, launches = follow(
+        recipe.replace(name, str(stand_in)).replace("--nproc-per-node 8", "--nproc-per-node 2")
+    )
+    for _, *arguments in launches:
+        environment = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+        launch = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *arguments]
+        subprocess.run(launch, env=os.environ | environment, check=True, timeout=600)
+    (weights,) = tmp_path.glob("*adapter/adapter_model.safetensors")
+    trained = [key for key, value in load_file(weights).items() if "lora_B" in key and value.any()]
+    assert trained and any("experts" in key for key in trained) == ("gpt-oss" in name)
 
 
 def run_example(name, capsys, *arguments):

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import optlinear
 from tests.support import ROOT
 
 # A row imports only itself and the rows above it.
@@ -200,10 +199,3 @@ def test_no_two_files_or_public_classes_share_a_name():
     classes = (node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef))
     names.update(name for name in classes if not name.startswith("_"))
     assert [name for name, count in names.items() if count > 1] == []
-
-
-def test_every_public_name_is_in_the_api_page():
-    page = (ROOT / "docs/api.md").read_text()
-    assert [
-        name for name in optlinear.__all__ if f"`{name}" not in page or not getattr(optlinear, name)
-    ] == []

@@ -1,9 +1,10 @@
 """Load every model type in the installed transformers through Init, as a tiny random model.
 
-python -m benchmarks.sweep [TYPE ...] [--tasks TASK ...] [--table docs/sweep.md]
+python -m benchmarks.sweep [TYPE ...] [--tasks TASK ...] [--table docs/sweep.csv]
 """
 
 import argparse
+import csv
 import multiprocessing
 import resource
 from collections import Counter, defaultdict
@@ -15,7 +16,6 @@ import transformers
 from benchmarks.sweep.checks import examine
 from benchmarks.sweep.tasks import TASKS
 
-MARKER = "<!-- The rest is written by `python -m benchmarks.sweep --table docs/sweep.md`. -->"
 OUTCOMES = ("pass", "refused", "not in PEFT", "WRONG", "not run")
 
 
@@ -48,23 +48,18 @@ def summary(results):
 
 
 def write_table(path, results):
-    lines = [f"With transformers {transformers.__version__}:", "", *summary(results)]
-    for task in dict.fromkeys(task for task, _ in results):
-        types = defaultdict(list)
-        for (own, model_type), result in results.items():
-            if own == task:
-                types[result].append(model_type)
-        lines += ["", f"## {task}", "", _row("Outcome", "Note", "Types"), _row(*["---"] * 3)]
-        for result in sorted(types, key=lambda result: (OUTCOMES.index(result[0]), result[1])):
-            lines.append(_row(*result, ", ".join(types[result])))
-    path.write_text(path.read_text().partition(MARKER)[0] + MARKER + "\n\n" + "\n".join(lines) + "\n")
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["task", "type", "outcome", "note", "transformers"])
+        for case, (outcome, note) in results.items():
+            writer.writerow([*case, outcome.replace("WRONG", "wrong"), note, transformers.__version__])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="by default, all")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--table", type=Path, help="a page whose generated part to rewrite")
+    parser.add_argument("--table", type=Path, help="a CSV file to write the results to")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
     cases = [

@@ -239,5 +239,5 @@ def _check_destination(folder: Path) -> None:
         )
     if (folder / RESUME_FILE).exists() and not is_adapter:
         raise CheckpointError(
-            f"{folder / RESUME_FILE} is no adapter's, and would be lost. Choose another folder."
+            f"{folder / RESUME_FILE} is not an adapter's, and would be overwritten. Choose another folder."
         )

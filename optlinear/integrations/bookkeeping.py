@@ -50,7 +50,7 @@ def known_patches() -> list[Patch]:
             found.append(patch)
         except (AttributeError, ImportError, UnsupportedError):
             warn(
-                f"{owner}.{name} is not as optlinear knows it, so with modules_to_save or trained token rows "
+                f"{owner}.{name} has changed in this version, so with modules_to_save or trained token rows "
                 "it may take an adapter's weight for the model's. Upgrade optlinear."
             )
     return found

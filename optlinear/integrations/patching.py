@@ -107,7 +107,7 @@ def install_on_import(name: str, make: Callable[[Any], Sequence[Patch]]) -> None
                 for patch in patches:
                     patch.original()
             except (AttributeError, UnsupportedError) as error:
-                warn(f"{name} is not as optlinear knows it, and may mishandle a frozen model. {error}")
+                warn(f"{name} has changed in this version, and may mishandle a frozen model. {error}")
                 return
             for patch in patches:
                 install_for_good(patch)

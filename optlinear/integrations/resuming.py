@@ -102,7 +102,7 @@ def _needs_adapter_files(model: nn.Module, checkpoint: Path, folders: dict[str, 
 def _follow_reference(model: nn.Module, checkpoint: Path, folders: dict[str, Path]) -> None:
     """Drop the reference adapter if the checkpoint has none: that run compared against the bare base."""
     if folders and references.REFERENCE not in folders and references.drop_copies(model):
-        warn(f"The run in {checkpoint} had no trained adapter in its reference, so it goes on with none.")
+        warn(f"The run in {checkpoint} used the bare base as its reference, so this run does too.")
 
 
 def _is_pefts(checkpoint: Path) -> bool:

@@ -29,6 +29,7 @@ SKIP_QUANTIZATION_MODULES = [
     "block_sparse_moe.gate",
     "mamba",
 ]
+"""Modules that are never quantized, as whole parts of dotted names. `Init(skip_modules=...)` adds more."""
 
 OUTPUT_EMBEDDING, TASK_HEAD = "output embedding", "task head"
 IN_SKIP_MODULES, SPARED = "is in skip_modules", "in llm_int8_skip_modules"

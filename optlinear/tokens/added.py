@@ -53,7 +53,8 @@ def add_new_tokens(
 
     Raises:
         ConfigError: An argument is wrong. Neither the model nor the tokenizer is changed.
-        StateError: The tables must grow, but an engine or a PEFT adapter already depends on their size.
+        StateError: The tables must grow, but a training engine already manages them.
+        UnsupportedError: The tables must grow, but stock PEFT has an adapter on one.
 
     Examples:
         >>> len(optlinear.add_new_tokens(model, tokenizer, ["<tool>", "</tool>"]))

@@ -60,7 +60,8 @@ def mean_of_trained_tokens(model: "PreTrainedModel", eps: float = EPS) -> tuple[
         The two means in fp32. The second is None if the model has no head.
 
     Raises:
-        ConfigError: The model has no token embedding, or no row of it is trained.
+        ConfigError: The model has no token embedding.
+        StateError: No row of the table is trained.
 
     Examples:
         >>> embedding_mean, head_mean = optlinear.mean_of_trained_tokens(model)

@@ -142,7 +142,7 @@ def pvera_kl(model: nn.Module) -> Tensor:
     if not terms:
         raise StateError("pvera_kl needs a model with an active PVeRA adapter.")
     if not (ran := [term for term in terms if term.penalty.calls]):
-        raise StateError("pvera_kl is that of the last forward pass. Run the model first.")
+        raise StateError("pvera_kl gives the KL of the last forward pass. Run the model first.")
     return _total(model, ran, weighted=False)
 
 
@@ -177,8 +177,8 @@ def _end(module: nn.Module, args: object, output: Any) -> None:
 @torch.compiler.disable
 def _anchor(module: nn.Module, penalties: Sequence[Penalty], output: Any) -> None:
     if results := [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]:
-        # Held weakly: the graph refers to the checkpointed blocks, so a strong reference would never be
-        # freed.
+        # The blocks' penalties hold the anchor weakly. Its graph refers to those blocks, so a strong
+        # reference would make a cycle that is never freed.
         anchor = record_of(module).anchor = results[0].reshape(-1)[:0].sum()
         for penalty in penalties:
             penalty.anchor = weakref.ref(anchor)

@@ -107,7 +107,7 @@ class Peers:
 
     def absent(self, occasion: str, cause: Exception) -> DistributedError:
         return DistributedError(
-            f"The other ranks did not come to {occasion}. With a sharded base every rank must run each "
+            f"The other ranks did not take part in {occasion}. With a sharded base every rank must run each "
             f"forward, backward, generate and full_weight(). Cause: {cause}"
         )
 

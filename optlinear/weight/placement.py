@@ -102,7 +102,7 @@ class Placement:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.shards > 1:
             raise StateError(
-                f"This rank holds 1/{self.shards} of the base, so a pickle of it would be no model. Use "
+                f"This rank holds 1/{self.shards} of the base, so the model cannot be pickled. Use "
                 "save_adapter and save_base on all ranks."
             )
         return Placement, (1, 0, self.offload_ratio)

@@ -157,7 +157,7 @@ def test_a_block_that_has_changed_is_noticed_at_first_use(family_folder, monkeyp
     monkeypatch.setattr(fused_blocks, "_is_original", lambda *_: True)
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
     model = trained(family_folder("llama"))
-    with pytest.warns(UserWarning, match="LlamaDecoderLayer is not as optlinear knows it"):
+    with pytest.warns(UserWarning, match="LlamaDecoderLayer has changed in this transformers"):
         assert error(model, *generate(model)) < 0.02
     assert not fused_steps
 

@@ -1,4 +1,5 @@
 import json
+import tomllib
 
 import pytest
 import torch
@@ -111,3 +112,10 @@ def test_the_limits_hold_inside_a_nested_config(part, field, value, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava", part: {field: value}}))
     with pytest.raises(ValueError, match=f"{field}={value}"):
         plan(tmp_path)
+
+
+def test_the_command_prints_its_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert capsys.readouterr().out == f"optlinear {declared}\n"

@@ -106,7 +106,7 @@ def _users_changes(shown: ShownConfig, name: str) -> dict[str, Any]:
         field: value for field, value in vars(shown.config).items() if value != shown.fields.get(field)
     }
     if ignored := sorted(changed.keys() - {*DESCRIPTIVE, "inference_mode"}):
-        warn(f"{ignored} were set on the PEFT config of {name!r}. That changes neither it nor its file.")
+        warn(f"{ignored} were set on the PEFT config of {name!r}. That has no effect on the adapter.")
     return {field: changed[field] for field in DESCRIPTIVE if field in changed}
 
 

@@ -46,7 +46,9 @@ def _make_room(model: nn.Module) -> None:
             "Give the adapter's config either to Init or to PEFT, not to both."
         )
     else:
-        warn(f"{STACKED} To train on, give PEFT no config: optlinear's adapter can be trained as it is.")
+        warn(
+            f"{STACKED} To go on training, give PEFT no config: optlinear's adapter can be trained as it is."
+        )
 
 
 def _stacking(stock: Function) -> Function:

@@ -213,7 +213,9 @@ def _is_checked(block: Any, x: Tensor, cache_name: str) -> bool:
             problem = f"{type(error).__name__}: {error}"
         _verdicts[cls] = not problem
         if problem:
-            warn(f"{cls.__name__} is not as optlinear knows it ({problem}), so it takes a slower route.")
+            warn(
+                f"{cls.__name__} has changed in this transformers ({problem}), so it runs unfused and slower."
+            )
     return _verdicts[cls]
 
 

@@ -30,7 +30,7 @@ def read_config(source: object, trust_remote_code: bool = False) -> PreTrainedCo
     config = getattr(source, "config", source)
     if not isinstance(config, PreTrainedConfig):
         if not isinstance(source, str | os.PathLike):
-            raise ConfigError(f"A {type(source).__name__} is no transformers model, config, path or hub id.")
+            raise ConfigError(f"A {type(source).__name__} is not a model, a config, a path or a hub id.")
         config = _from_path(os.fspath(source), trust_remote_code)
     _check_sizes(config.to_dict(), source)
     config = copy.deepcopy(config)

@@ -1,0 +1,63 @@
+site_name: optlinear
+strict: true
+hooks: [tools/manual.py]
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            docstring_section_style: list
+nav:
+  - Start:
+      - Overview: index.md
+      - Tutorial: tutorial.md
+      - recipes.md
+      - examples.md
+      - migrating.md
+  - Topics:
+      - models.md
+      - formats.md
+      - calibration.md
+      - checkpoints.md
+      - adapters.md
+      - tokens.md
+      - ecosystem.md
+      - serving.md
+      - gpus.md
+      - memory.md
+      - distributed.md
+  - Reference:
+      - api.md
+      - files.md
+      - performance.md
+      - sweep.md
+  - Development:
+      - contributing.md
+      - architecture.md
+      - extending.md
+      - kernels.md

@@ -1,0 +1,87 @@
+"""MkDocs hooks: the pages and sections of the manual that are generated."""
+
+import argparse
+import csv
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from mkdocs.structure.files import File
+
+import optlinear
+from optlinear import cli
+
+ROOT = Path(__file__).parents[1]
+OUTCOMES = ("pass", "refused", "not in PEFT", "wrong", "not run")
+# The pages that lie beside the code, where people look for them.
+OUTSIDE = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+# Each section of the reference, and the modules whose public names it holds. The first that matches wins.
+SECTIONS = {
+    "Loading": ("context", "report", "plan", "layers.linear", "checkpoint.writers"),
+    "Configs": ("adapters", "formats", "config", "peft_options"),
+    "Adapters": ("adapter_loading", "checkpoint", "manage", "references", "integrations"),
+    "Merging and serving": ("layers", "merging", "exporting"),
+    "Choosing layers": ("selection",),
+    "Tokens": ("tokens",),
+    "Training": ("training",),
+    "Errors": ("errors",),
+}
+# Other members of the public classes are internal.
+MEMBERS = {
+    "OptimizedLinear": ["full_weight", "merge", "unmerge", "get_delta_weight"],
+    "Plan": ["resident_bytes", "total_bytes", "to_dict"],
+    "Report": ["quantized", "adapted", "skipped", "trainable_share"],
+}
+
+
+def api():
+    paths = {f"optlinear.{name}": getattr(optlinear, name) for name in optlinear.__all__}
+    paths["optlinear.peft_options.PeftOptions"] = optlinear.peft_options.PeftOptions
+    entries = defaultdict(list)
+    for path, value in paths.items():
+        # The one public constant has no module of its own to tell.
+        module = getattr(value, "__module__", "selection").removeprefix("optlinear.")
+        section = next(title for title, modules in SECTIONS.items() if module.startswith(modules))
+        members = MEMBERS.get(path.rpartition(".")[2], [])
+        entries[section].append(f"::: {path}\n    options:\n      members: {members}\n")
+    return "\n".join(line for title in SECTIONS for line in (f"## {title}\n", *entries[title]))
+
+
+def command():
+    main = cli.make_parser()
+    (commands,) = (action for action in main._actions if isinstance(action, argparse._SubParsersAction))
+    return "\n".join(f"```text\n{parser.format_help()}```\n" for parser in (main, *commands.choices.values()))
+
+
+def _table(header, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def sweep():
+    with open(ROOT / "docs/sweep.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    by_task = defaultdict(list)
+    for row in rows:
+        by_task[row["task"]].append(row)
+    counts = {task: Counter(row["outcome"] for row in own) for task, own in (by_task | {"All": rows}).items()}
+    totals = [(task, *(own[outcome] for outcome in OUTCOMES)) for task, own in counts.items()]
+    parts = [f"With transformers {rows[0]['transformers']}:", _table(["Task", *OUTCOMES], totals)]
+    for task, own in by_task.items():
+        types = defaultdict(list)
+        for row in sorted(own, key=lambda row: (OUTCOMES.index(row["outcome"]), row["note"])):
+            types[row["outcome"], row["note"]].append(row["type"])
+        listed = [(*result, ", ".join(names)) for result, names in types.items()]
+        parts += [f"## {task}", _table(["Outcome", "Note", "Types"], listed)]
+    return "\n\n".join(parts)
+
+
+def on_files(files, config):
+    for name, page in OUTSIDE.items():
+        text = (ROOT / name).read_text().replace("](docs/", "](")
+        files.append(File.generated(config, page, content=text.replace("](CONTRIBUTING", "](contributing")))
+    return files
+
+
+def on_page_markdown(markdown, **_):
+    makers = {"api": api, "command": command, "sweep": sweep}
+    return re.sub(r"<!-- generated: (\w+) -->", lambda found: makers[found[1]](), markdown)
