@@ -112,6 +112,21 @@ void fill_pairs(const Gemm &job, Decoder decoder, Range depths, uint32_t *staged
   }
 }
 
+// As copy_left, for kLanes rows of a transposed matrix.
+void turn_left(const OlMatrix &left, int64_t first, Range depths, uint32_t *staged) {
+  const auto column = [&](int64_t k) {
+    return k < depths.end ? widen(load<H>(left.data + k * left.stride + 2 * first)) : U{};
+  };
+  for (int64_t k = depths.begin; k < depths.end; k += 2 * kLanes, staged += kLanes) {
+    F block[kLanes];
+    OL_UNROLL
+    for (int p = 0; p < kLanes; ++p) block[p] = (F)(column(k + 2 * p) | column(k + 2 * p + 1) << 16);
+    transpose(block);
+    OL_UNROLL
+    for (int i = 0; i < kLanes; ++i) store(staged + i * kRowPairs, block[i]);
+  }
+}
+
 // As multiply_block. Each result is multiplied by the steps of its row and its column.
 template <int Rows, int Vectors, bool Vnni>
 __attribute__((noinline)) void multiply_pairs(const uint32_t *x, const float *x_steps, const uint32_t *strip,
@@ -153,7 +168,8 @@ void integer_gemm(const Gemm &job, float *scratch) {
     (term.right.transposed ? fill_pairs_transposed : fill_pairs)(job, decoder, depths, staged, tile, steps);
     for (int64_t first = job.rows.begin; first < job.rows.end; first += kStagedRows) {
       const Range rows = {first, lesser(first + kStagedRows, job.rows.end)};
-      copy_left<uint16_t>(term.left, rows, depths, reinterpret_cast<uint8_t *>(staged));
+      if (term.left.transposed && first + kLanes <= job.rows.end) turn_left(term.left, first, depths, staged);
+      else copy_left<uint16_t>(term.left, rows, depths, reinterpret_cast<uint8_t *>(staged));
       store(x_steps, round_rows(staged, rows.size(), depths.size()) * float(term.scale));
       for (int64_t j = 0; j < job.columns.size(); j += kStrip) {
         for (int64_t i = 0; i < rows.size(); i += kPairRows) {

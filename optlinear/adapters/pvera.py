@@ -7,7 +7,8 @@ y = base(x) + lambda_b * (B @ z)
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
@@ -94,6 +95,8 @@ class Projection:
     Not buffers: each layer would then get its own copy when the model is moved.
     """
 
+    _last: tuple[weakref.ref[Tensor], object, weakref.ref[Tensor]] | None = None
+
     def __init__(self, a: Tensor, b: Tensor, seed: int | None) -> None:
         self.a, self.b, self.seed = a, b, seed
         self._casts: dict[torch.device, tuple[Tensor, Tensor]] = {}
@@ -121,13 +124,25 @@ class Projection:
                     a, b = self._casts[like.device] = (self.a.to(like), self.b.to(like))
         return a[:, :in_features], b[:out_features]
 
+    def shared(self, x: Tensor, project: Callable[[], Tensor]) -> Tensor:
+        """`project()`, or the last layer's result if it had the same input, as queries and keys do."""
+        if x.is_inference():
+            return project()
+        source = x if x._base is None else x._base
+        key, last = (x._version, x.data_ptr(), x.shape, x.stride()), self._last
+        hidden = last[2]() if last is not None and last[0]() is source and last[1] == key else None
+        if hidden is None:
+            hidden = project()
+            self._last = weakref.ref(source), key, weakref.ref(hidden)
+        return hidden
+
     def inference_generator(self) -> torch.Generator | None:
         if self._generator is None and self.seed is not None:
             self._generator = torch.Generator().manual_seed(self.seed)
         return self._generator
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_casts": {}, "_generator": None}
+        return vars(self) | {"_casts": {}, "_generator": None, "_last": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,9 +180,10 @@ class _Fused(torch.autograd.Function):
         backend = native_backend(x, base, not training, bias)
         wide = x if backend else widen(x, scratch.INPUT)
         a, b = layer.pair(wide)
-        if backend:
-            kept = (x, a.T, 1.0) if mask is None else (x * mask, a.T, 1 / (1 - layer.dropout))
-            hidden = backend.multiply([kept], torch.float32)
+        if backend and mask is None:
+            hidden = layer.projection.shared(x, lambda: backend.multiply([(x, a.T, 1.0)], torch.float32))
+        elif backend:
+            hidden = backend.multiply([(x * mask, a.T, 1 / (1 - layer.dropout))], torch.float32)
         else:
             hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
         # With few tokens it is cheaper to scale the output than B.

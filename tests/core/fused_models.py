@@ -21,7 +21,7 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range
 WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 CONFIGS = {
     "llama": transformers.LlamaConfig(**SIZES, attention_bias=True, mlp_bias=True),
-    "mistral": transformers.MistralConfig(**SIZES, sliding_window=4),
+    "mistral": transformers.MistralConfig(**SIZES | {"num_key_value_heads": 4}, sliding_window=4),
     "qwen2": transformers.Qwen2Config(**SIZES, **WINDOW),
     "qwen3": transformers.Qwen3Config(**SIZES, **WINDOW),
     "gelu": transformers.LlamaConfig(**SIZES, hidden_act="gelu"),

@@ -28,7 +28,7 @@ from tests.support import PROJECTIONS, layers, load
         (QuantizationConfig, "q_bits", 5),
         (QuantizationConfig, "mantissa_bits", 4),
         (QuantizationConfig, "group_size", 0),
-        (QuantizationConfig, "format", "nf3"),
+        (QuantizationConfig, "format", "nf2"),
         (QuantizationConfig, "q_dtype", torch.int32),
     ],
 )

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import optlinear
-from optlinear import ActivationConfig, LoRAConfig, QuantizationConfig, kernels
+from optlinear import ActivationConfig, LoRAConfig, PVeRAConfig, QuantizationConfig, kernels
 from optlinear.errors import StateError
 from tests.core.fused_models import trained
 from tests.support import decoded_twin, enable_checkpointing, tokens
@@ -161,3 +161,22 @@ def test_eval_mode_and_an_unquantized_model_keep_the_models_own_forward(family_f
     gradients(trained(family_folder("llama")))
     gradients(trained(family_folder("llama"), quant=None).train())
     assert not fused_steps
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_pvera_in_bf16_matches_itself_in_fp32(family_folder, dropout):
+    model = trained(family_folder("llama"), PVeRAConfig(r=16, pvera_dropout=dropout, kl_weight=0.5)).train()
+    results = []
+    for own in (model, copy.deepcopy(model).float()):
+        torch.manual_seed(0)
+        results.append(gradients(own))
+    assert_alike(*results)
+
+
+def test_pvera_sees_an_input_that_was_changed_between_two_layers(family_folder):
+    attention = trained(family_folder("llama"), PVeRAConfig(r=16)).model.layers[0].self_attn
+    x = torch.randn(2, 12, 160).bfloat16()
+    expected = attention.k_proj(-x)
+    # Its graph keeps the hidden values, which the next layer may share.
+    earlier = attention.q_proj(x)
+    assert torch.equal(attention.k_proj(x.neg_()), expected) and earlier.requires_grad

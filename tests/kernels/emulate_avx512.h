@@ -54,3 +54,7 @@ inline __m128i truncate_to_16_bits(__m256i values) {
 #define _mm512_cvtps_ph(v, mode)                                               \
   emulated::join<__m256i>(_mm256_cvtps_ph(emulated::part<__m256>(v, 0), mode), \
                           _mm256_cvtps_ph(emulated::part<__m256>(v, 1), mode))
+
+// SIMDe 0.7 has this one, but gives its alias the wrong arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(a, b)

@@ -148,6 +148,8 @@ def check_fused(backend):
         check_sum(backend, 9, 35, 168, 16, transposed)
         check_sum(backend, 29, 70, 291, 3, transposed)
         check_sum(backend, 19, 33, 65, 16, transposed, F32)
+    left, right = gaussian(291, 45, BF16).T, gaussian(291, 35, BF16, 1)
+    assert_near(backend.multiply([(left, right, 1.0)], F32), left.double() @ right.double(), INTEGER_ERROR)
     check_experts(backend)
     check_block(backend, 1, has_extras=True)
     check_block(backend, 9, has_extras=False)

@@ -1,8 +1,8 @@
 """A cheaper route through the known decoder blocks of a quantized bf16 model on a CPU.
 
-In training and in `generate`, such a block does all but its attention in two native calls. The cache and the
-attention are transformers' own. Each call looks at the modules again, and a block that has anything unusual
-in it, such as a hook, runs its own `forward`.
+In training and in `generate`, such a block does all but its attention in two native calls. The cache is
+transformers' own, and the attention is torch's or transformers'. Each call looks at the modules again, and a
+block that has anything unusual in it, such as a hook, runs its own `forward`.
 """
 
 import sys
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.activations import SiLUActivation
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from optlinear import kernels
 from optlinear.integrations.internals import checkpoints
@@ -152,6 +153,27 @@ def _fuse(
     return fused if fused.is_readable and fused.width == x.shape[2] else None
 
 
+def _is_plain_sdpa(attend: Any, mask: Any, keys: Tensor, options: dict[str, Any]) -> bool:
+    """Whether `attend` would only call torch's attention, with one mask for all heads."""
+    if attend is not sdpa_attention_forward or not _is_original(attend):
+        return False
+    has_extras = any(options.get(name) is not None for name in ("position_bias", "softcap"))
+    return not has_extras and (mask is None or mask.shape[1:] == (1, 1, keys.shape[2]))
+
+
+def _attend_once(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Attention for one token, with the heads that share their keys as the rows of one matrix.
+
+    torch's bf16 product with a single row is up to ten times slower than with a few.
+    """
+    batch, groups, _, width = keys.shape
+    rows = queries.reshape(batch, groups, -1, width)
+    if rows.shape[2] > 1:
+        return F.scaled_dot_product_attention(rows, keys, values, mask, scale=scale).reshape(batch, 1, -1)
+    twice = F.scaled_dot_product_attention(rows.expand(-1, -1, 2, -1), keys, values, mask, scale=scale)
+    return twice[:, :, 0].reshape(batch, 1, -1)
+
+
 def _run(fused: FusedBlock, block: Any, x: Tensor, options: dict[str, Any]) -> Tensor:
     """As the block's own `forward` and its attention's, which pass on the options that they do not use."""
     attention, home = block._modules["self_attn"], sys.modules[type(block).__module__]
@@ -168,6 +190,8 @@ def _run(fused: FusedBlock, block: Any, x: Tensor, options: dict[str, Any]) -> T
     attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(
         attention.config._attn_implementation, home.eager_attention_forward
     )
+    if x.shape[1] == 1 and not torch.is_grad_enabled() and _is_plain_sdpa(attend, mask, keys, options):
+        return fused.after_attention(x, _attend_once(queries, keys, values, mask, attention.scaling))
     with Widened(F.scaled_dot_product_attention) if attention.training else nullcontext():
         attended, _ = attend(
             attention, queries, keys, values, mask, dropout=0.0, scaling=attention.scaling, **options
