@@ -7,7 +7,7 @@ EXTRA_demo := examples
 EXTRA_test := test
 EXTRA_benchmarks := benchmarks
 
-.PHONY: demo docs test test-quick test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
+.PHONY: demo docs test test-quick test-builds test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -26,13 +26,16 @@ test-quick: .venv-test/installed
 		tests/core/test_layouts.py tests/kernels/test_formats.py tests/test_docstrings.py tests/test_layout.py
 
 test: .venv-test/installed
-	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5 -m "not builds"
+
+test-builds: .venv-test/installed
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 -m builds tests/kernels tests/core/test_layer.py
 
 # The tests that meet transformers, on the oldest version that is supported.
 test-oldest: .venv-test/transformers-$(OLDEST)
 	export PYTHONPATH=$(CURDIR)/$< OMP_NUM_THREADS=1 && \
 	.venv-test/bin/python -c "import transformers; assert transformers.__version__ == '$(OLDEST)'" && \
-	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/core tests/ecosystem tests/tokens \
+	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile -m "not builds" tests/core tests/ecosystem tests/tokens \
 		tests/faults/test_files.py tests/test_architectures.py tests/test_examples.py
 
 .venv-test/transformers-$(OLDEST): | .venv-test/installed

@@ -12,6 +12,7 @@ from tests.kernels.toolchain import HERE, RemoteBackend, RemoteKernels, build_dr
 
 SANITIZE = ["-O0", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
+pytestmark = pytest.mark.builds
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from an x86 host")
 
 

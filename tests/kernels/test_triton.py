@@ -29,10 +29,12 @@ def run_checks(name, **variables):
     subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
 
 
+@pytest.mark.builds
 def test_interpreted_kernels_match_the_reference():
     run_checks("interpret", TRITON_INTERPRET="1")
 
 
+@pytest.mark.builds
 def test_kernels_compile_for_sm_80_and_sm_90_with_exact_arithmetic(tmp_path):
     run_checks("compile", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 
