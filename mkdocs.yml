@@ -28,7 +28,6 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
-            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list

@@ -43,7 +43,8 @@ def api():
         module = getattr(value, "__module__", "selection").removeprefix("optlinear.")
         section = next(title for title, modules in SECTIONS.items() if module.startswith(modules))
         members = MEMBERS.get(path.rpartition(".")[2], [])
-        entries[section].append(f"::: {path}\n    options:\n      members: {members}\n")
+        options = f"      members: {members}\n      inherited_members: {members}\n"
+        entries[section].append(f"::: {path}\n    options:\n{options}")
     return "\n".join(line for title in SECTIONS for line in (f"## {title}\n", *entries[title]))
 
 

@@ -238,8 +238,6 @@ class LoRA(Adapter):
         out = self._product(x, base, bias, dropout_mask(x, self.dropout, self.training))
         return out if y is None else y + out
 
-    _stock_forward = forward
-
     def _product(
         self, x: Tensor, base: FrozenWeight | None, bias: Tensor | None, mask: Tensor | None
     ) -> Tensor:
@@ -263,7 +261,7 @@ class LoRA(Adapter):
     def plain_factors(self) -> tuple[Tensor, Tensor, float] | None:
         own = self._parameters
         # A subclass or a patch may do anything in `forward`, and a wrapper may take the parameters away.
-        is_stock = type(self) is LoRA and LoRA.forward is LoRA._stock_forward
+        is_stock = type(self) is LoRA and LoRA.forward is _OWN_FORWARD
         if not is_stock or len(own) != 2 or (self.training and self.dropout):
             return None
         return own["lora_A"], own["lora_B"], self.scale  # type: ignore[return-value]
@@ -415,3 +413,6 @@ def _flip(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     new_a = b.view(len(b), -1, experts).permute(2, 1, 0).flatten(0, 1)
     new_b = a.view(experts, -1, a.shape[1]).permute(2, 1, 0).flatten(1)
     return new_a.contiguous(), new_b.contiguous()
+
+
+_OWN_FORWARD = LoRA.forward
