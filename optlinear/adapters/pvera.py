@@ -209,7 +209,7 @@ class _Fused(torch.autograd.Function):
         a, b = layer.pair(wide)
         if backend and mask is None:
             hidden = layer.projection.shared(x, lambda: backend.multiply([(x, a.T, 1.0)], torch.float32))
-        elif backend:
+        elif backend and mask is not None:
             hidden = backend.multiply([(x * mask, a.T, 1 / (1 - layer.dropout))], torch.float32)
         else:
             hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
