@@ -35,7 +35,7 @@ test-builds: .venv-test/installed
 test-oldest: .venv-test/transformers-$(OLDEST)
 	export PYTHONPATH=$(CURDIR)/$< OMP_NUM_THREADS=1 && \
 	.venv-test/bin/python -c "import transformers; assert transformers.__version__ == '$(OLDEST)'" && \
-	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile -m "not builds" tests/core tests/ecosystem tests/tokens \
+	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/core tests/ecosystem tests/tokens \
 		tests/faults/test_files.py tests/test_architectures.py tests/test_examples.py
 
 .venv-test/transformers-$(OLDEST): | .venv-test/installed

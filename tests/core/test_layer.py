@@ -201,7 +201,8 @@ def test_offload_keeps_its_share_and_the_results(llama, tmp_path, ratio, to_file
         close(gradients(twin), gradients(expected), 0)
 
 
-@pytest.mark.parametrize("adapter", [pytest.param(LORA, marks=pytest.mark.builds), PVeRAConfig(r=4)])
+@pytest.mark.builds
+@pytest.mark.parametrize("adapter", [LORA, PVeRAConfig(r=4)])
 def test_compiled_whole_it_equals_eager_and_adapters_still_switch(llama, tmp_path, adapter):
     import optlinear
 

@@ -99,7 +99,7 @@ def test_a_run_that_began_untrained_keeps_the_base_as_its_reference(llama, tmp_p
     resumed = trl_trainer(
         "DPO", load(tmp_path / "checkpoint-2", None, NF4), tmp_path / "again", settings=SAVING
     )
-    with pytest.warns(UserWarning, match="no trained adapter in its reference"):
+    with pytest.warns(UserWarning, match="used the bare base as its reference"):
         resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     close(adapter_values(resumed.model), adapter_values(whole.model), 0)
 
