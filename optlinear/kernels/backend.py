@@ -52,6 +52,11 @@ class Backend:
             target.copy_(reference.encode(piece, fmt))
         return True
 
+    def encode_and_flag(self, rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> None:
+        """`encode`, which sets `non_finite` to 1 in place of returning False."""
+        if not self.encode(rows, fmt, out):
+            non_finite.fill_(1)
+
     def decode(self, packed: Tensor, fmt: Format, width: int, out: Tensor) -> None:
         if (dense := dense_view(packed, fmt, fmt.scale_dtype)) is not None:
             out.copy_(dense)

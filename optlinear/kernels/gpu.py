@@ -5,7 +5,7 @@ from torch import Tensor
 
 from optlinear.formats import Format, reference
 from optlinear.kernels import triton_launch
-from optlinear.kernels.backend import GPU_PANEL_WEIGHTS, Backend, Copies
+from optlinear.kernels.backend import GPU_PANEL_WEIGHTS, Backend, Copies, dense_view
 from optlinear.kernels.hardware import compute_dtype
 from optlinear.kernels.self_checks import SelfChecks, as_checked, is_near, sample, sample_rows
 
@@ -28,11 +28,20 @@ class TritonBackend(Backend):
         return "Triton" + (failed if self.checks.has_failed else "")
 
     def encode(self, rows: Tensor, fmt: Format, out: Tensor) -> bool:
-        if fmt.is_dense or not self.checks.passes(
+        non_finite = out.new_zeros(1, dtype=torch.int32)
+        self.encode_and_flag(rows, fmt, out, non_finite)
+        return not non_finite.item()
+
+    def encode_and_flag(self, rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> None:
+        if (dense := dense_view(out, fmt, fmt.scale_dtype)) is not None:
+            bounds = torch.stack(dense.copy_(rows).aminmax())
+            non_finite.masked_fill_(~bounds.isfinite().all(), 1)
+        elif not fmt.is_dense and self.checks.passes(
             "encode", self._check_encode, fmt, rows.shape[1], rows.dtype
         ):
-            return super().encode(rows, fmt, out)
-        return self._encode(rows, fmt, out)
+            self._encode(rows, fmt, out, non_finite)
+        elif not super().encode(rows, fmt, out):
+            non_finite.fill_(1)
 
     def decode(self, packed: Tensor, fmt: Format, width: int, out: Tensor) -> None:
         if self._decodes(fmt, width, out.dtype):
@@ -102,11 +111,9 @@ class TritonBackend(Backend):
         case = as_checked(fmt, width), width, dtype, *cast
         return not fmt.is_dense and self.checks.passes("decode", self._check_decode, *case)
 
-    def _encode(self, rows: Tensor, fmt: Format, out: Tensor) -> bool:
-        non_finite = out.new_zeros(1, dtype=torch.int32)
+    def _encode(self, rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> None:
         for launch in triton_launch.encode(rows, fmt, out, non_finite):
             launch.run(self._device)
-        return not non_finite.item()
 
     def _fused_matmul(self, x: Tensor, packed: Tensor, fmt: Format, width: int) -> Tensor:
         out = x.new_empty(x.shape[0], packed.shape[0])
@@ -117,7 +124,9 @@ class TritonBackend(Backend):
         weights = sample(_CHECK_ROWS, width, dtype=dtype)
         expected = reference.encode(weights, fmt)
         out = torch.zeros_like(expected, device=self._device)
-        return self._encode(weights.to(self._device), fmt, out) and torch.equal(out.cpu(), expected)
+        non_finite = out.new_zeros(1, dtype=torch.int32)
+        self._encode(weights.to(self._device), fmt, out, non_finite)
+        return not non_finite.item() and torch.equal(out.cpu(), expected)
 
     def _check_decode(self, fmt: Format, width: int, dtype: torch.dtype, *cast: torch.dtype) -> bool:
         """`cast` holds the two dtypes of the copies that go with the launch, if there are any."""

@@ -23,15 +23,19 @@ PLAIN = (Tensor, torch.nn.Parameter)
 _REFERENCE = Backend()
 
 
-def encode(rows: Tensor, fmt: Format, out: Tensor | None = None) -> Tensor:
+def encode(rows: Tensor, fmt: Format, out: Tensor | None = None, non_finite: Tensor | None = None) -> Tensor:
     """Packs `rows` `[n, width]` into uint8 `[n, fmt.row_bytes(width)]`.
+
+    Args:
+        non_finite: One int32 on the device of `rows`, to set to 1 in place of raising `NonFiniteError`. The
+            host then does not wait for a GPU.
 
     Raises:
         NonFiniteError: A weight is NaN or infinite, or overflows a dense format. `out` is then undefined.
     """
     if _is_traced() or type(rows) not in PLAIN:
         return _deliver(torch.ops.optlinear.encode(rows.detach(), fmt.key), out)
-    return _encode(rows, fmt, out)
+    return _encode(rows, fmt, out, non_finite)
 
 
 def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
@@ -123,7 +127,7 @@ def _is_traced() -> bool:
     return is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
-def _encode(rows: Tensor, fmt: Format, out: Tensor | None) -> Tensor:
+def _encode(rows: Tensor, fmt: Format, out: Tensor | None, non_finite: Tensor | None = None) -> Tensor:
     if rows.dim() != 2 or not rows.is_floating_point():
         raise ConfigError(f"rows is {rows.dtype} {list(rows.shape)}, but must be a floating-point matrix.")
     if not fmt.is_encodable:
@@ -134,7 +138,11 @@ def _encode(rows: Tensor, fmt: Format, out: Tensor | None) -> Tensor:
     out = _output(out, rows, fmt.row_bytes(rows.shape[1]), torch.uint8)
     if _has_data(rows):
         rows = _plain(rows if rows.dtype in FLOAT_DTYPES else rows.float())
-        if not backend_for(rows.device).encode(rows, fmt, out):
+        backend = backend_for(rows.device)
+        if non_finite is not None:
+            _check_flag(non_finite, rows)
+            backend.encode_and_flag(rows, fmt, out, non_finite)
+        elif not backend.encode(rows, fmt, out):
             cause = f", or a value too large for {fmt.scale_dtype}" if fmt.is_dense else ""
             raise NonFiniteError(
                 f"The weight holds NaN or infinity{cause}, but every value must be finite. "
@@ -204,6 +212,14 @@ def _check_input(x: Tensor, columns: int, packed: Tensor) -> None:
     if x.device != packed.device:
         raise ConfigError(
             f"The input is on {x.device}, but the weight is on {packed.device}. Move one of them."
+        )
+
+
+def _check_flag(flag: Tensor, rows: Tensor) -> None:
+    if (flag.dtype, flag.numel(), flag.device) != (torch.int32, 1, rows.device):
+        raise ConfigError(
+            f"non_finite is {flag.dtype} {list(flag.shape)} on {flag.device}, but must be one torch.int32 on "
+            f"{rows.device}."
         )
 
 

@@ -35,7 +35,7 @@ def store_word(first: tl.tensor, bits: tl.tensor, mask: tl.tensor, BYTES: tl.con
         tl.store(first + byte, (bits >> (8 * byte)).to(tl.uint8), mask=mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["packed"])
 def factors_kernel(
     source: tl.tensor,
     packed: tl.tensor,
@@ -90,7 +90,7 @@ def scale_bits(scales: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
         return scales.to(tl.uint32, bitcast=True) >> dropped
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["packed", "non_finite"])
 def scales_kernel(
     source: tl.tensor,
     packed: tl.tensor,
@@ -191,7 +191,7 @@ def nearest_codes(
         return tl.where(bits < ((128 - bias) << 23), subnormal, normal) | sign
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["packed"])
 def codes_kernel(
     source: tl.tensor,
     packed: tl.tensor,

@@ -85,7 +85,7 @@ class Fetch:
             finally:
                 self._copied, self._staged = None if side is None else side.record_event(), None
             if self.group is not None:
-                self._work = self.group.all_gather_single_coalesced(self._wholes, shards)
+                self._work = self.group.allgather_into_tensor_coalesced(self._wholes, shards)
         self._buffer = buffer
 
     def _own_shard(self, weight: "FrozenWeight", whole: Tensor, staged: Callable[[Tensor], None]) -> Tensor:
