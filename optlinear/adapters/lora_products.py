@@ -61,8 +61,23 @@ class FusedLoRA(torch.autograd.Function):
         return postpone(replayed, x, len(b), product), hidden, *factors
 
     @staticmethod
-    def compute(*args: Any) -> Tensor:
-        return FusedLoRA._outputs(*args)[0]
+    def compute(
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        base: FrozenWeight | None,
+        scale: float,
+        mask: Tensor | None,
+        exact: bool,
+    ) -> Tensor:
+        if mask is not None or not kernels.has_few_rows(x):
+            return FusedLoRA._outputs(x, a, b, bias, base, scale, mask, exact)[0]
+        lora = kernels.LoRAFactors(a, b, scale)
+        if base is None or base.format.is_dense:
+            return kernels.add_lora(None if base is None else base.product(x, x, bias, exact), x, lora)
+        layout = base.format, base.width, base.dtype
+        return base.use(lambda packed: kernels.adapted_matmul(x, packed, *layout, lora, bias))
 
     @staticmethod
     def forward(

@@ -1,11 +1,13 @@
 """The reference backend. The others subclass it, and replace what they can do faster."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from optlinear.formats import Format, reference
+from optlinear.kernels.groups import Groups
 from optlinear.kernels.hardware import compute_dtype
 from optlinear.kernels.self_checks import SelfChecks
 
@@ -13,11 +15,21 @@ from optlinear.kernels.self_checks import SelfChecks
 _PIECE_WEIGHTS = 1 << 18
 # On a GPU most layers are one panel, and one launch.
 GPU_PANEL_WEIGHTS = 1 << 26
+# Up to this many rows of input, a GPU multiplies by packed weights and by LoRA's matrices as they are stored.
+GPU_FEW_ROWS = 64
 # cuBLAS keeps its fast kernels for operands whose rows start at multiples of 16 bytes.
 _PANEL_ALIGNMENT = 16
 
 # None, or two `(source, target)` pairs of contiguous tensors. The sources have one dtype, as do the targets.
 Copies = Sequence[tuple[Tensor, Tensor]]
+
+
+class LoRAFactors(NamedTuple):
+    """The term `scale * x @ a.T @ b.T`."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
 
 
 def dense_view(packed: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor | None:
@@ -79,8 +91,32 @@ class Backend:
     def matmul_and_copy(
         self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, copies: Copies
     ) -> Tensor:
-        _copy(copies)
+        copy_all(copies)
         return self.matmul(x, packed, fmt, width, dtype)
+
+    def adapted_matmul(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        fmt: Format,
+        width: int,
+        dtype: torch.dtype,
+        lora: LoRAFactors,
+        bias: Tensor | None,
+    ) -> Tensor:
+        y = self.matmul(x, packed, fmt, width, dtype)
+        return self.add_lora(y if bias is None else y.add_(bias), x, lora)
+
+    def add_lora(self, y: Tensor | None, x: Tensor, lora: LoRAFactors) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            term = lora.scale * (x.float() @ lora.a.float().T) @ lora.b.float().T
+        return (term if y is None else term + y).to(x.dtype)
+
+    def experts_matmul(
+        self, x: Tensor, packed: Tensor, fmt: Format, width: int, groups: Groups, backward: bool
+    ) -> Tensor | None:
+        """`grouped.packed_matmul` of a quantized format in one launch, or None if there is no such kernel."""
+        return None
 
     def matmul_backward(
         self,
@@ -106,7 +142,7 @@ class Backend:
         return product if scale == 1 else product.mul_(scale)
 
     def _decode_and_copy(self, packed: Tensor, fmt: Format, width: int, out: Tensor, copies: Copies) -> None:
-        _copy(copies)
+        copy_all(copies)
         self.decode(packed, fmt, width, out)
 
     def _by_panels(
@@ -145,10 +181,10 @@ class Backend:
             panel = packed.new_empty(packed.shape[0], width, dtype=dtype)
             self._decode_and_copy(packed, fmt, width, panel, copies)
         else:
-            _copy(copies)
+            copy_all(copies)
         return panel.to(work)
 
 
-def _copy(copies: Copies) -> None:
+def copy_all(copies: Copies) -> None:
     for source, target in copies:
         target.copy_(source)

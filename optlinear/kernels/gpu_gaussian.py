@@ -11,7 +11,7 @@ from torch import Tensor
 from optlinear.kernels import gaussian_reference, triton_gaussian
 from optlinear.kernels.gaussian_reference import MAX_LOGVAR, Draw, DrawGradients
 from optlinear.kernels.self_checks import SelfChecks, is_near, sample, shortened
-from optlinear.kernels.triton_launch import Launch
+from optlinear.kernels.triton_launch import Launch, aligned
 
 _DRAW_INPUTS = ("hidden", "gains", "eps", "up", "row_gains")
 _GRADIENT_INPUTS = ("hidden", "gains", "eps", "up", "grad_z", "grad_kl", "grad_up")
@@ -20,7 +20,7 @@ _CHECK_TOKENS, _CHECK_ROWS = 133, 131
 
 def _arguments(names: Sequence[str], given: Sequence[Tensor | None], rows: int, ranks: int) -> dict[str, Any]:
     named: dict[str, Any] = {
-        name: t if t is None else t.contiguous() for name, t in zip(names, given, strict=True)
+        name: t if t is None else aligned(t) for name, t in zip(names, given, strict=True)
     }
     m, r = len(named["hidden"]), named["hidden"].shape[1] // 2
     named |= {"m": m, "r": r, "rows": 0 if named["up"] is None else len(named["up"]), "share": 1 / (m * r)}

@@ -10,8 +10,9 @@ from torch import Tensor
 from optlinear.formats import Format, dense_format, reference
 from optlinear.kernels import triton_grouped
 from optlinear.kernels.groups import Groups
-from optlinear.kernels.self_checks import SelfChecks, as_checked, is_near, sample, sample_rows, shortened
-from optlinear.kernels.triton_launch import Launch, layout, tile
+from optlinear.kernels.hardware import Gpu
+from optlinear.kernels.self_checks import SelfChecks, as_checked, is_near, repeated_rows, sample, shortened
+from optlinear.kernels.triton_launch import Launch, aligned, layout, tile
 
 # The rows of a check's first experts. It has one more row, which belongs to none.
 _CHECK_COUNTS = (3, 0, 18)
@@ -28,6 +29,7 @@ class Product(NamedTuple):
     addend: torch.dtype | None
     slots: int
     tokens: int
+    has_tensor_cores: bool
 
     @classmethod
     def of(
@@ -39,18 +41,21 @@ class Product(NamedTuple):
         groups: Groups,
         backward: bool,
         addend: Tensor | None,
+        gpu: Gpu,
     ) -> "Product":
         height, slots = len(matrix) // groups.experts, triton.next_power_of_2(groups.experts + 1)
-        tokens = 16 if len(x) <= 16 * groups.experts else 64
+        has_tensor_cores = gpu.has_bf16 and x.dtype != torch.float32
+        tokens = 64 if has_tensor_cores and len(x) > 16 * groups.experts else 16
         added = None if addend is None else addend.dtype
-        return cls(fmt, height, width, backward, x.dtype, added, slots, tokens)
+        return cls(fmt, height, width, backward, x.dtype, added, slots, tokens, has_tensor_cores)
 
     def launch(
         self, x: Tensor, matrix: Tensor, groups: Groups, scale: float, addend: Tensor | None
     ) -> Launch:
         """`matrix` is all the experts' rows, as packed bytes or as floats."""
         outputs, depth = (self.width, self.height) if self.backward else (self.height, self.width)
-        across, deep = _side(outputs, 128), _side(depth, 128 // x.element_size())
+        widest, deepest, stages = self._limits()
+        across, deep = _side(outputs, widest), _side(depth, deepest)
         arguments: dict[str, Any] = dict.fromkeys(triton_grouped.grouped_kernel.arg_names)
         if self.format.is_dense:
             arguments["stack"] = matrix
@@ -68,9 +73,16 @@ class Product(NamedTuple):
         arguments |= {"TOKENS": self.tokens, "OUTPUTS": across, "DEPTH": deep}
         # Each expert's last tile may be nearly empty, and so may that of the rows which have none.
         tiles = min(len(x), len(x) // self.tokens + groups.experts + 1)
-        return Launch(
-            triton_grouped.grouped_kernel, tiles * triton.cdiv(outputs, across), arguments, fuse=True
-        )
+        programs = tiles * triton.cdiv(outputs, across)
+        return Launch(triton_grouped.grouped_kernel, programs, arguments, fuse=True, stages=stages)
+
+    def _limits(self) -> tuple[int, int, int]:
+        """A tile's most outputs and depth, and its stages. Larger ones spill, or overfill shared memory."""
+        if not self.has_tensor_cores:
+            return 32, 16, 1
+        if not self.format.is_dense:
+            return 32, 32, 1
+        return 128, 128 // self.format.scale_dtype.itemsize, 3
 
 
 def outer_launch(left: Tensor, right: Tensor, groups: Groups, scale: float) -> Launch:
@@ -94,7 +106,7 @@ def packed_matmul(
     scale: float = 1.0,
     addend: Tensor | None = None,
 ) -> Tensor | None:
-    product = Product.of(x, fmt, matrix, width, groups, backward, addend)
+    product = Product.of(x, fmt, matrix, width, groups, backward, addend, checks.gpu)
     small = product._replace(
         format=as_checked(fmt, width),
         height=shortened(product.height),
@@ -102,8 +114,8 @@ def packed_matmul(
     )
     if not checks.passes("grouped matmul", partial(_check_product, checks.device), small):
         return None
-    addend = None if addend is None else addend.contiguous()
-    return _result(product.launch(x.contiguous(), matrix, groups, scale, addend), checks.device)
+    addend = None if addend is None else aligned(addend)
+    return _result(product.launch(aligned(x), aligned(matrix), groups, scale, addend), checks.device)
 
 
 def matmul(
@@ -121,7 +133,7 @@ def outer_sums(
     case = shortened(left.shape[1]), shortened(right.shape[1]), left.dtype, right.dtype
     if not checks.passes("grouped outer product", partial(_check_outer, checks.device), *case):
         return None
-    return _result(outer_launch(left.contiguous(), right.contiguous(), groups, scale), checks.device)
+    return _result(outer_launch(aligned(left), aligned(right), groups, scale), checks.device)
 
 
 def _side(length: int, most: int) -> int:
@@ -139,10 +151,8 @@ def _check_product(device: torch.device, product: Product) -> bool:
     if fmt.is_dense:
         matrix = weights = sample(len(counts) * product.height, product.width, dtype=fmt.scale_dtype)
     else:
-        # A few rows, repeated: the reference would take seconds to encode them all.
-        few = sample_rows(7, fmt, product.width)
-        order = torch.arange(len(counts) * product.height, device="cpu") % 7
-        matrix, weights = few[order], reference.decode(few, fmt, product.width, torch.float32)[order]
+        matrix = repeated_rows(len(counts) * product.height, fmt, product.width)
+        weights = reference.decode(matrix, fmt, product.width, torch.float32)
     stack = weights.double().view(len(counts), product.height, product.width)
     stack = stack if product.backward else stack.mT
     x = sample(sum(counts) + 1, stack.shape[1], dtype=product.dtype)

@@ -22,14 +22,12 @@ def packed_matmul(
 ) -> Tensor:
     """`x @ W.T`, or `x @ W` if `backward`. The experts' matrices are stacked along the rows of `packed`."""
     work, height = compute_dtype(x.device, x.dtype), len(packed) // groups.experts
-    if (checks := ops.gpu_checks(x, packed, groups.offsets)) is not None:
-        from optlinear.kernels import gpu_grouped
-
+    if (gpu := ops.gpu_backend(x, packed, groups.offsets)) is not None:
         if not fmt.is_dense:
-            out = gpu_grouped.packed_matmul(checks, x.to(work), packed, fmt, width, groups, backward)
+            out = gpu.experts_matmul(x.to(work), packed, fmt, width, groups, backward)
         elif (dense := dense_view(packed, fmt, fmt.scale_dtype)) is not None:
             stack = dense.view(groups.experts, height, width)
-            out = gpu_grouped.matmul(checks, x.to(work), stack.mT if backward else stack, groups, 1.0, None)
+            out = matmul(x.to(work), stack.mT if backward else stack, groups)
         else:
             out = None
         if out is not None:

@@ -1,8 +1,30 @@
-"""Which dtypes a device multiplies in hardware."""
+"""What a device can do: which dtypes it multiplies in hardware, and a GPU's generation and size."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
+
+
+class Gpu(NamedTuple):
+    """What block sizes depend on. `capability` is 75 for a T4, 89 for an RTX 4090 and 90 for an H100."""
+
+    capability: int = 90
+    multiprocessors: int = 132
+
+    @property
+    def has_bf16(self) -> bool:
+        """Triton uses tensor cores on just these GPUs, too."""
+        return self.capability >= 80
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    """On any other device, Triton's interpreter stands for an H100."""
+    if device.type != "cuda":
+        return Gpu()
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
 def compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:

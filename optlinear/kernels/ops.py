@@ -13,9 +13,10 @@ from torch.compiler import is_compiling
 from optlinear.errors import ConfigError, NonFiniteError
 from optlinear.formats import FLOAT_DTYPES, Format, reference
 from optlinear.formats.packing import check_packed
-from optlinear.kernels.backend import Backend, Copies
+from optlinear.kernels.backend import GPU_FEW_ROWS, Backend, Copies, LoRAFactors
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.dispatch import backend_for
+from optlinear.kernels.hardware import compute_dtype
 from optlinear.kernels.self_checks import SelfChecks
 
 # A subclass, such as a fake tensor, may have no memory behind its pointer.
@@ -70,7 +71,7 @@ def matmul_and_cast(
     x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, first: Tensor, second: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`matmul`, and two tensors in the dtype of `x`. On a GPU the casts need no launch of their own."""
-    backend = _gpu_backend(x, packed, first, second)
+    backend = gpu_backend(x, packed, first, second)
     if backend is None or first.dtype != second.dtype or first.dtype == x.dtype:
         return matmul(x, packed, fmt, width, dtype), first.to(x.dtype), second.to(x.dtype)
     _check_weight(packed, fmt, width, dtype)
@@ -79,9 +80,39 @@ def matmul_and_cast(
     return backend.matmul_and_copy(_plain(x), packed, fmt, width, dtype, copies), copies[0][1], copies[1][1]
 
 
+def has_few_rows(x: Tensor) -> bool:
+    """Whether `adapted_matmul` and `add_lora` are the fastest way to apply LoRA to `x`."""
+    is_narrow = x.is_cuda and x.dtype.itemsize == 2 and compute_dtype(x.device, x.dtype) == x.dtype
+    return is_narrow and 0 < x.shape[0] <= GPU_FEW_ROWS
+
+
+def adapted_matmul(
+    x: Tensor,
+    packed: Tensor,
+    fmt: Format,
+    width: int,
+    dtype: torch.dtype,
+    lora: LoRAFactors,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`matmul` plus LoRA's term and `bias`. For a few rows, a GPU reads A and B with no cast."""
+    if _is_traced() or any(type(t) not in PLAIN for t in (x, packed, lora.a, lora.b)):
+        a, b, bias = lora.a.detach(), lora.b.detach(), None if bias is None else bias.detach()
+        return torch.ops.optlinear.adapted_matmul(
+            x.detach(), packed, fmt.key, width, dtype, a, b, lora.scale, bias
+        )
+    return _adapted_matmul(x, packed, fmt, width, dtype, lora, bias)
+
+
+def add_lora(y: Tensor | None, x: Tensor, lora: LoRAFactors) -> Tensor:
+    """`y`, if it is given, plus LoRA's term for `x`, in new memory and in the dtype of `x`."""
+    _check_lora(x, lora.b.shape[0] if y is None else y.shape[1], lora, None)
+    return (gpu_backend(x, y, lora.a, lora.b) or _REFERENCE).add_lora(y, x, lora)
+
+
 def scaled_product(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     """`scale * a @ b` as `dtype`, for two dense matrices. On a GPU it is one launch."""
-    return (_gpu_backend(a, b) or _REFERENCE).scaled_product(a, b, scale, dtype)
+    return (gpu_backend(a, b) or _REFERENCE).scaled_product(a, b, scale, dtype)
 
 
 def cpp_backend(first: Tensor, *others: Tensor | None) -> CpuBackend | None:
@@ -105,11 +136,11 @@ def fusing_backend(first: Tensor, *others: Tensor | None) -> CpuBackend | None:
 
 def gpu_checks(first: Tensor, *others: Tensor | None) -> SelfChecks | None:
     """The self-checks of these tensors' device, if Triton kernels can run on them."""
-    backend = _gpu_backend(first, *others)
+    backend = gpu_backend(first, *others)
     return None if backend is None else backend.checks
 
 
-def _gpu_backend(first: Tensor, *others: Tensor | None) -> Backend | None:
+def gpu_backend(first: Tensor, *others: Tensor | None) -> Backend | None:
     """The Triton backend, if it may take these tensors' addresses: all have values, on one GPU."""
     if not first.is_cuda or _is_traced():
         return None
@@ -173,6 +204,24 @@ def _matmul(
     return _deliver(backend_for(x.device).matmul(_plain(x), packed, fmt, width, dtype, out), out)
 
 
+def _adapted_matmul(
+    x: Tensor,
+    packed: Tensor,
+    fmt: Format,
+    width: int,
+    dtype: torch.dtype,
+    lora: LoRAFactors,
+    bias: Tensor | None,
+) -> Tensor:
+    _check_weight(packed, fmt, width, dtype)
+    _check_input(x, width, packed)
+    _check_lora(x, packed.shape[0], lora, bias)
+    if _has_data(x) and packed.numel() and lora.a.numel() and (bias is None or type(bias) in PLAIN):
+        return backend_for(x.device).adapted_matmul(_plain(x), packed, fmt, width, dtype, lora, bias)
+    y = _matmul(x, packed, fmt, width, dtype)
+    return _REFERENCE.add_lora(y if bias is None else y.add_(bias), x, lora)
+
+
 def _matmul_backward(
     g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
@@ -213,6 +262,20 @@ def _check_input(x: Tensor, columns: int, packed: Tensor) -> None:
         raise ConfigError(
             f"The input is on {x.device}, but the weight is on {packed.device}. Move one of them."
         )
+
+
+def _check_lora(x: Tensor, rows: int, lora: LoRAFactors, bias: Tensor | None) -> None:
+    rank, device = lora.a.shape[0], x.device
+    for name, tensor, shape in (
+        ("A", lora.a, (rank, x.shape[1])),
+        ("B", lora.b, (rows, rank)),
+        ("bias", bias, (rows,)),
+    ):
+        if tensor is not None and (tensor.shape != shape or tensor.device != device):
+            raise ConfigError(
+                f"{name} is {list(tensor.shape)} on {tensor.device}, but this product needs {list(shape)} on "
+                f"{device}."
+            )
 
 
 def _check_flag(flag: Tensor, rows: Tensor) -> None:
@@ -270,6 +333,21 @@ def _matmul_backward_op(g: Tensor, packed: Tensor, spec: str, width: int, dtype:
     return _matmul_backward(g, packed, _from_spec(spec), width, dtype)
 
 
+@torch.library.custom_op("optlinear::adapted_matmul", mutates_args=())
+def _adapted_matmul_op(
+    x: Tensor,
+    packed: Tensor,
+    spec: str,
+    width: int,
+    dtype: torch.dtype,
+    a: Tensor,
+    b: Tensor,
+    scale: float,
+    bias: Tensor | None,
+) -> Tensor:
+    return _adapted_matmul(x, packed, _from_spec(spec), width, dtype, LoRAFactors(a, b, scale), bias)
+
+
 @_encode_op.register_fake
 def _encode_fake(rows: Tensor, spec: str) -> Tensor:
     return rows.new_empty(rows.shape[0], _from_spec(spec).row_bytes(rows.shape[1]), dtype=torch.uint8)
@@ -280,9 +358,12 @@ def _decode_fake(packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> T
     return packed.new_empty(packed.shape[0], width, dtype=dtype)
 
 
-@_matmul_op.register_fake
-def _matmul_fake(x: Tensor, packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+def _matmul_fake(x: Tensor, packed: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape[0], packed.shape[0])
+
+
+_matmul_op.register_fake(_matmul_fake)
+_adapted_matmul_op.register_fake(_matmul_fake)
 
 
 @_matmul_backward_op.register_fake

@@ -7,24 +7,32 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from optlinear.errors import StateError
 from optlinear.formats import ColumnOrders, Fields, Format, reference
 from optlinear.formats.format import E4M3
+from optlinear.kernels.hardware import Gpu, gpu_of
 
 
 class SelfChecks:
     """The verdicts for one device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.has_failed = device, False
+    def __init__(self, device: torch.device, gpu: Gpu | None = None) -> None:
+        self.device, self.gpu, self.has_failed = device, gpu or gpu_of(device), False
         self._verdicts: dict[tuple[object, ...], bool] = {}
 
-    def passes(self, kernel: str, check: Callable[..., bool], *case: object) -> bool:
+    def passes(
+        self, kernel: str, check: Callable[..., bool], *case: object, instead: str = "the torch reference"
+    ) -> bool:
         """Whether `check(*case)` passes.
 
         It runs once for each case, which must identify the compiled variant.
+
+        Args:
+            instead: What the caller uses if it fails, for the warning.
         """
         key = (kernel, *case)
         if key not in self._verdicts:
+            refuse_capture(self.device, kernel)
             try:
                 with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                     problem = "" if check(*case) else "its result differs from the reference"
@@ -38,7 +46,7 @@ class SelfChecks:
                 self.has_failed = True
                 warnings.warn(
                     f"The GPU {kernel} kernel failed its self-check on {self.device} ({problem}), for "
-                    f"{case}. Using the torch reference, which is slow. Check that triton is the version "
+                    f"{case}. Using {instead}, which is slow. Check that triton is the version "
                     "that torch requires, and that a C compiler is installed.",
                     RuntimeWarning,
                     stacklevel=2,
@@ -46,10 +54,23 @@ class SelfChecks:
         return self._verdicts[key]
 
 
+def refuse_capture(device: torch.device, kernel: str) -> None:
+    """Checking or tuning a kernel waits for the GPU, which would break the capture of a CUDA graph."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise StateError(
+            f"The GPU {kernel} kernel is being used for the first time inside a CUDA graph's capture, where "
+            "it cannot be checked. Run the same step once before capturing it."
+        )
+
+
 def sample(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     # A generator of its own: a check must not move the caller's random state.
     generator = torch.Generator("cpu").manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
+
+
+def sample_like(like: Tensor, *shape: int) -> Tensor:
+    return sample(*shape, dtype=like.dtype).to(like.device)
 
 
 def sample_rows(rows: int, fmt: Format, width: int) -> Tensor:
@@ -66,6 +87,11 @@ def sample_rows(rows: int, fmt: Format, width: int) -> Tensor:
     if fmt.orders:
         more["order"] = index % len(fmt.orders.table)
     return Fields(fields.stream, scales.to(fmt.scale_dtype), **more).joined()
+
+
+def repeated_rows(rows: int, fmt: Format, width: int) -> Tensor:
+    """A few `sample_rows` over and over. The reference would take seconds to encode them all."""
+    return sample_rows(7, fmt, width)[torch.arange(rows, device="cpu") % 7]
 
 
 def as_checked(fmt: Format, width: int) -> Format:

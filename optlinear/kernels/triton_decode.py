@@ -1,4 +1,6 @@
-"""Triton kernels that read packed rows: decode, and the fused matmul for a few rows of input.
+"""The plain Triton kernels that read packed rows: decode, and the fused matmul for a few rows of input.
+
+They take any format, width and dtype, and serve wherever those of `triton_fast.py` do not.
 
 Every offset is 64-bit. bf16 is converted by integer arithmetic, so that the interpreter and every GPU
 round alike. `RUN` is a power of two such that each aligned run of that many columns has one scale.
@@ -9,6 +11,8 @@ a self-check on a few rows runs the very code that a whole layer does.
 
 import triton
 import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -38,6 +42,26 @@ def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
 
 
 @triton.jit
+def as_operand(values: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """fp32 `values` rounded to the dtype that `like` points to.
+
+    Triton's interpreter cannot multiply bf16, so there it is held in fp32.
+    """
+    if INTERPRETED and like.dtype.element_ty == tl.bfloat16:
+        return (round_bits_to_bf16(values) << 16).to(tl.float32, bitcast=True)
+    else:
+        return values.to(like.dtype.element_ty)
+
+
+@triton.jit
+def load_operand(pointers: tl.tensor, mask: tl.tensor, like: tl.tensor) -> tl.tensor:
+    if INTERPRETED or pointers.dtype.element_ty != like.dtype.element_ty:
+        return as_operand(load_floats(pointers, mask), like)
+    else:
+        return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
 def load_word(first: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
     """What follows the codes has no padding, so it is read a byte at a time."""
     bits = tl.zeros(first.shape, tl.uint32)
@@ -52,25 +76,32 @@ def from_half_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scale_of(bits: tl.tensor, SCALE: tl.constexpr) -> tl.tensor:
+    """A stored scale in fp32. One in E4M3 still lacks its row's factors."""
+    if SCALE == "float32":
+        return bits.to(tl.float32, bitcast=True)
+    elif SCALE == "bfloat16":
+        return (bits << 16).to(tl.float32, bitcast=True)
+    elif SCALE == "float16":
+        return from_half_bits(bits)
+    elif SCALE == "float8_e8m0fnu":
+        return tl.where(bits == 0, 1 << 22, bits << 23).to(tl.uint32).to(tl.float32, bitcast=True)
+    else:
+        return from_half_bits(((bits & 0x80) << 8) | ((bits & 0x7F) << 7)) * 256.0
+
+
+@triton.jit
 def load_scales(
     first: tl.tensor, mask: tl.tensor, end: tl.tensor, row_mask: tl.tensor, SCALE: tl.constexpr
 ) -> tl.tensor:
     """The scales at `first`, of the rows that end at `end`."""
-    if SCALE == "float32":
-        return load_word(first, mask, 4).to(tl.float32, bitcast=True)
-    elif SCALE == "bfloat16":
-        return (load_word(first, mask, 2) << 16).to(tl.float32, bitcast=True)
-    elif SCALE == "float16":
-        return from_half_bits(load_word(first, mask, 2))
-    elif SCALE == "float8_e8m0fnu":
-        byte = load_word(first, mask, 1)
-        return tl.where(byte == 0, 1 << 22, byte << 23).to(tl.uint32).to(tl.float32, bitcast=True)
-    else:
-        byte = load_word(first, mask, 1)
-        small = from_half_bits(((byte & 0x80) << 8) | ((byte & 0x7F) << 7)) * 256.0
+    size: tl.constexpr = 4 if SCALE == "float32" else 2 if SCALE == "bfloat16" or SCALE == "float16" else 1
+    scales = scale_of(load_word(first, mask, size), SCALE)
+    if SCALE == "float8_e4m3fn":
         times = load_word(end - 8, row_mask, 4).to(tl.float32, bitcast=True)
         over = tl.where(row_mask, load_word(end - 4, row_mask, 4).to(tl.float32, bitcast=True), 1.0)
-        return tl.div_rn(small * times, tl.broadcast_to(over, small.shape))
+        scales = tl.div_rn(scales * times, tl.broadcast_to(over, scales.shape))
+    return scales
 
 
 @triton.jit
@@ -146,7 +177,10 @@ def copy_block(
     store_floats(target + index, load_floats(source + index, index < count), index < count)
 
 
-@triton.jit(do_not_specialize=["rows", "tiles", "first_count", "second_count"])
+@triton.jit(
+    do_not_specialize=["rows", "out_width", "tiles", "first_count", "second_count"],
+    do_not_specialize_on_alignment=["first", "first_out", "second", "second_out"],
+)
 def decode_kernel(
     packed: tl.tensor,
     values: tl.tensor,

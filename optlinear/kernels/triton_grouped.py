@@ -3,27 +3,7 @@
 import triton
 import triton.language as tl
 
-from optlinear.kernels.triton_decode import load_floats, load_weights, round_bits_to_bf16, store_floats
-
-# Triton's interpreter cannot multiply bf16, so there it is held in fp32.
-_WIDENS_BF16 = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def as_operand(values: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """fp32 `values` rounded to the dtype that `like` points to."""
-    if _WIDENS_BF16 and like.dtype.element_ty == tl.bfloat16:
-        return (round_bits_to_bf16(values) << 16).to(tl.float32, bitcast=True)
-    else:
-        return values.to(like.dtype.element_ty)
-
-
-@triton.jit
-def load_operand(pointers: tl.tensor, mask: tl.tensor, like: tl.tensor) -> tl.tensor:
-    if _WIDENS_BF16 or pointers.dtype.element_ty != like.dtype.element_ty:
-        return as_operand(load_floats(pointers, mask), like)
-    else:
-        return tl.load(pointers, mask=mask, other=0.0)
+from optlinear.kernels.triton_decode import as_operand, load_floats, load_operand, load_weights, store_floats
 
 
 @triton.jit
@@ -49,7 +29,7 @@ def find_rows(
     return expert, first, tl.sum(tl.where(slot == expert, stops, 0))
 
 
-@triton.jit(do_not_specialize=["m", "experts"])
+@triton.jit(do_not_specialize=["m", "experts"], do_not_specialize_on_alignment=["offsets"])
 def grouped_kernel(
     x: tl.tensor,
     packed: tl.tensor,
@@ -135,7 +115,7 @@ def grouped_kernel(
     store_floats(out + target, sums, written)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["offsets"])
 def outer_kernel(
     left: tl.tensor,
     right: tl.tensor,

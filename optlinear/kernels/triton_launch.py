@@ -15,6 +15,7 @@ from optlinear.formats.packing import ROW_FACTOR
 from optlinear.formats.tables import HALF_BINS, OVER_127, TOLERANCE, tables
 from optlinear.kernels import triton_decode, triton_encode
 from optlinear.kernels.backend import Copies
+from optlinear.kernels.coding import ALIGNMENT
 
 # The most rows of input that the fused matmul takes.
 FUSED_ROWS = 8
@@ -27,16 +28,38 @@ class Launch:
     """One run of `kernel`. It takes the `arguments` that it has parameters for."""
 
     kernel: Any
-    programs: int
+    programs: int | tuple[int, ...]
     arguments: dict[str, Any]
     # Only sums may use fused multiply-adds. Everything else must round as the reference does.
     fuse: bool = False
+    warps: int = 4
+    # How many of a loop's passes have their loads under way at once. Each takes shared memory.
+    stages: int = 3
 
-    def run(self, device: torch.device) -> None:
-        arguments = [self.arguments[name] for name in self.kernel.arg_names]
+    @property
+    def values(self) -> list[Any]:
+        return [self.arguments[name] for name in self.kernel.arg_names]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"enable_fp_fusion": self.fuse, "num_warps": self.warps, "num_stages": self.stages}
+
+    def run(self, device: torch.device) -> Any:
+        """Returns the compiled kernel, or None in Triton's interpreter."""
+        grid = (self.programs,) if isinstance(self.programs, int) else self.programs
         # Triton launches on the current device, wherever the tensors are. None changes nothing.
         with torch.accelerator.device_index(device.index):
-            self.kernel[(self.programs,)](*arguments, enable_fp_fusion=self.fuse)
+            return self.kernel[grid](*self.values, **self.options)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy, contiguous from a multiple of 16 bytes.
+
+    For any other address Triton would compile another variant, which no self-check has run.
+    """
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[Launch]:

@@ -5,7 +5,7 @@ import threading
 import numpy
 import torch
 
-from tests.emulated_gpu.launches import launch
+from tests.emulated_gpu.launches import launch, on_host
 
 # The interpreter takes seconds for optlinear's kernels that encode and decode, so the C++ kernels stand in.
 # A test can turn this off.
@@ -40,23 +40,55 @@ def interpret(interpreter):
 
 
 def _scales_kernel(backend, fmt, source, packed, non_finite, **_):
-    non_finite.fill_(not backend.encode(source, fmt, packed))
+    if not backend.encode(source, fmt, packed):
+        non_finite.fill_(1)
 
 
 def _done_with_the_scales(backend, fmt, **_):
     """The stand-in for the scales writes the whole row."""
 
 
+def _decoded(backend, fmt, packed, width, dtype):
+    weights = packed.new_empty(len(packed), width, dtype=dtype)
+    backend.decode(packed, fmt, width, weights)
+    return weights
+
+
 def _decode_kernel(backend, fmt, packed, width, out, skipped, **given):
-    whole = out.new_empty(len(out), width)
-    backend.decode(packed, fmt, width, whole)
-    out.copy_(whole[:, skipped : skipped + out.shape[1]])
+    out.copy_(_decoded(backend, fmt, packed, width, out.dtype)[:, skipped : skipped + out.shape[1]])
     for name in ("first", "second") if given["first"] is not None else ():
         given[f"{name}_out"].copy_(given[name])
 
 
 def _matmul_kernel(backend, fmt, x, packed, width, out, **_):
     out.copy_(backend.matmul(x.float(), packed, fmt, width, torch.float32))
+
+
+def _decode_runs_kernel(backend, fmt, runs, skipped, **given):
+    _decode_kernel(backend, fmt, width=32 * runs, skipped=32 * skipped, **given)
+
+
+def _one_row_kernel(backend, fmt, x, packed, runs, **given):
+    product = backend.matmul(x.float(), packed, fmt, 32 * runs, torch.float32)
+    _finish_kernel(backend, fmt, product[None], **given)
+
+
+def _rows_kernel(backend, fmt, x, packed, runs, share, parts, **_):
+    weights = _decoded(backend, fmt, packed, 32 * runs, x.dtype)
+    pieces = (matrix.float().split(32 * share, dim=1) for matrix in (x, weights))
+    for part, inputs, columns in zip(parts, *pieces, strict=True):
+        part.copy_(inputs @ columns.T)
+
+
+def _down_kernel(backend, fmt, x, a, hidden, **_):
+    hidden.copy_(x.float() @ a.float().T)
+
+
+def _finish_kernel(backend, fmt, parts, hidden, b, bias, scale, out, **_):
+    total = torch.zeros(out.shape) if parts is None else parts.float().sum(0)
+    if b is not None:
+        total += scale * hidden @ b.float().T
+    out.copy_(total if bias is None else total + bias)
 
 
 # Each stand-in, and the arguments that the kernel writes.
@@ -66,7 +98,23 @@ _STAND_INS = {
     "codes_kernel": (_done_with_the_scales, ("packed",)),
     "decode_kernel": (_decode_kernel, ("out", "first_out", "second_out")),
     "matmul_kernel": (_matmul_kernel, ("out",)),
+    "decode_runs_kernel": (_decode_runs_kernel, ("out", "first_out", "second_out")),
+    "one_row_kernel": (_one_row_kernel, ("out",)),
+    "rows_kernel": (_rows_kernel, ("parts",)),
+    "down_kernel": (_down_kernel, ("hidden",)),
+    "finish_kernel": (_finish_kernel, ("out",)),
 }
+
+
+def _format_of(arguments):
+    from optlinear.formats import ColumnOrders, Format
+
+    if "CODING" not in arguments:
+        return arguments.get("format")
+    orders = on_host(arguments["orders"])
+    return Format.from_spec(
+        arguments["CODING"].spec, None if orders is None else ColumnOrders(orders.clone())
+    )
 
 
 def shorten(triton_launch):
@@ -81,11 +129,9 @@ def shorten(triton_launch):
         stand_in, written = _STAND_INS[name]
 
         def compute(*given):
-            stand_in(
-                backend_for(torch.device("cpu")),
-                own.arguments["format"],
-                **dict(zip(arguments, given, strict=True)),
-            )
+            named = dict(zip(arguments, given, strict=True))
+            with torch.autocast("cpu", enabled=False):
+                stand_in(backend_for(torch.device("cpu")), _format_of(own.arguments), **named)
 
         with torch.accelerator.device_index(device.index):
             return launch(f"triton {name}", compute, arguments.values(), [arguments[key] for key in written])
