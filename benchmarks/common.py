@@ -25,8 +25,11 @@ CACHE = Path(
 _FILE_BYTES = 5 * 10**9
 
 
-def checkpoint(name, config, sparse=False):
-    """A bf16 checkpoint for `config`, written once. Sparse files hold zeros, and take no disk."""
+def checkpoint(name, config, sparse=False, device="cpu"):
+    """A bf16 checkpoint for `config`, written once.
+
+    Its random weights are drawn on `device`. Sparse files hold zeros instead, and take no disk.
+    """
     from transformers import AutoModelForCausalLM
 
     folder = CACHE / name
@@ -43,7 +46,7 @@ def checkpoint(name, config, sparse=False):
     names = [f"model-{i + 1:05d}-of-{len(files):05d}.safetensors" for i in range(len(files))]
     torch.manual_seed(0)
     for file, shapes in zip(names, files, strict=True):
-        _write_safetensors(folder / file, shapes, sparse)
+        _write_safetensors(folder / file, shapes, sparse, device)
     weight_map = {key: file for file, shapes in zip(names, files, strict=True) for key in shapes}
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": weight_map})
@@ -52,7 +55,7 @@ def checkpoint(name, config, sparse=False):
     return folder
 
 
-def _write_safetensors(path, shapes, sparse):
+def _write_safetensors(path, shapes, sparse, device):
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for key, shape in shapes.items():
         header[key] = {
@@ -67,8 +70,8 @@ def _write_safetensors(path, shapes, sparse):
         for shape in () if sparse else shapes.values():
             for start in range(0, math.prod(shape), 1 << 24):
                 count = min(1 << 24, math.prod(shape) - start)
-                values = torch.ones(count) if len(shape) == 1 else torch.randn(count) * 0.02
-                file.write(values.bfloat16().view(torch.uint8).numpy())
+                values = torch.ones(count) if len(shape) == 1 else torch.randn(count, device=device) * 0.02
+                file.write(values.bfloat16().cpu().view(torch.uint8).numpy())
         file.truncate(8 + len(text) + end)
 
 

@@ -1,6 +1,5 @@
 """The ways to load a model with a rank-16 adapter that the benchmarks compare."""
 
-import peft
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM  # noqa: F401
 
@@ -14,19 +13,23 @@ NAMES = {"ours": "optlinear NF4", "peer": "bitsandbytes NF4 + PEFT", "dense": "P
 def warm_up(device):
     """Pay for imports and first uses before anything is measured."""
     import bitsandbytes  # noqa: F401
+    import peft  # noqa: F401
 
     with optlinear.Init():
         kernels.describe(torch.device(device))
     torch.ones(64, 64, device=device) @ torch.ones(64, 64, device=device)
 
 
-def ours(path, device="cpu", adapter=None, quantized=True):
+def ours(path, device="cpu", adapter=None, quantized=True, dtype=torch.bfloat16):
     quant = optlinear.QuantizationConfig(format="nf4") if quantized else None
     with optlinear.Init(adapter or optlinear.LoRAConfig(lora_r=16), quant, device=device):
-        return AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
 
 
 def with_peft(path, device="cpu", adapter=None, quantized=True, dtype=torch.bfloat16):
+    # Imported here, so that optlinear can be measured where PEFT is not installed.
+    import peft
+
     quant = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     options = {"quantization_config": quant} if quantized else {}
     model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, device_map=device, **options)
@@ -48,13 +51,15 @@ def load(contender, path, device, dtype=torch.bfloat16):
     )
 
 
-def stepper(model, tokens, device="cpu"):
-    """A function that runs one AdamW step on a batch of one."""
+def stepper(model, tokens, device="cpu", autocast=None):
+    """A function that runs one AdamW step on a batch of one. `autocast` is a dtype for the forward pass."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
     ids = torch.randint(100, 1000, (1, tokens), device=device)
 
     def step():
-        model.train()(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        with torch.autocast(ids.device.type, autocast, enabled=autocast is not None):
+            loss = model.train()(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
