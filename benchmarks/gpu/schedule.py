@@ -28,48 +28,58 @@ class NoGpuError(Exception):
 
 
 def run_parts(args, start, folder, relay):
-    parts = [part for part in SHARES if part in args.parts]
     # Ending a process that holds a GPU, and deleting the checkpoint, must fit in the budget too.
     reserve = min(2 + 0.02 * args.budget, 15)
-    end = start + args.budget - reserve
-    for index, part in enumerate(parts):
-        begun = time.time()
-        # Only the later parts' shares are held back, so this one gets all that the earlier ones left.
-        later = sum(SHARES[name] for name in parts[index + 1 :])
-        held_back = (end - start) * later / sum(SHARES[name] for name in parts)
-        job = {
-            "part": part,
-            "folder": str(folder),
-            "deadline": end - held_back,
-            "small": args.small,
-            "blocks": args.blocks,
-        }
-        outcome = _run_part(job, relay, patience=reserve / 3)
-        relay.add({"kind": "part", "part": part, **outcome, "seconds": round(time.time() - begun, 1)})
-
-
-def _run_part(job, relay, patience):
-    workers = []
-    crashes = []
+    jobs = _jobs(args, start, start + args.budget - reserve, folder)
+    workers = {job["part"]: [] for job in jobs}
     try:
-        if time.time() >= job["deadline"]:
-            return {"status": "cut"}
-        for _ in range(_worker_count(job)):
-            workers.append(_start(job))
-        while workers and time.time() < job["deadline"]:
-            time.sleep(_POLL_SECONDS)
-            relay.pass_on()
-            for worker in [worker for worker in workers if worker.poll() is not None]:
-                workers.remove(worker)
-                _kill_group(worker)
-                if worker.returncode == NO_GPU:
-                    raise NoGpuError
-                if worker.returncode == NEEDS_RESTART:
-                    workers.append(_start(job))
-                elif worker.returncode != 0:
-                    crashes.append(worker.returncode)
+        for index, job in enumerate(jobs):
+            begun = time.time()
+            # Imports take many seconds, so the next part does them now, and then waits for its turn.
+            for upcoming in jobs[index : index + 2]:
+                if not workers[upcoming["part"]]:
+                    workers[upcoming["part"]] += [_start(upcoming) for _ in range(_worker_count(upcoming))]
+            outcome = _run_part(job, workers[job["part"]], relay)
+            _stop(workers.pop(job["part"]), patience=reserve / 3)
+            took = round(time.time() - begun, 1)
+            relay.add({"kind": "part", "part": job["part"], **outcome, "seconds": took})
     finally:
-        _stop(workers, patience)
+        for remaining in workers.values():
+            _stop(remaining, patience=reserve / 3)
+
+
+def _jobs(args, start, end, folder):
+    """Each deadline is a time of day, so a part gets all the time that the earlier ones left."""
+    parts = [part for part in SHARES if part in args.parts]
+    seconds_for_a_share = (end - start) / sum(SHARES[part] for part in parts)
+    jobs = []
+    deadline = start
+    for part in parts:
+        deadline += SHARES[part] * seconds_for_a_share
+        options = {"folder": str(folder), "small": args.small, "blocks": args.blocks}
+        jobs.append({"part": part, "deadline": deadline, **options})
+    return jobs
+
+
+def _run_part(job, workers, relay):
+    """Returns the part's outcome. Those that are still running stay in `workers`."""
+    for worker in workers:
+        _release(worker)
+    crashes = []
+    while workers and time.time() < job["deadline"]:
+        time.sleep(_POLL_SECONDS)
+        relay.pass_on()
+        ended = [worker for worker in workers if worker.poll() is not None]
+        for worker in ended:
+            workers.remove(worker)
+            _kill_group(worker)
+            if worker.returncode == NO_GPU:
+                raise NoGpuError
+            if worker.returncode == NEEDS_RESTART:
+                workers.append(_start(job))
+                _release(workers[-1])
+            elif worker.returncode != 0:
+                crashes.append(worker.returncode)
     if crashes:
         return {"status": "failed", "exit_status": crashes[0]}
     return {"status": "cut" if workers else "done"}
@@ -100,11 +110,17 @@ def _start(job):
         [sys.executable, "-m", "benchmarks.gpu.worker", json.dumps(job)],
         cwd=ROOT,
         env=environment,
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE,
         # Standard output is kept for the results.
         stdout=sys.stderr,
         start_new_session=True,
     )
+
+
+def _release(worker):
+    """Tells the worker that the GPU is its own now. It may have crashed already."""
+    with contextlib.suppress(BrokenPipeError), worker.stdin:
+        worker.stdin.write(b"go\n")
 
 
 def _kill_group(worker):

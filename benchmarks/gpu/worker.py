@@ -8,10 +8,11 @@ import signal
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import torch
 
-from benchmarks.gpu import schedule
+from benchmarks.gpu import journal, schedule
 from benchmarks.gpu.bench import Bench, summary
 
 
@@ -25,6 +26,21 @@ def describe_card():
     }
 
 
+def run(job):
+    part = importlib.import_module(f"benchmarks.gpu.parts.{job['part']}")
+    # Garbage is collected between measurements, which is slow if it visits all that was imported.
+    gc.freeze()
+    # The previous part has the GPU until a line comes. If the input ends first, the scheduler is gone.
+    if not sys.stdin.readline():
+        return
+
+    bench = Bench(**job)
+    if bench.claim("card"):
+        bench.write("card", **describe_card(), dtype=str(bench.dtype).removeprefix("torch."))
+    bench.record_self_checks()
+    part.run(bench)
+
+
 def main():
     job = json.loads(sys.argv[1])
     # The alarm ends this process even if the scheduler was killed and cannot.
@@ -32,18 +48,11 @@ def main():
     if not torch.cuda.is_available():
         sys.exit(schedule.NO_GPU)
 
-    bench = Bench(**job)
-    if bench.claim("card"):
-        bench.write("card", **describe_card(), dtype=str(bench.dtype).removeprefix("torch."))
-    bench.record_self_checks()
     try:
-        part = importlib.import_module(f"benchmarks.gpu.parts.{bench.part}")
-        # Garbage is collected between measurements, which is slow if it visits all that was imported.
-        gc.freeze()
-        part.run(bench)
+        run(job)
     except Exception as error:
         traceback.print_exc()
-        bench.write("crash", error=summary(error))
+        journal.write(Path(job["folder"]), {"kind": "crash", "part": job["part"], "error": summary(error)})
         sys.exit(1)
     finally:
         # Triton reports leaks at exit if its objects stay frozen.
