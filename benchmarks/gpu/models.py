@@ -82,7 +82,7 @@ def _set_up(contender, path, dtype, for_training):
     if contender == PEFT_LIGER:
         _apply_liger(model.get_base_model(), fused_loss=for_training)
     if for_training:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model.activation_checkpointing_enable()
     else:
         _prepare_to_generate(contender, model, dtype)
 

@@ -55,7 +55,9 @@ def _print_setup(records):
         print(f"- Card: {card['name']} ({details}), timed in {card['dtype']}")
     print("- Versions: " + ", ".join(f"{name} {number}" for name, number in setup["versions"].items()))
     for model in _of_kind(records, "model"):
-        print(f"- Model: a Llama of width {model['width']} and depth {model['blocks']}, NF4, LoRA r=16")
+        print(
+            f"- Model: a random Llama of width {model['width']} and depth {model['blocks']}, NF4, LoRA r=16"
+        )
     if setup["missing"]:
         print("- Peers that are not installed: " + "; ".join(setup["missing"]))
     if setup["small"]:

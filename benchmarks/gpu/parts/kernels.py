@@ -18,6 +18,8 @@ from optlinear.kernels import grouped
 from optlinear.kernels.groups import Groups
 
 _CACHES_TO_FILL = 4
+# Only the tiny matrices of `--small` would need more.
+_MOST_COPIES = 256
 # Enough calls that starting a replay is a small part of its time.
 _LEAST_CALLS = 32 if graphs.HAS_GRAPHS else 1
 _BNB_BLOCK = 64
@@ -110,7 +112,8 @@ def _copies_needed(nbytes):
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     # The emulated device has no cache.
     cache_bytes = getattr(card, "L2_cache_size", 0)
-    return max(2, math.ceil(_CACHES_TO_FILL * cache_bytes / nbytes))
+    needed = math.ceil(_CACHES_TO_FILL * cache_bytes / nbytes)
+    return max(2, min(needed, _MOST_COPIES))
 
 
 def _copies(matrix):
