@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import shutil
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -36,7 +37,12 @@ def checkpoint(bench):
     config = LlamaConfig(**settings)
     if bench.claim("model"):
         bench.write("model", blocks=config.num_hidden_layers, width=config.hidden_size)
-    return common.checkpoint("llama", config, device="cuda")
+    try:
+        return common.checkpoint("llama", config, device="cuda")
+    except OSError as error:
+        # A full disk would lose the records too, which are written beside the weights.
+        shutil.rmtree(common.CACHE / "llama", ignore_errors=True)
+        raise OSError("The weights could not be written. Set TMPDIR, or use fewer --blocks.") from error
 
 
 def import_modules(contender):
