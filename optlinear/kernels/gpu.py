@@ -28,7 +28,13 @@ _CHECK_ROWS = 11
 
 
 class TritonBackend(Backend):
-    """Triton kernels for one device. Dense formats, and matmuls of many rows, are left to torch."""
+    """Triton kernels for one device. Dense formats, and matmuls of many rows, are left to torch.
+
+    A fast kernel is tried first, then a plain one, then the reference.
+
+    Attributes:
+        fast_dtypes: What the fast kernels can decode to on this GPU.
+    """
 
     checks: SelfChecks
     panel_weights = GPU_PANEL_WEIGHTS
@@ -39,7 +45,7 @@ class TritonBackend(Backend):
         self._jobs = JobRunner(self.checks)
         # The fast kernels hold NVIDIA's PTX, and round to bf16 with an instruction that a T4 lacks.
         narrow = (torch.float16, torch.bfloat16) if self.checks.gpu.has_bf16 else (torch.float16,)
-        self._fast_dtypes = () if torch.version.hip else narrow
+        self.fast_dtypes = () if torch.version.hip else narrow
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -152,7 +158,7 @@ class TritonBackend(Backend):
 
     def _coded(self, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Coded | None:
         """The matrix, if the fast kernels can decode it to `dtype`."""
-        coding = coding_of(fmt, width) if dtype in self._fast_dtypes else None
+        coding = coding_of(fmt, width) if dtype in self.fast_dtypes else None
         return None if coding is None else Coded(aligned(packed), fmt, width, coding)
 
     def _decode_and_copy(self, packed: Tensor, fmt: Format, width: int, out: Tensor, copies: Copies) -> None:

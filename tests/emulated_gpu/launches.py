@@ -59,7 +59,7 @@ def shapes_only():
 
     attention, passes = F.scaled_dot_product_attention, SelfChecks.passes
     F.scaled_dot_product_attention = _flash_attention
-    SelfChecks.passes = lambda *arguments: True
+    SelfChecks.passes = lambda *arguments, **options: True
     native.library.compute_up_to(ctypes.c_int64(_largest_computed := 1 << 16))
     try:
         # A mask picks all its rows, as that of labels with no padding does.

@@ -1,6 +1,7 @@
 """Inputs, and the checks that every backend must pass, whichever process or emulator runs it."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -134,12 +135,12 @@ def check_decode(
     assert_same_bits(out, reference.decode(packed, fmt, width, dtype))
 
 
-def check_every_code(backend: Backend, fmt: Format, device: str = "cpu") -> None:
+def check_every_code(backend: Backend, fmt: Format, device: str = "cpu", dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
     """Includes the NaN and infinite codes that only a damaged file could hold."""
     width = max(64, 2**fmt.bits)
     fmt, stream = at_width(fmt, width), pack_bits(torch.arange(width)[None] % 2**fmt.bits, fmt.bits)
     packed = Fields.of(sample_rows(1, fmt, width), fmt, width)._replace(stream=stream).joined()
-    for dtype in FLOAT_DTYPES:
+    for dtype in dtypes:
         check_decode(backend, packed, fmt, width, dtype, device)
 
 

@@ -1,5 +1,6 @@
 """The Triton kernels: interpreted, compiled, and on a GPU where there is one."""
 
+import json
 import os
 import subprocess
 import sys
@@ -24,19 +25,38 @@ def triton_is_installed():
     require(find_spec("triton"), "the Python package triton")
 
 
-def run_checks(name, **variables):
-    command = [sys.executable, "-m", "tests.kernels.triton_checks", name]
+def run_checks(module, kind, **variables):
+    command = [sys.executable, "-m", f"tests.kernels.{module}", kind]
     subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
 
 
 @pytest.mark.builds
-def test_interpreted_kernels_match_the_reference():
-    run_checks("interpret", TRITON_INTERPRET="1")
+@pytest.mark.parametrize("kind", ["fast", "plain"])
+def test_interpreted_kernels_match_the_reference(kind):
+    run_checks("triton_checks", kind, TRITON_INTERPRET="1")
 
 
 @pytest.mark.builds
-def test_kernels_compile_for_sm_80_and_sm_90_with_exact_arithmetic(tmp_path):
-    run_checks("compile", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+def test_fast_kernels_take_few_instructions_and_fit_every_gpu():
+    run_checks("triton_compiles", "fast", TRITON_INTERPRET="0")
+
+
+@pytest.mark.builds
+def test_plain_kernels_compile_with_exact_arithmetic_and_fit_every_gpu():
+    run_checks("triton_compiles", "plain", TRITON_INTERPRET="0")
+
+
+@pytest.mark.builds
+def test_the_costs_command_prints_a_json_line_for_each_kernel_format_and_target():
+    command = [sys.executable, "-m", "benchmarks.kernel_costs", "--json", "--formats", "nf4", "--targets", "90"]
+    printed = subprocess.check_output([*command, "--kernels", "decode", "rows_1"], cwd=ROOT, text=True)
+    lines = [json.loads(line) for line in printed.splitlines()]
+    assert [(line["kernel"], line["format"], line["target"]) for line in lines] == [
+        ("decode", "nf4", "sm_90"),
+        ("rows_1", "nf4", "sm_90"),
+    ]
+    # One row takes a shift, a shuffle and a multiply-add for each weight, and a little more.
+    assert 3 <= lines[1]["instructions_per_weight"] <= 5 and lines[1]["registers"] > 16
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter can run on a CPU")

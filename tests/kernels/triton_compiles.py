@@ -1,0 +1,95 @@
+"""Compiling the Triton kernels for GPUs that are not here. test_triton.py runs this in a process of its own."""
+
+import itertools
+import sys
+
+import torch
+
+from benchmarks import kernel_costs
+from benchmarks.machine_code import SHARED_MEMORY, compile_launch, read_code
+from optlinear.formats import FLOAT_DTYPES, dense_format, get_format
+from optlinear.kernels import LoRAFactors, gpu_gaussian, gpu_grouped, triton_launch
+from optlinear.kernels.groups import Groups
+from optlinear.kernels.hardware import Gpu
+from tests.kernels import cases
+
+MOST_INSTRUCTIONS = {"decode": 10, "rows_1": 5, "rows_16": 7, "rows_64": 8}
+WIDTH = 1024
+
+
+def fitting(launch, capability):
+    """The compiled kernel, which must neither spill nor need more shared memory than that GPU has."""
+    compiled = compile_launch(launch, capability)
+    code = read_code(compiled)
+    print(launch.kernel.__name__, capability, code, flush=True)
+    assert code.spilled_bytes == 0 and code.shared_bytes <= SHARED_MEMORY[capability]
+    return compiled
+
+
+def assert_fits(line):
+    print(line, flush=True)
+    assert line["spills"] == 0 and line["shared_memory"] <= SHARED_MEMORY[int(line["target"][3:])]
+
+
+def fast():
+    for kernel, most in MOST_INSTRUCTIONS.items():
+        for line in kernel_costs.costs(kernel, "nf4", 90, all_tiles=True):
+            assert_fits(line)
+            assert 1 < line["instructions_per_weight"] <= most
+    # Each kernel meets each other target, with the formats that reach other branches in turn.
+    formats = itertools.cycle(["nvfp4", "int4_act_order", "nf3", "fp8", "int4_zero_point"])
+    for kernel, capability in itertools.product(kernel_costs.KERNELS, (75, 89)):
+        for line in kernel_costs.costs(kernel, next(formats), capability):
+            assert_fits(line)
+    x = torch.zeros(9, WIDTH, dtype=torch.float16)
+    lora = LoRAFactors(torch.zeros(16, WIDTH), torch.zeros(WIDTH, 16), 1.0)
+    for rows, capability in ((x[:1], 75), (x, 80)):
+        for launch in kernel_costs.launches_of(lambda gpu, rows=rows: gpu.add_lora(rows, rows, lora), capability):
+            fitting(launch, capability)
+
+
+def plain():
+    # Formats with the same bits, scale dtype and kind share their code, so these reach every branch.
+    encoded = map(get_format, ("int4", "mxfp4", "nvfp4", "int8", "fp8", "fp6", "fp12"))
+    shipped = (cases.at_width(cases.SHIPPED[index], WIDTH) for index in (2, 6, 8))
+    targets = itertools.cycle(SHARED_MEMORY)
+    for turn, fmt in enumerate((*encoded, *shipped)):
+        capability = next(targets)
+        weights = cases.gaussian(2, WIDTH, FLOAT_DTYPES[turn % 3])
+        packed = torch.empty(2, fmt.row_bytes(WIDTH), dtype=torch.uint8)
+        non_finite = torch.zeros(1, dtype=torch.int32)
+        copies = [(weights.float(), weights)] * (turn % 2 * 2)
+        launches = [
+            *(triton_launch.encode(weights, fmt, packed, non_finite) if fmt.is_encodable else ()),
+            triton_launch.decode(packed, fmt, WIDTH, weights, 0, copies),
+            triton_launch.matmul(weights[: 1 + turn % 2], packed, fmt, WIDTH, weights),
+        ]
+        for launch in launches:
+            ptx = fitting(launch, capability).asm["ptx"]
+            # The interpreter cannot show these, and each would change the bits.
+            for inexact in () if launch.fuse else (".ftz", "fma.", "div.full", "div.approx"):
+                assert inexact not in ptx, inexact
+    formats = get_format("nf4"), get_format("nvfp4"), cases.at_width(cases.SHIPPED[2], 256), get_format("mxfp4")
+    for turn, (capability, fmt) in enumerate(zip((90, 89, 75, 80), formats, strict=True)):
+        for launch in adapter_and_expert_launches(fmt, FLOAT_DTYPES[turn % 3], turn % 2 == 1, Gpu(capability)):
+            fitting(launch, capability)
+
+
+def adapter_and_expert_launches(quantized, dtype, backward, gpu):
+    """Every branch of the plain grouped and the Gaussian kernels."""
+    groups = Groups.of_counts([40] * 4, torch.device("cpu"))
+    x = torch.empty(160, 256, dtype=dtype)
+    for fmt, matrix, addend in (
+        (quantized, torch.empty(1024, quantized.row_bytes(256), dtype=torch.uint8), None),
+        (dense_format(torch.float32), torch.empty(1024, 256), x if backward else None),
+    ):
+        product = gpu_grouped.Product.of(x, fmt, matrix, 256, groups, backward, addend, gpu)
+        yield product.launch(x, matrix, groups, 1.0, addend)
+    yield gpu_grouped.outer_launch(x, x[:, :16], groups, 1.0)
+    gains, maybe = torch.empty(256), x if backward else None
+    yield gpu_gaussian.draw_launch([x, gains, maybe, maybe, gains])[0]
+    yield gpu_gaussian.gradients_launch([x, gains, maybe, x, maybe, gains[0], maybe], 1.0)[0]
+
+
+if __name__ == "__main__":
+    {"fast": fast, "plain": plain}[sys.argv[1]]()
