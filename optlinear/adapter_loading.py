@@ -17,6 +17,7 @@ from optlinear.checkpoint.saving import wrapped_model
 from optlinear.hooks import refresh
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import assign, full_shape
+from optlinear.layers.adapter_moves import move_to_gpus
 from optlinear.layers.host import hosts, plain_modules, selected_names
 from optlinear.layers.merge import merged_names, require_unmerged
 from optlinear.layers.overlays import adapt_parameter, overlay, own_tensors
@@ -147,6 +148,7 @@ def _replace(model: nn.Module, name: str, built: BuiltAdapter) -> None:
         set_table_size(model, built.vocab_size)
     remove_adapter(model, name)
     modules = plain_modules(model)
+    move_to_gpus(built.targets, [built.linear[site.name] for site in built.targets])
     for site in built.targets:
         site.attach(name, built.linear[site.name])
     for path, adapter in built.overlays.items():

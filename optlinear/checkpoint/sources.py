@@ -16,8 +16,9 @@ from torch import Tensor
 
 from optlinear.formats import Format
 from optlinear.weight.calibrated import Calibrated
+from optlinear.weight.file_reads import read_runs
 from optlinear.weight.frozen import RowReader, row_chunks
-from optlinear.weight.spill import read_runs
+from optlinear.weight.uploads import UPLOAD_ELEMENTS, Uploads
 
 Starts = tuple[int, ...]
 
@@ -69,13 +70,29 @@ class Source:
             self.read_into(out[start:stop], _put([0] * self.ndim, 0, start))
         return out
 
+    def upload(self, dtype: torch.dtype, device: torch.device, uploads: Uploads) -> Tensor:
+        """As `read`, to a GPU that the host does not wait for."""
+        out = torch.empty(self.shape, dtype=dtype, device=device)
+
+        def copy(box: Tensor, starts: Starts) -> None:
+            pinned = uploads.take(box.shape, self.dtype)
+            self.read_into(pinned, starts)
+            box.copy_(uploads.send(pinned, device))
+
+        if not self.shape:
+            copy(out, ())
+            return out
+        for start, stop in row_chunks(range(self.shape[0]), math.prod(self.shape[1:]), UPLOAD_ELEMENTS):
+            copy(out[start:stop], _put([0] * self.ndim, 0, start))
+        return out
+
     def read_rows(self, start: int, stop: int) -> Tensor:
         """`self[start:stop]`, in new memory on the CPU."""
         out = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype, device="cpu")
         self.read_into(out, (start, *[0] * (self.ndim - 1)))
         return out
 
-    def row_reader(self, staging: "Staging") -> RowReader:
+    def row_reader(self, staging: "Staging | Uploads") -> RowReader:
         """Reads this matrix, or this stack of matrices, as one long run of rows."""
         *stack, height, width = self.shape
 

@@ -1,7 +1,7 @@
 """The steps of every load, whether the weights come from a checkpoint, a random start or memory."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -32,6 +32,7 @@ from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.matmul import Matrix
 from optlinear.weight.placement import Placement, start_ranks
 from optlinear.weight.sliced import SlicedWeight
+from optlinear.weight.uploads import Uploads
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Load:
         starts: For each target, what its adapter method kept from the original weight.
         elsewhere: The device of each block that is not on `device`.
         fingerprint: That of the checkpoint, if the weights come from one.
+        uploads: The route of the weights, if they go to a GPU.
     """
 
     settings: Settings
@@ -116,6 +118,10 @@ class Load:
     starts: dict[str, tuple[Tensor, ...] | None] = field(default_factory=dict)
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     elsewhere: dict[str, torch.device] = field(default_factory=dict)
+    uploads: Uploads | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.uploads = Uploads() if has_own_memory(self.device) else None
 
     def device_for(self, key: str) -> torch.device:
         above = ancestors(key) if self.elsewhere else ()
@@ -125,13 +131,8 @@ class Load:
         self.decision = origin.decide(self.settings)
         self.starts = dict.fromkeys(site.name for site in self.decision.targets)
         self._warn_of_emulation()
-        origin.read_dense(self.decision)
-        parts = _parts(origin.model, self.decision)
-        if self.settings.calibration is not None and self.device.type != "meta":
-            self._calibrate(origin, parts, self.settings.calibration)
-        for part in parts.values():
-            with origin.read(part) as rows_of:
-                self._encode_part(part, rows_of)
+        with nullcontext() if self.uploads is None else self.uploads.running():
+            self._read(origin)
         self._warn_of_uncalibrated()
         self._agree()
         origin.finish(self.decision)
@@ -140,6 +141,21 @@ class Load:
         for table in self.decision.tables:
             for site in table:
                 hold_table(site.module, self.tables[table[0].key])
+
+    def _read(self, origin: Origin) -> None:
+        origin.read_dense(self.decision)
+        parts = _parts(origin.model, self.decision)
+        if self.settings.calibration is not None and self.device.type != "meta":
+            self._calibrate(origin, parts, self.settings.calibration)
+        for part in parts.values():
+            with origin.read(part) as rows_of:
+                self._encode_part(part, rows_of)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Wait until the weights so far can be used, and raise if one is not finite."""
+        if self.uploads is not None:
+            self.uploads.settle()
 
     def _warn_of_emulation(self) -> None:
         is_bf16 = has_own_memory(self.device) and any(s.dtype == torch.bfloat16 for s in self.decision.frozen)
@@ -179,6 +195,7 @@ class Load:
             progress.update(len(parts))
 
     def _hand_over(self, part: Part, rehearsal: Rehearsal) -> None:
+        self._settle()
         for site in part.sites:
             rehearsal.hold(site, self.bases[site.name])
         for table in part.tables:
@@ -203,6 +220,8 @@ class Load:
             self._encode(site, rows_of(site))
         for first, *_ in part.tables:
             self._encode_table(first, rows_of(first))
+        if self.uploads is not None:
+            self.uploads.checks.end_batch()
         if part.path:
             apart = self.placement.reads_busy_experts
             assign_buckets([self.bases[site.name] for site in part.sites if not (apart and site.is_experts)])
@@ -214,7 +233,7 @@ class Load:
             site.key, site.matrix, fmt, site.dtype, device, self.placement
         )
         if device.type != "meta":
-            (table.fill_packed if rows.is_packed else table.fill)(rows.read)
+            (table.fill_packed if rows.is_packed else table.fill)(rows.read, self.uploads)
 
     def _encode(self, site: Site, rows: Rows) -> None:
         ranks.current_task().poll()
@@ -222,12 +241,14 @@ class Load:
         base = FrozenWeight(site.key, site.matrix, fmt, site.dtype, self.device_for(site.key), self.placement)
         self.bases[site.name] = base
         if rows.is_packed:
-            base.fill_packed(rows.read)
+            base.fill_packed(rows.read, self.uploads)
             base.calibrated = rows.calibrated
         elif self.device.type != "meta":
-            base.fill(rows.read)
+            base.fill(rows.read, self.uploads)
         if self.device.type != "meta" and config is not None and site.name in self.starts:
             if (original := rows.original if rows.is_packed else rows.read) is not None:
+                if config.start_from_error() is not None:
+                    self._settle()
                 self.starts[site.name] = method_for(config).study(config, site.name, base, original)
 
     def _agree(self) -> None:

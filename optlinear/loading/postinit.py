@@ -8,6 +8,7 @@ from optlinear.adapters.method import Target, method_for
 from optlinear.adapters.mirror import Mirror
 from optlinear.config import AdapterConfig
 from optlinear.integrations.internals.engines import whole
+from optlinear.layers.adapter_moves import move_to_gpus
 from optlinear.layers.host import AdapterHost, hosts, named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, adapt_parameter, overlay, own_tensors
 from optlinear.layers.packed_table import packed_table
@@ -60,7 +61,9 @@ def create_adapter(
         Target(site.name, site.shape, site.as_frozen(), seed, starts.get(site.name), site.kind == "embedding")
         for site in sites
     ]
-    for site, adapter in zip(sites, method_for(config).create(config, targets), strict=True):
+    adapters = method_for(config).create(config, targets)
+    move_to_gpus(sites, adapters)
+    for site, adapter in zip(sites, adapters, strict=True):
         site.attach(name, adapter)
         for module in tied[1:] if site.module in tied else ():
             is_embedding = isinstance(module, nn.Embedding)

@@ -25,10 +25,12 @@ from optlinear.weight import ranks, scratch
 from optlinear.weight.buckets import Bucket
 from optlinear.weight.calibrated import Calibrated
 from optlinear.weight.digests import digest
+from optlinear.weight.finite_checks import non_finite_error
 from optlinear.weight.host_rows import HostRows
 from optlinear.weight.placement import Placement, rows_per_shard
 from optlinear.weight.postponing import Experience
 from optlinear.weight.spill import SpilledRows
+from optlinear.weight.uploads import PACKED_UPLOAD_BYTES, UPLOAD_ELEMENTS, Uploads
 
 CHUNK_ELEMENTS = 1 << 21
 _view_versions = itertools.count()
@@ -38,8 +40,9 @@ _Result = TypeVar("_Result")
 RowReader = Callable[[int, int], Tensor]
 
 
-def row_chunks(rows: range, width: int) -> Iterator[tuple[int, int]]:
-    step = max(1, CHUNK_ELEMENTS // max(1, width))
+def row_chunks(rows: range, width: int, elements: int | None = None) -> Iterator[tuple[int, int]]:
+    """Runs of rows that have at most `elements`, by default `CHUNK_ELEMENTS`, or else one row."""
+    step = max(1, (elements or CHUNK_ELEMENTS) // max(1, width))
     for start in range(rows.start, rows.stop, step):
         yield start, min(start + step, rows.stop)
 
@@ -153,16 +156,28 @@ class FrozenWeight:
 
     # Writing
 
-    def encode(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+    def encode(self, rows: Tensor, out: Tensor | None = None, non_finite: Tensor | None = None) -> Tensor:
         try:
-            return kernels.encode(rows.to(self.device, self.dtype).contiguous(), self.format, out)
+            return kernels.encode(rows.to(self.device, self.dtype).contiguous(), self.format, out, non_finite)
         except NonFiniteError:
-            raise NonFiniteError(f"{self.name} holds NaN or infinite values as {self.dtype}.") from None
+            raise non_finite_error(self.name, self.dtype) from None
 
-    def fill(self, read: RowReader) -> None:
-        """Encode this rank's rows, a few megabytes at a time."""
+    def fill(self, read: RowReader, uploads: Uploads | None = None) -> None:
+        """Encode this rank's rows, a chunk at a time.
+
+        Args:
+            uploads: The route of a load to a GPU. With it the rows are in place, and `NonFiniteError` is
+                raised, only when that is settled.
+        """
         self.placement.gatherer.settle()
         self.calibrated = None
+        if uploads is None:
+            self._fill_at_once(read)
+        else:
+            self._queue_fill(read, uploads)
+        self.version += 1
+
+    def _fill_at_once(self, read: RowReader) -> None:
         for start, stop in row_chunks(self.own, self.width):
             first, last = start - self.own.start, stop - self.own.start
             if last <= len(self.resident):
@@ -170,21 +185,56 @@ class FrozenWeight:
             else:
                 out = self.placement.staging(stop - start, self.row_bytes, self.device)
                 self.write_own(first, self.encode(read(start, stop), out))
+
+    def _queue_fill(self, read: RowReader, uploads: Uploads) -> None:
+        non_finite = uploads.checks.flag(self.name, self.dtype, self.device)
+        for start, stop in row_chunks(self.own, self.width, UPLOAD_ELEMENTS):
+            rows = uploads.send(read(start, stop), self.device)
+            first, last = start - self.own.start, stop - self.own.start
+            if last <= len(self.resident):
+                self.encode(rows, self.resident[first:last], non_finite)
+            else:
+                self._queue_write(first, self.encode(rows, non_finite=non_finite), uploads)
+
+    def _queue_write(self, start: int, packed: Tensor, uploads: Uploads) -> None:
+        """As `write_own`, but the host does not wait. `packed` may be on either side."""
+        near, far_start = self._split(start, len(packed))
+        if near:
+            self.resident[start : start + near] = uploads.send(packed[:near], self.device)
+        far = packed[near:]
+        if isinstance(self.offloaded, HostRows):
+            self.offloaded.write(far_start, far, non_blocking=True)
+        elif far.is_cpu:
+            self.offloaded.write(far_start, far)
+        elif len(far):
+            uploads.bring_back(far, partial(self.offloaded.write, far_start))
         self.version += 1
 
-    def fill_packed(self, read: RowReader) -> None:
-        """Take this rank's rows as they are. Runs are long, as some layouts need a read for each column."""
-        for start, stop in row_chunks(self.own, self.row_bytes // 2):
+    def fill_packed(self, read: RowReader, uploads: Uploads | None = None) -> None:
+        """Take this rank's rows as they are. Runs are long, as some layouts need a read for each column.
+
+        Args:
+            uploads: As for `fill`, but damaged rows raise at once.
+        """
+        self.placement.gatherer.settle()
+        pairs = None if uploads is None else PACKED_UPLOAD_BYTES // 2
+        for start, stop in row_chunks(self.own, self.row_bytes // 2, pairs):
             packed = read(start, stop)
-            try:
-                check_fields(Fields.of(packed, self.format, self.width), self.format)
-            except NonFiniteError:
-                raise NonFiniteError(
-                    f"{self.name} has a scale or a code that is NaN or infinite. The checkpoint is damaged."
-                ) from None
-            except ConfigError as error:
-                raise CheckpointError(f"{self.name} is damaged in the checkpoint. {error}") from None
-            self.write_own(start - self.own.start, packed)
+            self._check_packed(packed)
+            if uploads is None:
+                self.write_own(start - self.own.start, packed)
+            else:
+                self._queue_write(start - self.own.start, packed, uploads)
+
+    def _check_packed(self, packed: Tensor) -> None:
+        try:
+            check_fields(Fields.of(packed, self.format, self.width), self.format)
+        except NonFiniteError:
+            raise NonFiniteError(
+                f"{self.name} has a scale or a code that is NaN or infinite. The checkpoint is damaged."
+            ) from None
+        except ConfigError as error:
+            raise CheckpointError(f"{self.name} is damaged in the checkpoint. {error}") from None
 
     def note_change(self, *values: object) -> None:
         """Record the inputs of a change to all rows, to detect ranks that changed the weight differently."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from optlinear.formats import Format
 from optlinear.weight.frozen import FrozenWeight, RowReader, row_chunks
 from optlinear.weight.placement import Placement
+from optlinear.weight.uploads import Uploads
 
 SLICE_WEIGHTS = 1 << 25
 
@@ -74,13 +75,13 @@ class SlicedWeight:
 
     # Writing
 
-    def fill(self, read: RowReader) -> None:
+    def fill(self, read: RowReader, uploads: Uploads | None = None) -> None:
         for own, weight in self.slices:
-            weight.fill(partial(_shifted, read, own.start))
+            weight.fill(partial(_shifted, read, own.start), uploads)
 
-    def fill_packed(self, read: RowReader) -> None:
+    def fill_packed(self, read: RowReader, uploads: Uploads | None = None) -> None:
         for own, weight in self.slices:
-            weight.fill_packed(partial(_shifted, read, own.start))
+            weight.fill_packed(partial(_shifted, read, own.start), uploads)
 
     def note_change(self, *values: object) -> None:
         """As `FrozenWeight.note_change`.

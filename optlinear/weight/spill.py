@@ -9,7 +9,7 @@ import io
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,23 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlinear.errors import CheckpointError, ConfigError, OffloadError
+from optlinear.errors import ConfigError, OffloadError
 from optlinear.sizes import format_size
 from optlinear.weight import forks
 from optlinear.weight.devices import has_own_memory
+from optlinear.weight.file_reads import bytes_of, read_runs
 from optlinear.weight.host_rows import HostRows
 from optlinear.weight.read_ahead import ReadAhead
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return memoryview(tensor.reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
-
-
-def _read_at(file: io.FileIO, view: memoryview, offset: int) -> int | None:
-    if hasattr(os, "preadv"):
-        return os.preadv(file.fileno(), [view], offset)
-    file.seek(offset)
-    return file.readinto(view)
 
 
 def _write_at(file: io.FileIO, view: memoryview, offset: int) -> int:
@@ -41,25 +31,6 @@ def _write_at(file: io.FileIO, view: memoryview, offset: int) -> int:
         return os.pwrite(file.fileno(), view, offset)
     file.seek(offset)
     return file.write(view)
-
-
-def read_exactly(file: io.FileIO, offset: int, out: Tensor) -> None:
-    """Fill the contiguous CPU tensor `out` from an unbuffered file, without mapping it."""
-    read_runs(file, [offset], out)
-
-
-def read_runs(file: io.FileIO, offsets: Sequence[int], out: Tensor) -> None:
-    """As `read_exactly`, for runs of equal length that follow one another in `out`."""
-    if out.numel() == 0:
-        return
-    whole, length = _bytes_of(out), out.nbytes // len(offsets)
-    for index, offset in enumerate(offsets):
-        view = whole[index * length : (index + 1) * length]
-        while view:
-            count = _read_at(file, view, offset)
-            if not count:
-                raise CheckpointError(f"{file.name} ends {len(view)} bytes early: it is truncated.")
-            view, offset = view[count:], offset + count
 
 
 class _File:
@@ -126,7 +97,7 @@ class SpilledRows:
             if self.file.is_shared:
                 moved = self.__deepcopy__({})
                 self.file, self.offset = moved.file, moved.offset
-            view, offset = _bytes_of(packed.cpu()), self.offset + start * self.shape[1]
+            view, offset = bytes_of(packed.cpu()), self.offset + start * self.shape[1]
             with self.spill.writing(len(view)):
                 while view:
                     count = _write_at(self.file.io, view, offset)
@@ -135,7 +106,7 @@ class SpilledRows:
     def read(self, start: int, out: Tensor) -> None:
         staged = out if out.device.type == "cpu" else torch.empty_like(out, device="cpu")
         with self.spill.lock:
-            read_exactly(self.file.io, self.offset + start * self.shape[1], staged)
+            read_runs(self.file.io, [self.offset + start * self.shape[1]], staged)
         if staged is not out:
             out.copy_(staged)
 

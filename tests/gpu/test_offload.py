@@ -94,5 +94,7 @@ def test_pinned_memory_is_near_the_plan_though_torch_rounds_it_up(tmp_path, watc
     adapter = LoRAConfig(4, offload=True, offload_ratio=1.0)
     with watch() as events:
         on_gpu(base, adapter)
-    pinned = sum(1 << (int(event.what) - 1).bit_length() for event in events.of("pin"))
+    # The load's own buffers are given back when it ends.
+    kept = [event for event in events.of("pin") if "/host_rows.py" in event.place]
+    pinned = sum(1 << (int(event.what) - 1).bit_length() for event in kept)
     assert 1 <= pinned / optlinear.plan(base, adapter, NF4).offloaded_bytes <= 1.1

@@ -13,9 +13,10 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from optlinear.checkpoint.readers.reader import Reader, check_combined, reader_for
 from optlinear.checkpoint.sources import Source
-from optlinear.errors import CheckpointError, NonFiniteError
+from optlinear.errors import CheckpointError
 from optlinear.integrations.transformers.routing import Routes, route
 from optlinear.layers.sites import Site
+from optlinear.weight.finite_checks import non_finite_error
 from optlinear.weight.frozen import CHUNK_ELEMENTS
 
 
@@ -62,7 +63,7 @@ def check_finite(key: str, tensor: Tensor) -> None:
         tensor.view(-1).split(CHUNK_ELEMENTS) if tensor.is_floating_point() and tensor.numel() else ()
     ):
         if not all(math.isfinite(bound) for bound in part.aminmax()):
-            raise NonFiniteError(f"{key} holds NaN or infinite values as {tensor.dtype}.")
+            raise non_finite_error(key, tensor.dtype)
 
 
 def find_missing(model: PreTrainedModel, found: set[str]) -> tuple[set[str], set[str]]:

@@ -25,7 +25,7 @@ from optlinear.integrations.transformers.inspection import (
     planned_dtype,
     route_checkpoint,
 )
-from optlinear.integrations.transformers.routing import needed_shape, read_dense, site_rows
+from optlinear.integrations.transformers.routing import in_plain_layout, needed_shape, read_dense, site_rows
 from optlinear.integrations.transformers.stored_tables import StoredTables
 from optlinear.integrations.transformers.unloaded import Filler, Vacancy, seeded_rng, set_tensor, vacancies
 from optlinear.layers.sites import Site, find_sites
@@ -56,7 +56,8 @@ class Pretrained(Origin):
         load: Load,
     ) -> None:
         self.model, self.reader, self.config, self.load = model, reader, config, load
-        self.filler, self.staging = Filler(model, take_values(model)), Staging()
+        self.filler = Filler(model, take_values(model))
+        self.staging = load.uploads or Staging()
         self.expected: Mapping[str, Tensor] = model.state_dict(keep_vars=True)
         self.sites = {site.key: site for site in find_sites(model)}
         self.routes = route_checkpoint(
@@ -189,10 +190,13 @@ class Pretrained(Origin):
         ranks.current_task().poll()
         like = self.expected[key]
         dtype = planned_dtype(self.config.dtype_plan, key, like)
-        tensor = read_dense(self.sites.get(key), self.found[key], dtype, self.load.device_for(key))
+        source, device, uploads = self.found[key], self.load.device_for(key), self.load.uploads
+        values = source.read(dtype, device) if uploads is None else source.upload(dtype, device, uploads)
+        tensor = in_plain_layout(self.sites.get(key), source, values)
         # Buffers may hold infinities by design, as masks and clipping bounds do.
         if isinstance(like, nn.Parameter):
-            check_finite(key, tensor)
+            check = check_finite if uploads is None else uploads.checks.add
+            check(key, tensor)
         set_tensor(self.model, key, tensor)
 
     def _initialize_the_rest(self) -> None:

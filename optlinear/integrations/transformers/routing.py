@@ -193,7 +193,11 @@ def needed_shape(site: Site | None, source: Source, parameter: Tensor) -> tuple[
 
 def read_dense(site: Site | None, source: Source, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """A tensor in the plain model's layout."""
-    tensor = source.read(dtype, device)
+    return in_plain_layout(site, source, source.read(dtype, device))
+
+
+def in_plain_layout(site: Site | None, source: Source, tensor: Tensor) -> Tensor:
+    """`tensor`, which was read from `source`, as the plain model holds it."""
     if site is None or not is_plain_matrix(source):
         return tensor
     return as_stored(tensor, site.stored_shape, site.transposed)

@@ -18,11 +18,12 @@ from optlinear.loading.pipeline import Rows
 from optlinear.log import warn
 from optlinear.selection.token_tables import Table, find_tables
 from optlinear.weight.frozen import row_chunks
+from optlinear.weight.uploads import Uploads
 
 
 class StoredTables:
     def __init__(
-        self, model: PreTrainedModel, found: Mapping[str, Source], staging: Staging, dtype_plan: Any
+        self, model: PreTrainedModel, found: Mapping[str, Source], staging: Staging | Uploads, dtype_plan: Any
     ) -> None:
         self.model, self.found, self.staging, self.dtype_plan = model, found, staging, dtype_plan
 
