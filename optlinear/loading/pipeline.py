@@ -248,6 +248,7 @@ class Load:
         if self.device.type != "meta" and config is not None and site.name in self.starts:
             if (original := rows.original if rows.is_packed else rows.read) is not None:
                 if config.start_from_error() is not None:
+                    # Such a start reads the packed rows, and cannot be fitted to NaN.
                     self._settle()
                 self.starts[site.name] = method_for(config).study(config, site.name, base, original)
 

@@ -217,8 +217,8 @@ class FrozenWeight:
             uploads: As for `fill`, but damaged rows raise at once.
         """
         self.placement.gatherer.settle()
-        pairs = None if uploads is None else PACKED_UPLOAD_BYTES // 2
-        for start, stop in row_chunks(self.own, self.row_bytes // 2, pairs):
+        chunk_bytes = 2 * CHUNK_ELEMENTS if uploads is None else PACKED_UPLOAD_BYTES
+        for start, stop in row_chunks(self.own, self.row_bytes, chunk_bytes):
             packed = read(start, stop)
             self._check_packed(packed)
             if uploads is None:

@@ -3,8 +3,9 @@
 The host reads a chunk into pinned memory and goes on to the next. A side stream copies it to the GPU, while
 the current stream encodes the chunk before it.
 
-A load of 16-bit weights holds 256 MiB of pinned memory and 128 MiB on each GPU. From fp32 weights it holds
-320 MiB there, with the cast. Small models take less, and only a single row larger than a chunk takes more.
+A load holds 256 MiB of pinned memory. On each GPU it holds 128 MiB for 16-bit weights, or 256 MiB for fp32
+ones, and one more chunk if they are cast or offloaded. Small models take less. A chunk is at least one row,
+which for a dense stack of matrices is one matrix.
 """
 
 import math
