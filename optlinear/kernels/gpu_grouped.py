@@ -10,7 +10,7 @@ from torch import Tensor
 from optlinear.formats import Format, dense_format, reference
 from optlinear.kernels import triton_grouped
 from optlinear.kernels.groups import Groups
-from optlinear.kernels.hardware import Gpu
+from optlinear.kernels.hardware import Gpu, gpu_of
 from optlinear.kernels.self_checks import SelfChecks, as_checked, is_near, repeated_rows, sample, shortened
 from optlinear.kernels.triton_launch import Launch, aligned, layout, tile
 
@@ -85,9 +85,10 @@ class Product(NamedTuple):
         return 128, 128 // self.format.scale_dtype.itemsize, 3
 
 
-def outer_launch(left: Tensor, right: Tensor, groups: Groups, scale: float) -> Launch:
+def outer_launch(left: Tensor, right: Tensor, groups: Groups, scale: float, gpu: Gpu) -> Launch:
     height, width = left.shape[1], right.shape[1]
-    rows, columns = _side(height, 64), _side(width, 64)
+    most = 64 if gpu.has_bf16 and left.dtype != torch.float32 else 32
+    rows, columns = _side(height, most), _side(width, most)
     out = left.new_empty(groups.experts, height, width, dtype=torch.float32)
     arguments = {"left": left, "right": right, "out": out, "offsets": groups.offsets, "scale": float(scale)}
     arguments |= {"height": height, "width": width, "TOKENS": 32, "ROWS": rows, "COLUMNS": columns}
@@ -133,7 +134,7 @@ def outer_sums(
     case = shortened(left.shape[1]), shortened(right.shape[1]), left.dtype, right.dtype
     if not checks.passes("grouped outer product", partial(_check_outer, checks.device), *case):
         return None
-    return _result(outer_launch(aligned(left), aligned(right), groups, scale), checks.device)
+    return _result(outer_launch(aligned(left), aligned(right), groups, scale, checks.gpu), checks.device)
 
 
 def _side(length: int, most: int) -> int:
@@ -172,5 +173,5 @@ def _check_outer(
 ) -> bool:
     left, right = sample(41, height, dtype=dtype), sample(41, width, dtype=other)
     groups, expected = Groups.of_counts((0, 40), device), 0.5 * left[:40].double().T @ right[:40].double()
-    out = _result(outer_launch(left.to(device), right.to(device), groups, 0.5), device)
+    out = _result(outer_launch(left.to(device), right.to(device), groups, 0.5, gpu_of(device)), device)
     return is_near(out, torch.stack([torch.zeros_like(expected), expected]), dtype)

@@ -147,13 +147,13 @@ def scales_kernel(
         if GROUP_BYTES == 1:
             totals += (tl.abs(held - wanted) > wanted * TOLERANCE).to(tl.int64) << 40
         for start in range(0, GROUP, COLUMNS):
-            inside = start + lane < length
-            bins = round_to_integer(
-                divide(load_floats(first + start + lane, inside), peaks[:, None]) * HALF_BINS
-            )
-            offsets = (tl.where(finite[:, None], bins, 0) + HALF_BINS) * CANDIDATES
-            each = tl.load(losses + offsets[:, :, None] + candidate[None, :, :])
-            totals += tl.sum(tl.where(inside[:, :, None], each.to(tl.int32), 0), axis=1)
+            # One column at a time keeps each sum within a thread, and in 32 bits.
+            sums = tl.zeros((GROUPS, CANDIDATES), tl.int32)
+            for column in tl.range(start, start + COLUMNS, loop_unroll_factor=4):
+                unit = divide(load_floats(first + column, column < length), peaks[:, None])
+                bins = tl.where(finite[:, None], round_to_integer(unit * HALF_BINS), 0) + HALF_BINS
+                sums += tl.load(losses + bins * CANDIDATES + candidate, column < length, 0)
+            totals += sums
         choice = tl.argmin(totals, axis=1, tie_break_left=True)
 
     bits = tl.sum(tl.where(candidate == choice[:, None], scale_bits(scales, SCALE), 0), axis=1)
@@ -174,9 +174,10 @@ def nearest_codes(
     if KIND == "table":
         fixed = round_to_integer(scaled * FIXED_POINT)
         rank = tl.zeros(scaled.shape, tl.int32)
-        for i in tl.static_range((1 << BITS) - 1):
-            rank += (fixed > tl.load(thresholds + i)).to(tl.int32)
-        return tl.load(order + rank)
+        # A binary search for the number of thresholds below each value.
+        for bit in tl.static_range(BITS - 1, -1, -1):
+            rank += tl.where(fixed > tl.load(thresholds + rank + ((1 << bit) - 1)), 1 << bit, 0)
+        return tl.load(order + rank).to(tl.int32)
     elif KIND == "integer":
         return round_to_integer(tl.minimum(tl.maximum(scaled, -LARGEST), LARGEST)) & 0xFF
     else:
@@ -212,19 +213,21 @@ def codes_kernel(
     WORD_CODES: tl.constexpr,
 ) -> None:
     """Each program writes `WORDS` words of one row. A word is `WORD_CODES` codes, which fill whole bytes."""
-    program = tl.program_id(0).to(tl.int64)
-    across = (width - 1) // (WORD_CODES * WORDS) + 1
-    index = program // across
+    program, across = tl.program_id(0), (width - 1) // (WORD_CODES * WORDS) + 1
+    index = (program // across).to(tl.int64)
     word = (program % across * WORDS + tl.arange(0, WORDS))[:, None]
-    lane = tl.arange(0, WORD_CODES).to(tl.int64)[None, :]
+    lane = tl.arange(0, WORD_CODES)[None, :]
     column = WORD_CODES * word + lane
     row, mask = packed + index * row_bytes, column < width
-    first, end = row + code_bytes + column // GROUP * GROUP_BYTES, row + row_bytes + 0 * column
-    scales = load_scales(first, mask, end, mask, SCALE)
+    # A word that lies within one group needs only one scale.
+    scaled_at = WORD_CODES * word if GROUP % WORD_CODES == 0 else column
+    first, end = row + code_bytes + scaled_at // GROUP * GROUP_BYTES, row + row_bytes + 0 * scaled_at
+    scales = load_scales(first, scaled_at < width, end, scaled_at < width, SCALE)
     scaled = divide(load_floats(source + index * width + column, mask), scales)
     codes = nearest_codes(scaled, thresholds, order, KIND, LARGEST, FIXED_POINT, BITS, MANTISSA)
-    words = tl.sum(tl.where(mask, codes, 0).to(tl.int64) << (lane * BITS), axis=1)[:, None]
-    byte = tl.arange(0, 8).to(tl.int64)[None, :]
     size: tl.constexpr = WORD_CODES * BITS // 8
-    offset = word * size + byte
-    tl.store(row + offset, (words >> (8 * byte)).to(tl.uint8), mask=(byte < size) & (offset < code_bytes))
+    WORD: tl.constexpr = tl.uint32 if size <= 4 else tl.uint64
+    words = tl.sum(tl.where(mask, codes, 0).to(WORD) << (lane * BITS).to(WORD), axis=1, keep_dims=True)
+    for byte in tl.static_range(size):
+        offset = word * size + byte
+        tl.store(row + offset, (words >> (8 * byte)).to(tl.uint8), mask=offset < code_bytes)

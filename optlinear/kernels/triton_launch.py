@@ -68,8 +68,8 @@ def encode(rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> list[L
     book, constants = CODEBOOKS[fmt.name], tables(fmt, rows.device)
     searched = book.kind == "table"
     columns = min(32 if searched else 512, triton.next_power_of_2(fmt.group_width(width)))
-    groups, words = (128 if searched else 1024) // columns, 128
-    word_codes = 8 if fmt.bits % 2 else 4
+    groups, words = 32 if searched else 1024 // columns, 128
+    word_codes = 8 if fmt.bits <= 4 else 4
     arguments = layout(out, fmt, width) | {
         "source": rows,
         "non_finite": non_finite,

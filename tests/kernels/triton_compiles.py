@@ -85,7 +85,7 @@ def adapter_and_expert_launches(quantized, dtype, backward, gpu):
     ):
         product = gpu_grouped.Product.of(x, fmt, matrix, 256, groups, backward, addend, gpu)
         yield product.launch(x, matrix, groups, 1.0, addend)
-    yield gpu_grouped.outer_launch(x, x[:, :16], groups, 1.0)
+    yield gpu_grouped.outer_launch(x, x[:, :16], groups, 1.0, gpu)
     gains, maybe = torch.empty(256), x if backward else None
     yield gpu_gaussian.draw_launch([x, gains, maybe, maybe, gains])[0]
     yield gpu_gaussian.gradients_launch([x, gains, maybe, x, maybe, gains[0], maybe], 1.0)[0]
