@@ -1,4 +1,4 @@
-"""What each GPU kernel costs once it is compiled: instructions for each weight, registers, spills, shared memory.
+"""What each compiled GPU kernel costs: instructions for each weight, registers, spills and shared memory.
 
     python -m benchmarks.kernel_costs [--json] [--formats nf4] [--targets 90] [--kernels decode rows_1]
 

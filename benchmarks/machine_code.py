@@ -14,7 +14,7 @@ _LINE = re.compile(r"^\s+/\*([0-9a-f]+)\*/\s+(.*?)\s*;", re.MULTILINE)
 _JUMP = re.compile(r"\bBRA\b.*0x([0-9a-f]+)")
 
 
-class _AbsentDriver:
+class AbsentDriver:
     """All that Triton asks of a driver in order to compile. Each target counts as a device of its own."""
 
     def __init__(self, capability):
@@ -35,7 +35,7 @@ def compile_launch(launch, capability):
 
     After this, the process cannot launch Triton kernels.
     """
-    triton.runtime.driver.set_active(_AbsentDriver(capability))
+    triton.runtime.driver.set_active(AbsentDriver(capability))
     return launch.kernel.warmup(*launch.values, grid=(1,), **launch.options)
 
 

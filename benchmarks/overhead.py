@@ -21,6 +21,7 @@ import trl
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import optlinear
+from benchmarks.load_waits import block_load_counts
 from optlinear import Init, LoRAConfig, PVeRAConfig
 from optlinear.layers.sites import frozen_weights
 from optlinear.sizes import format_size, format_table
@@ -93,6 +94,20 @@ def block_counts(make_config, adapter):
     return {name: more[name] - few[name] for name in ("Our launches", "Our syncs")}
 
 
+def token_launches(batch=1):
+    """All the launches that one more block of Llama-8B adds to a generated token, on one GPU."""
+    totals = []
+    for blocks in (1, 2):
+        model, ids = build(llama("8B", blocks), LoRAConfig(16)).eval(), torch.ones(batch, 1).long().cuda()
+        with torch.no_grad():
+            cache = transformers.DynamicCache(config=model.config)
+            model(input_ids=ids, cache=cache, use_cache=True)
+            with native.watch() as events:
+                model(input_ids=ids, cache=cache, use_cache=True)
+        totals.append(len(events.of("launch")))
+    return totals[1] - totals[0]
+
+
 class _PeakFromFirstStep(transformers.TrainerCallback):
     """Before that, DDP copies the dense tensors to broadcast them."""
 
@@ -153,6 +168,9 @@ def main():
         for name, adapter in (("LoRA on attention", LORA), ("LoRA on experts too", ON_EXPERTS))
     ]
     print(format_table([("One block", "Our launches", "Our syncs"), *rows]), end="\n\n")
+    rows = [(f"Launches for a token, batch of {batch}", str(token_launches(batch))) for batch in (1, 16)]
+    rows.append(("Waits in a load", str(block_load_counts()["Waits"])))
+    print(format_table([("One block of Llama-8B, on one GPU", ""), *rows]), end="\n\n")
     rows = []
     for size, blocks in (("8B", 2), ("8B", None), ("405B", 2), ("405B", None)):
         config = llama(size, blocks)

@@ -10,6 +10,7 @@ from torch import Tensor
 from optlinear import kernels
 from optlinear.adapters.fused import add_product, input_gradient, native_input_gradient
 from optlinear.kernels import grouped
+from optlinear.kernels.backend import GPU_FEW_ROWS
 from optlinear.kernels.groups import Groups
 from optlinear.weight import scratch
 from optlinear.weight.frozen import FrozenWeight
@@ -129,20 +130,21 @@ class GroupedLoRA(torch.autograd.Function):
 
     @staticmethod
     def _outputs(
-        x: Tensor, y: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float
+        x: Tensor, y: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float, copies_b: bool = True
     ) -> tuple[Tensor, ...]:
         # In PEFT's layout the experts' values of B are interleaved, which kernels read slowly.
         if (backend := native_backend(x, None, False, y, a, b)) is not None:
             b = grouped.swap_ends(b.permute(1, 2, 0)).mT
             hidden = backend.multiply([(x, a.mT, 1.0)], torch.float32, groups=groups)
             return backend.multiply([(hidden, b.mT, scale)], y.dtype, y, groups), hidden, b
-        b = b.contiguous() if x.is_cuda else b
+        b = b.contiguous() if x.is_cuda and copies_b else b
         hidden = grouped.matmul(widen(x), a, groups)
         return grouped.matmul(hidden, b, groups, scale, y).to(y.dtype), hidden, b
 
     @staticmethod
-    def compute(*args: Any) -> Tensor:
-        return GroupedLoRA._outputs(*args)[0]
+    def compute(x: Tensor, y: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float) -> Tensor:
+        # A few rows reach few experts, and reading those slowly costs less than copying all.
+        return GroupedLoRA._outputs(x, y, a, b, groups, scale, copies_b=len(x) > GPU_FEW_ROWS)[0]
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float) -> Tensor:

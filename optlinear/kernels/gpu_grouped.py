@@ -19,7 +19,11 @@ _CHECK_COUNTS = (3, 0, 18)
 
 
 class Product(NamedTuple):
-    """The parameters of one compiled variant of the grouped matmul. An expert has `height` stored rows."""
+    """The parameters of one compiled variant of the grouped matmul. An expert has `height` stored rows.
+
+    Attributes:
+        interleaved: The matrix is dense, and its memory is `[height, width, experts]`, as PEFT stores B.
+    """
 
     format: Format
     height: int
@@ -30,6 +34,7 @@ class Product(NamedTuple):
     slots: int
     tokens: int
     has_tensor_cores: bool
+    interleaved: bool = False
 
     @classmethod
     def of(
@@ -70,7 +75,12 @@ class Product(NamedTuple):
         }
         arguments |= {"m": len(x), "experts": groups.experts, "outputs": outputs, "depth": depth}
         arguments |= {"scale": float(scale), "BACKWARD": self.backward, "SLOTS": self.slots}
-        arguments |= {"TOKENS": self.tokens, "OUTPUTS": across, "DEPTH": deep}
+        arguments |= {
+            "INTERLEAVED": self.interleaved,
+            "TOKENS": self.tokens,
+            "OUTPUTS": across,
+            "DEPTH": deep,
+        }
         # Each expert's last tile may be nearly empty, and so may that of the rows which have none.
         tiles = min(len(x), len(x) // self.tokens + groups.experts + 1)
         programs = tiles * triton.cdiv(outputs, across)
@@ -106,8 +116,10 @@ def packed_matmul(
     backward: bool,
     scale: float = 1.0,
     addend: Tensor | None = None,
+    interleaved: bool = False,
 ) -> Tensor | None:
     product = Product.of(x, fmt, matrix, width, groups, backward, addend, checks.gpu)
+    product = product._replace(interleaved=interleaved)
     small = product._replace(
         format=as_checked(fmt, width),
         height=shortened(product.height),
@@ -123,9 +135,13 @@ def matmul(
     checks: SelfChecks, x: Tensor, stack: Tensor, groups: Groups, scale: float, addend: Tensor | None
 ) -> Tensor | None:
     backward = not stack.is_contiguous() and stack.mT.is_contiguous()
-    matrix = (stack.mT if backward else stack).contiguous().flatten(0, 1)
+    stack = stack.mT if backward else stack
+    interleaved = not stack.is_contiguous() and stack.permute(1, 2, 0).is_contiguous()
+    matrix = (stack.permute(1, 2, 0) if interleaved else stack.contiguous()).view(-1, stack.shape[2])
     fmt = dense_format(matrix.dtype)
-    return packed_matmul(checks, x, matrix, fmt, matrix.shape[1], groups, backward, scale, addend)
+    return packed_matmul(
+        checks, x, matrix, fmt, matrix.shape[1], groups, backward, scale, addend, interleaved
+    )
 
 
 def outer_sums(
@@ -155,6 +171,8 @@ def _check_product(device: torch.device, product: Product) -> bool:
         matrix = repeated_rows(len(counts) * product.height, fmt, product.width)
         weights = reference.decode(matrix, fmt, product.width, torch.float32)
     stack = weights.double().view(len(counts), product.height, product.width)
+    if product.interleaved:
+        matrix = matrix.view_as(stack).permute(1, 2, 0).contiguous()
     stack = stack if product.backward else stack.mT
     x = sample(sum(counts) + 1, stack.shape[1], dtype=product.dtype)
     addend = None if product.addend is None else sample(len(x), stack.shape[2], dtype=product.addend)

@@ -34,7 +34,7 @@ class Job:
 
     Attributes:
         name: The kernel's name in a warning.
-        tuned_by: The arguments on which the best tile depends.
+        tuned_by: The arguments on which the best tile depends. Triton stores them as JSON.
         values: The kernel's arguments, up to the tile's sizes.
         variant: Equal for two jobs only if they have the same tiles, and Triton compiles them alike.
         weights: How many it reads.
@@ -86,11 +86,14 @@ class JobRunner:
             return False
         if compiled is None:
             self._ready[key] = tile, job.launch(tile).run(self.device)
-            return True
-        # Triton's usual launch looks up the variant each time, which takes longer than these kernels do.
+        else:
+            self._launch_directly(job, tile, compiled)
+        return True
+
+    def _launch_directly(self, job: Job, tile: Tile, compiled: Any) -> None:
+        """Triton's usual launch looks up the variant each time, which takes longer than these kernels do."""
         with torch.accelerator.device_index(self.device.index):
             compiled[job.grid(*tile.sizes)](*job.values, *tile.sizes)
-        return True
 
     def _choose_tile(self, job: Job) -> Tile | None:
         tiles = job.tiles(self.gpu)
@@ -116,7 +119,11 @@ class JobRunner:
         trial, results = job.trial(), []
         for tile in tiles:
             trial.out.fill_(torch.nan)
-            trial.launch(tile).run(self.device)
+            compiled = trial.launch(tile).run(self.device)
+            if compiled is not None:
+                # The direct launch is the one that a layer goes on to use.
+                trial.out.fill_(torch.nan)
+                self._launch_directly(trial, tile, compiled)
             if not trial.is_right():
                 return False
             results.append(trial.out.to("cpu", copy=True))

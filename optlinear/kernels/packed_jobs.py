@@ -64,7 +64,7 @@ class Coded(NamedTuple):
 class DecodeJob(Job):
     """Fills `out` with the columns that follow the first `skipped`, and makes the `copies`."""
 
-    name, kernel, tuned_by = "fast decode", triton_fast.decode_runs_kernel, ("rows", "out_runs", "CODING")
+    name, kernel, tuned_by = "fast decode", triton_fast.decode_runs_kernel, ("rows", "out_runs", "row_units")
 
     def __init__(self, matrix: Coded, out: Tensor, skipped: int = 0, copies: Copies = ()) -> None:
         self.matrix, self.out, self.skipped, self.copies = matrix, out, skipped, copies
@@ -108,7 +108,7 @@ class DecodeJob(Job):
 class OneRowJob(Job):
     """`out = x @ W.T + terms`, for one row of `x`."""
 
-    name, kernel, tuned_by = "one-row matmul", triton_fast.one_row_kernel, ("rows", "runs", "CODING")
+    name, kernel, tuned_by = "one-row matmul", triton_fast.one_row_kernel, ("rows", "runs", "row_units")
 
     def __init__(self, matrix: Coded, x: Tensor, terms: Terms) -> None:
         self.matrix, self.x, self.terms, self.rows = matrix, x, terms, matrix.rows
@@ -150,7 +150,11 @@ class RowsJob(Job):
     The width is split so that every multiprocessor has work. That follows from the matrix's shape alone.
     """
 
-    name, kernel, tuned_by = "few-row matmul", triton_fast.rows_kernel, ("rows", "runs", "CODING", "TOKENS")
+    name, kernel, tuned_by = (
+        "few-row matmul",
+        triton_fast.rows_kernel,
+        ("rows", "runs", "row_units", "TOKENS"),
+    )
 
     def __init__(self, matrix: Coded, x: Tensor, gpu: Gpu, tokens: int | None = None) -> None:
         self.matrix, self.x, self.gpu, self.weights = matrix, x, gpu, matrix.rows * matrix.width
@@ -181,7 +185,7 @@ class ExpertsJob(Job):
     """`out = x @ W.T`, or `x @ W` if `backward`, each expert on its own rows of `x`."""
 
     name, kernel = "fast grouped matmul", triton_fast.experts_kernel
-    tuned_by = "height", "runs", "experts", "CODING", "BACKWARD", "TOKENS"
+    tuned_by = "height", "runs", "experts", "row_units", "BACKWARD", "TOKENS"
 
     def __init__(
         self, matrix: Coded, x: Tensor, groups: Groups, backward: bool, gpu: Gpu, tokens: int | None = None

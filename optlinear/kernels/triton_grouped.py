@@ -47,6 +47,7 @@ def grouped_kernel(
     code_bytes: tl.tensor,
     row_bytes: tl.tensor,
     BACKWARD: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BITS: tl.constexpr,
     SCALE: tl.constexpr,
     GROUP_BYTES: tl.constexpr,
@@ -61,7 +62,8 @@ def grouped_kernel(
 ) -> None:
     """`out = addend + scale * x @ W.T`, with each expert's `W` from `packed`, or else from the dense `stack`.
 
-    A matrix is stored as `[outputs, depth]`, or as `[depth, outputs]` if `BACKWARD`.
+    A matrix is stored as `[outputs, depth]`, or as `[depth, outputs]` if `BACKWARD`. The expert is the
+    first dimension of `stack`, or its last if `INTERLEAVED`.
     """
     program = tl.program_id(0).to(tl.int64)
     across = (outputs - 1) // OUTPUTS + 1
@@ -78,7 +80,10 @@ def grouped_kernel(
                 place = step[:, None] * outputs + output[None, :]
             else:
                 place = step[:, None] + output[None, :] * depth
-            weights = load_operand(stack + expert * outputs * depth + place, inside, x)
+            if INTERLEAVED:
+                weights = load_operand(stack + place * experts + expert, inside, x)
+            else:
+                weights = load_operand(stack + expert * outputs * depth + place, inside, x)
         else:
             if BACKWARD:
                 index, height, column, width = step[:, None], depth, start, outputs

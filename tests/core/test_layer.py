@@ -201,6 +201,18 @@ def test_offload_keeps_its_share_and_the_results(llama, tmp_path, ratio, to_file
         close(gradients(twin), gradients(expected), 0)
 
 
+@pytest.mark.parametrize("quant", [NF4, None], ids=["nf4", "dense"])
+def test_a_gpus_route_for_a_few_rows_compiles_whole(monkeypatch, quant):
+    """transformers compiles a step of `generate` if the cache is static."""
+    layer = perturb(OptimizedLinear(64, 8, True, LORA, quant, "cpu", torch.float32)).eval()
+    x = torch.randn(1, 64)
+    expected = layer(x)
+    torch._dynamo.reset()
+    monkeypatch.setattr("optlinear.kernels.has_few_rows", lambda x: True)
+    with torch.no_grad():
+        close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), expected)
+
+
 @pytest.mark.builds
 @pytest.mark.parametrize("adapter", [LORA, PVeRAConfig(r=4)])
 def test_compiled_whole_it_equals_eager_and_adapters_still_switch(llama, tmp_path, adapter):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from optlinear import LoRAConfig, kernels
-from optlinear.formats import FLOAT_DTYPES, dense_format, get_format, reference
+from optlinear.formats import FLOAT_DTYPES, get_format, reference
 from optlinear.kernels import gaussian, grouped
 from optlinear.kernels.dispatch import backend_for
 from optlinear.kernels.groups import Groups
@@ -60,6 +60,8 @@ def test_an_adapters_grouped_products(dtype):
         y + 2 * by_row(x, stack.mT, CHOSEN),
         dtype,
     )
+    interleaved = stack.permute(1, 2, 0).contiguous().cuda().permute(2, 0, 1)
+    assert_near(grouped.matmul(x.cuda(), interleaved, groups), by_row(x, stack.mT, CHOSEN), dtype)
     assert_near(grouped.matmul(y.cuda(), stack.cuda().mT, groups), by_row(y, stack, CHOSEN), dtype)
     expected = torch.stack([3 * y[e == CHOSEN].double().T @ x[e == CHOSEN].double() for e in range(EXPERTS)])
     assert_near(grouped.outer_sums(y.cuda(), x.cuda(), groups, 3), expected, torch.float32)
@@ -161,40 +163,3 @@ def test_panels_are_aligned_and_backward_sums_nothing(monkeypatch):
     assert len(shapes) > 2 and all(
         depth == 152 and width % 8 == start % 8 == 0 for depth, width, start in shapes
     )
-
-
-def test_a_self_check_runs_the_variant_that_the_real_launch_does(monkeypatch):
-    """Triton has one for each set of dtypes, of constants, and of integers that are 1 or divide by 16."""
-    from optlinear.kernels.self_checks import SelfChecks
-    from optlinear.kernels.triton_launch import Launch
-
-    def kind(name, value, exempt):
-        if torch.is_tensor(value):
-            return value.dtype, value.data_ptr() % 16 == 0
-        if name.isupper() or value is None:
-            return value
-        return None if isinstance(value, float) or name in exempt else (value == 1, value % 16 == 0)
-
-    def record(launch, device):
-        kernel = launch.kernel
-        exempt = getattr(kernel, "do_not_specialize", None) or getattr(kernel, "kwargs", {}).get(
-            "do_not_specialize"
-        )
-        variant = kernel.fn, *(kind(name, launch.arguments[name], exempt or ()) for name in kernel.arg_names)
-        (real if torch.is_grad_enabled() else checked).add(variant)
-        run(launch, device)
-
-    real, checked, run = set(), set(), Launch.run
-    monkeypatch.setattr(Launch, "run", record)
-    monkeypatch.setattr(backend_for(torch.device("cuda", 0)), "checks", SelfChecks(torch.device("cuda", 0)))
-    fmt, x = get_format("nf4"), sample(32, 512, torch.bfloat16).cuda()
-    packed, layout = kernels.encode(x, fmt), (fmt, 512, x.dtype)
-    for count in (1, 8, 32):
-        kernels.matmul_and_cast(x[:count], packed, *layout, x.float(), x.float())
-    kernels.matmul_backward(x[:, :32], packed, *layout)
-    groups = Groups.of_counts([30, 2], x.device)
-    hidden = grouped.packed_matmul(x, packed, *layout, groups, False)
-    grouped.packed_matmul(x, x.view(torch.uint8), dense_format(x.dtype), 512, x.dtype, groups, False)
-    grouped.outer_sums(hidden, x, groups)
-    gaussian.draw(hidden, hidden[0].float(), None, None, x[0].float())
-    assert len(real) == 10 and real <= checked

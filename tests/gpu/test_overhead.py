@@ -26,6 +26,7 @@ def measure():
             "LoRA": overhead.counts(overhead.llama("8B")),
             "405B": overhead.counts(overhead.llama("405B", 2)),
         }
+        found["token"] = [overhead.token_launches(batch) for batch in (1, 16)]
         blocks = partial(overhead.llama, "8B")
         found["blocks"] = [
             overhead.block_counts(blocks, adapter) for adapter in (overhead.LORA, overhead.PVERA)
@@ -89,6 +90,10 @@ def test_a_larger_block_takes_more_buckets_and_is_still_gathered_twice(found):
 def test_pvera_takes_at_most_half_again_loras_launches(found):
     lora, pvera = (counts["Our launches"] for counts in found["blocks"])
     assert lora < pvera <= 1.5 * lora
+
+
+def test_a_generated_token_takes_few_launches_in_a_block(found):
+    assert min(found["token"]) > 30 and max(found["token"]) <= 55
 
 
 def test_launches_do_not_grow_with_the_experts(found):

@@ -135,7 +135,9 @@ def check_decode(
     assert_same_bits(out, reference.decode(packed, fmt, width, dtype))
 
 
-def check_every_code(backend: Backend, fmt: Format, device: str = "cpu", dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
+def check_every_code(
+    backend: Backend, fmt: Format, device: str = "cpu", dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
+) -> None:
     """Includes the NaN and infinite codes that only a damaged file could hold."""
     width = max(64, 2**fmt.bits)
     fmt, stream = at_width(fmt, width), pack_bits(torch.arange(width)[None] % 2**fmt.bits, fmt.bits)

@@ -24,27 +24,39 @@ def assert_near(result, expected, dtype):
     assert (errors <= 2 * cases.rounding(dtype, dtype) * expected.norm(dim=1)).all(), errors.max()
 
 
-def check_format(backend, fmt, dtype, width, rows, device="cpu"):
-    """Decoding, and products of one row and of a few with LoRA and a bias, and of experts."""
+def _sample(fmt, dtype, width, rows):
     fmt = cases.at_width(fmt, width)
     assert coding_of(fmt, width) is not None
-    packed = cases.some_rows(2 * rows, fmt, width)
-    weights = reference.decode(packed, fmt, width, dtype).double()
-    cases.check_decode(backend, packed, fmt, width, dtype, device)
-    cases.check_every_code(backend, fmt, device, [dtype])
+    packed = cases.some_rows(rows, fmt, width)
+    return fmt, packed, reference.decode(packed, fmt, width, dtype).double()
 
-    a, b, bias = cases.gaussian(20, width, seed=3), cases.gaussian(2 * rows, 20, seed=4), weights[:, 0].to(dtype)
-    lora, packed = LoRAFactors(a.to(device), b.to(device), 0.25), packed.to(device)
-    for m in (1, 5):
+
+def check_decode(backend, fmt, dtype, width, rows, device="cpu"):
+    fmt, packed, _ = _sample(fmt, dtype, width, rows)
+    cases.check_decode(backend, packed, fmt, width, dtype, device)
+    # The rows above have every code of a table.
+    if fmt.bits > 4:
+        cases.check_every_code(backend, fmt, device, [dtype])
+
+
+def check_products(backend, fmt, dtype, width, rows, device="cpu", counts=(1,)):
+    """With LoRA and a bias, for each of these `counts` of input rows."""
+    fmt, packed, weights = _sample(fmt, dtype, width, rows)
+    a, b = cases.gaussian(20, width, seed=3), cases.gaussian(rows, 20, seed=4)
+    lora, bias = LoRAFactors(a.to(device), b.to(device), 0.25), weights[:, 0].to(dtype)
+    for m in counts:
         x = cases.gaussian(m, width, dtype, seed=m)
-        y = backend.adapted_matmul(x.to(device), packed, fmt, width, dtype, lora, bias.to(device))
+        y = backend.adapted_matmul(x.to(device), packed.to(device), fmt, width, dtype, lora, bias.to(device))
         assert_near(y, x.double() @ (weights + 0.25 * b.double() @ a.double()).T + bias, dtype)
 
-    # The first expert is idle, and the last row has no expert.
+
+def check_experts(backend, fmt, dtype, width, rows, device="cpu"):
+    """The first expert is idle, and the last row has no expert."""
+    fmt, packed, weights = _sample(fmt, dtype, width, 2 * rows)
     groups = Groups.of_counts([0, 2], torch.device(device))
     for backward in (False, True):
         x = cases.gaussian(3, rows if backward else width, dtype)
-        y = backend.experts_matmul(x.to(device), packed, fmt, width, groups, backward)
+        y = backend.experts_matmul(x.to(device), packed.to(device), fmt, width, groups, backward)
         assert_near(y[:2], x[:2].double() @ (weights[rows:] if backward else weights[rows:].T), dtype)
         assert not y[2].any()
 
@@ -59,7 +71,7 @@ def jobs(matrix, dtype, gpu):
     yield DecodeJob(matrix, torch.empty(matrix.rows, matrix.width - 32, dtype=dtype, device=device), 32)
     yield OneRowJob(matrix, inputs(1), Terms())
     yield from (RowsJob(matrix, inputs(m), gpu) for m in ((3, 17) if gpu.has_bf16 else ()))
-    groups = Groups.of_counts([33, 1], device)
+    groups = Groups.of_counts([0, 34], device)
     yield ExpertsJob(matrix, inputs(34), groups, False, gpu)
     yield ExpertsJob(matrix, inputs(34, height), groups, True, gpu)
 

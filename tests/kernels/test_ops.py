@@ -168,6 +168,8 @@ def test_custom_ops_pass_opcheck():
     torch.library.opcheck(ops.decode, (packed, NF4.spec, 70, BF16))
     torch.library.opcheck(ops.matmul, (gaussian(3, 70), packed, NF4.spec, 70, BF16))
     torch.library.opcheck(ops.matmul_backward, (gaussian(3, 6, BF16), packed, NF4.spec, 70, BF16))
+    factors = gaussian(2, 70), gaussian(6, 2), 0.5
+    torch.library.opcheck(ops.adapted_matmul, (gaussian(3, 70), packed, NF4.spec, 70, BF16, *factors, None))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -47,8 +47,22 @@ def test_plain_kernels_compile_with_exact_arithmetic_and_fit_every_gpu():
 
 
 @pytest.mark.builds
+def test_the_fastest_tile_is_kept_on_disk_and_launched_as_triton_would(tmp_path):
+    run_checks("triton_tuning", "nf4", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.builds
 def test_the_costs_command_prints_a_json_line_for_each_kernel_format_and_target():
-    command = [sys.executable, "-m", "benchmarks.kernel_costs", "--json", "--formats", "nf4", "--targets", "90"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.kernel_costs",
+        "--json",
+        "--formats",
+        "nf4",
+        "--targets",
+        "90",
+    ]
     printed = subprocess.check_output([*command, "--kernels", "decode", "rows_1"], cwd=ROOT, text=True)
     lines = [json.loads(line) for line in printed.splitlines()]
     assert [(line["kernel"], line["format"], line["target"]) for line in lines] == [

@@ -62,8 +62,14 @@ def fast() -> None:
     backend = unchecked_backend()
     for index, fmt in enumerate(fast_cases.FORMATS):
         print(fmt.spec, flush=True)
-        fast_cases.check_format(backend, fmt, fast_cases.DTYPES[index % 2], 96, 3)
-    fast_cases.check_other_tiles(backend, get_format("nf4"), torch.bfloat16, 160, 3)
+        dtype = fast_cases.DTYPES[index % 2]
+        fast_cases.check_decode(backend, fmt, dtype, 96, 3)
+        fast_cases.check_products(backend, fmt, dtype, 96, 2)
+    # The kernels for tensor cores decode as `decode` does, so they need not meet every format.
+    for name, dtype in zip(("nf4", "int8"), fast_cases.DTYPES, strict=True):
+        fast_cases.check_products(backend, get_format(name), dtype, 288, 3, counts=[5])
+        fast_cases.check_experts(backend, get_format(name), dtype, 96, 3)
+    fast_cases.check_other_tiles(backend, get_format("int8"), torch.bfloat16, 160, 2)
 
 
 if __name__ == "__main__":

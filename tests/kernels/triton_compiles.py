@@ -1,4 +1,4 @@
-"""Compiling the Triton kernels for GPUs that are not here. test_triton.py runs this in a process of its own."""
+"""The Triton kernels, compiled for GPUs that are not here. test_triton.py runs this in its own process."""
 
 import itertools
 import sys
@@ -44,7 +44,9 @@ def fast():
     x = torch.zeros(9, WIDTH, dtype=torch.float16)
     lora = LoRAFactors(torch.zeros(16, WIDTH), torch.zeros(WIDTH, 16), 1.0)
     for rows, capability in ((x[:1], 75), (x, 80)):
-        for launch in kernel_costs.launches_of(lambda gpu, rows=rows: gpu.add_lora(rows, rows, lora), capability):
+        for launch in kernel_costs.launches_of(
+            lambda gpu, rows=rows: gpu.add_lora(rows, rows, lora), capability
+        ):
             fitting(launch, capability)
 
 
@@ -69,9 +71,16 @@ def plain():
             # The interpreter cannot show these, and each would change the bits.
             for inexact in () if launch.fuse else (".ftz", "fma.", "div.full", "div.approx"):
                 assert inexact not in ptx, inexact
-    formats = get_format("nf4"), get_format("nvfp4"), cases.at_width(cases.SHIPPED[2], 256), get_format("mxfp4")
+    formats = (
+        get_format("nf4"),
+        get_format("nvfp4"),
+        cases.at_width(cases.SHIPPED[2], 256),
+        get_format("mxfp4"),
+    )
     for turn, (capability, fmt) in enumerate(zip((90, 89, 75, 80), formats, strict=True)):
-        for launch in adapter_and_expert_launches(fmt, FLOAT_DTYPES[turn % 3], turn % 2 == 1, Gpu(capability)):
+        for launch in adapter_and_expert_launches(
+            fmt, FLOAT_DTYPES[turn % 3], turn % 2 == 1, Gpu(capability)
+        ):
             fitting(launch, capability)
 
 
