@@ -13,30 +13,47 @@ from optlinear.kernels.triton_ptx import lane_table, permute, round_pair, shuffl
 
 
 @triton.jit
+def load_each(first: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """One `DTYPE` at each pointer, as uint32.
+
+    Loads are flat, so that neighbouring threads get neighbouring runs. Given two dimensions, some versions
+    of Triton would give them different rows.
+    """
+    flat = tl.reshape(first, (first.numel,)).to(tl.pointer_type(DTYPE))
+    return tl.reshape(tl.load(flat).to(tl.uint32), first.shape)
+
+
+@triton.jit
+def load_four(first: tl.tensor) -> tl.tuple:
+    """Four words at each pointer, which is a multiple of 16, in one load."""
+    flat = tl.multiple_of(tl.reshape(first, (first.numel,)), 16).to(tl.pointer_type(tl.uint32))
+    four = tl.load(flat[:, None] + tl.arange(0, 4))
+    even, odd = tl.split(tl.reshape(four, (first.shape[0], first.shape[1], 2, 2)))
+    word_0, word_2 = tl.split(even)
+    word_1, word_3 = tl.split(odd)
+    return word_0, word_1, word_2, word_3
+
+
+@triton.jit
 def load_words(first: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
     """`COUNT` words from the bytes at `first`, in the widest loads that `ALIGNMENT` allows."""
+    first = first.to(tl.pointer_type(tl.uint8))
     words = ()
     if ALIGNMENT < 4:
         # The aligned words around them are loaded. The last of those holds a byte of the row's scales.
         excess = first.to(tl.uint64, bitcast=True).to(tl.int32) & 3
-        start = (first - excess).to(tl.pointer_type(tl.uint32))
         selector = (0x3210 + 0x1111 * excess).to(tl.uint32)
-        before = tl.load(start)
-        for index in tl.static_range(COUNT):
-            after = tl.load(start + index + 1)
+        before = load_each(first - excess, tl.uint32)
+        for index in tl.static_range(1, COUNT + 1):
+            after = load_each(first - excess + 4 * index, tl.uint32)
             words += (permute(before, after, selector),)
             before = after
     elif ALIGNMENT == 16 and COUNT % 4 == 0:
-        start = first.to(tl.pointer_type(tl.uint32))[:, :, None] + tl.arange(0, 4)
         for index in tl.static_range(0, COUNT, 4):
-            four = tl.load(start + index)
-            even, odd = tl.split(tl.reshape(four, (four.shape[0], four.shape[1], 2, 2)))
-            word_0, word_2 = tl.split(even)
-            word_1, word_3 = tl.split(odd)
-            words += (word_0, word_1, word_2, word_3)
+            words += load_four(first + 4 * index)
     else:
         for index in tl.static_range(COUNT):
-            words += (tl.load(first.to(tl.pointer_type(tl.uint32)) + index),)
+            words += (load_each(first + 4 * index, tl.uint32),)
     return words
 
 
@@ -44,13 +61,13 @@ def load_words(first: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr) -
 def load_field(first: tl.tensor, BYTES: tl.constexpr, IS_ALIGNED: tl.constexpr) -> tl.tensor:
     """A number of 1, 2 or 4 bytes, as uint32."""
     if IS_ALIGNED and BYTES == 4:
-        return tl.load(first.to(tl.pointer_type(tl.uint32)))
+        return load_each(first, tl.uint32)
     elif IS_ALIGNED and BYTES == 2:
-        return tl.load(first.to(tl.pointer_type(tl.uint16))).to(tl.uint32)
+        return load_each(first, tl.uint16)
     else:
-        bits = tl.load(first).to(tl.uint32)
+        bits = load_each(first, tl.uint8)
         for byte in tl.static_range(1, BYTES):
-            bits |= tl.load(first + byte).to(tl.uint32) << (8 * byte)
+            bits |= load_each(first + byte, tl.uint8) << (8 * byte)
         return bits
 
 
