@@ -105,7 +105,8 @@ class Adapter(nn.Module):
     def study(cls, config: Any, name: str, base: FrozenWeight, read: RowReader) -> tuple[Tensor, ...] | None:
         """Work out the adapter's initial values from a layer's quantization error, if the method does that.
 
-        It is called just after the layer is encoded, while `read` still gives the original rows.
+        It is called just after the layer is encoded, while `read` still gives the original rows. A method
+        that reads `base` here must say so in its config's `start_from_error`, for the load to finish `base`.
         """
         return None
 

@@ -44,7 +44,6 @@ class FiniteChecks:
 
     def flag(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A new flag for the tensor of that name, as `kernels.encode` takes it."""
-        # Not a slice of one tensor: Triton compiles a kernel again for a pointer of another alignment.
         value = torch.zeros(1, dtype=torch.int32, device=device)
         self._unsent.setdefault(device, []).append(_Flag(name, dtype, value))
         return value
