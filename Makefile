@@ -6,6 +6,8 @@ SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 EXTRA_demo := examples
 EXTRA_test := test
 EXTRA_benchmarks := benchmarks
+# The tests start many processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs test test-quick test-builds test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed

@@ -160,7 +160,7 @@ class Init:
                 # Raised inside the load, so that the other ranks get the error too.
                 raise refusal
             arguments.check_config_file(path, kwargs.get("subfolder") or "")
-            job = seams.Job(load)
+            job = seams.LoadCall(load)
             with seams.running(job):
                 result = stock(cls, *args, **kwargs)
             if not job.loaded:

@@ -42,6 +42,7 @@ TORCH_OWNERS = (
     torch.empty(0),
     torch,
     torch._C,
+    torch.cuda,
     torch.autograd,
     torch.autograd.Variable,
     torch.ops.aten,

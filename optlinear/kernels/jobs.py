@@ -21,7 +21,7 @@ _TIMINGS = 9
 _HEAD_START_CYCLES = 2_000_000
 
 
-class Tile(NamedTuple):
+class GpuTile(NamedTuple):
     """One way to divide a kernel's work. `sizes` are the kernel's last arguments."""
 
     sizes: tuple[int, ...]
@@ -48,7 +48,7 @@ class Job:
     out: Tensor
     weights: int = 0
 
-    def tiles(self, gpu: Gpu) -> Sequence[Tile]:
+    def tiles(self, gpu: Gpu) -> Sequence[GpuTile]:
         """The tiles to choose from. They must add up each sum in the same order."""
         raise NotImplementedError
 
@@ -63,7 +63,7 @@ class Job:
         """Whether `out` agrees with the reference, which is worked out on the CPU."""
         raise NotImplementedError
 
-    def launch(self, tile: Tile) -> Launch:
+    def launch(self, tile: GpuTile) -> Launch:
         arguments = dict(zip(self.kernel.arg_names, (*self.values, *tile.sizes), strict=True))
         return Launch(self.kernel, self.grid(*tile.sizes), arguments, False, tile.warps, tile.stages)
 
@@ -74,9 +74,9 @@ class JobRunner:
     def __init__(self, checks: SelfChecks) -> None:
         self.checks, self.device, self.gpu = checks, checks.device, checks.gpu
         # For each variant, the tiles that gave the same bits in its self-check.
-        self._alike: dict[tuple[Any, ...], list[Tile]] = {}
+        self._alike: dict[tuple[Any, ...], list[GpuTile]] = {}
         # For each variant and size, the chosen tile and its compiled kernel.
-        self._ready: dict[tuple[Any, ...], tuple[Tile, Any]] = {}
+        self._ready: dict[tuple[Any, ...], tuple[GpuTile, Any]] = {}
 
     def run(self, job: Job) -> bool:
         """Returns False, with nothing done, if the kernel has failed its self-check."""
@@ -90,12 +90,12 @@ class JobRunner:
             self._launch_directly(job, tile, compiled)
         return True
 
-    def _launch_directly(self, job: Job, tile: Tile, compiled: Any) -> None:
+    def _launch_directly(self, job: Job, tile: GpuTile, compiled: Any) -> None:
         """Triton's usual launch looks up the variant each time, which takes longer than these kernels do."""
         with torch.accelerator.device_index(self.device.index):
             compiled[job.grid(*tile.sizes)](*job.values, *tile.sizes)
 
-    def _choose_tile(self, job: Job) -> Tile | None:
+    def _choose_tile(self, job: Job) -> GpuTile | None:
         tiles = job.tiles(self.gpu)
         if triton.knobs.runtime.interpret:
             # There is no GPU to time.
@@ -111,7 +111,7 @@ class JobRunner:
         with torch.accelerator.device_index(self.device.index):
             return _fastest(job, tiles)
 
-    def _check(self, job: Job, tiles: Sequence[Tile]) -> bool:
+    def _check(self, job: Job, tiles: Sequence[GpuTile]) -> bool:
         """Every tile must be right.
 
         One that rounds differently from the first is dropped, so that no result depends on a timing.
@@ -132,7 +132,7 @@ class JobRunner:
         return True
 
 
-def _fastest(job: Job, tiles: Sequence[Tile]) -> Tile:
+def _fastest(job: Job, tiles: Sequence[GpuTile]) -> GpuTile:
     """Asks Triton's autotuner, which keeps its answer on disk."""
     names = job.kernel.arg_names[len(job.values) :]
     configs = [
@@ -142,7 +142,7 @@ def _fastest(job: Job, tiles: Sequence[Tile]) -> Tile:
     tuner = triton.autotune(configs, list(job.tuned_by), do_bench=_time, cache_results=True)(job.kernel)
     tuner[lambda given: job.grid(*(given[name] for name in names))](*job.values, enable_fp_fusion=False)
     best = tuner.best_config
-    return Tile(tuple(best.kwargs[name] for name in names), best.num_warps, best.num_stages)
+    return GpuTile(tuple(best.kwargs[name] for name in names), best.num_warps, best.num_stages)
 
 
 def _time(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:

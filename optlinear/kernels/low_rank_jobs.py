@@ -7,7 +7,7 @@ from torch import Tensor
 
 from optlinear.kernels import triton_low_rank
 from optlinear.kernels.hardware import Gpu
-from optlinear.kernels.jobs import Grid, Job, Tile
+from optlinear.kernels.jobs import Grid, Job, GpuTile
 from optlinear.kernels.self_checks import is_near, sample_like
 
 # The rows of input and of weights in a trial.
@@ -65,8 +65,8 @@ class DownJob(Job):
         self.values = x, a, self.out, self.m, self.rank, width
         self.variant = x.dtype, a.dtype, width, self.m == 1
 
-    def tiles(self, gpu: Gpu) -> list[Tile]:
-        return [Tile((1, 1, 8192), 16) if self.m == 1 else Tile((2, 2, 4096), 16)]
+    def tiles(self, gpu: Gpu) -> list[GpuTile]:
+        return [GpuTile((1, 1, 8192), 16) if self.m == 1 else GpuTile((2, 2, 4096), 16)]
 
     def grid(self, *sizes: int) -> Grid:
         return ceil_div(self.m, sizes[0]), ceil_div(self.rank, sizes[1]), 1
@@ -91,8 +91,8 @@ class FinishJob(Job):
         self.values = parts, *terms[:3], out, terms.scale, self.m, self.rows, splits, terms.rank
         self.variant = dtype_of(parts), out.dtype, *terms.variant
 
-    def tiles(self, gpu: Gpu) -> list[Tile]:
-        return [Tile((4, 128), 4)]
+    def tiles(self, gpu: Gpu) -> list[GpuTile]:
+        return [GpuTile((4, 128), 4)]
 
     def grid(self, *sizes: int) -> Grid:
         return ceil_div(self.rows, sizes[1]), ceil_div(self.m, sizes[0]), 1

@@ -13,7 +13,7 @@ from optlinear.kernels.backend import Copies
 from optlinear.kernels.coding import RUN, Coding
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.hardware import Gpu
-from optlinear.kernels.jobs import Grid, Job, Tile
+from optlinear.kernels.jobs import Grid, Job, GpuTile
 from optlinear.kernels.low_rank_jobs import Terms, ceil_div
 from optlinear.kernels.self_checks import as_checked, is_near, repeated_rows, sample_like, shortened
 
@@ -82,8 +82,8 @@ class DecodeJob(Job):
         )
         self.variant = matrix.coding, out.dtype, *(tensor.dtype for pair in copies for tensor in pair)
 
-    def tiles(self, gpu: Gpu) -> list[Tile]:
-        return [Tile((4, 32), 4), Tile((8, 32), 8)]
+    def tiles(self, gpu: Gpu) -> list[GpuTile]:
+        return [GpuTile((4, 32), 4), GpuTile((8, 32), 8)]
 
     def grid(self, *sizes: int) -> Grid:
         copied = max((source.numel() for source, _ in self.copies), default=0)
@@ -126,9 +126,9 @@ class OneRowJob(Job):
         self.warps = 1 if matrix.runs < 128 else 4
         self.variant = matrix.coding, x.dtype, self.warps, *terms.variant
 
-    def tiles(self, gpu: Gpu) -> list[Tile]:
+    def tiles(self, gpu: Gpu) -> list[GpuTile]:
         heights = (1, 2) if self.matrix.format.orders else (4, 8) if self.matrix.coding.bits <= 4 else (4, 2)
-        return [Tile((rows, 32 * self.warps), self.warps) for rows in heights]
+        return [GpuTile((rows, 32 * self.warps), self.warps) for rows in heights]
 
     def grid(self, *sizes: int) -> Grid:
         return ceil_div(self.rows, sizes[0]), 1, 1
@@ -166,10 +166,10 @@ class RowsJob(Job):
         self.values = *matrix.values(matrix.rows), x, self.out, m, share, matrix.coding, self.tokens
         self.variant = matrix.coding, x.dtype, self.tokens
 
-    def tiles(self, gpu: Gpu) -> list[Tile]:
+    def tiles(self, gpu: Gpu) -> list[GpuTile]:
         # Three stages of wider codes would not fit in a 4090's shared memory.
         stages = 3 if self.matrix.coding.bits <= 4 else 2
-        return [Tile((64, 4), 4, 3), Tile((128, 4), 8, stages)]
+        return [GpuTile((64, 4), 4, 3), GpuTile((128, 4), 8, stages)]
 
     def grid(self, *sizes: int) -> Grid:
         return ceil_div(self.matrix.rows, sizes[0]), self.out.shape[0], 1
@@ -201,12 +201,12 @@ class ExpertsJob(Job):
         self.values = *matrix.values(self.height), x, self.out, groups.offsets, m, experts, *constants
         self.variant = *constants, x.dtype, shortened(self.height)
 
-    def tiles(self, gpu: Gpu) -> list[Tile]:
+    def tiles(self, gpu: Gpu) -> list[GpuTile]:
         if not gpu.has_bf16:
-            return [Tile((32, 1), 4)]
+            return [GpuTile((32, 1), 4)]
         if self.backward:
-            return [Tile((32, 4), 4, 3), Tile((64, 4), 4, 2)]
-        return [Tile((64, 2), 4, 3), Tile((64, 4), 4, 3)]
+            return [GpuTile((32, 4), 4, 3), GpuTile((64, 4), 4, 2)]
+        return [GpuTile((64, 2), 4, 3), GpuTile((64, 4), 4, 3)]
 
     def grid(self, *sizes: int) -> Grid:
         across = ceil_div(self.matrix.runs, sizes[1]) if self.backward else ceil_div(self.height, sizes[0])

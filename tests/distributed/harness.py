@@ -1,5 +1,6 @@
 """One launch runs many cases. Each rank records each case's outcome, and pytest reports them one by one."""
 
+import gc
 import json
 import os
 import re
@@ -69,6 +70,9 @@ def run_cases(cases):
         if re.search(os.environ["CASES_SELECT"], name):
             results[name] = "the process ended inside this case"
             record.write_text(json.dumps(results))
+            # Engines often collect garbage, which is slow with the libraries' objects in view.
+            gc.collect()
+            gc.freeze()
             try:
                 case(folder, folder / name.replace(" ", "_"))
                 dist.barrier()
@@ -78,6 +82,7 @@ def run_cases(cases):
                 raise
             finally:
                 record.write_text(json.dumps(results))
+    gc.unfreeze()
     dist.destroy_process_group()
 
 

@@ -34,7 +34,7 @@ from optlinear.loading.scope import current_block, suspended
 
 
 @dataclass
-class Job:
+class LoadCall:
     """One `from_pretrained` call inside `Init`, and what its seams found."""
 
     load: Load
@@ -43,11 +43,11 @@ class Job:
     loaded: bool = False
 
 
-current_job: ContextVar[Job | None] = ContextVar("optlinear_job", default=None)
+current_job: ContextVar[LoadCall | None] = ContextVar("optlinear_job", default=None)
 
 
 @contextmanager
-def running(job: Job | None) -> Iterator[None]:
+def running(job: LoadCall | None) -> Iterator[None]:
     token = current_job.set(job)
     try:
         yield
@@ -55,14 +55,14 @@ def running(job: Job | None) -> Iterator[None]:
         current_job.reset(token)
 
 
-def _no_quantizer(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+def _no_quantizer(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
     job.reader = take_reader(arguments["config"])
     if job.adapter is not None:
         prepare_config(arguments["config"], job.adapter)
     return None, arguments["config"], arguments["device_map"]
 
 
-def _hold_adapter(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+def _hold_adapter(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
     """Keep the adapter's folder from transformers, which then loads only the base. We load the adapter."""
     path, base, own_options = original()
     if path is not None:
@@ -72,13 +72,13 @@ def _hold_adapter(job: Job, original: Function, arguments: dict[str, Any]) -> An
     return None, base, own_options
 
 
-def _check_index(job: Job | None, original: Function, arguments: dict[str, Any]) -> Any:
+def _check_index(job: LoadCall | None, original: Function, arguments: dict[str, Any]) -> Any:
     if "metadata" not in check_index(arguments["index_filename"]):
         raise CheckpointError(f"{arguments['index_filename']} has no metadata entry.")
     return original()
 
 
-def _resolve_files(job: Job | None, original: Function, arguments: dict[str, Any]) -> Any:
+def _resolve_files(job: LoadCall | None, original: Function, arguments: dict[str, Any]) -> Any:
     if arguments.get("transformers_explicit_filename") == STOP_FILE:
         arguments["transformers_explicit_filename"] = INDEX_FILE
     files, metadata = original()
@@ -88,7 +88,7 @@ def _resolve_files(job: Job | None, original: Function, arguments: dict[str, Any
     return files, metadata
 
 
-def _meta_context(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+def _meta_context(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
     # For a quantized model transformers builds on meta even under ZeRO-3, and leaves `zero.Init` out.
     arguments["is_quantized"] = True
     contexts = [*original(), initialization.meta_device_safe_creation_ops()]
@@ -98,7 +98,7 @@ def _meta_context(job: Job, original: Function, arguments: dict[str, Any]) -> An
     return [*others, seeded_rng(job.load.seed, torch.device("cpu")), weights_on_meta()]
 
 
-def _load(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+def _load(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
     model, given = arguments["model"], arguments["state_dict"]
     if getattr(model.config, "transformers_weights", None) == STOP_FILE:
         del model.config.transformers_weights
@@ -113,7 +113,7 @@ def _load(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
     return origin.info, None
 
 
-def _already_finalized(job: Job, original: Function, arguments: dict[str, Any]) -> Any:
+def _already_finalized(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
     return arguments["loading_info"]
 
 
