@@ -7,7 +7,7 @@ from torch import Tensor
 
 from optlinear.kernels import triton_low_rank
 from optlinear.kernels.hardware import Gpu
-from optlinear.kernels.jobs import Grid, Job, GpuTile
+from optlinear.kernels.jobs import GpuTile, Grid, Job
 from optlinear.kernels.self_checks import is_near, sample_like
 
 # The rows of input and of weights in a trial.

@@ -13,7 +13,7 @@ from optlinear.kernels.backend import Copies
 from optlinear.kernels.coding import RUN, Coding
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.hardware import Gpu
-from optlinear.kernels.jobs import Grid, Job, GpuTile
+from optlinear.kernels.jobs import GpuTile, Grid, Job
 from optlinear.kernels.low_rank_jobs import Terms, ceil_div
 from optlinear.kernels.self_checks import as_checked, is_near, repeated_rows, sample_like, shortened
 
