@@ -69,6 +69,7 @@ class DecodeJob(Job):
     def __init__(self, matrix: Coded, out: Tensor, skipped: int = 0, copies: Copies = ()) -> None:
         self.matrix, self.out, self.skipped, self.copies = matrix, out, skipped, copies
         self.weights, self.runs = out.numel(), out.shape[1] // RUN
+        cast: list[Tensor | int | None]
         cast = [value for source, target in copies for value in (source, target, source.numel())]
         cast = cast or [None, None, 0] * 2
         self.values = (

@@ -1,6 +1,6 @@
 """Reading packed rows a run at a time. A run is 32 neighbouring weights, and one thread decodes all of it.
 
-So a thread loads whole words, and pays for addresses and scales once a run. tl.tuple here are
+So a thread loads whole words, and pays for addresses and scales once a run. Tensors here are
 `[rows, runs]`, and what belongs to one run is a tuple of them, which keeps it in that thread's registers.
 Nothing is masked: callers give rows and runs that exist. `CODING` is a `Coding`.
 """
@@ -38,7 +38,7 @@ def load_four(first: tl.tensor) -> tl.tuple:
 def load_words(first: tl.tensor, COUNT: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tuple:
     """`COUNT` words from the bytes at `first`, in the widest loads that `ALIGNMENT` allows."""
     first = first.to(tl.pointer_type(tl.uint8))
-    words = ()
+    words: tl.tuple = ()
     if ALIGNMENT < 4:
         # The aligned words around them are loaded. The last of those holds a byte of the row's scales.
         excess = first.to(tl.uint64, bitcast=True).to(tl.int32) & 3
@@ -130,7 +130,7 @@ def open_runs(
         run: The runs' numbers, `[1, runs]`, out of the `runs` that a row has.
     """
     words = load_words(row + run * (4 * CODING.bits), CODING.bits, CODING.alignment)
-    groups = ()
+    groups: tl.tuple = ()
     if orders is None:
         for span in tl.static_range(32 // CODING.span):
             groups += ((run * (32 // CODING.span) + span) // (CODING.group // CODING.span),)
@@ -197,13 +197,14 @@ def scaled_table(
     scale: tl.tensor, zero: tl.tensor, CODING: tl.constexpr, DTYPE: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
     """What each code decodes to in one group: the low bytes, and the high bytes, four to a word."""
-    entries = ()
+    entries: tl.tuple = ()
     for code in tl.static_range(1 << CODING.bits):
         entry = tl.full(scale.shape, CODING.table_bits[code], tl.uint32).to(tl.float32, bitcast=True)
         if CODING.zero_point:
             entry -= zero
         entries += (entry * scale,)
-    lows, highs = (), ()
+    lows: tl.tuple = ()
+    highs: tl.tuple = ()
     for code in tl.static_range(0, 1 << CODING.bits, 4):
         front = round_pair(entries[code], entries[code + 1], DTYPE)
         back = round_pair(entries[code + 2], entries[code + 3], DTYPE)
@@ -231,7 +232,7 @@ def look_up_eight(codes: tl.tensor, lows: tl.tuple, highs: tl.tuple, BITS: tl.co
         codes = (codes & 0x07070707) | ((codes << 1) & 0x70707070)
     places = codes & 0x77777777
     halves = ((codes >> 1) & 0x44444444) | 0x32103210
-    pairs = ()
+    pairs: tl.tuple = ()
     for shift in tl.static_range(0, 32, 16):
         low = look_up_bytes(lows, places >> shift, halves >> shift)
         high = look_up_bytes(highs, places >> shift, halves >> shift)
@@ -257,7 +258,7 @@ def decode_runs(
 ) -> tl.tensor:
     """The weights as the 16-bit `DTYPE`, with the reference's bits: `[rows, runs * 16]` words of two."""
     words, groups = open_runs(row, run, runs, row_bytes, orders, CODING)
-    pairs = ()
+    pairs: tl.tuple = ()
     if CODING.kind == "table" and orders is None:
         # Scaling and rounding the table is less work than doing so for each weight.
         for span in tl.static_range(len(groups)):
@@ -267,7 +268,7 @@ def decode_runs(
                 codes = bits_from(words, index * CODING.bits, 8 * CODING.bits)
                 pairs += look_up_eight(codes, lows, highs, CODING.bits)
     else:
-        weights = ()
+        weights: tl.tuple = ()
         for span in tl.static_range(len(groups)):
             scale, zero = load_group(row, groups[span], runs, row_bytes, table, CODING)
             for index in tl.static_range(span * CODING.span, (span + 1) * CODING.span):
