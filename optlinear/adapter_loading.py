@@ -1,32 +1,40 @@
 """Putting a stored adapter on a live model."""
 
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from optlinear.adapters.method import Adapter, method_for
+from optlinear.checkpoint import peft_keys as names
+from optlinear.checkpoint import same_model, trained_rest
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.adapter_tensors import split_key
+from optlinear.checkpoint.agreement import config_difference, resume_difference
 from optlinear.checkpoint.calibrated_base import check_calibrated_base, live_digest
 from optlinear.checkpoint.files import PathLike
-from optlinear.checkpoint.fingerprint import warn_of_other_base
 from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes
 from optlinear.checkpoint.peft_read import BuiltAdapter, build_adapter
 from optlinear.checkpoint.saving import wrapped_model
+from optlinear.config import AdapterConfig
+from optlinear.errors import CheckpointError, ConfigError
 from optlinear.hooks import refresh
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import assign, full_shape
 from optlinear.layers.adapter_moves import move_to_gpus
-from optlinear.layers.host import hosts, plain_modules, selected_names
+from optlinear.layers.host import adapter_names, hosts, plain_modules, selected_names
 from optlinear.layers.merge import merged_names, require_unmerged
 from optlinear.layers.overlays import adapt_parameter, overlay, own_tensors
 from optlinear.layers.parameters import parameter_host
 from optlinear.layers.record import ModelState, find_state
-from optlinear.layers.sites import packed_sites, quantized_formats
+from optlinear.layers.sites import packed_sites
+from optlinear.layers.token_rows import attach_token_rows
 from optlinear.loading import postinit
 from optlinear.log import warn
 from optlinear.manage import (
+    changes_nothing,
     check_together,
     freeze_if_plain,
     ready_for,
@@ -35,66 +43,205 @@ from optlinear.manage import (
     require_original_base,
 )
 from optlinear.tokens.resize import set_table_size
+from optlinear.tokens.settings import text_tokenizer
 
 
 def load_adapter(
-    model: nn.Module, path: PathLike, name: str = "default", *, subfolder: str | None = None, **hub: Any
+    model: nn.Module,
+    path: PathLike,
+    name: str = "default",
+    *,
+    subfolder: str | None = None,
+    allow_other_base: bool = False,
+    **hub: Any,
 ) -> None:
     """Load a saved adapter onto a model, in place of any adapter of that name.
 
     It reads LoRA, DoRA and PVeRA in PEFT's format, whether optlinear or PEFT wrote them, and resizes the
     vocabulary if the adapter needs that. The adapter becomes active if it replaces an active one, or if none
-    is active. Where the shapes are the same the parameters are filled in place, so optimizers and engines
-    keep working.
+    is active. If others in its folder were active when it was saved, those are loaded too, under their own
+    names, and take its place. Where the shapes are the same the parameters are filled in place, so optimizers
+    and engines keep working.
 
     Args:
         model: A model that `Init` made, or a plain one, which is then frozen.
         path: The adapter's folder, or its id on the hub.
         name: The name to give it on the model.
-        subfolder: Where the adapter is inside that folder or repository.
+        subfolder: Where the adapter is inside that folder or repository. For a folder with several, the name
+            of the one to load.
+        allow_other_base: Load it even if it was trained on other weights than the model's.
         **hub: `revision`, `token`, `cache_dir`, `local_files_only` or `force_download`.
 
     Raises:
-        CheckpointError: The files are missing or damaged, or do not fit the model. The model is unchanged.
+        CheckpointError: The files are missing or damaged, do not fit the model, or were trained on another
+            base. The model is unchanged.
+        StateError: The adapter has trained weights of the base, which the model's other adapters also use.
 
     Examples:
         >>> optlinear.save_adapter(model, "adapter")
         >>> optlinear.load_adapter(model, "adapter", name="second")
     """
-    load_stored(ready_for(model, name), StoredAdapter.open(path, subfolder, **hub), name)
+    stored = StoredAdapter.open(path, subfolder, **hub)
+    load_active(ready_for(model, name), stored, name, allow_other_base)
 
 
-def load_stored(model: nn.Module, stored: StoredAdapter, name: str, is_resumed: bool = False) -> bool:
-    """The work of `load_adapter`. Returns whether an adapter of that name was filled in place.
+def load_active(
+    model: nn.Module,
+    stored: StoredAdapter,
+    name: str,
+    allow_other_base: bool = False,
+    wanted: AdapterConfig | None = None,
+) -> list[str]:
+    """The work of `load_adapter`. Returns the names that the folder's active adapters have on the model.
 
     Args:
+        wanted: The user's config for the adapter `name`, with which the stored one must agree.
+    """
+    group = stored.group
+    if group is None or group.active == [group.top]:
+        members, active = {name: stored}, [name]
+    elif name in ("default", group.top) and name not in group.others:
+        members = {name: stored} | {own: stored.member(own) for own in group.active if own != group.top}
+        active = [name if own == group.top else own for own in group.active]
+    elif name in group.others:
+        members, active = {name: stored.member(name)}, [name]
+    else:
+        raise ConfigError(
+            f"{stored.folder} holds the adapters {[group.top, *group.others]}, of which {group.active} were "
+            f"active, so it is unclear which to load as {name!r}. Name one with subfolder=."
+        )
+    loads = [
+        read_stored(
+            model,
+            one,
+            own,
+            allow_other_base,
+            along_with=tuple(members),
+            wanted=wanted if own == name else None,
+        )
+        for own, one in members.items()
+    ]
+    before = selected_names(model) or [name]
+    after = list(dict.fromkeys(new for old in before for new in (active if old == name else [old])))
+    for load in loads:
+        load.check_fits(after)
+    for load in loads:
+        load.apply(after)
+    return active
+
+
+def load_stored(model: nn.Module, stored: StoredAdapter, name: str) -> None:
+    """Load just this adapter, whichever were active when it was saved."""
+    load, selected = read_stored(model, stored, name), selected_names(model) or [name]
+    load.check_fits(selected)
+    load.apply(selected)
+
+
+@dataclass
+class AdapterLoad:
+    """A stored adapter that has been read and checked. The model has not been changed yet.
+
+    Attributes:
+        model: The module whose names the file has. It may be inside a wrapper of the user's.
+        base_changes, wrapper_values: What else was trained, by the base's keys and by the wrapper's parameters.
         is_resumed: An optimizer's state goes with the adapter, so it must train what it did, and no more.
     """
-    model, stored, built = stored.consistently(partial(_read, model))
-    if name in merged_names(model):
-        require_unmerged(model, f"replace {name!r}")
-    require_original_base(model, stored.config)
-    selected = selected_names(model) or [name]
-    check_together(model, selected, name, built.overlays | {f"{p}.bias": b for p, b in built.biases.items()})
-    if not (in_place := _fill_in_place(model, name, built)):
-        require_no_engine(model, "load an adapter of another shape")
-        freeze_if_plain(model, built.overlays)
-        _replace(model, name, built)
-    state = find_state(model) or ModelState()
-    state.shown_configs.pop(name, None)
-    state.tokenizer_files = stored.tokenizer_files() or state.tokenizer_files
-    if not is_resumed:
-        postinit.add_task_heads(model, name)
-    _follow_settings(model, stored)
-    warn_of_other_start(model, stored)
-    postinit.activate(model, selected)
-    refresh(model)
-    return in_place
+
+    model: nn.Module
+    stored: StoredAdapter
+    built: BuiltAdapter
+    name: str
+    base_changes: dict[str, Tensor]
+    wrapper_values: dict[Tensor, Tensor]
+    is_resumed: bool
+
+    def check_fits(self, selected: list[str]) -> None:
+        """Raise if it cannot go on the model as that is now, with these adapters active."""
+        model, name, built = self.model, self.name, self.built
+        if name in merged_names(model):
+            require_unmerged(model, f"replace {name!r}")
+        require_original_base(model, self.stored.config)
+        check_together(
+            model, selected, name, built.overlays | {f"{p}.bias": b for p, b in built.biases.items()}
+        )
+        trained_rest.missing_tokens((find_state(model) or ModelState()).tokenizer, self.stored)
+
+    def apply(self, selected: list[str]) -> bool:
+        """Returns whether an adapter of that name was filled in place."""
+        model, name, stored = self.model, self.name, self.stored
+        if not (in_place := _fill_in_place(model, name, self.built)):
+            require_no_engine(model, "load an adapter of another shape")
+            unfrozen = [key.rpartition(".")[0] for key in self.built.unfrozen]
+            freeze_if_plain(model, [*self.built.overlays, *unfrozen])
+            _replace(model, name, self.built)
+        trained_rest.change_base(model, self.base_changes, unfreezes=not self.is_resumed)
+        for parameter, value in self.wrapper_values.items():
+            assign(parameter, value)
+        state = find_state(model) or ModelState()
+        state.shown_configs.pop(name, None)
+        if tokens := trained_rest.missing_tokens(state.tokenizer, stored):
+            text_tokenizer(state.tokenizer).add_tokens(tokens)
+        files = stored.tokenizer_files()
+        if files or (stored.address is not None and adapter_names(model) == [name]):
+            state.tokenizer_files = files
+        if not self.is_resumed:
+            postinit.add_task_heads(model, name)
+            attach_token_rows(model, name, state.token_ids)
+            same_model.warn_of_other_format(model, stored.notes)
+        _follow_settings(model, stored)
+        postinit.activate(model, selected)
+        refresh(model)
+        return in_place
 
 
-def _read(model: nn.Module, stored: StoredAdapter) -> tuple[nn.Module, StoredAdapter, BuiltAdapter]:
+def read_stored(
+    wrapper: nn.Module,
+    stored: StoredAdapter,
+    name: str,
+    allow_other_base: bool = False,
+    is_resumed: bool = False,
+    along_with: tuple[str, ...] = (),
+    wanted: AdapterConfig | None = None,
+) -> AdapterLoad:
+    """Read an adapter, and check it against the model.
+
+    Args:
+        along_with: The names of the adapters that are being loaded from the same save.
+    """
+    state = find_state(wrapper) or ModelState()
+    allows = (allow_other_base or state.allows_other_base) and not is_resumed
+    model, stored, built = stored.consistently(partial(_read, wrapper, allows))
+    # Tensors that are given in memory are only an adapter's values.
+    is_whole = isinstance(stored.weights, Path)
+    changes = trained_rest.base_changes(model, built.unfrozen) if is_whole else built.unfrozen
+    if is_resumed:
+        same_model.check_resumed_base(model, stored.notes)
+        if (difference := resume_difference(model, name, built)) is not None:
+            raise CheckpointError(f"The checkpoint's adapter {difference}. {same_model.RESUME_ADVICE}")
+    elif not allows:
+        same_model.check_base(model, stored.notes)
+        same_model.check_config(model, stored.notes)
+        if is_whole:
+            trained_rest.check_untrained_base(model, changes)
+    if not is_resumed and changes:
+        others = set(adapter_names(model)) - {name, *along_with, *state.reference_copies}
+        trained_rest.check_shared_base(model, changes, [n for n in others if not changes_nothing(model, [n])])
+    if wanted is not None and (difference := config_difference(model, name, wanted, stored.config, built)):
+        raise ConfigError(
+            f"The adapter in {stored.folder} {difference}. To open it as it is, leave that out of Init's config. "
+            "For a new adapter, load the base."
+        )
+    wrapper_values = trained_rest.read_wrapper(wrapper, model, stored)
+    return AdapterLoad(model, stored, built, name, changes, wrapper_values, is_resumed)
+
+
+def _read(
+    model: nn.Module, allows: bool, stored: StoredAdapter
+) -> tuple[nn.Module, StoredAdapter, BuiltAdapter]:
     owner = _owner(model, stored)
-    is_same = check_calibrated_base(live_digest(owner), stored.notes)
+    is_same = check_calibrated_base(live_digest(owner), stored.notes, allows)
+    if not allows:
+        same_model.check_blocks(owner, stored.notes, stored.arrangement)
     return owner, stored, build_adapter(stored, owner, _formats(owner) if is_same else {})
 
 
@@ -102,28 +249,13 @@ def _formats(model: nn.Module) -> dict[str, str]:
     return {site.key: site.base.format.spec for site in packed_sites(model)}
 
 
-def warn_of_other_start(model: nn.Module, stored: StoredAdapter) -> None:
-    """Warn if the model's base, or its format, is not the one that the adapter was trained on."""
-    warn_of_other_base((find_state(model) or ModelState()).base_marks, stored.notes, stored.fields)
-    trained = stored.trained_formats()
-    live = quantized_formats(model)
-    # The file of a LoftQ start is made to fit the original weights too.
-    if "formats" not in stored.notes or trained == live or (stored.notes.get("loftq") and not live):
-        return
-    key = next(key for key in (*trained, *live) if trained.get(key) != live.get(key))
-    warn(
-        f"The adapter was trained with {key} as {trained.get(key, 'unquantized')}, and here that is "
-        f"{live.get(key, 'unquantized')}, so its outputs will differ. For the trained model, give Init the "
-        "same quant_config and embedding_format."
-    )
-
-
 def _follow_settings(model: Any, stored: StoredAdapter) -> None:
     """Give the model the token ids, labels and generation settings that it had in training."""
     if (generation := getattr(model, GENERATION, None)) is not None:
         apply_changes(generation, stored.changes(GENERATION))
-    if is_transformers_model(model) and (left := apply_changes(model.config, stored.changes(CONFIG), True)):
-        trained = {key: stored.changes(CONFIG)[key][1] for key in left}
+    changes, later = stored.changes(CONFIG), stored.notes.get(names.SET_LATER, ())
+    if is_transformers_model(model) and (left := apply_changes(model.config, changes, True, later)):
+        trained = {key: changes[key][1] for key in left}
         warn(
             f"The adapter was trained with other values in the model's config: {trained!r:.200}. To get "
             "them, give its folder to from_pretrained inside Init, and do not override them."

@@ -9,6 +9,9 @@ from typing import Any, TypeVar, dataclass_transform
 from optlinear.checks import normalize
 from optlinear.errors import ConfigError
 
+# The attribute that names the fields which the user has set. It is no field itself.
+GIVEN = "given"
+
 _Class = TypeVar("_Class", bound=type)
 _Config = TypeVar("_Config")
 
@@ -26,8 +29,7 @@ def config_class(**aliases: str) -> Callable[[_Class], _Class]:
     def decorate(cls: Any) -> Any:
         cls = dataclasses.dataclass(frozen=True)(cls)
         cls.__setattr__ = functools.partialmethod(_assign, aliases)
-        if aliases:
-            cls.__init__ = _with_aliases(cls.__init__, aliases)
+        cls.__init__ = _noting_given(cls.__init__, aliases)
         for alias, field in aliases.items():
             setattr(cls, alias, property(lambda self, field=field: getattr(self, field)))  # type: ignore[misc]
         return cls
@@ -43,10 +45,11 @@ def _assign(config: Any, aliases: Mapping[str, str], name: str, value: object) -
     trial = copy.copy(config)
     normalize(trial, name, value)
     trial._assigned(name, getattr(config, name))
+    normalize(trial, GIVEN, tuple(sorted({*getattr(config, GIVEN, ()), name})))
     vars(config).update(vars(trial))
 
 
-def _with_aliases(construct: Callable[..., None], aliases: Mapping[str, str]) -> Callable[..., None]:
+def _noting_given(construct: Callable[..., None], aliases: Mapping[str, str]) -> Callable[..., None]:
     @functools.wraps(construct)
     def __init__(self: object, *args: object, **kwargs: object) -> None:
         positional = [field.name for field in dataclasses.fields(self) if not field.kw_only]  # type: ignore[arg-type]
@@ -55,6 +58,7 @@ def _with_aliases(construct: Callable[..., None], aliases: Mapping[str, str]) ->
                 raise ConfigError(f"{alias} is another name for {aliases[alias]}. Give only one of them.")
             kwargs[aliases[alias]] = kwargs.pop(alias)
         construct(self, *args, **kwargs)
+        normalize(self, GIVEN, tuple(sorted({*positional[: len(args)], *kwargs})))
 
     return __init__
 

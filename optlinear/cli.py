@@ -98,6 +98,11 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--overwrite", action="store_true", help="replace the model in the output folder"
         )
+        command.add_argument(
+            "--allow-other-base",
+            action="store_true",
+            help="go on if the adapter was trained on other weights",
+        )
     for command in (plan, merge, served):
         command.add_argument(
             "--trust-remote-code", action="store_true", help="allow the model's own code to run"
@@ -172,21 +177,24 @@ def _describe_contexts(contexts: Sequence[Context], base: str, room: str) -> str
     return f"{title}\n" + format_table([("Tokens", "Device", "Host", "With"), *rows])
 
 
+def _named_format(name: str | None) -> QuantizationConfig | str | None:
+    return name if name in (None, "none") else QuantizationConfig(format=name)
+
+
 def _merge(args: argparse.Namespace) -> None:
     options = {
         o: getattr(args, o)
         for o in ("weights", "overwrite", "max_shard_size", "trust_remote_code", "subfolder", "revision")
     }
-    options["quant_config"] = None if args.format is None else QuantizationConfig(format=args.format)
+    options |= {"quant_config": _named_format(args.format), "allow_other_base": args.allow_other_base}
     paths = (None, args.base, args.adapter) if args.output is None else (args.base, args.adapter, args.output)
     print(f"Wrote {merge_and_overwrite_lora(*paths, **options)}")
 
 
 def _export(args: argparse.Namespace) -> None:
     names = ("target", "base", "merge", "merge_format", "overwrite", "max_shard_size", "trust_remote_code")
-    quant = None if args.format is None else QuantizationConfig(format=args.format)
-    options = {name: getattr(args, name) for name in names}
-    print(f"Wrote {export(args.adapter, args.output, quant_config=quant, **options)}")
+    options = {name: getattr(args, name) for name in (*names, "allow_other_base")}
+    print(f"Wrote {export(args.adapter, args.output, quant_config=_named_format(args.format), **options)}")
 
 
 def _version(package: str) -> str:

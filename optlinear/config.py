@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Literal, Self
 
 import torch
 
-from optlinear.assignable import config_class
+from optlinear.assignable import GIVEN, config_class
 from optlinear.checks import (
     check_flags,
     check_folder,
@@ -88,6 +88,11 @@ class AdapterConfig(PeftOptions):
         for first, second in (_SWITCHES[:2], _SWITCHES[2:]):
             if not getattr(self, first) and not getattr(self, second):
                 raise ConfigError(f"{first} and {second} are both False, which selects nothing.")
+
+    def given_fields(self) -> set[str]:
+        """The fields that the user has set. Where that was not noted, those that are not at their default."""
+        changed = {own.name for own in fields(self) if getattr(self, own.name) != own.default}
+        return {*getattr(self, GIVEN, changed)}
 
     def with_peft_start(self, start: object) -> Self | None:
         """A copy with the start that PEFT's `init_lora_weights` names, or None if it has no such option."""
@@ -231,6 +236,7 @@ class Settings:
 
     Attributes:
         unquantized: bitsandbytes' skip list. Unlike `skip_modules` these can still be targets.
+        stays_unquantized: The user has asked for no quantization by name, whatever an adapter records.
     """
 
     adapter: AdapterConfig | None = None
@@ -248,6 +254,8 @@ class Settings:
     activations: ActivationConfig | None = None
     embedding_format: str | None = None
     calibration: Sample | None = None
+    stays_unquantized: bool = False
+    allow_other_base: bool = False
 
     @property
     def involves_all_ranks(self) -> bool:
@@ -287,6 +295,7 @@ class Settings:
             if config is not None:
                 facts.update({name: repr(value) for name, value in vars(config).items()})
         facts.pop("offload_dir", None)
+        facts.pop(GIVEN, None)
         return facts | {
             "base_weight_sharding": repr(self.sharding),
             "embedding_format": repr(self.embedding_format),

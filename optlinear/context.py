@@ -2,15 +2,21 @@
 
 import copy
 import dataclasses
+import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import nn
 
-from optlinear.adapter_loading import load_stored
+from optlinear.adapter_loading import load_active
+from optlinear.checkpoint.base_source import source_of_load
+from optlinear.checkpoint.calibrated_base import live_digest
+from optlinear.checkpoint.overrides import fields_of
+from optlinear.checkpoint.writers.base_files import stored_digest
 from optlinear.checks import check_names
 from optlinear.config import ActivationConfig, Settings, Sharding
 from optlinear.errors import ConfigError, StateError
@@ -18,6 +24,7 @@ from optlinear.foreign import make_settings
 from optlinear.hooks import refresh
 from optlinear.integrations.block import PATCHES
 from optlinear.integrations.internals.engines import unwrap
+from optlinear.layers.arrangement import rearrange
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.record import ModelState, find_state, state_of
 from optlinear.layers.sites import find_sites, frozen_weights
@@ -37,6 +44,7 @@ from optlinear.weight.devices import default_device
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
+    from optlinear.integrations.transformers.adapter_folders import Opened
     from optlinear.layers.record import AnyTokenizer
 
 _born_in: "weakref.WeakKeyDictionary[OptimizedLinear, Init]" = weakref.WeakKeyDictionary()
@@ -49,6 +57,9 @@ class Init:
     Its linear layers hold a frozen base, and an adapter named "default". The dense model is never in memory
     whole. For a model that you build by hand, call `init_lora` afterwards.
 
+    `from_pretrained` of an adapter's folder gives the model that was trained: what you leave unsaid, such as
+    the format and the dtype, is as it was then.
+
     With no adapter, format or sharding the model stays plain and trainable, and only gets the checked load
     and the token repairs. A block can be reused, and nested, where the innermost decides. It affects only its
     own thread.
@@ -56,7 +67,8 @@ class Init:
     Args:
         lora_config: The adapter: a `LoRAConfig` or `PVeRAConfig`, or DeepSpeed's or PEFT's equivalent.
         quant_config: The base's format: a `QuantizationConfig`, DeepSpeed's, or a `BitsAndBytesConfig`. With
-            None the base is not quantized, unless its checkpoint is.
+            None the base is not quantized, unless its checkpoint is or the adapter being opened was trained
+            so. "none" opens such an adapter on the unquantized base.
         tokenizer: With it, a bad pad token and untrained tokens are repaired. It is changed in place, and
             saved with the adapter.
         new_tokens: Tokens to add to the tokenizer and the model. Their rows are trained.
@@ -71,11 +83,12 @@ class Init:
         embedding_format: Shard and offload the embedding and the head too. "dense" keeps their values, and a
             format's name quantizes them.
         calibration: Texts, token ids, a data set or a `CalibrationConfig`, to fit the quantized weights to.
+        allow_other_base: Let the model take adapters and state dicts that were trained on other weights.
 
     Raises:
         ConfigError: A setting is wrong, or contradicts another. Loading raises it too, for a target that
-            matches no layer.
-        CheckpointError: While loading: a file is damaged, or lacks a tensor.
+            matches no layer, or a config that contradicts the adapter being opened.
+        CheckpointError: While loading: a file is damaged or lacks a tensor, or an adapter's base has changed.
         UnsupportedError: While loading: the checkpoint's quantization is not one that optlinear reads.
         DistributedError: While loading: another rank has failed, is absent or has other settings.
 
@@ -101,11 +114,13 @@ class Init:
         activations: ActivationConfig | None = None,
         embedding_format: str | None = None,
         calibration: object = None,
+        allow_other_base: bool = False,
     ) -> None:
         skipped = check_names("skip_modules", skip_modules)
         self._arguments = (lora_config, quant_config, skipped, base_weight_sharding, device, local)
         self._options: dict[str, Any] = {"activations": activations, "embedding_format": embedding_format}
         self._options["calibration"] = take_sample(calibration, tokenizer)
+        self._options["allow_other_base"] = allow_other_base
         # A wrong setting fails here, before the block.
         _ = self.settings
         if isinstance(new_tokens, str):
@@ -147,10 +162,9 @@ class Init:
         return loading(purpose, settings, settings.device or default_device(), together)
 
     def _from_pretrained(self, stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        from optlinear.integrations.transformers import arguments, model_config, seams, version
+        from optlinear.integrations.transformers import adapter_folders, arguments, seams, version
 
         check_transformers()
-        path = args[0] if args else kwargs.get("pretrained_model_name_or_path")
         try:
             settings, refusal = arguments.apply_arguments(self.settings, kwargs), None
         except ConfigError as error:
@@ -159,22 +173,23 @@ class Init:
             if refusal is not None:
                 # Raised inside the load, so that the other ranks get the error too.
                 raise refusal
-            arguments.check_config_file(path, kwargs.get("subfolder") or "")
-            job = seams.LoadCall(load)
-            with seams.running(job):
-                result = stock(cls, *args, **kwargs)
+            with adapter_folders.redirected(args, kwargs, settings) as (args, kwargs, opened):
+                arguments.check_config_file(args[0], kwargs.get("subfolder") or "")
+                job = seams.LoadCall(load, opened and opened.adapter)
+                with seams.running(job):
+                    result = stock(cls, *args, **kwargs)
             if not job.loaded:
                 raise version.changed("from_pretrained, or this model class loads its weights another way")
             model = result[0] if isinstance(result, tuple) else result
             postinit.finish(model, load)
-        state = state_of(model) or ModelState()
-        state.stored_settings = model_config.stored_settings(model, kwargs)
-        if kwargs.get("revision") not in (None, "main"):
-            state.revision = str(kwargs["revision"])
+        _note_origin(model, kwargs, job.files, opened)
         name = kwargs.get("adapter_name", "default")
-        if job.adapter is not None:
-            load_stored(ready_for(model, name), job.adapter, name)
-        self._complete(model, settings, is_fresh=job.adapter is None or name != "default")
+        if opened is not None:
+            rearrange(model, opened.adapter.arrangement)
+            (state_of(model) or ModelState()).tokenizer = self.tokenizer
+            wanted = settings.adapter if name == "default" else None
+            load_active(ready_for(model, name), opened.adapter, name, wanted=wanted)
+        self._complete(model, settings, is_fresh=opened is None or name != "default")
         return result
 
     def _from_config(
@@ -214,6 +229,30 @@ class Init:
             postinit.warn_if_mostly_dense(model)
 
 
+def _note_origin(
+    model: "PreTrainedModel", options: dict[str, Any], files: Sequence[str], opened: "Opened | None"
+) -> None:
+    """Record where `from_pretrained` has taken the model from, for the adapters that will be saved."""
+    from optlinear.integrations.transformers.model_config import stored_settings
+
+    state = state_of(model) or ModelState()
+    state.stored_settings, state.built_settings = stored_settings(model, options), fields_of(model.config)
+    state.loaded_name = model.name_or_path
+    if not files:
+        return
+    source = source_of_load(model.name_or_path, options, files)
+    is_local = os.path.isabs(source.name)
+    if live_digest(model) is not None and stored_digest(Path(files[0]).parent) is not None:
+        state.saved_base = Path(files[0]).parent.absolute()
+        source = dataclasses.replace(source, is_packed_on_hub=not is_local)
+    state.source = state.named_source = source
+    if opened is not None and opened.path != opened.named_base.name:
+        state.named_source = opened.named_base
+    elif opened is not None and not is_local:
+        # The commit was asked for on the adapter's behalf.
+        state.source = state.named_source = dataclasses.replace(source, revision=opened.named_base.revision)
+
+
 class _Freezing(Init):
     @property
     def settings(self) -> Settings:
@@ -241,7 +280,7 @@ def init_lora(model: nn.Module) -> nn.Module:
         The same model.
 
     Raises:
-        StateError: The model has no linear layer.
+        StateError: The model has no linear layer, or neither it nor this call is inside `Init`.
         ConfigError: A target of the adapter matches no layer.
 
     Examples:
@@ -260,13 +299,12 @@ def init_lora(model: nn.Module) -> nn.Module:
         if block is None or not block.settings.freezes:
             if not find_sites(root):
                 raise StateError(f"This {type(root).__name__} has no linear layer for init_lora to prepare.")
-            if block is not None and block.settings.activations is not None:
-                block._complete(root, block.settings)
-            else:
-                warn(
-                    "init_lora changed nothing: no layer was built inside an Init with an adapter or a "
-                    "format."
+            if block is None:
+                raise StateError(
+                    f"No layer of this {type(root).__name__} was built inside an Init with an adapter or a format, "
+                    "so init_lora has nothing to give it. Call init_lora inside such a block."
                 )
+            block._complete(root, block.settings)
             return model
     groups = dict.fromkeys(layer.waiting for layer in waiting.values()) or {block.settings: None}  # type: ignore[union-attr]
     with suspended():

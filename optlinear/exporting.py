@@ -17,9 +17,9 @@ from optlinear.checkpoint import companions
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike
-from optlinear.checkpoint.peft_keys import CONFIG_FILE, NOTES_FILE, WEIGHTS_FILE
+from optlinear.checkpoint.peft_keys import NOTES_FILE
 from optlinear.checkpoint.saving import wrapped_model
-from optlinear.checkpoint.writers.destination import check_output, is_model_file
+from optlinear.checkpoint.writers.destination import check_output, replaced_by_export
 from optlinear.checkpoint.writers.target import ExportTarget, Trained, Weight
 from optlinear.checkpoint.writers.to_bitsandbytes import BitsAndBytesTarget
 from optlinear.checkpoint.writers.to_compressed_tensors import CompressedTensorsTarget
@@ -61,6 +61,7 @@ def export(
     base: PathLike | None = None,
     quant_config: object = None,
     trust_remote_code: bool = False,
+    allow_other_base: bool = False,
 ) -> Path:
     """Write a fine-tuned model for a server: the base exactly as it was trained on, and the adapter as LoRA.
 
@@ -79,6 +80,7 @@ def export(
         base: For a saved adapter: the base's folder or hub id, in place of the one that the adapter names.
         quant_config: For a saved adapter: the base's format in training, if the adapter does not record it.
         trust_remote_code: For a saved adapter: allow the base's own code to run.
+        allow_other_base: For a saved adapter: export it even if it was trained on other weights.
 
     Returns:
         The folder that was written.
@@ -86,14 +88,14 @@ def export(
     Raises:
         UnsupportedError: The target cannot hold the base exactly, or does not know the model's type.
         ConfigError: An argument is wrong or does not apply, or the folder is not empty.
-        CheckpointError: A saved adapter is damaged, or does not fit its base.
+        CheckpointError: A saved adapter is damaged, does not fit its base, or was trained on another.
 
     Examples:
         >>> folder = optlinear.export(model, "served", target="bitsandbytes")
         >>> sorted(part.name for part in folder.iterdir())
         ['adapter', 'base']
     """
-    from optlinear.integrations.transformers.adapted_files import base_of
+    from optlinear.integrations.transformers.stored_model import BaseRequest
     from optlinear.integrations.transformers.trained_models import from_files, from_live
 
     check_transformers()
@@ -102,17 +104,20 @@ def export(
         if tokenizer is not None:
             raise ConfigError("tokenizer= is for a live model. Save it into the adapter's folder instead.")
 
+        request = BaseRequest(base, quant_config, trust_remote_code, allow_other_base)
+
         def from_adapter(stored: StoredAdapter) -> None:
-            name = base_of(stored, base)
-            job.check(overwrite, base=Path(name), adapter=stored.folder)
-            with from_files(stored, name, merge, trust_remote_code, quant_config) as trained:
+            source = request.source_for(stored)
+            job.check(overwrite, base=Path(source.name, source.subfolder), adapter=stored.folder)
+            with from_files(stored, request, merge) as trained:
                 job.write(trained)
 
         StoredAdapter.open(model).consistently(from_adapter)
         return job.output
-    if base is not None or quant_config is not None or trust_remote_code:
+    if base is not None or quant_config is not None or trust_remote_code or allow_other_base:
         raise ConfigError(
-            "base, quant_config and trust_remote_code are for a saved adapter, not a live model."
+            "base, quant_config, trust_remote_code and allow_other_base are for a saved adapter, not a live "
+            "model."
         )
     live = _exportable(model)
     shared = any(w.placement.shards > 1 for w in frozen_weights(live)) or any(
@@ -215,11 +220,12 @@ class _Job:
             trained.weights = [self._quantized(weight, self.merge_format) for weight in trained.weights]
         writer = self.target(trained)
         key_file = "config.json" if self.merge_format else "base/config.json"
-        with replacing(self.output, key_file, _is_exported) as new:
+        with replacing(self.output, key_file, lambda name: name in outdated) as new:
             if self.merge_format is None:
-                writer.write_apart(new, self.shard_bytes, self.output)
+                writer.write_apart(new, self.shard_bytes)
             else:
                 writer.write_merged(new, self.shard_bytes)
+            outdated = replaced_by_export(self.output, new)
 
     def _quantized(self, weight: Weight, name: str) -> Weight:
         if (site := weight.site) is None or not self.target.packs(site):
@@ -255,16 +261,8 @@ def _to_int8(rows: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
 
 def _with_tokenizer(write_companions: Callable[[Path], None], folder: Path) -> None:
     write_companions(folder)
-    if not companions.matching(folder, companions.TOKENIZER + companions.PROCESSOR):
+    if not companions.tokenizer_files(folder) and not companions.processor_files(folder):
         warn(
             "No tokenizer was found beside the base or the adapter, so the export has none, and a server "
             "cannot read text with it. Pass tokenizer=, or save one into the adapter's folder."
         )
-
-
-def _is_exported(name: str) -> bool:
-    """Whether an earlier export, of any kind, may have left this file."""
-    others = ("config.json", "base/config.json", f"adapter/{CONFIG_FILE}", f"adapter/{WEIGHTS_FILE}")
-    return name in (*others, "base.gguf", "adapter.gguf", "model.gguf") or is_model_file(
-        name.removeprefix("base/")
-    )

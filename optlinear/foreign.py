@@ -8,8 +8,8 @@ import torch
 
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.method import method_for, methods_by_peft_type
-from optlinear.assignable import snapshot
-from optlinear.checks import check_names, check_sharding
+from optlinear.assignable import GIVEN, snapshot
+from optlinear.checks import check_flags, check_names, check_sharding, normalize
 from optlinear.config import ActivationConfig, AdapterConfig, Sample, Settings, Sharding
 from optlinear.errors import ConfigError, NotOursError
 from optlinear.formats import QuantizationConfig
@@ -105,16 +105,27 @@ def adapter_config(value: Any) -> AdapterConfig | None:
         method_for(value)
         return snapshot(value)
     if configs.is_deepspeed_lora(value):
-        return LoRAConfig(**vars(value))
+        return _given_as_in(LoRAConfig(**vars(value)), LoRAConfig(**vars(type(value)())))
     if not configs.is_peft(value):
         raise ConfigError(
             f"lora_config is a {type(value).__name__}, but it must be a LoRAConfig or PVeRAConfig from "
             "optlinear, DeepSpeed or PEFT."
         )
-    return _from_peft_config(value)
+    return _given_as_in(_from_peft_config(value), _from_peft_config(type(value)()))
+
+
+def _given_as_in(config: AdapterConfig, defaults: AdapterConfig) -> AdapterConfig:
+    """Another library's config does not tell which fields were set, only which differ from its defaults."""
+    names = (field.name for field in dataclasses.fields(config))
+    normalize(
+        config, GIVEN, tuple(name for name in names if getattr(config, name) != getattr(defaults, name))
+    )
+    return config
 
 
 def with_quantization(settings: Settings, value: Any) -> Settings:
+    if isinstance(value, str) and value.strip().lower() == "none":
+        return dataclasses.replace(settings, stays_unquantized=True)
     if value is None or isinstance(value, QuantizationConfig):
         return dataclasses.replace(settings, quant=value and snapshot(value))
     if configs.is_deepspeed_quantization(value):
@@ -124,7 +135,7 @@ def with_quantization(settings: Settings, value: Any) -> Settings:
     if not configs.is_bitsandbytes(value):
         raise ConfigError(
             f"quant_config is a {type(value).__name__}, but it must be a QuantizationConfig from optlinear "
-            "or DeepSpeed, or a BitsAndBytesConfig."
+            'or DeepSpeed, a BitsAndBytesConfig, or "none".'
         )
     return _with_bitsandbytes(settings, value)
 
@@ -179,6 +190,7 @@ def make_settings(
     activations: object = None,
     embedding_format: object = None,
     calibration: Sample | None = None,
+    allow_other_base: bool = False,
 ) -> Settings:
     if not isinstance(activations, ActivationConfig | None):
         raise ConfigError(f"activations={activations!r}, but it must be an ActivationConfig.")
@@ -210,7 +222,9 @@ def make_settings(
         activations=activations and snapshot(activations),
         embedding_format=_embedding_format(embedding_format),
         calibration=calibration,
+        allow_other_base=allow_other_base,
     )
+    check_flags(settings, "allow_other_base")
     settings = with_quantization(settings, quant_config)
     if settings.quant is None and (start := shared.start_from_error()) is not None:
         raise ConfigError(f"{start} absorbs the quantization error, so it needs a quant_config.")

@@ -10,6 +10,7 @@ from torch import nn
 
 from optlinear.adapters.method import Adapter, method_for
 from optlinear.adapters.rows import TokenRows
+from optlinear.checkpoint.same_base import keep_fingerprint, live_fingerprint
 from optlinear.config import AdapterConfig, Settings
 from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import adapter_config
@@ -73,7 +74,9 @@ def freeze_if_plain(model: nn.Module, dense: Iterable[str] = ()) -> None:
     """Turn a plain model into an unquantized frozen base, on the device where it is."""
     if not is_prepared(model):
         settings = Settings(device=next(model.parameters()).device, local=True, frozen=True)
+        fingerprint = live_fingerprint(model)
         freeze_existing(model, settings, dict.fromkeys(dense, "trained whole"), "Freezing")
+        keep_fingerprint(state_of(model) or ModelState(), fingerprint)
 
 
 def require_no_engine(model: nn.Module, action: str) -> None:

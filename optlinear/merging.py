@@ -12,11 +12,7 @@ from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import PathLike
 from optlinear.context import check_transformers
 from optlinear.errors import ConfigError, StateError
-from optlinear.integrations.internals.architectures import (
-    is_transformers_model,
-    output_embedding,
-    untie_embeddings,
-)
+from optlinear.integrations.internals.architectures import break_ties, is_transformers_model, tied_keys
 from optlinear.integrations.internals.engines import own_class, unwrap, whole
 from optlinear.integrations.internals.stock_peft import merged_by_peft
 from optlinear.layers.copying import copy_modules
@@ -84,6 +80,23 @@ def _unpack(model: nn.Module, twins: dict[nn.Module, Any]) -> None:
         twins[module].release(weights)
 
 
+def _settle_ties(model: Any) -> None:
+    """An adapter that changes the head or the embedding alone has ended their tie."""
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    pairs = [
+        (key, source) for key, source in tied_keys(model).items() if key in tensors and source in tensors
+    ]
+    broken = [key for key, source in pairs if tensors[key] is not tensors[source]]
+    seen = set()
+    for key in broken:
+        # transformers cannot save a tie that it does not know.
+        if id(tensors[key]) in seen:
+            path, _, name = key.rpartition(".")
+            setattr(model.get_submodule(path), name, nn.Parameter(tensors[key].clone()))
+        seen.add(id(tensors[key]))
+    break_ties(model, broken)
+
+
 def _make_plain(model: nn.Module) -> None:
     for _, host in list(hosts(model)):
         if isinstance(host, OptimizedLinear):
@@ -97,10 +110,7 @@ def _make_plain(model: nn.Module) -> None:
             from optlinear.integrations.transformers.methods import restore_model
 
             restore_model(module)
-            # An adapter that trains its own copy of the head or the embedding has ended their tie.
-            head = output_embedding(module)
-            if head is not None and head.weight is not module.get_input_embeddings().weight:
-                untie_embeddings(module)
+            _settle_ties(module)
     for module in model.modules():
         drop_record(module)
 
@@ -165,6 +175,7 @@ def merge_and_overwrite_lora(
     subfolder: str | None = None,
     revision: str | None = None,
     quant_config: object = None,
+    allow_other_base: bool = False,
 ) -> Path:
     """Merge a saved adapter into its base's files, and write a standard checkpoint.
 
@@ -172,7 +183,7 @@ def merge_and_overwrite_lora(
 
     Args:
         base: The base's folder or hub id. None takes the one that the adapter's config names.
-        adapter: The adapter's folder or hub id.
+        adapter: The adapter's folder or hub id. If it holds several, those that were active are merged.
         output: The folder to write.
         weights: "dequantized" merges into the values that training saw, which gives the trained model's
             logits. "original" merges into the base as it is stored.
@@ -182,27 +193,28 @@ def merge_and_overwrite_lora(
         subfolder: Where the adapter is inside its folder or repository.
         revision: The adapter's branch, tag or commit on the hub.
         quant_config: The base's format in training, in place of the one that the adapter records.
+        allow_other_base: Merge even if the adapter was trained on other weights than this base's.
 
     Returns:
         The folder that was written.
 
     Raises:
         ConfigError: An argument is wrong, or the output folder is not empty.
-        CheckpointError: A file is damaged, or the adapter does not fit the base.
+        CheckpointError: A file is damaged, or the adapter does not fit the base or was trained on another.
 
     Examples:
         >>> optlinear.save_adapter(model, "adapter")
         >>> folder = optlinear.merge_and_overwrite_lora(name, "adapter", "merged")
     """
     from optlinear.integrations.transformers.file_merge import merge_files
+    from optlinear.integrations.transformers.stored_model import BaseRequest
 
     check_transformers()
     if weights not in ("dequantized", "original"):
         raise ConfigError(f"weights={weights!r}, but it must be 'dequantized' or 'original'.")
     if quant_config is not None and weights == "original":
         raise ConfigError("weights='original' quantizes nothing, so it cannot go with a format.")
+    request = BaseRequest(base, quant_config, trust_remote_code, allow_other_base, weights == "dequantized")
     return StoredAdapter.open(adapter, subfolder, revision=revision).consistently(
-        lambda stored: merge_files(
-            stored, base, Path(output), weights, overwrite, max_shard_size, trust_remote_code, quant_config
-        )
+        lambda stored: merge_files(stored, request, Path(output), overwrite, max_shard_size)
     )

@@ -27,7 +27,7 @@ ROWS = [
 LEVELS = {name: level for level, row in enumerate(ROWS) for name in row}
 # The parts of integrations/ that are rows of their own.
 INTEGRATIONS = {"internals": "internals"} | dict.fromkeys(
-    ("ecosystem", "peft", "trl", "resuming"), "ecosystem"
+    ("ecosystem", "peft", "trl", "resuming", "trainer_saving"), "ecosystem"
 )
 LIBRARIES = ("transformers", "peft", "trl", "deepspeed", "accelerate", "bitsandbytes")
 ENGINE_MODULES = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.parallel")

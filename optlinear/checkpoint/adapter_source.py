@@ -1,28 +1,39 @@
 """An adapter in PEFT's format, in a folder or in memory, before it is matched to a model."""
 
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from optlinear.checkpoint import companions
 from optlinear.checkpoint import peft_keys as names
+from optlinear.checkpoint.base_source import recorded_source
+from optlinear.checkpoint.calibrated_base import folder_name
 from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, read_json, read_typed_config
 from optlinear.checkpoint.hub import local_folder
 from optlinear.checkpoint.overrides import check_changes
+from optlinear.checkpoint.readers.packed_base import INDEX_FILE
+from optlinear.checkpoint.same_model import trained_formats
 from optlinear.checkpoint.sources import InMemory, Source
+from optlinear.checkpoint.writers.adapter_companions import unchanged_files
 from optlinear.checks import check_int, check_names, check_regex
 from optlinear.errors import CheckpointError, ConfigError, NotOursError, NotOursFileError
 from optlinear.foreign import from_adapter_file
+from optlinear.layers.arrangement import Arrangement, Block
+from optlinear.layers.record import BaseSource
 from optlinear.tokens.settings import generation_configs, text_configs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _TRIES = 5
+MAX_BLOCKS = 4096
 _Result = TypeVar("_Result")
 
 
@@ -44,6 +55,26 @@ def _stamp(folder: Path) -> list[object]:
     return stamps
 
 
+class Address(NamedTuple):
+    """Where an adapter was opened: a folder or a hub id, a subfolder of that, and the hub's options."""
+
+    path: PathLike
+    subfolder: str
+    hub: dict[str, Any]
+
+    def fetch(self, patterns: Sequence[str], inner: str = "") -> Path:
+        subfolder = "/".join(filter(None, (self.subfolder, inner)))
+        return local_folder(self.path, patterns, subfolder, **self.hub)
+
+
+class Group(NamedTuple):
+    """The names of the adapters that were saved together: at the top, in subfolders, and those that were on."""
+
+    top: str
+    others: list[str]
+    active: list[str]
+
+
 @dataclass
 class StoredAdapter:
     """The contents of `adapter_config.json` and `optlinear.json`, and the tensors or their file.
@@ -51,6 +82,8 @@ class StoredAdapter:
     Attributes:
         stamp: The state of the files before the first of them was read.
         has_given_fields: Whether `fields` are the caller's, and not the file's.
+        group: Set if it is at the top of a folder that says which adapters were active.
+        arrangement: The lists of blocks that were not as the checkpoint has them.
     """
 
     fields: dict[str, Any]
@@ -58,6 +91,7 @@ class StoredAdapter:
     notes: dict[str, Any] = field(default_factory=dict)
     stamp: list[object] | None = None
     has_given_fields: bool = False
+    address: Address | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -73,10 +107,23 @@ class StoredAdapter:
             kind = NotOursFileError if isinstance(error, NotOursError) else CheckpointError
             raise kind(f"{self.describe(names.CONFIG_FILE)}: {error}") from error
         check_changes(self.notes.get("overrides", {}), self.describe(names.NOTES_FILE))
+        self.group, self.arrangement = read_group(self.notes), read_arrangement(self.notes)
+        try:
+            check_names(
+                names.UNFROZEN, [n for pair in self.notes.get(names.UNFROZEN, {}).items() for n in pair]
+            )
+            check_names(names.SET_LATER, self.notes.get(names.SET_LATER, ()))
+            check_names(names.SOURCE, self.notes.get(names.SOURCE, {}).values())
+        except (AttributeError, TypeError, ValueError) as error:
+            raise CheckpointError(f"{self.describe(names.NOTES_FILE)} is damaged: {error}") from None
 
     @classmethod
     def open(cls, path: PathLike, subfolder: str | None = None, **hub: Any) -> "StoredAdapter":
-        folder = local_folder(path, ["adapter_*", "*.json", *companions.TOKENIZER], subfolder, **hub)
+        """The adapter at the top of a folder may also be asked for by its name, as if it had a subfolder."""
+        address = Address(path, subfolder or "", hub)
+        folder = address.fetch(["adapter_*", *companions.TOKENIZER])
+        if subfolder and not weights_file(folder) and (top := cls._top_called(address)) is not None:
+            return top
         stamp, weights, notes = _stamp(folder), weights_file(folder), {}
         if weights is None or not (folder / names.CONFIG_FILE).exists():
             raise CheckpointError(f"{folder} must hold {names.CONFIG_FILE} and {names.WEIGHTS_FILE}.")
@@ -84,14 +131,45 @@ class StoredAdapter:
         if (folder / names.NOTES_FILE).exists():
             notes = read_json(folder / names.NOTES_FILE)
             check_version(notes, names.FORMAT_VERSION, folder / names.NOTES_FILE)
-        return cls(fields, weights, notes, stamp)
+        hidden = notes.get(names.HIDDEN_FROM_PEFT)
+        return cls(
+            fields | (hidden if isinstance(hidden, dict) else {}), weights, notes, stamp, address=address
+        )
+
+    @classmethod
+    def _top_called(cls, address: Address) -> "StoredAdapter | None":
+        above, _, name = address.subfolder.rpartition("/")
+        with suppress(CheckpointError):
+            top = cls.open(address.path, above, **address.hub)
+            if top.group is not None and top.group.top == name:
+                top.group, top.address = None, address
+                return top
+        return None
 
     def replaced(
         self, fields: dict[str, Any] | None, tensors: Mapping[str, Tensor] | None
     ) -> "StoredAdapter":
         """A copy, with the given parts in place of its own."""
         weights = self.weights if tensors is None else tensors
-        return StoredAdapter(fields or self.fields, weights, self.notes, self.stamp, fields is not None)
+        changed = dataclasses.replace(
+            self, fields=fields or self.fields, weights=weights, has_given_fields=fields is not None
+        )
+        changed.group = self.group if tensors is None else None
+        return changed
+
+    def active(self) -> dict[str, "StoredAdapter"]:
+        """The adapters that were active when the folder was saved, by name. That may be just this one."""
+        if self.group is None or self.address is None:
+            return {"default": self}
+        return {name: self.member(name) for name in self.group.active}
+
+    def member(self, name: str) -> "StoredAdapter":
+        """One of the `group`."""
+        assert self.group is not None and self.address is not None
+        if name == self.group.top:
+            return self
+        path, subfolder, hub = self.address
+        return self.open(path, f"{subfolder}/{name}".lstrip("/"), **hub)
 
     def consistently(self, read: Callable[["StoredAdapter"], _Result]) -> _Result:
         """Return `read(self)`. If another process saves into the folder meanwhile, read the new files."""
@@ -99,7 +177,11 @@ class StoredAdapter:
         for _ in range(_TRIES - 1):
             with suppress(OverlapError):
                 return read(stored)
-            stored = self.open(self.folder).replaced(self.fields if self.has_given_fields else None, None)
+            assert self.address is not None
+            path, subfolder, hub = self.address
+            stored = self.open(path, subfolder, **hub).replaced(
+                self.fields if self.has_given_fields else None, None
+            )
         return read(stored)
 
     @property
@@ -137,14 +219,71 @@ class StoredAdapter:
         """How the trained model's config, or its generation config, differed from the base's files."""
         return self.notes.get("overrides", {}).get(kind, {})
 
+    def beside(self, find: Callable[[Path], companions.Files]) -> companions.Files:
+        """The files beside the adapter that `find` gives, less those that an earlier adapter left there."""
+        if not isinstance(self.weights, Path):
+            return {}
+        stale = unchanged_files(self.folder, self.notes.get(names.STALE))
+        return {name: file for name, file in find(self.folder).items() if name not in stale}
+
     def tokenizer_files(self) -> dict[str, bytes]:
-        patterns = companions.TOKENIZER + companions.PROCESSOR
-        files = companions.matching(self.folder, patterns) if isinstance(self.weights, Path) else {}
+        files = self.beside(companions.tokenizer_files) | self.beside(companions.processor_files)
         return {name: file.read_bytes() for name, file in files.items()}
+
+    def named_base(self) -> BaseSource | None:
+        """As in transformers, a model that lies in the adapter's own folder is its base."""
+        folder = self.folder.absolute()
+        if self.address is not None and os.path.isdir(self.address.path) and _holds_model(folder):
+            return BaseSource(str(folder))
+        return recorded_source(self.fields, self.notes.get(names.SOURCE, {}), folder)
+
+    def own_base(self) -> Path | None:
+        """The folder of the calibrated base that was saved with the adapter, if it is still there."""
+        if (digest := self.notes.get(names.CALIBRATED_BASE)) is None or self.address is None:
+            return None
+        path, subfolder, hub = self.address
+        name = folder_name(digest)
+        if os.path.isdir(path):
+            # The adapter may be in a subfolder of a checkpoint.
+            folder = self.folder.absolute()
+            places = [above / name for above in (folder, *folder.parents[:2])]
+            places.append(Path(str(self.notes.get(names.SHARED_BASE, places[0]))))
+        else:
+            outer = (above.as_posix().strip(".") for above in (Path(subfolder), *Path(subfolder).parents))
+            places = [Address(path, above, hub).fetch(["*"], name) for above in outer]
+        return next((place for place in places if (place / INDEX_FILE).exists()), None)
 
     def trained_formats(self) -> dict[str, str]:
         """The spec of each weight, by key, that was quantized in training."""
-        try:
-            return {key: spec for spec, keys in self.notes.get("formats", {}).items() for key in keys}
-        except (AttributeError, TypeError):
-            raise CheckpointError(f"formats in {self.describe(names.NOTES_FILE)} is damaged.") from None
+        return trained_formats(self.notes)
+
+
+def _holds_model(folder: Path) -> bool:
+    has_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return has_weights and (folder / "config.json").exists()
+
+
+def read_group(notes: Mapping[str, Any]) -> Group | None:
+    if (entry := notes.get(names.GROUP)) is None:
+        return None
+    with suppress(TypeError):
+        group = Group(**entry)
+        # The names become paths.
+        is_safe = all(re.fullmatch(r"[\w-]+", name) for name in (group.top, *group.others))
+        if is_safe and group.active and {*group.active} <= {group.top, *group.others}:
+            return group
+    raise CheckpointError(f"{names.GROUP} in the adapter's {names.NOTES_FILE} is damaged: {entry!r:.100}")
+
+
+def read_arrangement(notes: Mapping[str, Any]) -> Arrangement:
+    try:
+        found = {path: [Block(*place) for place in own] for path, own in notes.get(names.BLOCKS, {}).items()}
+        for places in found.values():
+            check_int("The number of blocks", len(places), 0, MAX_BLOCKS)
+            for place in places:
+                check_int("A block's place", place.first_place, 0, len(places))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{names.BLOCKS} in the adapter's {names.NOTES_FILE} is damaged: {error}"
+        ) from None
+    return found

@@ -35,6 +35,7 @@ class AdapterTensors:
         adapted: The path, as the file has it, of each module that has the method's tensors.
         moved: The present place of the weight of each such module that the model no longer has by that path.
         modules_to_save: The config's, with today's names.
+        unfrozen: The base's tensors that training has changed, by the model's keys.
     """
 
     def __init__(self, stored: StoredAdapter, sources: Mapping[str, Source], model: nn.Module) -> None:
@@ -43,6 +44,9 @@ class AdapterTensors:
             stored.notes,
             method_for(stored.config).peft_type.lower(),
         )
+        sources = dict(sources)
+        in_file = stored.notes.get(names.UNFROZEN, {})
+        self.unfrozen = {key: sources.pop(own) for key, own in in_file.items() if own in sources}
         self.left = {_WRAPPED.sub("", k): source for k, source in sources.items() if not _REPEATED.search(k)}
         for key in stored.notes.get(names.FOR_PEFT) or ():
             self.left.pop(key, None)
@@ -76,7 +80,9 @@ class AdapterTensors:
     def take(self, key: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         if key not in self.left:
             raise CheckpointError(f"{key} is missing from {self.stored.describe()}.")
-        source = self.left.pop(key)
+        return self.checked(key, self.left.pop(key), shape, dtype)
+
+    def checked(self, key: str, source: Source, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if tuple(source.shape) != tuple(shape):
             raise CheckpointError(
                 f"{key} has shape {tuple(source.shape)}, but this model and {names.CONFIG_FILE} need "

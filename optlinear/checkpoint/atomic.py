@@ -21,6 +21,8 @@ from optlinear.errors import CheckpointError
 from optlinear.log import logger
 
 _PREFIX = ".optlinear-saving-"
+# In a stage, the list of the names that it adds to the folder.
+_ADDED = "added"
 
 
 def make_folder(path: PathLike) -> Path:
@@ -63,7 +65,8 @@ def _files(folder: Path) -> list[Path]:
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
 
 
-def _keep(source: Path, target: Path) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give `target` the content of `source`. Where the file system allows, that takes no room."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source.resolve(), target)
@@ -86,11 +89,16 @@ def _settle(folder: Path, stage: Path) -> None:
                 os.replace(path.resolve(), path)
             else:
                 path.unlink()
+    # The list goes last: while it exists, the save counts as unfinished.
+    for part in ("old", "new"):
+        shutil.rmtree(stage / part, ignore_errors=True)
+    (stage / "switch").unlink(missing_ok=True)
     shutil.rmtree(stage)
 
 
 def _commit(folder: Path, stage: Path, names: list[Path], key_file: str) -> None:
     old, new, switch = stage / "old", stage / "new", stage / "switch"
+    (stage / _ADDED).write_bytes(b"\0".join(bytes(name) for name in names if not (folder / name).exists()))
     try:
         switch.symlink_to("old")
     except OSError:
@@ -105,11 +113,21 @@ def _commit(folder: Path, stage: Path, names: list[Path], key_file: str) -> None
         return
     for name in names:
         if (folder / name).exists():
-            _keep(folder / name, old / name)
+            link_or_copy(folder / name, old / name)
         _relink(stage, folder / name, switch / name)
     _sync(folder)
     _relink(stage, switch, new)
     _sync(stage)
+
+
+def finished_files(folder: Path) -> Iterator[Path]:
+    """The files in `folder`, less the hidden ones and those that a killed save has added."""
+    lists = folder.glob(f"{_PREFIX}*/{_ADDED}")
+    unfinished = {Path(os.fsdecode(name)) for file in lists for name in file.read_bytes().split(b"\0")}
+    for file in folder.rglob("*"):
+        name = file.relative_to(folder)
+        if file.is_file() and not name.parts[0].startswith(".") and name not in unfinished:
+            yield file
 
 
 @contextmanager

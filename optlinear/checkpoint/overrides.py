@@ -6,7 +6,7 @@ A change is stored as `[before, after]` under its dotted name. It is made only w
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from optlinear.errors import CheckpointError
@@ -68,6 +68,35 @@ def changes_of(model: "PreTrainedModel", stored: Mapping[str, Fields]) -> dict[s
     return changes
 
 
+def set_later(config: object, when_built: Fields) -> list[str]:
+    """The fields that have been changed since the model was built. It may or may not read them again."""
+    return [key for key, value in fields_of(config).items() if value != when_built.get(key)]
+
+
+def before_building(config: Any, changes: Mapping[str, Any], later: Collection[str]) -> dict[str, Any]:
+    """The changes to make before the model is built. The others follow it, as they did in training."""
+    size = getattr(config.get_text_config(), "vocab_size", None)
+
+    def waits(key: str, after: object) -> bool:
+        # An embedding cannot be built with the id of a token that is yet to be added.
+        is_new_token = key.endswith("_token_id") and type(after) is int and size is not None and after >= size
+        return is_new_token or (key in later and not key.endswith(_LIVE))
+
+    return {key: change for key, change in changes.items() if not waits(key, change[1])}
+
+
+def too_late(config: object, changes: Mapping[str, Any], later: Collection[str]) -> Fields:
+    """The values that a model was built with in training, where the one of this `config` has the base's."""
+    now = fields_of(config)
+    return {
+        key: after
+        for key, (before, after) in changes.items()
+        if key in now and now[key] == before and key not in later and _is_setting(key.rpartition(".")[2])
+        # Dropout only acts in training.
+        if not key.endswith((*_LIVE, "num_labels")) and "drop" not in key
+    }
+
+
 def check_changes(changes: Any, where: str) -> None:
     try:
         is_whole = all(type(p) is list and len(p) == 2 for kind in changes.values() for p in kind.values())
@@ -77,11 +106,14 @@ def check_changes(changes: Any, where: str) -> None:
         raise CheckpointError(f"overrides in {where} is damaged.")
 
 
-def apply_changes(config: Any, changes: Mapping[str, Any], is_built: bool = False) -> list[str]:
+def apply_changes(
+    config: Any, changes: Mapping[str, Any], is_built: bool = False, later: Collection[str] = ()
+) -> list[str]:
     """Apply the recorded changes. Returns the fields that could not be given their recorded value.
 
     Args:
         is_built: A model has been built from this config, so only some fields can still be changed.
+        later: The fields that were changed on the built model in training, and so can be now.
     """
     now, differing = fields_of(config), []
     holders = {key.rpartition(".")[0]: holder for key, holder, _ in _walk(config)}
@@ -90,7 +122,9 @@ def apply_changes(config: Any, changes: Mapping[str, Any], is_built: bool = Fals
         # The file is not trusted, so it may only set plain fields.
         if now.get(key) == after or path not in holders or not _is_setting(name):
             continue
-        is_too_late = is_built and (not name.endswith(_LIVE) or _resizes(name, before, after))
+        is_too_late = (
+            is_built and key not in later and (not name.endswith(_LIVE) or _resizes(name, before, after))
+        )
         is_code = name not in vars(holders[path]) and hasattr(holders[path], name)
         if now.get(key) != before or is_too_late or is_code:
             differing.append(key)

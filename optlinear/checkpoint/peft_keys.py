@@ -1,7 +1,9 @@
 """The names in PEFT's adapter files, and in the file of our own that sits beside them."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from optlinear.adapters.stored import Slot
 from optlinear.integrations.internals.expert_forwards import peft_sees_transposed
@@ -11,9 +13,11 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PICKLED_FILE = "adapter_model.bin"
 NOTES_FILE = "optlinear.json"
-# Only the adapter of a calibrated base is written as version 2: a release that reads version 1 would quantize
-# the original weights again, and take that for the base.
-FORMAT_VERSION = 2
+# The trained parameters of a module that wraps the model.
+WRAPPER_FILE = "adapter_wrapper.safetensors"
+# Notes are written in the oldest version that holds them, so an earlier release refuses only what it would
+# misread. Version 2 adds calibrated bases. Version 3 adds what `version_for` lists.
+FORMAT_VERSION = 3
 # In the notes: the digest of that base.
 CALIBRATED_BASE = "calibrated_base"
 # Set in the notes beside an adapter that stock PEFT has written.
@@ -21,11 +25,42 @@ BY_STOCK_PEFT = "by_stock_peft"
 # In the notes: the keys of the tensors that only PEFT needs, and whether the token tables lost rows.
 FOR_PEFT, SHRUNK = "only_for_peft", "shrunk"
 
+# In the notes: where the base is, and the lists of blocks that the user has rearranged.
+SOURCE, BLOCKS = "base", "blocks"
+# In the notes: for each tensor of the base that training has changed, its key in the adapter's file.
+UNFROZEN = "unfrozen"
+# In the notes at the top of a folder: the names of that adapter, of those in subfolders, and of the active ones.
+GROUP = "adapters"
+# In the notes: the true values of the config's fields that were changed so that stock PEFT stops.
+HIDDEN_FROM_PEFT = "hidden_from_peft"
+# In the notes: the digest of each file beside the adapter that we wrote, and of each that an earlier one left.
+WRITTEN, STALE = "written_files", "stale_files"
+# In the notes: the fields of the model's config that were set after the model had been built.
+SET_LATER = "set_later"
+# In a checkpoint's notes: the folder of the calibrated base that the run's checkpoints share.
+SHARED_BASE = "calibrated_base_folder"
+
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
+
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
 def key(*parts: str) -> str:
     return ".".join(part for part in ("base_model.model", *parts) if part)
+
+
+def without_wrappers(key: str) -> str:
+    """A key of a model that stock PEFT has adapted, as the plain model has it."""
+    return _WRAPPERS.sub("", key)
+
+
+def version_for(notes: Mapping[str, Any]) -> int:
+    source, group = notes.get(SOURCE, {}), notes.get(GROUP)
+    if "subfolder" in source or "variant" in source or notes.keys() & {BLOCKS, UNFROZEN, HIDDEN_FROM_PEFT}:
+        return 3
+    if group is not None and group["active"] != [group["top"]]:
+        return 3
+    return 2 if CALIBRATED_BASE in notes else 1
 
 
 def slots(targets: Sequence[Site]) -> list[Slot]:
@@ -44,6 +79,6 @@ def slots(targets: Sequence[Site]) -> list[Slot]:
     return found
 
 
-def bias_key(path: str, targets: Sequence[Site]) -> str:
-    """The key of a trained bias, which includes each wrapper that PEFT has put around its module."""
-    return key(path, *["base_layer" for site in targets if site.path == path], "bias")
+def wrapped_key(path: str, name: str, targets: Sequence[Site]) -> str:
+    """The key of a module's own tensor, which includes each wrapper that PEFT has put around the module."""
+    return key(path, *["base_layer" for site in targets if site.path == path], name)

@@ -23,6 +23,7 @@ from optlinear.integrations.internals.peft_targets import matched_modules, match
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors, trained_dtype
+from optlinear.layers.packed_table import table_of
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.sites import Site
 from optlinear.layers.token_rows import input_embedding, tied_to_embedding, token_tables
@@ -39,12 +40,17 @@ if TYPE_CHECKING:
 
 @dataclass
 class BuiltAdapter:
-    """Adapters by site name, overlays and biases by module path, and the size that the tables must reach."""
+    """Adapters by site name, overlays and biases by module path, and the size that the tables must reach.
+
+    Attributes:
+        unfrozen: New values for tensors of the base, by key.
+    """
 
     targets: list[Site] = field(default_factory=list)
     linear: dict[str, Adapter] = field(default_factory=dict)
     overlays: dict[str, nn.Module] = field(default_factory=dict)
     biases: dict[str, OwnBias] = field(default_factory=dict)
+    unfrozen: dict[str, Tensor] = field(default_factory=dict)
     vocab_size: int | None = None
 
 
@@ -89,6 +95,7 @@ class _Builder:
         self._read_biases(groups)
         self._read_copies(groups)
         self._read_rows()
+        self._read_unfrozen()
         return self.built
 
     # The method's own tensors
@@ -211,10 +218,12 @@ class _Builder:
             )
         return groups
 
-    def _take_like(self, path: str, name: str, like: Tensor, dtype: torch.dtype) -> Tensor:
+    def _shape(self, path: str, like: Tensor) -> tuple[int, ...]:
         shape = tuple(full_shape(like))
-        shape = (shape[0] + self.growth, *shape[1:]) if shape and path in self.tables else shape
-        return self.tensors.take(names.key(path, name), shape, dtype)
+        return (shape[0] + self.growth, *shape[1:]) if shape and path in self.tables else shape
+
+    def _take_like(self, path: str, name: str, like: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.tensors.take(names.key(path, name), self._shape(path, like), dtype)
 
     def _read_biases(self, groups: Mapping[str, str]) -> None:
         shared: dict[int, OwnBias] = {}
@@ -276,6 +285,18 @@ class _Builder:
                 table[list(own.ids)] = own.token_rows.detach().to(table)
             elif held is None:
                 overlays[path] = own
+
+    def _read_unfrozen(self) -> None:
+        for key, source in self.tensors.unfrozen.items():
+            path, _, name = key.rpartition(".")
+            parameters, buffers = own_tensors(self.modules[path]) if path in self.modules else ({}, {})
+            like = (parameters | buffers).get(name)
+            if like is None or table_of(like) is not None:
+                raise CheckpointError(
+                    f"The adapter has a trained {key}, which this model lacks or has packed. Give the adapter's "
+                    "folder to from_pretrained inside Init, or keep that module dense with skip_modules."
+                )
+            self.built.unfrozen[key] = self.tensors.checked(key, source, self._shape(path, like), like.dtype)
 
     def _token_indices(self) -> dict[str, list[int]]:
         given = self.fields.get("trainable_token_indices") or self.stored.notes.get("trainable_token_indices")

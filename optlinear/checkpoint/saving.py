@@ -1,20 +1,20 @@
 """Writing adapter folders, for users and for `Trainer`."""
 
-import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from optlinear.adapters.stored import AdapterFiles, Value
-from optlinear.checkpoint import companions
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
-from optlinear.checkpoint.calibrated_base import warn_of_unsaved_base
-from optlinear.checkpoint.files import PathLike
-from optlinear.checkpoint.writers.peft_adapter import export_adapter, write_adapter
-from optlinear.checkpoint.writers.peft_extras import add_frozen_for_peft
+from optlinear.checkpoint.files import PathLike, read_header
+from optlinear.checkpoint.writers.adapter_companions import AdapterCompanions
+from optlinear.checkpoint.writers.own_base import keep_base, needs_all_ranks
+from optlinear.checkpoint.writers.peft_adapter import export_adapter, place_notes, write_adapter
+from optlinear.checkpoint.writers.peft_extras import add_frozen_for_peft, add_unfrozen, hide_from_peft
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.checks import unhonoured
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
@@ -24,12 +24,12 @@ from optlinear.integrations.internals.stock_peft import has_stock_adapters
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, selected_names
 from optlinear.layers.merge import resolve_names
 from optlinear.layers.record import ModelState, find_state, state_of
+from optlinear.layers.unfrozen import outer_parameters, was_trained
 from optlinear.log import warn
 from optlinear.weight import ranks
 
+# Checkpoints of formats 1 and 2 also have the trained tensors in this file, under their live names.
 RESUME_FILE = "model.safetensors"
-_SERVED = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
-_NOT_TRAINER: Any = object()
 # An adapter is one small file, and transformers itself no longer calls a `save_function`.
 _MOOT = ("max_shard_size", "save_function", "save_original_format")
 _HONOURED = {
@@ -44,10 +44,11 @@ STACKED = (
 
 
 def save_adapter(model: nn.Module, path: PathLike, name: str | None = None) -> None:
-    """Save one adapter as a folder that stock PEFT can open.
+    """Save one adapter as a folder in PEFT's format, with all else that training has changed.
 
-    The folder's files are replaced all at once, so a crash leaves the old adapter or the new one. Under
-    ZeRO-3 or FSDP2 every rank must call this, and rank 0 writes. Otherwise any rank may call it.
+    The folder's files are replaced all at once, so a crash leaves the old adapter or the new one. Every rank
+    must call this under ZeRO-3 or FSDP2, and for a sharded, calibrated base that has not been saved yet.
+    Otherwise any rank may call it.
 
     Args:
         model: A model with adapters, or a module that wraps one such transformers model.
@@ -75,15 +76,11 @@ def save_pretrained(
     model: nn.Module,
     save_directory: PathLike,
     is_main_process: bool = True,
-    state_dict: Mapping[str, Tensor] | None = _NOT_TRAINER,
+    state_dict: Mapping[str, Tensor] | None = None,
     selected_adapters: Iterable[str] | None = None,
     **options: object,
 ) -> None:
-    """Write every adapter as PEFT does: "default", or the only one, at the top and others in subfolders.
-
-    `Trainer` passes `state_dict`. It resumes from `model.safetensors`, so then that is written too, with
-    the trained tensors under their live names.
-    """
+    """Write every adapter as PEFT does: "default", or the only one, at the top and others in subfolders."""
     require_savable(model)
     if refused := unhonoured(options, _MOOT, _HONOURED):
         raise ConfigError(
@@ -93,20 +90,10 @@ def save_pretrained(
     # As in PEFT, an adapter that was asked for by name is found in a subfolder of that name.
     top = "default" if "default" in known or selected_adapters is not None else known[0]
     folders = {"" if name == top else name: name for name in known}
-    if state_dict is _NOT_TRAINER:
+    if state_dict is None:
         _save(model, Path(save_directory), folders, writes=is_main_process)
-    elif state_dict is None:
-        _save(model, Path(save_directory), folders, writes=is_main_process, resumable=True)
-    elif not is_main_process:
-        return
-    elif state_dict:
-        _save(model, Path(save_directory), folders, resumable=True, value=given_values(state_dict, model))
-    else:
-        warn(
-            f"No adapter was written to {save_directory}: ZeRO-3 did not gather it. DeepSpeed's own "
-            "checkpoint still resumes. Set stage3_gather_16bit_weights_on_model_save, or call save_adapter "
-            "on all ranks."
-        )
+    elif is_main_process:
+        _save(model, Path(save_directory), folders, value=given_values(state_dict, model))
 
 
 def require_savable(model: nn.Module) -> None:
@@ -131,82 +118,109 @@ def wrapped_model(model: nn.Module) -> nn.Module:
 
 
 def trained_state(model: nn.Module) -> dict[str, Tensor]:
-    """The entries of the state dict that belong to adapters or are being trained."""
+    """The entries of the state dict that belong to adapters, or are or were being trained."""
     owned = adapter_tensor_ids(model)
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     return {
-        state_dict_key(key): tensor for key, tensor in named if id(tensor) in owned or tensor.requires_grad
+        state_dict_key(key): tensor
+        for key, tensor in named
+        if id(tensor) in owned or tensor.requires_grad or was_trained(tensor)
     }
 
 
 def given_values(state_dict: Mapping[str, Tensor], model: nn.Module) -> Value:
-    keys = {id(tensor): key for key, tensor in trained_state(model).items()}
+    keys: dict[int, list[str]] = {}
+    for key, tensor in trained_state(model).items():
+        keys.setdefault(id(tensor), []).append(key)
 
     def value(parameter: Tensor) -> Tensor:
-        key = keys[id(parameter)]
-        given = state_dict.get(key)
+        own = keys[id(parameter)]
+        given = next((state_dict[key] for key in own if key in state_dict), None)
         if given is None or given.shape != full_shape(parameter):
-            raise CheckpointError(f"The state_dict given to save_pretrained does not hold {key} whole.")
+            raise CheckpointError(
+                f"The state_dict given to save_pretrained does not hold {own[0]} whole. Under ZeRO-3 or FSDP2, "
+                "call save_pretrained on all ranks with no state_dict."
+            )
         return whole(given)
 
     return value
 
 
 def _save(
+    model: nn.Module, folder: Path, adapters: dict[str, str], writes: bool = True, value: Value | None = None
+) -> None:
+    """`adapters` has the name of the adapter for each subfolder, and for "", which is the folder itself."""
+    shared = value is None and any(map(is_partitioned, trained_state(model).values()))
+    inner = wrapped_model(model)
+    writes = writes and not (shared and ranks.has_peers() and ranks.rank() != 0)
+    with ranks.alone(not shared), ranks.together("Saving an adapter", adapters, seconds=ranks.SAVE_SECONDS):
+        exported = {place: export_adapter(inner, name, value or whole) for place, name in adapters.items()}
+        for place, name in adapters.items():
+            add_unfrozen(exported[place], inner, name, value or whole)
+        outer = {
+            key: (value or whole)(p) for key, p in outer_parameters(model, inner).items() if p.requires_grad
+        }
+        if writes:
+            _check_destination(folder)
+            _check_values(exported, folder)
+            # A killed save must not leave an adapter without its base.
+            if not needs_all_ranks(inner):
+                keep_base(inner, folder, writes)
+            _write(inner, folder, adapters, exported, outer)
+    # A sharded base comes last, so that the adapter is safe even if some rank does not take part.
+    if needs_all_ranks(inner):
+        keep_base(inner, folder, writes)
+
+
+def _write(
     model: nn.Module,
     folder: Path,
     adapters: dict[str, str],
-    writes: bool = True,
-    resumable: bool = False,
-    value: Value | None = None,
+    exported: dict[str, AdapterFiles],
+    outer: dict[str, Tensor],
 ) -> None:
-    trained = trained_state(model)
-    shared = value is None and any(map(is_partitioned, trained.values()))
-    read = value or whole
-    with ranks.alone(not shared), ranks.together("Saving an adapter", adapters, seconds=ranks.SAVE_SECONDS):
-        inner = wrapped_model(model)
-        exported = {subfolder: export_adapter(inner, name, read) for subfolder, name in adapters.items()}
-        # Keep `model.safetensors` in a Trainer checkpoint, which resumes from it.
-        is_checkpoint = all((folder / file).exists() for file in (RESUME_FILE, "trainer_state.json"))
-        resumable = resumable or any(ranks.exchange("Saving into a checkpoint", is_checkpoint))
-        live = {key: read(tensor).clone() for key, tensor in trained.items()} if resumable else {}
-        if not writes or (ranks.has_peers() and ranks.rank() != 0):
-            return
-        _check_destination(folder)
-        has_rows = [add_frozen_for_peft(exported[place], inner, name) for place, name in adapters.items()]
-        if not all(has_rows):
-            warn(
-                "The adapter has trained token rows, which PEFT cannot read with this method, or beside an "
-                "adapter on the same or a tied table: it would leave them out. optlinear's load_adapter and "
-                "merging read them."
-            )
-        owned = adapter_tensor_ids(model)
-        if loose := [key for key, p in trained.items() if p.requires_grad and id(p) not in owned]:
-            warn(f"{loose[:3]} are trainable but are not saved with the adapter. Use modules_to_save.")
-        _check_values(exported, folder)
-        _warn_of_servers(exported)
-        warn_of_unsaved_base(model)
-        state = find_state(model) or ModelState()
-        stale = (names.PICKLED_FILE, RESUME_FILE, *(companions.OUTDATED if _renews(state, folder) else ()))
-        with replacing(folder, names.CONFIG_FILE, lambda name: companions.is_among(name, stale)) as new:
-            for subfolder, files in exported.items():
-                write_adapter(files, new / subfolder)
-            if resumable:
-                write_tensors(new / RESUME_FILE, live)
-            if state.tokenizer is not None:
-                state.tokenizer.save_pretrained(new)
-            elif not companions.matching(folder, companions.TOKENIZER):
-                for name, data in state.tokenizer_files.items():
-                    (new / name).parent.mkdir(exist_ok=True)
-                    (new / name).write_bytes(data)
+    for place, name in adapters.items():
+        if not add_frozen_for_peft(exported[place], model, name):
+            hide_from_peft(exported[place])
+        exported[place].notes |= place_notes(model, folder, place)
+    with replacing(folder, names.CONFIG_FILE, lambda name: name in outdated) as new:
+        outdated = _earlier_weights(folder, adapters)
+        if (top := exported.get("")) is not None:
+            top.notes[names.GROUP] = _group(model, adapters)
+        beside, first = (
+            AdapterCompanions(find_state(model) or ModelState(), folder),
+            next(iter(exported.values())),
+        )
+        entries = beside.write(new, (top or first).config, (top or first).notes)
+        if top is not None:
+            top.notes |= entries
+            outdated |= beside.outdated
+        for place, files in exported.items():
+            write_adapter(files, new / place)
+        if outer:
+            write_tensors(new / names.WRAPPER_FILE, outer)
 
 
-def _renews(state: ModelState, folder: Path) -> bool:
-    """Whether this save replaces the tokenizer of an earlier adapter. A processor's files are always kept."""
-    is_adapter = (folder / names.CONFIG_FILE).exists()
-    return (
-        state.tokenizer is not None and is_adapter and not companions.matching(folder, companions.PROCESSOR)
-    )
+def _group(model: nn.Module, adapters: dict[str, str]) -> dict[str, Any]:
+    in_use = (find_state(model) or ModelState()).policy or selected_names(model)
+    active = [name for name in in_use if name in adapters.values()]
+    others = [name for place, name in adapters.items() if place]
+    return {"top": adapters[""], "others": others, "active": active or [adapters[""]]}
+
+
+def _earlier_weights(folder: Path, places: Iterable[str]) -> set[str]:
+    """The files in which the adapters that are being replaced had their tensors, beside the usual one."""
+    found = {names.WRAPPER_FILE}
+    for place in places:
+        if (folder / place / names.CONFIG_FILE).exists():
+            found.add(Path(place, names.PICKLED_FILE).as_posix())
+    return found | ({RESUME_FILE} if has_resume_file(folder) else set())
+
+
+def has_resume_file(folder: Path) -> bool:
+    with suppress(CheckpointError):
+        return any(".adapters." in key for key in read_header(folder / RESUME_FILE)[0])
+    return False
 
 
 def _check_values(exported: Mapping[str, AdapterFiles], folder: Path) -> None:
@@ -221,23 +235,15 @@ def _check_values(exported: Mapping[str, AdapterFiles], folder: Path) -> None:
         warn(f"{bad[0]} holds NaN or infinite values. The adapter is saved in {folder}, but will not load.")
 
 
-def _warn_of_servers(exported: Mapping[str, AdapterFiles]) -> None:
-    keys = (key for files in exported.values() for key in files.tensors)
-    if more := next((key for key in keys if not _SERVED.search(key)), None):
-        warn(
-            f"The adapter holds more than LoRA, such as {more.removeprefix(names.key(''))[1:]}, which "
-            "vLLM and llama.cpp reject. For those use `optlinear export`, or `optlinear merge`."
-        )
-
-
 def _check_destination(folder: Path) -> None:
     is_adapter = (folder / names.CONFIG_FILE).exists()
-    if (folder / "config.json").exists() and ((folder / RESUME_FILE).exists() or not is_adapter):
+    has_weights = any(folder.glob("model*.safetensors")) and not has_resume_file(folder)
+    if (folder / "config.json").exists() and (has_weights or not is_adapter):
         raise CheckpointError(
-            f"{folder} holds a model's config.json. An adapter saved there could replace that model's "
-            "weights, or be loaded in its place. Choose another folder."
+            f"{folder} holds a model's config.json. An adapter saved there could be loaded in that model's "
+            "place, or on top of it. Choose another folder."
         )
-    if (folder / RESUME_FILE).exists() and not is_adapter:
+    if (folder / RESUME_FILE).exists() and has_weights:
         raise CheckpointError(
-            f"{folder / RESUME_FILE} is not an adapter's, and would be overwritten. Choose another folder."
+            f"{folder / RESUME_FILE} is not an adapter's, and Trainer would resume from it. Choose another folder."
         )

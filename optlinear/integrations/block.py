@@ -39,7 +39,7 @@ def _patches() -> list[Patch]:
     # These take seconds to import, so `import optlinear` leaves them alone. The first refuses a version
     # of transformers on which the others might not import.
     from optlinear.integrations.transformers import seams, version  # noqa: I001
-    from optlinear.integrations.transformers import typed_configs
+    from optlinear.integrations.transformers import adapter_folders
     from peft import PeftModel
     from peft.tuners.tuners_utils import BaseTuner
     from transformers import PreTrainedModel
@@ -53,7 +53,7 @@ def _patches() -> list[Patch]:
         Patch(PeftModel, "__init__", "", _plain_layers),
         Patch(PeftModel, "add_adapter", "", _plain_layers),
         *seams.PATCHES,
-        *typed_configs.PATCHES,
+        *adapter_folders.patches(),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Resuming a trainer from a checkpoint that it would not open by itself: PEFT's, or an earlier script's."""
+"""Resuming a trainer from the adapters in a checkpoint, whether optlinear or PEFT wrote it."""
 
 import json
 from collections.abc import Iterator
@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from optlinear import references
-from optlinear.adapter_loading import load_stored, warn_of_other_start
+from optlinear.adapter_loading import AdapterLoad, read_stored
 from optlinear.adapters.method import Adapter
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.adapter_source import StoredAdapter, weights_file
-from optlinear.checkpoint.calibrated_base import calibration_notes, check_folders
-from optlinear.checkpoint.files import WeightFiles, read_json, write_json
-from optlinear.checkpoint.saving import RESUME_FILE
+from optlinear.checkpoint.files import WeightFiles, read_json, read_typed_config
+from optlinear.checkpoint.same_model import RESUME_ADVICE, check_resumed_base
+from optlinear.checkpoint.saving import RESUME_FILE, has_resume_file, wrapped_model
 from optlinear.errors import CheckpointError
-from optlinear.integrations.internals.engines import Shell, full_shape, master_copy, whole
+from optlinear.integrations.internals.engines import Shell, full_shape, master_copy, unwrap, whole
+from optlinear.integrations.internals.stock_peft import inner_model, stock_configs
 from optlinear.integrations.patching import Function, Patch, given_arguments
 from optlinear.integrations.peft.recognition import adapter_model
-from optlinear.integrations.peft.shown import peft_configs
 from optlinear.layers.host import adapter_names, named_adapters, selected_names
 from optlinear.layers.sites import is_prepared
 from optlinear.log import warn
@@ -35,47 +35,67 @@ _START_ANEW = (
 )
 
 
-def _live_names(checkpoint: Path) -> set[str] | None:
-    """The adapters' keys in the file from which `Trainer` resumes, if the checkpoint has that."""
-    if not (checkpoint / RESUME_FILE).exists():
+def _notes(folder: Path) -> dict[str, Any]:
+    file = folder / names.NOTES_FILE
+    return read_json(file) if file.is_file() else {}
+
+
+def _saved_names(checkpoint: Path) -> set[str] | None:
+    """The names of the adapters that the run saved, if that is known. An earlier run may have left others."""
+    if weights_file(checkpoint) and (group := StoredAdapter.open(checkpoint).group) is not None:
+        return {group.top, *group.others}
+    if not has_resume_file(checkpoint):
         return None
     with WeightFiles([checkpoint / RESUME_FILE]) as files:
-        return {key for key in files.sources if ".adapters." in key}
+        return {key.partition(".adapters.")[2].partition(".")[0] for key in files.sources}
 
 
 def _adapter_folders(model: nn.Module, checkpoint: Path) -> dict[str, Path]:
     """The folder of each adapter in the checkpoint, by the name that it has on this model."""
     inner = sorted(folder for folder in checkpoint.iterdir() if folder.is_dir() and weights_file(folder))
-    folders = {folder.name: folder for folder in inner}
-    if (keys := _live_names(checkpoint)) is not None:
-        # An earlier run may have left others in the same place.
-        folders = {name: f for name, f in folders.items() if any(f".adapters.{name}." in key for key in keys)}
+    saved = _saved_names(checkpoint)
+    folders = {folder.name: folder for folder in inner if saved is None or folder.name in saved}
     if weights_file(checkpoint) is None:
         return folders
     free = [name for name in references.without_copies(model) if name not in folders]
-    likely = [name for name in ("default", *selected_names(model), *free) if name in free]
+    likely = [name for name in (*(saved or ()), "default", *selected_names(model), *free) if name in free]
     return {next(iter(likely), "default"): checkpoint} | folders
 
 
-def _load_adapters(model: nn.Module, folders: dict[str, Path], optimizer: object) -> None:
-    """Load the checkpoint's adapters, whatever their shape, but keep the dropout that this script chose."""
-    stored = {name: StoredAdapter.open(folder) for name, folder in folders.items()}
-    known, shapes = adapter_names(model), _shapes(model)
+def _read_adapters(model: nn.Module, folders: dict[str, Path]) -> list[AdapterLoad]:
+    """Raises `CheckpointError` if the script has another base, format, rank or alpha than the checkpoint."""
+    loads = [read_stored(model, StoredAdapter.open(f), name, is_resumed=True) for name, f in folders.items()]
+    for load in loads:
+        group, live = load.stored.group, selected_names(model)
+        active = [load.name if name == group.top else name for name in group.active] if group else live
+        if live and active != live:
+            raise CheckpointError(
+                f"The checkpoint was training the adapters {active}, and this script has {live} active. "
+                f"{RESUME_ADVICE}"
+            )
+    return loads
+
+
+def _load_adapters(model: nn.Module, loads: list[AdapterLoad], optimizer: object) -> None:
+    """Load the checkpoint's adapters, whatever their layers, but keep the dropout that this script chose."""
+    known, shapes, replaced = adapter_names(model), _shapes(model), []
     with keeping_modes(model):
-        replaced = [
-            name for name, one in stored.items() if not load_stored(model, one, name, True) and name in known
-        ]
-    references.adopt(model, [name for name in folders if name not in known])
+        for load in loads:
+            selected = selected_names(model) or [load.name]
+            load.check_fits(selected)
+            if not load.apply(selected) and load.name in known:
+                replaced.append(load.name)
+    references.adopt(model, [load.name for load in loads if load.name not in known])
     if replaced and optimizer is not None:
         raise CheckpointError(
-            f"The checkpoint's adapter {replaced[0]!r} has other layers or ranks than the model had, so the "
-            "optimizer that was given to the trainer does not fit it. Call optlinear.load_adapter(model, "
-            "checkpoint) before you make the optimizer."
+            f"The checkpoint's adapter {replaced[0]!r} has other layers than the model had, so the optimizer "
+            "that was given to the trainer does not fit it. Call optlinear.load_adapter(model, checkpoint) "
+            "before you make the optimizer."
         )
     if replaced and shapes != _shapes(model):
         warn(
-            f"The checkpoint's adapter {replaced[0]!r} has other layers or ranks than this script gave the "
-            "model. Training goes on with the checkpoint's."
+            f"The checkpoint's adapter {replaced[0]!r} has other layers than this script gave the model. "
+            "Training goes on with the checkpoint's."
         )
 
 
@@ -83,20 +103,19 @@ def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {key: tuple(full_shape(p)) for key, p in model.named_parameters(remove_duplicate=False)}
 
 
-def _has_other_layers(model: nn.Module, checkpoint: Path) -> bool:
-    """Whether a checkpoint of ours has other adapted layers than the model, or a reference that it lacks."""
-    stored = _live_names(checkpoint)
-    return stored is not None and stored != {key for key in model.state_dict() if ".adapters." in key}
-
-
-def _needs_adapter_files(model: nn.Module, checkpoint: Path, folders: dict[str, Path]) -> bool:
-    """Whether to load the adapter's own files, because `Trainer` would leave something out.
-
-    It restores only the values of layers that the model has, and never an adapter's initial values.
-    """
-    notes = [read_json(file) for folder in folders.values() if (file := folder / names.NOTES_FILE).exists()]
-    has_start = any(one.get("loftq") and names.CALIBRATED_BASE in one for one in notes)
-    return has_start or _has_other_layers(model, checkpoint)
+def _check_stock_adapters(model: nn.Module, checkpoint: Path) -> None:
+    """For a frozen base under stock PEFT, which would go on with the script's alpha, or under a wrapper."""
+    if (notes := _notes(checkpoint)) and is_prepared(model):
+        check_resumed_base(wrapped_model(inner_model(model)), notes)
+    for name, live in stock_configs(model).items() if is_prepared(model) else ():
+        file = checkpoint / ("" if name == "default" else name) / names.CONFIG_FILE
+        stored = read_typed_config(file) if file.is_file() else {}
+        for field in stored.keys() & {"r", "lora_alpha", "use_rslora"}:
+            if stored[field] != getattr(live, field, stored[field]):
+                raise CheckpointError(
+                    f"The checkpoint has {field}={stored[field]}, and this script has {getattr(live, field)}. "
+                    "Resume with the settings of that run."
+                )
 
 
 def _follow_reference(model: nn.Module, checkpoint: Path, folders: dict[str, Path]) -> None:
@@ -109,19 +128,6 @@ def _is_pefts(checkpoint: Path) -> bool:
     is_adapter = any(weights_file(folder) for folder in (checkpoint, *checkpoint.glob("*/")))
     notes = (read_json(file) for file in checkpoint.glob(f"**/{names.NOTES_FILE}"))
     return is_adapter and all(one.get(names.BY_STOCK_PEFT) for one in notes)
-
-
-def _warn_of_other_settings(model: nn.Module, folders: dict[str, Path]) -> None:
-    """Warn where this script's settings differ from the checkpoint's. `Trainer` restores only the values."""
-    for name, folder in folders.items():
-        if name in selected_names(model):
-            stored, live = StoredAdapter.open(folder), peft_configs(model)[name]
-            warn_of_other_start(model, stored)
-            for field in ("lora_alpha", "use_rslora"):
-                if (then := stored.fields.get(field)) != (now := getattr(live, field, None)):
-                    warn(
-                        f"The checkpoint was trained with {field}={then}, and this script goes on with {now}."
-                    )
 
 
 def _under_engine(trainer: Any) -> bool:
@@ -141,20 +147,33 @@ def _without_absent_reference(model: nn.Module, checkpoint: Path) -> Iterator[bo
 def _load_from_checkpoint(stock: Function) -> Function:
     def load(self: Any, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         checkpoint = Path(resume_from_checkpoint)
-        if (own := adapter_model(self.model)) is None or not checkpoint.is_dir():
+        own = adapter_model(self.model)
+        if own is None and not _under_engine(self):
+            _check_stock_adapters(unwrap(self.model), checkpoint)
+        if own is None or not checkpoint.is_dir():
             return stock(self, resume_from_checkpoint, model)
         if not _under_engine(self):
             folders = _adapter_folders(own, checkpoint)
-            check_folders(own, *folders.values())
+            loads = _read_adapters(own, folders)
             _follow_reference(own, checkpoint, folders)
-            if folders and not (checkpoint / RESUME_FILE).exists():
-                return _load_adapters(own, folders, self.optimizer)
-            if folders and _needs_adapter_files(own, checkpoint, folders):
-                _load_adapters(own, folders, self.optimizer)
-            _warn_of_other_settings(own, folders)
+            _load_adapters(own, loads, self.optimizer)
+            if loads and not has_resume_file(checkpoint):
+                return None
+            # Only that file has the weights that the user unfroze.
             model = own if model is None and isinstance(self.model, Shell) else model
         with _without_absent_reference(own, checkpoint):
             return stock(self, resume_from_checkpoint, model)
+
+    return load
+
+
+def _load_best_model(stock: Function) -> Function:
+    def load(self: Any) -> None:
+        own, checkpoint = adapter_model(self.model), Path(self.state.best_model_checkpoint)
+        if own is None or _under_engine(self) or not checkpoint.is_dir():
+            return stock(self)
+        _load_adapters(own, _read_adapters(own, _adapter_folders(own, checkpoint)), None)
+        return None
 
     return load
 
@@ -164,23 +183,26 @@ def _before_engine(stock: Function) -> Function:
 
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = given_arguments(stock, self, *args, **kwargs)["resume_from_checkpoint"]
-        if given and _under_engine(self) and is_prepared(self.model):
-            check_folders(self.model, Path(given))
-        if given and _under_engine(self) and (own := adapter_model(self.model)) and Path(given).is_dir():
-            checkpoint = Path(given)
-            if (is_pefts := _is_pefts(checkpoint)) and self.is_fsdp_enabled:
-                raise CheckpointError(
-                    f"{checkpoint} is stock PEFT's, and FSDP would need the optimizer's state under "
-                    f"optlinear's names. {_START_ANEW}"
-                )
-            folders = _adapter_folders(own, checkpoint)
-            _follow_reference(own, checkpoint, folders)
-            if is_pefts or (weights_file(checkpoint) and _needs_adapter_files(own, checkpoint, folders)):
-                _load_adapters(own, folders, self.optimizer)
-            _warn_of_other_settings(own, folders)
+        if given and _under_engine(self) and Path(given).is_dir():
+            _prepare_for_engine(self, Path(given))
         return stock(self, *args, **kwargs)
 
     return train
+
+
+def _prepare_for_engine(trainer: Any, checkpoint: Path) -> None:
+    _check_stock_adapters(unwrap(trainer.model), checkpoint)
+    if (own := adapter_model(trainer.model)) is None:
+        return
+    if _is_pefts(checkpoint) and trainer.is_fsdp_enabled:
+        raise CheckpointError(
+            f"{checkpoint} is stock PEFT's, and FSDP would need the optimizer's state under optlinear's names. "
+            f"{_START_ANEW}"
+        )
+    folders = _adapter_folders(own, checkpoint)
+    loads = _read_adapters(own, folders)
+    _follow_reference(own, checkpoint, folders)
+    _load_adapters(own, loads, trainer.optimizer)
 
 
 def _deepspeed_load(stock: Function) -> Function:
@@ -228,24 +250,12 @@ def _load_optimizer(stock: Function) -> Function:
     return load
 
 
-def _note_base(stock: Function) -> Function:
-    """Record the calibrated base in every checkpoint, even an engine's that has no adapter folder."""
-
-    def save(self: Any, output_dir: str) -> None:
-        stock(self, output_dir)
-        file = Path(output_dir, names.NOTES_FILE)
-        if self.args.should_save and not file.exists() and (notes := calibration_notes(self.model)):
-            write_json(file, notes)
-
-    return save
-
-
 def trainer_patches(module: Any) -> list[Patch]:
     return [
         Patch(module.Trainer, "_load_from_checkpoint", "resume_from_checkpoint model", _load_from_checkpoint),
         Patch(module.Trainer, "_inner_training_loop", "resume_from_checkpoint", _before_engine),
         Patch(module.Trainer, "_load_optimizer_and_scheduler", "checkpoint", _load_optimizer),
-        Patch(module.Trainer, "_save_optimizer_and_scheduler", "output_dir", _note_base),
+        Patch(module.Trainer, "_load_best_model", "self", _load_best_model),
         Patch(module, "deepspeed_load_checkpoint", "checkpoint_path load_module_strict", _deepspeed_load),
     ]
 
@@ -265,7 +275,7 @@ def _load_sentence_modules(stock: Function) -> Function:
 
 def _load_sentence_module(module: Any, folder: Path, trainer: Any) -> None:
     if (own := next(filter(None, map(adapter_model, module.children())), None)) is not None:
-        _load_adapters(own, _adapter_folders(own, folder), trainer.optimizer)
+        _load_adapters(own, _read_adapters(own, _adapter_folders(own, folder)), trainer.optimizer)
     elif any(map(adapter_model, module.modules())):
         raise CheckpointError(
             f"The adapters are inside a {type(module).__name__}, which cannot be resumed. Load each with "

@@ -1,6 +1,9 @@
 """The one record that optlinear keeps on modules that are not of its own classes."""
 
+import os
+import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
@@ -24,6 +27,27 @@ class ShownConfig(NamedTuple):
     fields: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class BaseSource:
+    """Where a base's files are.
+
+    Attributes:
+        name: Its id on the hub, or its folder's absolute path.
+        revision, commit: On the hub, the branch or tag that was asked for, and what that stood for.
+        stamp: For a folder, a quick digest of its files.
+        is_packed_on_hub: Whether it is a base that `save_base` wrote, and that anyone can fetch.
+    """
+
+    name: str
+    revision: str | None = None
+    commit: str | None = None
+    subfolder: str = ""
+    variant: str | None = None
+    stamp: str | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    is_packed_on_hub: bool = False
+
+
 @dataclass
 class ModelState:
     """What the post-init step decided about a model. Adapters themselves live in the layers.
@@ -35,7 +59,15 @@ class ModelState:
         token_ids: Rows that every new adapter trains and stores.
         token_changes: None if no tokenizer was ever given.
         stored_settings: The fields of the config and the generation config as the base's files have them.
-        base_marks, base_samples: The `marks` and the `exact` digests of the checkpoint's `Fingerprint`.
+        built_settings: The fields of the config when the model had just been built.
+        source: Where the weights were loaded from.
+        named_source: The base that a saved adapter names. It differs for an adapter's own calibrated base.
+        loaded_name: The model's `name_or_path` after the load, to tell whether the user has changed it.
+        loaded_at: The time of the load.
+        allows_other_base: What `Init` was given.
+        base_marks, base_sketches, base_samples: The parts of the checkpoint's `Fingerprint`.
+        base_buffers: The values that the persistent buffers were loaded with.
+        block_counts: How many blocks each list had in the checkpoint.
         is_resized, has_shrunk: Whether the token tables have changed size, and whether they have lost rows.
         base_biases: What the base added to each logit, from before the first such change.
         tokenizer_files: The tokenizer that came with a loaded adapter, which the next save passes on.
@@ -43,7 +75,7 @@ class ModelState:
         reference_copies: For each frozen adapter that TRL compares against, the one that it was made from.
         policy: While those copies are switched on, the adapters that they stand in for.
         is_reference: Whether `reference_model` made this model.
-        has_unsaved_base: Whether the base was calibrated in this process, and no file holds it yet.
+        saved_base: A folder that holds this base, if it is calibrated and has been saved or read.
     """
 
     dense: dict[str, str] = field(default_factory=dict)
@@ -52,9 +84,17 @@ class ModelState:
     token_ids: tuple[int, ...] = ()
     token_changes: list[str] | None = None
     tokenizer: "AnyTokenizer | None" = None
-    revision: str | None = None
     stored_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    built_settings: dict[str, Any] = field(default_factory=dict)
+    source: BaseSource | None = None
+    named_source: BaseSource | None = None
+    loaded_name: str = ""
+    loaded_at: float = field(default_factory=time.time)
+    allows_other_base: bool = False
     base_marks: dict[str, str] = field(default_factory=dict)
+    base_sketches: dict[str, Any] = field(default_factory=dict)
+    base_buffers: dict[str, Tensor] = field(default_factory=dict)
+    block_counts: dict[str, int] = field(default_factory=dict)
     base_samples: dict[str, str] = field(default_factory=dict)
     is_resized: bool = False
     has_shrunk: bool = False
@@ -64,7 +104,7 @@ class ModelState:
     reference_copies: dict[str, str] = field(default_factory=dict)
     policy: tuple[str, ...] = ()
     is_reference: bool = False
-    has_unsaved_base: bool = False
+    saved_base: Path | None = None
 
 
 @dataclass
@@ -80,7 +120,7 @@ class Record:
         idle: On a transformers model, the guard against a run in which nothing can train.
         role: On a transformers model that has frozen weights: whether another such model is above it.
         starts_packed: On such a model, whether the weight that would be its first parameter is packed.
-        ignored_on_save: On such a model, the keys that it left out of a save before it was frozen.
+        origin: On a block, its number in the checkpoint.
         written_rows: On the embedding, the tokens whose rows a repair has set.
         loss_follows: On the head, while a loss is to be made from its logits. "copy" means that an
             engine will free the weight's memory before they can be read.
@@ -94,7 +134,7 @@ class Record:
     idle: object = None
     role: Literal["whole", "part"] | None = None
     starts_packed: bool = False
-    ignored_on_save: set[str] | None = None
+    origin: int | None = None
     written_rows: frozenset[int] = frozenset()
     loss_follows: Literal["share", "copy"] | None = None
 

@@ -6,9 +6,11 @@ from torch import Tensor, nn
 
 from optlinear.adapters.method import Target, method_for
 from optlinear.adapters.mirror import Mirror
+from optlinear.checkpoint.same_base import fingerprint_of_packed, keep_fingerprint
 from optlinear.config import AdapterConfig
 from optlinear.integrations.internals.engines import whole
 from optlinear.layers.adapter_moves import move_to_gpus
+from optlinear.layers.arrangement import number_blocks
 from optlinear.layers.host import AdapterHost, hosts, named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, adapt_parameter, overlay, own_tensors
 from optlinear.layers.packed_table import packed_table
@@ -17,10 +19,12 @@ from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import ModelState, record_of, state_of
 from optlinear.layers.sites import Site, frozen_weights
 from optlinear.layers.token_rows import attach_token_rows, tied_to_embedding
+from optlinear.layers.unfrozen import remember_buffers, watch_parameters
 from optlinear.loading.pipeline import Load
 from optlinear.log import warn
 from optlinear.selection.decision import biased_modules, copied_modules
 from optlinear.selection.sensitive import OUTPUT_EMBEDDING, TASK_HEAD
+from optlinear.selection.structure import find_blocks
 
 _MOST_DENSE = 0.1
 
@@ -32,14 +36,20 @@ def finish(model: nn.Module, load: Load) -> None:
     state.dense |= decision.dense
     state.unadapted |= decision.unadapted
     state.task_heads = decision.task_heads or state.task_heads
-    state.base_marks = load.fingerprint.marks or state.base_marks
-    state.base_samples = load.fingerprint.exact or state.base_samples
-    state.has_unsaved_base |= load.settings.calibration is not None
+    if load.fingerprint.exact:
+        keep_fingerprint(state, load.fingerprint)
+    elif decision.frozen and not state.base_sketches:
+        keep_fingerprint(state, fingerprint_of_packed(model))
+    state.allows_other_base |= load.settings.allow_other_base
+    remember_buffers(model, state)
+    if not state.block_counts:
+        number_blocks(model, state, {path.rpartition(".")[0] for path in find_blocks(model)})
     if not decision.frozen and not decision.tables and not load.settings.freezes:
         return
     for module in plain_modules(model).values():
         for parameter in peek_parameters(module).values():
             parameter.requires_grad_(False)
+    watch_parameters(model)
     if decision.config is not None:
         seed = None if load.device.type == "meta" else load.seed
         create_adapter(model, "default", decision.config, decision.targets, seed, load.starts)

@@ -1,5 +1,6 @@
 """Writing a packed base: each rank's rows as they are held, plus the dense rest."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,11 +12,11 @@ from torch import Tensor, nn
 
 from optlinear.checkpoint import companions
 from optlinear.checkpoint.atomic import replacing
+from optlinear.checkpoint.base_source import files_of
 from optlinear.checkpoint.calibrated_base import live_digest
-from optlinear.checkpoint.files import PathLike, write_json
-from optlinear.checkpoint.fingerprint import MARKS
-from optlinear.checkpoint.hub import local_folder
-from optlinear.checkpoint.peft_keys import CONFIG_FILE
+from optlinear.checkpoint.files import PathLike, check_index, write_json
+from optlinear.checkpoint.fingerprint import Fingerprint
+from optlinear.checkpoint.peft_keys import CONFIG_FILE, without_wrappers
 from optlinear.checkpoint.readers.packed_base import (
     CALIBRATED,
     FORMAT_VERSION,
@@ -28,13 +29,16 @@ from optlinear.checkpoint.writers.shards import write_shards
 from optlinear.errors import CheckpointError, StateError
 from optlinear.integrations.internals.architectures import copy_model_code, tied_keys
 from optlinear.integrations.internals.engines import is_partitioned, own_class, unwrap, whole
+from optlinear.integrations.internals.stock_peft import stock_configs
 from optlinear.layers.host import plain_modules
 from optlinear.layers.merge import require_unmerged
 from optlinear.layers.overlays import own_tensors
 from optlinear.layers.packed_table import table_of
 from optlinear.layers.record import ModelState, state_of
 from optlinear.layers.sites import packed_sites, packed_tables
+from optlinear.layers.unfrozen import changed_buffers, unfrozen_parameters
 from optlinear.weight import ranks
+from optlinear.weight.calibrated import Calibrated, base_digest
 from optlinear.weight.peers import changed_apart
 from optlinear.weight.sliced import SlicedWeight
 
@@ -46,31 +50,33 @@ _FILE_BYTES = 1 << 30
 
 def dense_rest(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The frozen parameters and persistent buffers, with one name for each that is tied."""
-    tied = tied_keys(model)
+    tied, pefts = tied_keys(model), stock_configs(model).keys()
     found = {
-        f"{path}.{name}".lstrip("."): tensor
+        without_wrappers(f"{path}.{name}").lstrip("."): tensor
         for path, module in plain_modules(model).items()
         for own in own_tensors(module)
         for name, tensor in own.items()
-        if table_of(tensor) is None
+        # Each of stock PEFT's own tensors has its adapter's name in its key.
+        if table_of(tensor) is None and pefts.isdisjoint(f"{path}.{name}".split("."))
     }
     return ((key, t) for key, t in found.items() if key not in tied or found.get(tied[key]) is not t)
 
 
-def save_base(model: nn.Module, path: PathLike) -> None:
+def save_base(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> None:
     """Save the packed base, without adapters, so that it can be loaded again without quantizing.
 
-    Open the folder with `from_pretrained` inside `Init`, on any number of ranks. A calibrated base must be
-    saved, since the original weights cannot give it again. It also gets the original's tokenizer, processor
-    and licence. With a sharded or partitioned model every rank must call this.
+    Open the folder with `from_pretrained` inside `Init`, on any number of ranks. A calibrated base also gets
+    the original's tokenizer, processor and licence. With a sharded or partitioned model every rank must call
+    this.
 
     Args:
         model: A transformers model that `Init` made.
         path: The folder to write, which all ranks must be able to see.
+        overwrite: Replace another calibrated base in that folder, without which its adapters may be lost.
 
     Raises:
         StateError: The model has no frozen base, or has merged adapters.
-        CheckpointError: The folder holds another model or an adapter, or a rank cannot see it.
+        CheckpointError: The folder holds another model, calibrated base or adapter, or a rank cannot see it.
 
     Examples:
         >>> optlinear.save_base(model, "packed")
@@ -78,7 +84,7 @@ def save_base(model: nn.Module, path: PathLike) -> None:
         ...     model = AutoModelForCausalLM.from_pretrained("packed")
     """
     model = unwrap(model)
-    sites = packed_sites(model)
+    sites = [dataclasses.replace(s, path=without_wrappers(s.path)) for s in packed_sites(model)]
     if not sites or not hasattr(model, "config"):
         raise StateError("save_base needs a transformers model with a frozen base, as Init makes.")
     require_unmerged(model, "save the base")
@@ -97,7 +103,7 @@ def save_base(model: nn.Module, path: PathLike) -> None:
         orders = {s.key: table for s in sites if (table := s.base.format.orders)}
         orders |= {key: t.format.orders for key, t in tables.items() if t.format.orders}
         rest |= {f"{ORDERS}:{own.name}": own.table for own in orders.values()}
-        folder = stack.enter_context(_replacing_base(model, Path(path))) if leads else None
+        folder = stack.enter_context(_replacing_base(model, Path(path), overwrite)) if leads else None
         folder = Path(task.meet(str(folder))[0])
         files = write_shards(folder, "packed_base-dense", _unshared(rest), _FILE_BYTES) if leads else {}
         if leads or ranks.rank() < placement.shards:
@@ -116,7 +122,31 @@ def save_base(model: nn.Module, path: PathLike) -> None:
             if records := {site.key: site.base.calibrated for site in sites if site.base.calibrated}:
                 metadata[CALIBRATED] = records
             _write_description(model, folder, metadata, parts)
-    (state_of(model) or ModelState()).has_unsaved_base = False
+    (state_of(model) or ModelState()).saved_base = Path(path).absolute()
+
+
+def stored_digest(folder: Path) -> str | None:
+    """The digest of the calibrated base in `folder`, or None if it holds none."""
+    with suppress(AttributeError, CheckpointError, KeyError, TypeError):
+        records = check_index(folder / INDEX_FILE)["metadata"][CALIBRATED].values()
+        return (
+            base_digest(Calibrated(*record) for record in records)
+            if (folder / "config.json").exists()
+            else None
+        )
+    return None
+
+
+def base_files(folder: Path) -> companions.Files:
+    """The files of the packed base in `folder`."""
+    own = companions.matching(folder, ("config.json", *_weight_files(folder)))
+    return own | companions.of_model(folder) | companions.model_code(folder)
+
+
+def _weight_files(folder: Path) -> set[str]:
+    with suppress(CheckpointError):
+        return {INDEX_FILE, *check_index(folder / INDEX_FILE)["weight_map"].values()}
+    return set()
 
 
 def _tables(model: nn.Module) -> dict[str, SlicedWeight]:
@@ -147,27 +177,32 @@ def _unshared(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
 
 
 @contextmanager
-def _replacing_base(model: nn.Module, folder: Path) -> Iterator[Path]:
-    foreign = (folder / "config.json").exists() and not (folder / INDEX_FILE).exists()
-    if foreign or (folder / CONFIG_FILE).exists():
+def _replacing_base(model: nn.Module, folder: Path, overwrite: bool) -> Iterator[Path]:
+    has_base = (folder / INDEX_FILE).exists()
+    if ((folder / "config.json").exists() and not has_base) or (folder / CONFIG_FILE).exists():
         raise CheckpointError(f"{folder} holds another model or an adapter. Give save_base its own folder.")
+    if (earlier := stored_digest(folder)) not in (None, live_digest(model)) and not overwrite:
+        raise CheckpointError(
+            f"{folder} holds another calibrated base, {earlier}, which its adapters may not be able to do "
+            "without. Choose another folder, or pass overwrite=True."
+        )
     files = _original_companions(model, folder)
-    stale = ("packed_base*", *(companions.OUTDATED if files else ()))
+    stale = (*_weight_files(folder), *(companions.OUTDATED if files and has_base else ()))
     with replacing(folder, "config.json", lambda name: companions.is_among(name, stale)) as new:
         companions.copy(files, new)
         yield new
 
 
-def _original_companions(model: Any, folder: Path) -> dict[str, Path]:
+def _original_companions(model: nn.Module, folder: Path) -> companions.Files:
     """The original's tokenizer and related files, which merges and exports of a calibrated base need."""
-    has_users = companions.matching(folder, companions.TOKENIZER) and not (folder / INDEX_FILE).exists()
-    if live_digest(model) is not None and not has_users:
-        revision = (state_of(model) or ModelState()).revision
-        # A model that was built from a config, or whose files have gone, has none.
+    has_users = companions.tokenizer_files(folder) and not (folder / INDEX_FILE).exists()
+    source = (state_of(model) or ModelState()).source
+    if live_digest(model) is not None and source is not None and not has_users:
+        # The files may have gone.
         with suppress(CheckpointError):
-            original = local_folder(model.name_or_path, companions.ALL, revision=revision)
-            if companions.matching(original, companions.TOKENIZER + companions.PROCESSOR):
-                return companions.matching(original, companions.ALL)
+            original = files_of(source, companions.ALL)
+            if companions.tokenizer_files(original) or companions.processor_files(original):
+                return companions.of_model(original)
     return {}
 
 
@@ -183,7 +218,10 @@ def _write_description(
     config["transformers_weights"] = STOP_FILE
     version = FORMAT_VERSION if CALIBRATED in metadata else 1
     config["quantization_config"] = {"quant_method": PackedBase.method, "format_version": version}
-    metadata |= {MARKS: (state_of(model) or ModelState()).base_marks}
+    state = state_of(model) or ModelState()
+    # What training has changed is no longer the original's.
+    trained = unfrozen_parameters(model) | changed_buffers(model)
+    metadata |= Fingerprint(marks=state.base_marks, sketches=state.base_sketches).entries(without=trained)
     write_json(folder / INDEX_FILE, {"metadata": metadata, "weight_map": weight_map})
     write_json(folder / "config.json", config)
     if config.get("auto_map"):

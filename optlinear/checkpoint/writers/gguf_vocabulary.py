@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from optlinear.checkpoint import companions
 from optlinear.checkpoint.files import read_json
 from optlinear.checkpoint.writers.gguf_models import no_gguf
-from optlinear.log import warn
+from optlinear.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -37,7 +37,7 @@ def add_vocabulary(writer: "GGUFWriter", folder: Path, size: int) -> None:
     """Write the vocabulary from a model's folder. Its token table has `size` rows."""
     from transformers import AutoTokenizer
 
-    if not companions.matching(folder, companions.TOKENIZER):
+    if not companions.has_tokenizer(companions.tokenizer_files(folder)):
         writer.add_tokenizer_model("none")
         return
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -131,7 +131,11 @@ def _add_special(writer: "GGUFWriter", tokenizer: "PreTrainedTokenizerBase", fol
     stops = [number for number in dict.fromkeys([tokenizer.eos_token_id, *named]) if number is not None]
     if len(stops) > 3:
         left = tokenizer.convert_ids_to_tokens(stops[3:])
-        warn(f"GGUF has room for three stop tokens. Give the server {left} as stop strings.")
+        raise UnsupportedError(
+            f"The model has {len(stops)} stop tokens, and GGUF has room for three, so a server would not stop at "
+            f"{left}. Take those out of the generation config's eos_token_id, and give them to the server as "
+            "stop strings."
+        )
     for add, number in (
         *zip(
             (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False

@@ -19,6 +19,9 @@ from optlinear.layers.sites import find_sites
 from optlinear.log import warn
 from optlinear.selection.candidates import find_candidates
 
+# In an export's config.json. A later export deletes only what has it.
+MARK = "exported_by_optlinear"
+
 
 class Matrix(NamedTuple):
     """One linear layer or one expert's projection, quantized, under its path in the files."""
@@ -35,10 +38,12 @@ class ModelFolder(ExportTarget):
     Attributes:
         weights: The model's. Those that the layout has no place for are decoded, which is still exact.
         quantized: The others that have a format.
+        more_config: Further entries for `config.json`.
     """
 
     def __init__(self, trained: Trained) -> None:
         super().__init__(trained)
+        self.more_config: dict[str, object] = {}
         self.keeps_names = not self._can_rename()
         self.weights = [w if self._stays_packed(w) else w.decoded() for w in trained.weights]
         self.quantized = [weight for weight in self.weights if weight.format is not None]
@@ -115,18 +120,17 @@ class ModelFolder(ExportTarget):
             for key in (*self._renamed(own, like), own)
         )
         quantization = self.quantization_config(list(dict.fromkeys(dense)))
-        write_json(
-            folder / "config.json", read_json(folder / "config.json") | {"quantization_config": quantization}
-        )
+        added = {"quantization_config": quantization, MARK: True, **self.more_config}
+        write_json(folder / "config.json", read_json(folder / "config.json") | added)
 
-    def write_apart(self, folder: Path, shard_bytes: int, final: Path) -> None:
+    def write_apart(self, folder: Path, shard_bytes: int) -> None:
         (folder / "base").mkdir()
         self.write_merged(folder / "base", shard_bytes)
         if self.trained.terms:
-            _write_lora(self.trained, folder / "adapter", final / "base")
+            _write_lora(self.trained, folder / "adapter")
 
 
-def _write_lora(trained: Trained, folder: Path, base: Path) -> None:
+def _write_lora(trained: Trained, folder: Path) -> None:
     model, rank, sites = trained.model, trained.rank, [site for site, _ in trained.terms]
     adapters = {}
     for slot, (site, factors) in zip(names.slots(sites), trained.terms, strict=True):
@@ -136,7 +140,8 @@ def _write_lora(trained: Trained, folder: Path, base: Path) -> None:
     config = target_fields(model, find_candidates(model), sites) | {
         "peft_type": LoRA.peft_type,
         "task_type": peft_task_type(model, False),
-        "base_model_name_or_path": str(base.resolve()),
+        # Any path would lead nowhere, or to another base, once the export has been moved.
+        "base_model_name_or_path": None,
         "inference_mode": True,
         "bias": "none",
     }

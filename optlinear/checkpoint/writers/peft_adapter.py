@@ -1,7 +1,7 @@
 """A live adapter as the contents of PEFT's files."""
 
 import dataclasses
-import re
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,20 +14,23 @@ from optlinear.adapters.mirror import Mirror
 from optlinear.adapters.rows import TokenRows
 from optlinear.adapters.stored import AdapterFiles, Slot, Value
 from optlinear.checkpoint import peft_keys as names
-from optlinear.checkpoint.calibrated_base import calibration_notes, warn_of_unsaved_base
+from optlinear.checkpoint.base_source import source_entry
+from optlinear.checkpoint.calibrated_base import is_checkpoint, live_digest
 from optlinear.checkpoint.files import write_json
-from optlinear.checkpoint.fingerprint import MARKS
-from optlinear.checkpoint.overrides import changes_of
+from optlinear.checkpoint.fingerprint import Fingerprint
+from optlinear.checkpoint.overrides import changes_of, set_later
+from optlinear.checkpoint.writers.own_base import place_for_base
 from optlinear.checkpoint.writers.peft_extras import has_rows_beside_a_copy
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import StateError
 from optlinear.integrations.internals.architectures import peft_task_type
 from optlinear.integrations.internals.engines import full_shape, own_class
+from optlinear.layers.arrangement import arrangement_of
 from optlinear.layers.host import named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
 from optlinear.layers.parameters import OwnBias
-from optlinear.layers.record import ModelState, ShownConfig, find_state
-from optlinear.layers.sites import Site, packed_sites, quantized_formats
+from optlinear.layers.record import BaseSource, ModelState, ShownConfig, find_state
+from optlinear.layers.sites import Site, quantized_formats
 from optlinear.layers.token_rows import token_tables
 from optlinear.log import warn
 from optlinear.selection.candidates import find_candidates
@@ -37,7 +40,6 @@ if TYPE_CHECKING:
 
 # The config fields that say what an adapter is for, and not what it computes.
 DESCRIPTIVE = ("base_model_name_or_path", "revision", "task_type")
-_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module)\b")
 
 
 def write_adapter(files: AdapterFiles, folder: Path) -> None:
@@ -50,17 +52,32 @@ def write_adapter(files: AdapterFiles, folder: Path) -> None:
         else files.tensors,
     )
     write_json(folder / names.CONFIG_FILE, files.config)
-    write_json(folder / names.NOTES_FILE, files.notes)
+    write_notes(files.notes, folder)
 
 
-def write_notes_for_stock_peft(model: "PreTrainedModel", folders: Sequence[Path]) -> None:
-    """Record the base's formats beside adapters that stock PEFT or transformers has just saved."""
-    sites = [dataclasses.replace(s, path=_PEFT_WRAPPERS.sub("", s.path)) for s in packed_sites(model)]
-    warn_of_unsaved_base(model)
-    for folder in folders if sites else ():
-        notes = base_notes(model, sites, (), has_own_tables=False) | {names.BY_STOCK_PEFT: True}
-        folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / names.NOTES_FILE, notes)
+def write_notes(notes: dict[str, Any], folder: Path) -> None:
+    write_json(folder / names.NOTES_FILE, notes | {"format_version": names.version_for(notes)})
+
+
+def named_base(model: nn.Module) -> BaseSource | None:
+    """The base that the model's adapters name."""
+    state, name = (
+        find_state(model) or ModelState(),
+        getattr(getattr(model, "config", None), "name_or_path", ""),
+    )
+    if state.named_source is not None and name == state.loaded_name:
+        return state.named_source
+    return BaseSource(os.path.abspath(name) if os.path.isdir(name) else name) if name else None
+
+
+def place_notes(model: nn.Module, folder: Path, subfolder: str = "") -> dict[str, Any]:
+    """The notes that say where the base is, for an adapter that is saved in `folder / subfolder`."""
+    notes: dict[str, Any] = {}
+    if (source := named_base(model)) is not None:
+        notes[names.SOURCE] = source_entry(source, folder / subfolder)
+    if is_checkpoint(folder) and (shared := place_for_base(model, folder)) is not None:
+        notes[names.SHARED_BASE] = str(shared)
+    return notes
 
 
 def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> AdapterFiles:
@@ -77,14 +94,14 @@ def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> Adapter
     if len(methods) != 1:
         raise StateError(f"Adapter {name!r} must use one method throughout to be saved in PEFT's format.")
     (method,) = methods
-    state = find_state(model) or ModelState()
+    state, base = find_state(model) or ModelState(), named_base(model)
     files = AdapterFiles(
         config={
             **target_fields(model, sites, targets),
             "peft_type": method.peft_type,
             "task_type": peft_task_type(model, bool(state.task_heads)),
-            "base_model_name_or_path": getattr(getattr(model, "config", None), "name_or_path", None) or None,
-            "revision": state.revision,
+            "base_model_name_or_path": base and base.name,
+            "revision": base and base.revision,
             "inference_mode": True,
         },
         tensors={},
@@ -132,19 +149,24 @@ def base_notes(
     frozen = [site for site in sites if site.host is not None]
     formats = defaultdict(list)
     for key, spec in quantized_formats(model).items():
-        formats[spec].append(_PEFT_WRAPPERS.sub("", key))
+        formats[spec].append(names.without_wrappers(key))
     notes = {
         "format_version": 1,
         "dtype": str((frozen or targets)[0].dtype).removeprefix("torch."),
         "formats": formats,
         "model_class": own_class(model).__name__,
     }
-    notes |= calibration_notes(model)
     state = find_state(model)
-    if state is not None and state.base_marks:
-        notes[MARKS] = state.base_marks
+    if (calibrated := live_digest(model)) is not None:
+        notes[names.CALIBRATED_BASE] = calibrated
+    elif arrangement := arrangement_of(model):
+        # A calibrated base is saved with its blocks as they are.
+        notes[names.BLOCKS] = arrangement
+    if state is not None and state.base_sketches:
+        notes |= Fingerprint(marks=state.base_marks, sketches=state.base_sketches).entries()
     if state is not None and (changes := changes_of(model, state.stored_settings)):
         notes["overrides"] = changes
+        notes[names.SET_LATER] = set_later(model.config, state.built_settings)
     if state is not None and has_own_tables and (state.token_changes or state.is_resized):
         notes["vocab_size"] = min(full_shape(base_weight(tied[0]))[0] for tied in token_tables(model))
         notes |= {names.SHRUNK: True} if state.has_shrunk else {}
@@ -181,7 +203,9 @@ def _add_biases(
         for path, _, owner, own in named_adapters(model, OwnBias)
         if owner == name
     }
-    files.tensors |= {names.bias_key(path, targets): value(own.bias).clone() for path, own in biases.items()}
+    files.tensors |= {
+        names.wrapped_key(path, "bias", targets): value(own.bias).clone() for path, own in biases.items()
+    }
     only_adapted = biases.keys() <= {site.path for site in targets}
     files.config["bias"] = (
         "none" if not biases else f"{method.peft_type.lower()}_only" if only_adapted else "all"

@@ -1,21 +1,52 @@
-"""Frozen values that stock PEFT needs in an adapter's file, and that our own reader passes over."""
+"""Tensors of the base in an adapter's file: those that training changed, and those that only PEFT needs."""
 
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from optlinear.adapters.rows import TokenRows
-from optlinear.adapters.stored import AdapterFiles
+from optlinear.adapters.stored import AdapterFiles, Value
 from optlinear.checkpoint import peft_keys as names
 from optlinear.integrations.internals.engines import is_partitioned, whole
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
 from optlinear.layers.packed_table import table_of
 from optlinear.layers.token_rows import tied_to_embedding
+from optlinear.layers.unfrozen import changed_buffers, unfrozen_parameters
+from optlinear.selection.candidates import find_candidates
 from optlinear.selection.names import ancestors, ends_with
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+
+# PEFT finds no module of this name, and shows it in its error.
+_STOP_TARGET = "this-adapter-has-token-rows-that-PEFT-cannot-read--load-it-inside-optlinear-Init"
+
+
+def add_unfrozen(files: AdapterFiles, model: nn.Module, name: str, value: Value) -> None:
+    """Add the base's tensors that training has changed, under the keys by which PEFT loads them too."""
+    parameters = unfrozen_parameters(model)
+    tensors = parameters | changed_buffers(model)
+    targets = [site for site in find_candidates(model) if name in site.adapters] if tensors else []
+    keys, seen = {}, set()
+    for key, tensor in tensors.items():
+        path, _, own_name = key.rpartition(".")
+        in_file = names.wrapped_key(path, own_name, targets)
+        # A key is taken if the adapter has its own copy of that tensor.
+        if in_file not in files.tensors and id(tensor) not in seen:
+            seen.add(id(tensor))
+            keys[key] = in_file
+            files.tensors[in_file] = (value(tensor) if key in parameters else tensor).clone()
+    if keys:
+        files.notes[names.UNFROZEN] = keys
+
+
+def hide_from_peft(files: AdapterFiles) -> None:
+    """Make stock PEFT fail on an adapter of which it would leave a part out."""
+    fields = ("target_modules", "target_parameters")
+    files.notes[names.HIDDEN_FROM_PEFT] = {field: files.config.pop(field, None) for field in fields}
+    files.config["target_modules"] = [_STOP_TARGET]
 
 
 def has_rows_beside_a_copy(model: nn.Module, name: str) -> bool:
@@ -27,6 +58,12 @@ def has_rows_beside_a_copy(model: nn.Module, name: str) -> bool:
 
 def add_frozen_for_peft(files: AdapterFiles, model: "PreTrainedModel", name: str) -> bool:
     """Add the frozen values without which PEFT cannot open the adapter. Returns whether it gets all rows."""
+    unfrozen = {
+        names.key(key.rpartition(".")[0], names.TOKEN_ROWS) for key in files.notes.get(names.UNFROZEN, ())
+    }
+    if unfrozen & files.tensors.keys():
+        # PEFT would look for that table inside its wrapper for the rows.
+        return False
     table = _table_with_rows(files, model, name)
     if more := table | _namesakes(files, model):
         files.tensors |= more

@@ -108,8 +108,8 @@ class ExportTarget:
     def write_merged(self, folder: Path, shard_bytes: int) -> None:
         raise NotImplementedError
 
-    def write_apart(self, folder: Path, shard_bytes: int, final: Path) -> None:
-        """Write the base, and the adapter if there is one, into `folder`. They are then moved to `final`."""
+    def write_apart(self, folder: Path, shard_bytes: int) -> None:
+        """Write the base, and the adapter if there is one, into `folder`."""
         raise NotImplementedError
 
     def inexact(self, key: str, why: str) -> UnsupportedError:

@@ -3,11 +3,14 @@
 import json
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.atomic import link_or_copy
+from optlinear.checkpoint.companions import GENERATION_FILE
 from optlinear.checkpoint.readers.bitsandbytes_int8 import row_format
 from optlinear.checkpoint.writers.model_folder import Matrix, ModelFolder
 from optlinear.checkpoint.writers.target import Trained, regrouped
@@ -46,6 +49,17 @@ class BitsAndBytesTarget(ModelFolder):
     @classmethod
     def packs(cls, site: Site) -> bool:
         return not site.is_experts
+
+    def write_apart(self, folder: Path, shard_bytes: int) -> None:
+        """transformers opens an adapter's folder on the model that lies in it, wherever that has been moved."""
+        super().write_apart(folder, shard_bytes)
+        for file in (folder / "base").iterdir() if self.trained.terms else ():
+            if (
+                file.name.startswith("model")
+                or file.name in ("config.json", GENERATION_FILE)
+                or file.suffix == ".py"
+            ):
+                link_or_copy(file, folder / "adapter" / file.name)
 
     def tensors(self, matrices: list[Matrix]) -> Iterator[tuple[str, Tensor]]:
         for path, fields, fmt, width in matrices:

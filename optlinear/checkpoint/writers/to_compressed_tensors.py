@@ -26,6 +26,10 @@ _LAYOUTS = {
 }
 
 
+# The config names this file, which never exists, so that plain transformers stops and shows the reason.
+SERVERS_ONLY_FILE = "transformers-misreads-these-experts--use-vLLM-SGLang-or-optlinear.Init.safetensors"
+
+
 class CompressedTensorsTarget(ModelFolder):
     """The whole model gets one scheme, as transformers opens no more than one.
 
@@ -54,11 +58,9 @@ class CompressedTensorsTarget(ModelFolder):
                 f"transformers opens. vLLM needs groups of {sizes_text}: set group_size before training."
             )
         has_experts = any(weight.site is not None and weight.site.is_experts for weight in self.quantized)
+        # transformers leaves out the global scales and the zero points of experts.
         if has_experts and (self.format.name == "nvfp4" or self.format.zero_point):
-            warn(
-                "transformers leaves out the global scales and the zero points of experts, so it cannot run "
-                "this export correctly. Open it in vLLM or SGLang, or inside optlinear.Init."
-            )
+            self.more_config = {"transformers_weights": SERVERS_ONLY_FILE}
         if self.format.name == "fp8" and self.dtype not in (torch.float32, self.format.scale_dtype):
             warn(
                 f"transformers rounds the exported fp8 scales to {self.dtype}, unless it is given "

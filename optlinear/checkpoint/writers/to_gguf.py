@@ -29,6 +29,14 @@ _TYPES: dict[object, str] = {
     **{torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
 }
 _INT4_ZERO = 8
+# It stands near the start of each file. A later export deletes only what has it.
+_MARK = "optlinear export"
+_MARKED_BYTES = 512
+
+
+def is_our_gguf(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return _MARK.encode() in opened.read(_MARKED_BYTES)
 
 
 class GGUFTarget(ExportTarget):
@@ -56,7 +64,7 @@ class GGUFTarget(ExportTarget):
     def write_merged(self, folder: Path, shard_bytes: int) -> None:
         self._write_model(folder / "model.gguf")
 
-    def write_apart(self, folder: Path, shard_bytes: int, final: Path) -> None:
+    def write_apart(self, folder: Path, shard_bytes: int) -> None:
         self._write_model(folder / "base.gguf")
         if self.trained.terms:
             self._write_adapter(folder / "adapter.gguf")
@@ -67,6 +75,7 @@ class GGUFTarget(ExportTarget):
 
         with closing(GGUFWriter(path, self.architecture.name)) as writer:
             writer.add_type(kind)
+            writer.add_quantized_by(_MARK)
             yield writer
 
     def _write_model(self, path: Path) -> None:

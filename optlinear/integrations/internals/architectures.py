@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -84,12 +84,22 @@ def output_embedding(model: "PreTrainedModel") -> nn.Module | None:
         return None
 
 
-def untie_embeddings(model: "PreTrainedModel") -> None:
-    """Record in the model and its config that the head no longer repeats the embedding."""
-    for config in (model.config, model.config.get_text_config()):
+def break_ties(model: "PreTrainedModel", keys: Collection[str]) -> None:
+    """Record that the tensors of these keys no longer repeat another. The model's other ties stay.
+
+    One flag in the config stands for all its ties, so it goes only with the last. While it is set, transformers
+    leaves tensors apart that a checkpoint has with different values.
+    """
+    if not keys:
+        return
+    kept = {key: source for key, source in tied_keys(model).items() if key not in keys}
+    for module in model.modules():
+        if is_transformers_model(module):
+            module._tied_weights_keys = None
+    model._tied_weights_keys, model.all_tied_weights_keys = kept or None, kept
+    for config in () if kept else (model.config, model.config.get_text_config()):
         if getattr(config, "tie_word_embeddings", False):
             config.tie_word_embeddings = False
-            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def logits_bias(module: nn.Module) -> tuple[str, Tensor] | None:

@@ -7,15 +7,17 @@ model's class stays the user's, and whatever that class defines comes first.
 from collections import UserList
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from optlinear import manage, references
-from optlinear.adapter_loading import load_stored
+from optlinear.adapter_loading import load_active
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.hub import HUB_OPTIONS
+from optlinear.checkpoint.writers.model_card import write_card
 from optlinear.checks import unhonoured
 from optlinear.errors import ConfigError, NonFiniteError, NotOursError
 from optlinear.integrations.internals.engines import full_shape
@@ -23,9 +25,11 @@ from optlinear.integrations.internals.stock_peft import has_stock_adapters
 from optlinear.integrations.patching import Patch
 from optlinear.integrations.peft import shown
 from optlinear.integrations.peft.recognition import has_own_adapters, is_frozen_model, passes_as_plain
+from optlinear.integrations.peft.stock_files import check_stock_load, notes_of
 from optlinear.layers.host import adapter_names, hosts, named_adapters, selected_names
 from optlinear.layers.merge import merge_adapters, require_unmerged, resolve_names, unmerge_adapters
 from optlinear.layers.sites import frozen_weights
+from optlinear.layers.unfrozen import was_trained
 from optlinear.merging import merge_and_dequantize_lora
 
 Names = str | Iterable[str]
@@ -116,6 +120,9 @@ class Answers:
     ) -> dict[str, Tensor]:
         return shown.without_prefix(shown.adapter_state(self.model, self._one_name(adapter_name), state_dict))
 
+    def create_or_update_model_card(self, output_dir: str) -> None:
+        write_card(Path(output_dir), shown.config_fields(self.active_peft_config))
+
     # Adding and loading
 
     def add_adapter(self, *args: Any, **options: Any) -> None:
@@ -142,6 +149,7 @@ class Answers:
         low_cpu_mem_usage: bool = False,
         is_trainable: bool = False,
         hotswap: bool | str = "auto",
+        allow_other_base: bool = False,
         **options: Any,
     ) -> _IncompatibleKeys:
         """Load and activate an adapter, in place of any of that name. As in transformers, it is frozen and
@@ -151,9 +159,11 @@ class Answers:
             resolve_names(self.model, [name])
         require_unmerged(self.model, "load an adapter")
         stored = open_adapter(peft_model_id, options, peft_config, adapter_state_dict)
-        load_stored(manage.ready_for(self.model, name), stored, name)
-        self.set_adapter(name, inference_mode=not is_trainable)
+        active = load_active(manage.ready_for(self.model, name), stored, name, allow_other_base)
+        self.set_adapter(active, inference_mode=not is_trainable)
         if not is_trainable:
+            for parameter in filter(was_trained, self.model.parameters()):
+                parameter.requires_grad_(False)
             self.model.eval()
         return _IncompatibleKeys([], [])
 
@@ -235,6 +245,8 @@ class _FirstAdapter(Answers):
 
         with suppress(NotOursError):
             return getattr(super(), name)(*args, **kwargs)
+        if name == "load_adapter" and (path := args[0] if args else kwargs.get("peft_model_id")):
+            check_stock_load(self.model, notes_of(path, kwargs | (kwargs.get("adapter_kwargs") or {})))
         return getattr(PeftAdapterMixin, name)(self.model, *args, **kwargs)
 
     def add_adapter(self, *args: Any, **kwargs: Any) -> None:

@@ -2,23 +2,20 @@
 
 import copy
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
-from optlinear.checkpoint.calibrated_base import check_folders
 from optlinear.checkpoint.saving import STACKED
-from optlinear.checkpoint.writers.peft_adapter import write_notes_for_stock_peft
 from optlinear.errors import StateError, UnsupportedError
 from optlinear.integrations.internals import peft_targets
 from optlinear.integrations.internals.checkpoints import can_checkpoint, enable_checkpointing
 from optlinear.integrations.internals.engines import Shell
 from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments
 from optlinear.integrations.peft import shown
-from optlinear.integrations.peft.recognition import adapter_model, is_frozen_model, passing_as_plain
+from optlinear.integrations.peft.recognition import adapter_model, passing_as_plain
 from optlinear.layers.host import adapter_names, selected_names
 from optlinear.layers.record import ModelState, find_state
 from optlinear.layers.sites import frozen_weights, is_prepared, packed_sites, packed_tables
@@ -57,7 +54,7 @@ def _stacking(stock: Function) -> Function:
             return stock(self, model, *args, **kwargs)
         _make_room(model)
         with passing_as_plain(model):
-            return stock(self, model, *args, **kwargs)
+            stock(self, model, *args, **kwargs)
 
     return __init__
 
@@ -100,30 +97,6 @@ def _dense_copy(stock: Function) -> Function:
         return stock(self, adapter_name, *args, **kwargs)
 
     return update
-
-
-def _save_pretrained(stock: Function) -> Function:
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
-        if selected_names(self):
-            raise StateError(STACKED)
-        stock(self, *args, **kwargs)
-        given, model = given_arguments(stock, self, *args, **kwargs), self.get_base_model()
-        if given["is_main_process"] and is_frozen_model(model):
-            names = [
-                "" if name == "default" else name for name in given["selected_adapters"] or self.peft_config
-            ]
-            write_notes_for_stock_peft(model, [Path(given["save_directory"], name) for name in names])
-
-    return save_pretrained
-
-
-def _load_adapter(stock: Function) -> Function:
-    def load_adapter(self: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_prepared(self):
-            check_folders(self, Path(model_id, kwargs.get("subfolder") or ""))
-        return stock(self, model_id, *args, **kwargs)
-
-    return load_adapter
 
 
 def _prepare_for_kbit_training(stock: Function) -> Function:
@@ -174,13 +147,6 @@ def patches(peft: Any) -> list[Patch]:
     tuner = peft.tuners.tuners_utils.BaseTuner
     return [
         Patch(peft.PeftModel, "__init__", "model", _stacking),
-        Patch(
-            peft.PeftModel,
-            "save_pretrained",
-            "save_directory selected_adapters is_main_process",
-            _save_pretrained,
-        ),
-        Patch(peft.PeftModel, "load_adapter", "model_id", _load_adapter),
         Patch(tuner, "__init__", "model", _stacking),
         Patch(tuner, "inject_adapter", "model adapter_name", _inject_adapter),
         Patch(peft.utils.ModulesToSaveWrapper, "update", "adapter_name", _dense_copy),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from optlinear import manage
-from optlinear.adapter_loading import load_stored
+from optlinear.adapter_loading import load_active
 from optlinear.checkpoint.saving import save_pretrained
 from optlinear.errors import UnsupportedError
 from optlinear.integrations.internals.engines import Shell
@@ -78,12 +78,12 @@ class AdaptedModel(Shell, PeftModel):
         self, model_id: Any, adapter_name: str, is_trainable: bool = False, **options: Any
     ) -> _IncompatibleKeys:
         """As in PEFT, a new adapter does not become active, and an old one only gets new values."""
+        allow_other_base = options.pop("allow_other_base", False)
         model, stored = manage.ready_for(self.inner, adapter_name), open_adapter(model_id, options)
-        is_new = adapter_name not in adapter_names(model)
+        known = adapter_names(model)
         with manage.keeping_modes(model):
-            load_stored(model, stored, adapter_name)
-        if is_new:
-            Answers(model).set_requires_grad(adapter_name, is_trainable)
+            load_active(model, stored, adapter_name, allow_other_base)
+        Answers(model).set_requires_grad([n for n in adapter_names(model) if n not in known], is_trainable)
         if not is_trainable:
             self.eval()
         return _IncompatibleKeys([], [])

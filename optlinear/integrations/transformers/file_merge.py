@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.atomic import replacing
-from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.sources import Source
 from optlinear.checkpoint.writers.destination import check_output, is_model_file
 from optlinear.checkpoint.writers.shards import write_model
-from optlinear.integrations.transformers.adapted_files import base_of, open_adapted, write_companions
 from optlinear.integrations.transformers.routing import Routes
+from optlinear.integrations.transformers.stored_model import BaseRequest, open_adapted, write_companions
 from optlinear.sizes import parse_size
 
 
@@ -32,24 +30,17 @@ def _with_unbuilt(
 
 @torch.no_grad()
 def merge_files(
-    stored: StoredAdapter,
-    base: PathLike | None,
-    output: Path,
-    weights: Literal["dequantized", "original"],
-    overwrite: bool,
-    max_shard_size: int | str,
-    trust_remote_code: bool,
-    quant: object,
+    stored: StoredAdapter, request: BaseRequest, output: Path, overwrite: bool, max_shard_size: int | str
 ) -> Path:
     """The work of `merge_and_overwrite_lora`."""
-    base, limit = base_of(stored, base), parse_size(max_shard_size)
-    check_output(output, overwrite, base=Path(base), adapter=stored.folder)
-    with open_adapted(stored, base, weights == "dequantized", trust_remote_code, quant) as (adapted, sources):
+    base, limit = request.source_for(stored), parse_size(max_shard_size)
+    check_output(output, overwrite, base=Path(base.name, base.subfolder), adapter=stored.folder)
+    with open_adapted(stored, request) as (adapted, sources):
         model, tensors = adapted.model, adapted.tensors()
         # For another class than the base's, what is left over is the old class's head.
         if type(model).__name__ in (model.config.architectures or ()):
             tensors = _with_unbuilt(tensors, sources, adapted.routes)
         with replacing(output, "config.json", is_model_file) as new:
             write_model(new, tensors, limit)
-            write_companions(model, stored, base, trust_remote_code, new)
+            write_companions(model, stored, request, new)
     return output

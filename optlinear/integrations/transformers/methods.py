@@ -15,9 +15,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ModuleUtilsMixin
+from transformers.utils import PushToHubMixin
 
-from optlinear.checkpoint.saving import save_pretrained, trained_state
-from optlinear.checkpoint.writers.peft_adapter import write_notes_for_stock_peft
+from optlinear.checkpoint.files import read_json
+from optlinear.checkpoint.peft_keys import CONFIG_FILE
+from optlinear.checkpoint.saving import save_pretrained
+from optlinear.checkpoint.writers.beside_peft import complete_stock_save
+from optlinear.checkpoint.writers.model_card import write_card
 from optlinear.errors import StateError
 from optlinear.integrations import bookkeeping
 from optlinear.integrations.internals.engines import own_class
@@ -30,6 +34,7 @@ from optlinear.layers.packed_table import packed_table
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import find_record, record_of, role_of
 from optlinear.layers.sites import is_prepared
+from optlinear.layers.unfrozen import watch_parameters
 from optlinear.weight.frozen import FrozenWeight
 
 
@@ -43,8 +48,7 @@ def _save_pretrained(stock: Function) -> Function:
             # transformers saves the adapter that its own `add_adapter` has left to stock PEFT.
             stock(self, *args, **kwargs)
             given = given_arguments(stock, self, *args, **kwargs)
-            if given["is_main_process"]:
-                write_notes_for_stock_peft(self, [Path(given["save_directory"])])
+            complete_stock_save(self, Path(given["save_directory"]), {"": None}, given["is_main_process"])
             return None
         if role_of(self) == "part":
             raise StateError(
@@ -59,6 +63,18 @@ def _save_pretrained(stock: Function) -> Function:
         )
 
     return save
+
+
+def _upload_with_card(stock: Function) -> Function:
+    """`push_to_hub` has put the repository's own card, or an empty one, in the place of ours."""
+
+    def upload(self: Any, working_dir: str, *args: Any, **kwargs: Any) -> Any:
+        config = Path(working_dir, CONFIG_FILE)
+        if isinstance(self, nn.Module) and role_of(self) == "whole" and config.exists():
+            write_card(Path(working_dir), read_json(config))
+        return stock(self, working_dir, *args, **kwargs)
+
+    return upload
 
 
 def _resize_token_embeddings(stock: Function) -> Function:
@@ -103,6 +119,7 @@ _PATCHES = (
         "new_num_tokens pad_to_multiple_of",
         _resize_token_embeddings,
     ),
+    Patch(PushToHubMixin, "_upload_modified_files", "working_dir", _upload_with_card),
     Patch(ModuleUtilsMixin, "device", "self", partial(_of_first_weight, "device")),
     Patch(ModuleUtilsMixin, "dtype", "self", partial(_of_first_weight, "dtype")),
 )
@@ -144,16 +161,10 @@ def mark_models(root: nn.Module) -> list[PreTrainedModel]:
 def prepare_models(root: nn.Module) -> None:
     """Bring the transformers models in `root` in line with their adapters. Idempotent."""
     for model in mark_models(root):
-        record = record_of(model)
-        if record.ignored_on_save is None:
-            record.ignored_on_save = set(model._keys_to_ignore_on_save or ())
-        # With exactly these missing from a checkpoint, Trainer resumes without a warning.
-        model._keys_to_ignore_on_save = set(model.state_dict()) - set(trained_state(model))
+        watch_parameters(model)
         install_forwards(model)
 
 
 def restore_model(model: PreTrainedModel) -> None:
     """Undo what `prepare_models` set on a model that is plain again."""
-    if (ignored := record_of(model).ignored_on_save) is not None:
-        model._keys_to_ignore_on_save = ignored
     restore_loss(model)

@@ -13,7 +13,15 @@ from transformers.utils import cached_file
 
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import read_typed_config
-from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes, fields_of, set_labels
+from optlinear.checkpoint.overrides import (
+    CONFIG,
+    GENERATION,
+    apply_changes,
+    before_building,
+    fields_of,
+    set_labels,
+)
+from optlinear.checkpoint.peft_keys import SET_LATER
 from optlinear.checkpoint.readers.modelopt import SETTINGS_FILE
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.tokens.settings import nested_configs
@@ -75,7 +83,7 @@ def stored_settings(model: PreTrainedModel, options: Mapping[str, Any]) -> dict[
 
 def prepare_config(config: PreTrainedConfig, stored: StoredAdapter) -> None:
     """Before the model is built, give `config` the values with which the adapter was trained."""
-    apply_changes(config, stored.changes(CONFIG))
+    apply_changes(config, before_building(config, stored.changes(CONFIG), stored.notes.get(SET_LATER, ())))
     if stored.changes(CONFIG):
         _check_sizes(config.to_dict(), "The adapter")
     has_own_labels = config.id2label != {0: "LABEL_0", 1: "LABEL_1"}

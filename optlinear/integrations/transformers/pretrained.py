@@ -1,5 +1,6 @@
 """A checkpoint as the origin of a load, for a model that `from_pretrained` has built without weights."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.utils.loading_report import log_state_dict_report
 
 from optlinear.adapters.method import method_for
+from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.readers.reader import Reader
 from optlinear.checkpoint.sources import Source, Staging
@@ -16,6 +18,7 @@ from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.formats import Format, dense_format
 from optlinear.integrations.internals.architectures import mark_initialized, task_heads, tied_keys
 from optlinear.integrations.internals.progress import progress_bar
+from optlinear.integrations.transformers.as_trained import AsTrained
 from optlinear.integrations.transformers.construction import take_values
 from optlinear.integrations.transformers.inspection import (
     check_finite,
@@ -35,6 +38,7 @@ from optlinear.log import is_first_rank
 from optlinear.selection.decision import Decision, decide
 from optlinear.selection.names import ancestors
 from optlinear.weight import ranks
+from optlinear.weight.sliced import slice_rows
 
 
 class Pretrained(Origin):
@@ -42,6 +46,7 @@ class Pretrained(Origin):
 
     Attributes:
         config: transformers' own settings for this load.
+        trained: How the base was held when the adapter that is being opened was trained.
         info: What `from_pretrained` reports as missing, unexpected and mismatched.
     """
 
@@ -54,6 +59,7 @@ class Pretrained(Origin):
         reader: Reader | None,
         config: "modeling_utils.LoadStateDictConfig",
         load: Load,
+        adapter: StoredAdapter | None = None,
     ) -> None:
         self.model, self.reader, self.config, self.load = model, reader, config, load
         self.filler = Filler(model, take_values(model))
@@ -65,15 +71,33 @@ class Pretrained(Origin):
         )
         self.found, self.info = self.routes.sources(), loading_info(set(), self.routes.unexpected)
         self.rows: dict[str, Rows] = {}
+        self.trained = AsTrained(model, adapter, load.settings)
 
     # Deciding
 
     def decide(self, settings: Settings) -> Decision:
         decision = self._choose_layers(settings)
+        self.load.fingerprint = self._fingerprint(decision)
         if settings.spread is not None:
             sizes = self._sizes(decision, settings)
             self.load.elsewhere = choose_devices(self.model, sizes, settings.spread, self.load.device)
         return decision
+
+    def _fingerprint(self, decision: Decision) -> Fingerprint:
+        placement, own = self.load.placement, {}
+        for site in decision.frozen if placement.shards > 1 else ():
+            own[site.key] = [placement.own_rows(site.matrix[0])]
+        for site in itertools.chain(*decision.tables) if placement.shards > 1 else ():
+            shares = (
+                (rows, placement.own_rows(len(rows))) for rows in slice_rows(*site.matrix, is_whole=False)
+            )
+            own[site.key] = [rows[share.start : share.stop] for rows, share in shares]
+
+        def exchange(share: object) -> list[object]:
+            # The first ranks hold one whole copy of the base.
+            return ranks.current_task().meet(share)[: placement.shards]
+
+        return Fingerprint.of(self.found, self.sites, self.config.sharded_metadata, own, exchange)
 
     def _sizes(self, decision: Decision, settings: Settings) -> dict[str, int]:
         """The bytes that each tensor will take on a GPU. An adapter's include gradients and AdamW's state."""
@@ -99,7 +123,6 @@ class Pretrained(Origin):
 
     def _choose_layers(self, settings: Settings) -> Decision:
         heads = self._check()
-        self.load.fingerprint = Fingerprint.of(self.found, self.config.sharded_metadata)
         if settings.calibration is not None and any(source.is_quantized() for source in self.found.values()):
             raise ConfigError(
                 "calibration= needs the original weights, and this checkpoint is quantized already. Leave it "
@@ -110,7 +133,7 @@ class Pretrained(Origin):
                 f"bnb_4bit_compute_dtype is {settings.compute_dtype}, but layers compute in the model's "
                 f"dtype, {self.config.dtype}. Pass dtype={settings.compute_dtype} to from_pretrained."
             )
-        if not settings.freezes and self.reader is None:
+        if not settings.freezes and self.reader is None and not self.trained.specs:
             return Decision()
         keep = {
             site.name: "not in the checkpoint" for key, site in self.sites.items() if key not in self.found
@@ -120,13 +143,16 @@ class Pretrained(Origin):
                 self.sites[key] for key, s in self.found.items() if key in self.sites and not s.packed()
             )
             keep |= {site.name: "dense in the saved base" for site in unpacked}
+        keep = self.trained.dense_sites(self.sites.values(), self.found, self.reader is not None) | keep
         decision = decide(self.model, settings, heads, keep)
+        decision.tables = decision.tables or self.trained.tables()
         self.rows = {site.key: self._rows(site, settings) for site in decision.frozen}
         tables = StoredTables(self.model, self.found, self.staging, self.config.dtype_plan)
         decision.tables = tables.settle(
             decision.tables, self.reader is not None and self.reader.settles_dense
         )
         self.rows |= {site.key: tables.rows(table, settings) for table in decision.tables for site in table}
+        self.rows |= self.trained.in_their_formats(self.rows, decision.tables)
         return decision
 
     def _check(self) -> tuple[str, ...]:

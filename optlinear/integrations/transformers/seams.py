@@ -4,7 +4,7 @@ Outside `Init` each behaves as before.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,18 +17,20 @@ from transformers import PreTrainedConfig, PreTrainedModel, initialization, mode
 
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import WeightFiles, check_index, read_header
-from optlinear.checkpoint.hub import HUB_OPTIONS
 from optlinear.checkpoint.readers.packed_base import INDEX_FILE, STOP_FILE
 from optlinear.checkpoint.readers.reader import Reader, reader_by_keys
 from optlinear.checkpoint.sources import InMemory
+from optlinear.checkpoint.writers.to_compressed_tensors import SERVERS_ONLY_FILE
 from optlinear.errors import CheckpointError
 from optlinear.integrations.patching import Function, Patch
 from optlinear.integrations.transformers import methods
+from optlinear.integrations.transformers.adapter_folders import plain_lookups
 from optlinear.integrations.transformers.construction import is_custom, weights_on_meta
 from optlinear.integrations.transformers.inspection import take_reader
 from optlinear.integrations.transformers.model_config import prepare_config
 from optlinear.integrations.transformers.pretrained import Pretrained
 from optlinear.integrations.transformers.unloaded import seeded_rng
+from optlinear.layers.record import BaseSource
 from optlinear.loading.pipeline import Load
 from optlinear.loading.scope import current_block, suspended
 
@@ -38,8 +40,9 @@ class LoadCall:
     """One `from_pretrained` call inside `Init`, and what its seams found."""
 
     load: Load
-    reader: Reader | None = None
     adapter: StoredAdapter | None = None
+    reader: Reader | None = None
+    files: Sequence[str] = ()
     loaded: bool = False
 
 
@@ -62,16 +65,6 @@ def _no_quantizer(job: LoadCall, original: Function, arguments: dict[str, Any]) 
     return None, arguments["config"], arguments["device_map"]
 
 
-def _hold_adapter(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
-    """Keep the adapter's folder from transformers, which then loads only the base. We load the adapter."""
-    path, base, own_options = original()
-    if path is not None:
-        options = dict(arguments["download_kwargs"]) | own_options
-        where = {n: v for n, v in options.items() if v is not None and n in {*HUB_OPTIONS, "subfolder"}}
-        job.adapter = StoredAdapter.open(path, **where)
-    return None, base, own_options
-
-
 def _check_index(job: LoadCall | None, original: Function, arguments: dict[str, Any]) -> Any:
     if "metadata" not in check_index(arguments["index_filename"]):
         raise CheckpointError(f"{arguments['index_filename']} has no metadata entry.")
@@ -81,6 +74,8 @@ def _check_index(job: LoadCall | None, original: Function, arguments: dict[str, 
 def _resolve_files(job: LoadCall | None, original: Function, arguments: dict[str, Any]) -> Any:
     if arguments.get("transformers_explicit_filename") == STOP_FILE:
         arguments["transformers_explicit_filename"] = INDEX_FILE
+    elif arguments.get("transformers_explicit_filename") == SERVERS_ONLY_FILE:
+        arguments["transformers_explicit_filename"] = None
     files, metadata = original()
     for file in files or ():
         if file.endswith(".safetensors"):
@@ -100,14 +95,14 @@ def _meta_context(job: LoadCall, original: Function, arguments: dict[str, Any]) 
 
 def _load(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
     model, given = arguments["model"], arguments["state_dict"]
-    if getattr(model.config, "transformers_weights", None) == STOP_FILE:
+    if getattr(model.config, "transformers_weights", None) in (STOP_FILE, SERVERS_ONLY_FILE):
         del model.config.transformers_weights
     with WeightFiles(arguments["checkpoint_files"] if given is None else ()) as files:
         sources = files.sources | {key: InMemory(tensor) for key, tensor in (given or {}).items()}
-        origin = Pretrained(
-            model, sources, job.reader or reader_by_keys(sources), arguments["load_config"], job.load
-        )
+        job.reader = job.reader or reader_by_keys(sources)
+        origin = Pretrained(model, sources, job.reader, arguments["load_config"], job.load, job.adapter)
         job.load.run(origin)
+    job.files = arguments["checkpoint_files"] or ()
     methods.mark_models(model)
     job.loaded = True
     return origin.info, None
@@ -140,7 +135,7 @@ def _entry(method: str, stock: Function) -> Function:
 
     def entry(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         block = current_block()
-        with suspended(), running(None):
+        with suspended(), running(None), plain_lookups():
             return (
                 stock(cls, *args, **kwargs)
                 if block is None
@@ -159,7 +154,6 @@ PATCHES = (
     ),
     Patch(PreTrainedModel, "_from_config", "config", partial(_entry, "_from_config")),
     _seam(modeling_utils, "get_hf_quantizer", "config device_map", _no_quantizer),
-    _seam(modeling_utils, "maybe_load_adapters", "download_kwargs", _hold_adapter),
     _seam(modeling_utils, "get_checkpoint_shard_files", "index_filename", _check_index),
     _seam(modeling_utils, "_get_resolved_checkpoint_files", "transformers_explicit_filename", _resolve_files),
     _seam(PreTrainedModel, "get_init_context", "cls is_quantized", _meta_context),
@@ -169,19 +163,19 @@ PATCHES = (
 
 
 def resolve_files(
-    name: str, config: PreTrainedConfig, revision: str | None = None
+    source: BaseSource, revision: str | None, config: PreTrainedConfig
 ) -> tuple[list[str], dict[str, Any] | None]:
-    """The weight files of a folder or hub id, and its index's metadata, with the checks of a load."""
+    """A base's weight files, and its index's metadata, with the checks of a load."""
     arguments = {
-        "pretrained_model_name_or_path": name,
-        "variant": None,
+        "pretrained_model_name_or_path": source.name,
+        "variant": source.variant,
         "gguf_file": None,
         "use_safetensors": None,
         "user_agent": None,
         "is_remote_code": False,
-        "download_kwargs": {"revision": revision},
+        "download_kwargs": {"revision": revision, "subfolder": source.subfolder},
         "transformers_explicit_filename": vars(config).pop("transformers_weights", None),
     }
-    for index in Path(name).glob("*.index.json"):
+    for index in Path(source.name, source.subfolder).glob("*.index*.json"):
         check_index(index)
     return _resolve_files(None, lambda: modeling_utils._get_resolved_checkpoint_files(**arguments), arguments)

@@ -16,14 +16,14 @@ from optlinear.adapters.method import Adapter
 from optlinear.adapters.updates import LowRank
 from optlinear.checkpoint import companions
 from optlinear.checkpoint.adapter_source import StoredAdapter
-from optlinear.checkpoint.hub import local_folder
+from optlinear.checkpoint.base_source import files_of
 from optlinear.checkpoint.writers.target import Factors, Trained, Weight
 from optlinear.errors import CheckpointError, NonFiniteError, UnsupportedError
 from optlinear.foreign import make_settings
 from optlinear.integrations.internals.architectures import copy_model_code, task_heads, tied_keys
 from optlinear.integrations.internals.engines import own_class
-from optlinear.integrations.transformers.adapted_files import open_adapted, write_companions
 from optlinear.integrations.transformers.inspection import check_finite
+from optlinear.integrations.transformers.stored_model import BaseRequest, open_adapted, write_companions
 from optlinear.layers.frozen_host import as_stored
 from optlinear.layers.plain_tensors import merged_weight, plain_tensors
 from optlinear.layers.record import ModelState, state_of
@@ -90,13 +90,14 @@ def _write_live_companions(
         own = base = Path(scratch)
         # A model that was built from a config, or whose files have gone, has none.
         with suppress(CheckpointError):
-            base = local_folder(model.name_or_path, companions.ALL, revision=state.revision)
+            base = own if state.source is None else files_of(state.source, companions.ALL)
         if (tokenizer := state.tokenizer if tokenizer is None else tokenizer) is not None:
             tokenizer.save_pretrained(own)
         for name, data in state.tokenizer_files.items() if tokenizer is None else ():
-            (own / name).parent.mkdir(exist_ok=True)
+            (own / name).parent.mkdir(parents=True, exist_ok=True)
             (own / name).write_bytes(data)
-        companions.copy(companions.for_merged(base, own, ()), folder)
+        chosen = companions.for_merged(base, companions.tokenizer_files(own), companions.processor_files(own))
+        companions.copy(chosen, folder)
     config, keys = copy.deepcopy(model.config), {weight.key for weight in weights}
     config.architectures = [own_class(model).__name__]
     config.dtype = next((weight.like.dtype for weight in weights if weight.site), config.dtype)
@@ -104,7 +105,8 @@ def _write_live_companions(
         # Trainers switch the cache off.
         if hasattr(own_config, "use_cache"):
             own_config.use_cache = True
-        if any(set(pair) <= keys for pair in tied_keys(model).items()):
+        # The flag stands for all the model's ties, so it goes only with the last.
+        if tied_keys(model) and all(set(pair) <= keys for pair in tied_keys(model).items()):
             own_config.tie_word_embeddings = False
     config.save_pretrained(folder)
     copy_model_code(model, folder)
@@ -113,11 +115,9 @@ def _write_live_companions(
 
 
 @contextmanager
-def from_files(
-    stored: StoredAdapter, base: str, merge: bool, trust_remote_code: bool, quant: object
-) -> Iterator[Trained]:
+def from_files(stored: StoredAdapter, request: BaseRequest, merge: bool) -> Iterator[Trained]:
     """As `from_live`. The weights can be read until the block ends."""
-    with open_adapted(stored, base, True, trust_remote_code, quant) as (files, _):
+    with open_adapted(stored, request) as (files, _):
         model, keys = files.model, {key for group in files.groups() for key in group}
         frozen = {site.key for site in decide(model, make_settings(None, None), task_heads(model)).frozen}
         sites = {
@@ -125,7 +125,9 @@ def from_files(
         }
         # A head that was packed as a token table is written unquantized, as the embedding is.
         sites = {
-            key: site for key, site in sites.items() if key not in files.tables and key not in files.copied
+            key: site
+            for key, site in sites.items()
+            if key not in {*files.tables, *files.copied, *files.unfrozen}
         }
         weights, terms = [], []
         for key, shape in files.shapes.items():
@@ -140,7 +142,5 @@ def from_files(
             weights.append(Weight(key, like, read, site, fmt))
         for key, site in sites.items():
             if not merge and key in files.targets:
-                terms.append(_term(site, [files.built.linear[files.targets[key].name]]))
-        yield Trained(
-            model, weights, terms, partial(write_companions, model, stored, base, trust_remote_code)
-        )
+                terms.append(_term(site, files.adapters(key)))
+        yield Trained(model, weights, terms, partial(write_companions, model, stored, request))

@@ -1,0 +1,68 @@
+"""Putting a calibrated base beside its adapter, since the original weights cannot give it again."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from torch import nn
+
+from optlinear.checkpoint.atomic import link_or_copy, make_folder
+from optlinear.checkpoint.calibrated_base import folder_name, is_checkpoint, live_digest
+from optlinear.checkpoint.writers.base_files import base_files, save_base, stored_digest
+from optlinear.integrations.internals.architectures import is_transformers_model
+from optlinear.integrations.internals.engines import is_partitioned
+from optlinear.layers.record import ModelState, state_of
+from optlinear.layers.sites import frozen_weights
+from optlinear.weight import ranks
+
+
+def place_for_base(model: nn.Module, adapter_folder: Path) -> Path | None:
+    """Where an adapter that is saved in this folder keeps its base, or None if it needs none."""
+    digest, source = live_digest(model), (state_of(model) or ModelState()).named_source
+    if digest is None or not is_transformers_model(model) or (source is not None and source.is_packed_on_hub):
+        return None
+    folder = adapter_folder.absolute()
+    return (folder.parent if is_checkpoint(folder) else folder) / folder_name(digest)
+
+
+def needs_all_ranks(model: nn.Module) -> bool:
+    is_sharded = any(weight.placement.shards > 1 for weight in frozen_weights(model))
+    return is_sharded or any(map(is_partitioned, model.parameters()))
+
+
+def keep_base(model: nn.Module, adapter_folder: Path, writes: bool) -> None:
+    """Make sure that the base is in its place. If it is sharded and no file holds it, every rank must call."""
+    place, state = place_for_base(model, adapter_folder), state_of(model) or ModelState()
+    if place is None:
+        return
+    digest = live_digest(model)
+    if state.saved_base is None and needs_all_ranks(model):
+        # One rank decides, since the others may look while it is writing.
+        if not ranks.exchange("Saving a calibrated base", stored_digest(place) == digest, ranks.SAVE_SECONDS)[
+            0
+        ]:
+            save_base(model, place)
+    elif writes and stored_digest(place) != digest:
+        if state.saved_base is not None and stored_digest(state.saved_base) == digest:
+            _share_files(state.saved_base, place)
+        else:
+            save_base(model, place)
+    state.saved_base = state.saved_base or place
+
+
+def _share_files(source: Path, target: Path) -> None:
+    """Give `target` the same base. Where the file system has hard links, nothing is written again."""
+    with tempfile.TemporaryDirectory(prefix=".", dir=make_folder(target.parent)) as scratch:
+        for name, file in base_files(source).items():
+            # Small files are copied, since people edit those in place.
+            share = link_or_copy if name.endswith(".safetensors") else _copy
+            share(file, Path(scratch, "base", name))
+        # Another rank may be quicker, and an unfinished save may be in the way.
+        if stored_digest(target) is None:
+            shutil.rmtree(target, ignore_errors=True)
+            Path(scratch, "base").rename(target)
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
