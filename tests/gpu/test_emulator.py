@@ -43,9 +43,11 @@ def test_mixed_devices_are_refused(x, fault, message):
 def test_a_triton_kernel_needs_its_tensors_on_the_current_device(x):
     from optlinear.kernels import gpu_grouped
     from optlinear.kernels.groups import Groups
+    from optlinear.kernels.hardware import Gpu
 
+    launch = gpu_grouped.outer_launch(x, x, Groups.of_counts([4], x.device), 1, Gpu())
     with pytest.raises(RuntimeError, match="runs on cuda:1, but has a tensor on"):
-        gpu_grouped.outer_launch(x, x, Groups.of_counts([4], x.device), 1).run(torch.device("cuda:1"))
+        launch.run(torch.device("cuda:1"))
 
 
 @pytest.mark.parametrize("waits", [False, True])
