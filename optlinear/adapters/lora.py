@@ -137,9 +137,7 @@ class LoRAConfig(AdapterConfig):  # type: ignore[misc]
         return self.rank_for(name) if self.init == "residual" else None
 
     def experts_obstacle(self) -> str | None:
-        if self.use_dora:
-            return "use_dora"
-        return "lora_dropout" if self.lora_dropout else self.start_from_error()
+        return "use_dora" if self.use_dora else self.start_from_error()
 
     def rank_for(self, name: str) -> int:
         return _look_up(self.rank_pattern, name, self.lora_r)
@@ -229,13 +227,16 @@ class LoRA(Adapter):
         groups: Groups | None = None,
     ) -> Tensor:
         """On fused experts the rows of `x` are sorted by expert, as `groups` says."""
+        mask = dropout_mask(x, self.dropout, self.training)
         if groups is not None:
             a = self.lora_A.view(self.experts, self.r, -1)
             b = self.lora_B.view(-1, self.r, self.experts).permute(2, 0, 1)
-            return run(GroupedLoRA, x, y, a, b, groups, self.scale)
+            if mask is None:
+                return run(GroupedLoRA, x, y, a, b, groups, self.scale)
+            return run(GroupedLoRA, x * mask, y, a, b, groups, self.scale / (1 - self.dropout))
         if y is not None:
             base = bias = None
-        out = self._product(x, base, bias, dropout_mask(x, self.dropout, self.training))
+        out = self._product(x, base, bias, mask)
         return out if y is None else y + out
 
     def _product(
@@ -274,6 +275,9 @@ class LoRA(Adapter):
     def adapted_weight(self, weight: Tensor) -> Tensor:
         b, a = self._live_factors()
         b, a = b.view(-1, self.r, self.experts).permute(2, 0, 1), a.view(self.experts, self.r, -1)
+        if self.in_owners_call and self.training and self.dropout:
+            # Dropping a column of A drops that input, for every token that this weight multiplies.
+            a = a * F.dropout(torch.ones_like(a[:, :1]), self.dropout)
         return torch.baddbmm(weight.unflatten(0, (self.experts, -1)), b, a).flatten(0, 1)
 
     def is_neutral(self) -> bool:
@@ -295,6 +299,8 @@ class LoRA(Adapter):
         # Only these fields may be null. Reading another null as its default could change the adapter's scale.
         optional = ("rank_pattern", "alpha_pattern", "use_dora")
         given = {name: value for name, value in values.items() if value or name not in optional}
+        if not given.get("lora_dropout") and "lora_dropout" in notes:
+            given["lora_dropout"] = notes["lora_dropout"]
         return LoRAConfig(**{"lora_r": 8, "lora_alpha": 8, **given})
 
     @classmethod
@@ -315,6 +321,10 @@ class LoRA(Adapter):
             ranks[slot.name] = rank
             alphas[slot.name] = lora.alpha if unchanged else lora.scale * _divisor(config, rank)
         files.config |= {"lora_dropout": config.lora_dropout, "use_rslora": config.use_rslora}
+        if config.lora_dropout and files.config.get("target_parameters"):
+            # PEFT would refuse to open the two together, and dropout changes nothing in eval mode.
+            files.notes["lora_dropout"] = config.lora_dropout
+            files.config["lora_dropout"] = 0.0
         for field, pattern, by_name in (
             ("r", "rank_pattern", ranks),
             ("lora_alpha", "alpha_pattern", alphas),

@@ -67,6 +67,8 @@ class Adapter(nn.Module):
         peft_order: The names of its parameters in the order of PEFT's, where that differs.
         penalty: Set by a method that adds a term to the loss.
         sampling: Set by a method that draws noise: whether it does so in eval mode too.
+        in_owners_call: True while the module whose bare parameter it adapts is running. `adapted_weight` is
+            then about to multiply an input, and so applies dropout.
     """
 
     config_class: ClassVar[type[AdapterConfig]]
@@ -81,6 +83,7 @@ class Adapter(nn.Module):
 
     penalty: Penalty | None = None
     sampling: bool | None = None
+    in_owners_call = False
 
     @property
     def dropout(self) -> float:
@@ -146,8 +149,9 @@ class Adapter(nn.Module):
         """A dense fp32 `[rows, in]` weight with this adapter, differentiable, for code that reads it."""
         if (factors := self.term_factors()) is None:
             raise UnsupportedError(
-                f"{type(self).__name__} cannot be applied to the weight of a module that stays dense. Leave "
-                "that module out of the targets."
+                f"{type(self).__name__} cannot be applied to a weight that is read directly, since it has no "
+                "adapted_weight. Leave that module out of the targets, or call it. For the base alone, use "
+                "the layer's full_weight()."
             )
         return torch.addmm(weight, *factors)
 

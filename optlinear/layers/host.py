@@ -146,7 +146,8 @@ def _extended_class(mixin: type, original: type, inserted: tuple[type, type] | N
     if inserted is not None:
         beneath = type(inserted[1].__name__, inserted, {})
         bases = [mixin, beneath] if inserted[1] is original else [*bases, beneath]
-    return type(original.__name__, tuple(bases), {"__reduce_ex__": reduce, "original_class": original})
+    own = {"__reduce_ex__": reduce, "original_class": original, "inserted_mixin": inserted}
+    return type(original.__name__, tuple(bases), own)
 
 
 extended_class: Callable[..., Any] = cache(_extended_class)

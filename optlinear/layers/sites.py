@@ -11,6 +11,7 @@ from optlinear.adapters.method import Adapter
 from optlinear.integrations.internals.architectures import is_conv1d
 from optlinear.integrations.internals.engines import full_shape, whole
 from optlinear.integrations.internals.expert_forwards import expert_layout
+from optlinear.layers.bare_parameters import enable_dropout
 from optlinear.layers.experts import FusedExperts, adopt_experts
 from optlinear.layers.frozen_host import FrozenHost, as_rows
 from optlinear.layers.host import AdapterHost, plain_modules
@@ -116,6 +117,8 @@ class Site:
     def attach(self, name: str, adapter: Adapter) -> None:
         if (host := self.host) is None:
             adapt_parameter(self.module, self.parameter, name, adapter, self.transposed)
+            if self.is_parameter:
+                enable_dropout(self.module)
         else:
             host.adapters[name] = adapter.to(self.base.device).train(host.training)
 
@@ -168,11 +171,11 @@ def is_prepared(model: nn.Module) -> bool:
 
 
 def frozen_weights(model: nn.Module) -> list[FrozenWeight]:
-    """The layers' weights, and then the slices of the packed tables."""
+    """The layers' weights, and then the slices of the packed tables. A shared one comes once."""
     modules = list(model.modules())
     tables = dict.fromkeys(table.weight for table in map(packed_table, modules) if table is not None)
-    layers = [m.base for m in modules if isinstance(m, FrozenHost) and m.base is not None]
-    return layers + [weight for table in tables for _, weight in table.slices]
+    layers = dict.fromkeys(m.base for m in modules if isinstance(m, FrozenHost) and m.base is not None)
+    return [*layers, *(weight for table in tables for _, weight in table.slices)]
 
 
 def packed_tables(model: nn.Module) -> dict[str, SlicedWeight]:
