@@ -1,15 +1,11 @@
 """Keeping a frozen model's hooks and patches in line with its adapters."""
 
-import itertools
-from typing import Any
-
 from torch import nn
 
 from optlinear.integrations import bookkeeping
 from optlinear.integrations.hub_kernels import guard_against_kernels
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.patching import Installation
-from optlinear.layers.bypass import Watch
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import has_hook
 from optlinear.layers.overlays import Overlaid
@@ -35,7 +31,7 @@ def refresh(model: nn.Module) -> None:
     install_penalty_hooks(model)
     models = [module for module in model.modules() if is_transformers_model(module)]
     if not isinstance(model, FrozenHost):
-        _watch(model, models)
+        _mark_passes(model, models)
     if models:
         from optlinear.integrations import ecosystem
         from optlinear.integrations.transformers.methods import prepare_models
@@ -49,16 +45,11 @@ def refresh(model: nn.Module) -> None:
         record.patches = record.patches or Installation(bookkeeping.install)
 
 
-def _watch(root: nn.Module, models: list[nn.Module]) -> None:
-    """Tell the layers when `root` runs, or one of its inner `models`, which trainers also call directly."""
-    layers = [module for module in root.modules() if isinstance(module, FrozenHost)]
-    watch = next((layer.watch for layer in layers if layer.watch is not None), Watch())
-    for layer in layers:
-        layer.watch = watch
-    hooks: list[Any] = [(watch.enter, watch.leave)]
-    if not all(weight.is_whole for weight in frozen_weights(root)):
-        hooks.append((passes.enter, passes.leave))
-    for module, (enter, leave) in itertools.product((root, *models), hooks):
-        if not has_hook(module, enter):
-            module.register_forward_pre_hook(enter)
-            module.register_forward_hook(leave, always_call=True)
+def _mark_passes(root: nn.Module, models: list[nn.Module]) -> None:
+    """Tell the gathers when `root` runs, or one of its inner `models`, which trainers also call directly."""
+    if all(weight.is_whole for weight in frozen_weights(root)):
+        return
+    for module in (root, *models):
+        if not has_hook(module, passes.enter):
+            module.register_forward_pre_hook(passes.enter)
+            module.register_forward_hook(passes.leave, always_call=True)

@@ -1,35 +1,23 @@
-"""Warning when a model computes with a layer's `.weight`, which leaves that layer's adapters out."""
+"""Leaving a layer's adapters out of its `.weight`, for the one reader that must not get them."""
 
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from torch import nn
 
-
-class Watch:
-    """Tracks whether a model is running.
-
-    Reading a weight at any other time is harmless, and gives no warning.
-    """
-
-    def __init__(self) -> None:
-        self.depth = 0
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Watch, ()
-
-    def enter(self, module: nn.Module, args: object) -> None:
-        self.depth += 1
-
-    def leave(self, module: nn.Module, args: object, output: object) -> None:
-        # This also runs when an earlier hook has raised, and `enter` was never reached.
-        self.depth = max(0, self.depth - 1)
+_bare: ContextVar[nn.Module | None] = ContextVar("optlinear_bare", default=None)
 
 
-def warn_of_bypass(name: str, watch: Watch | None, in_product: bool) -> None:
-    """For a read of the weight `name`, which has an active adapter. Without a watch every read counts."""
-    if in_product or watch is None or watch.depth:
-        warnings.warn(
-            f"{name} is read directly, which leaves that layer's adapter out. Call the layer, or do not "
-            "target it. To look at the base alone, use the layer's full_weight().",
-            stacklevel=2,
-        )
+@contextmanager
+def showing_base(layer: nn.Module) -> Iterator[None]:
+    """For the `forward` of a subclass of `nn.Linear`, to whose result the adapters are added afterwards."""
+    token = _bare.set(layer)
+    try:
+        yield
+    finally:
+        _bare.reset(token)
+
+
+def shows_base(layer: nn.Module) -> bool:
+    return _bare.get() is layer

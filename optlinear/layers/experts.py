@@ -11,7 +11,6 @@ from optlinear.kernels.groups import Groups
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import extended_class
 from optlinear.weight.matmul import grouped_linear
-from optlinear.weight.view import WeightView
 
 
 class ExpertProjection(FrozenHost):
@@ -36,11 +35,6 @@ class ExpertProjection(FrozenHost):
         for adapter in self.active_adapters():
             y = adapter(x, self.base, None, y, groups=groups)
         return y
-
-    def view(self) -> WeightView:
-        assert self.base is not None
-        like = torch.empty(self.stored_shape, dtype=self.base.dtype, device="meta")
-        return WeightView(self.base, like, self.stored_weight, on_read=self.note_read)
 
 
 class FusedExperts(nn.Module):

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from optlinear.adapters.method import merge_into
 from optlinear.errors import NonFiniteError, StateError
-from optlinear.layers.bypass import Watch, warn_of_bypass
+from optlinear.integrations.internals.engines import within_call
 from optlinear.layers.host import AdapterHost
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight, row_chunks
-from optlinear.weight.matmul import Matrix
+from optlinear.weight.matmul import Matrix, linear
 from optlinear.weight.view import WeightView
 
 
@@ -66,13 +66,11 @@ class FrozenHost(AdapterHost):
     Attributes:
         base: The packed weight, or None while the module still has a dense parameter.
         stored_shape, transposed: How a plain model's state dict holds that weight.
-        watch: Tells whether the model is running. A standalone layer has none.
     """
 
     base: FrozenWeight | None = None
     stored_shape: tuple[int, ...]
     transposed = False
-    watch: Watch | None = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.base is not None:
@@ -84,10 +82,36 @@ class FrozenHost(AdapterHost):
             "nn.DataParallel cannot copy a packed base. Launch with torchrun, or expose one GPU."
         )
 
-    def note_read(self, in_product: bool) -> None:
-        """Called whenever the values of the weight's view are used."""
-        if self.active and self.base is not None:
-            warn_of_bypass(self.base.name, self.watch, in_product)
+    def view(self) -> WeightView:
+        """The weight with the active adapters: `[out, in]`, or for fused experts in the plain layout."""
+        base = self.base
+        assert base is not None
+        is_stack = len(self.stored_shape) == 3
+        shape = self.stored_shape if is_stack else (base.rows, base.width)
+        transposed = is_stack and self.transposed
+        like = torch.empty(shape, dtype=base.dtype, device="meta")
+
+        def produce() -> Tensor:
+            return as_stored(self._adapted_rows(base.dense()), shape, transposed)
+
+        return WeightView(base, like, produce, None if is_stack else False, self)
+
+    def _adapted_rows(self, rows: Tensor) -> Tensor:
+        if not self.active or rows.is_meta:
+            return rows
+        matrix = rows.float()
+        with torch.autocast(rows.device.type, enabled=False):
+            for adapter in self.active_adapters():
+                matrix = within_call(adapter, adapter.adapted_weight, matrix)
+        return matrix.to(rows.dtype)
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`F.linear(x, self.weight, bias)`. The adapters run as in a call, with their dropout and noise."""
+        assert self.base is not None
+        y = linear(x, self.base, bias, not self.training)
+        for adapter in self.active_adapters():
+            y = adapter(x, self.base, bias, y)
+        return y
 
     def stored_weight(self) -> Tensor:
         """The decoded base in the plain model's layout. Every rank must call this."""

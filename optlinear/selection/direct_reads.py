@@ -1,7 +1,7 @@
-"""Layers whose owner computes with `self.layer.weight`, where an adapter would be left out.
+"""Layers whose owner computes with `self.layer.weight`, where stock PEFT would leave an adapter out.
 
-No input is at hand when adapters are made, so this looks for such names in the owners' `forward`. A read
-that it does not find is caught when it happens, by `layers/bypass.py`.
+Here such a read includes the adapter, so the saved file would give another model there. No input is at hand
+when adapters are made, so this looks for such names in the owners' `forward`.
 """
 
 import inspect

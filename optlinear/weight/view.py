@@ -1,7 +1,8 @@
 """What `layer.weight` returns: a read-only tensor with the logical shape, and no storage of its own."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from contextvars import ContextVar
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +15,23 @@ from optlinear.weight.matmul import Matrix, linear
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 _TRANSPOSES = (Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t)  # type: ignore[attr-defined]
-_ALIASES = (Tensor.data.__get__, Tensor.detach, Tensor.contiguous)  # type: ignore[attr-defined]
+_DETACHES = (Tensor.data.__get__, Tensor.detach, torch.detach)  # type: ignore[attr-defined]
 _NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
+
+_above_autograd: ContextVar[bool] = ContextVar("optlinear_above_autograd", default=False)
+
+
+class _NeedsValuesError(Exception):
+    """Leaves an operation that turns out to read an adapted weight, so that it can be called again."""
+
+
+class ViewedLayer(Protocol):
+    """The layer whose weight a view shows. `active` names the adapters that are on."""
+
+    active: tuple[str, ...]
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`x @ weight.T + bias`, with those adapters."""
 
 
 def refuse_write(name: str) -> NoReturn:
@@ -30,13 +46,13 @@ def refuse_write(name: str) -> NoReturn:
 class WeightView(Tensor):
     """`F.linear(x, w)` and `x @ w.T` use the packed bytes. Any other read decodes a temporary copy.
 
+    The values include the layer's active adapters, which get their gradients through it.
     Views and slices are `WeightView`s too, so that a write through one raises and is not lost.
     """
 
     base: Matrix
     produce: Callable[[], Tensor]
-    # Told of each use of the values, and whether it is a product with an input.
-    on_read: Callable[[bool], None] | None
+    layer: ViewedLayer | None
     # False for the matrix itself, True for its transpose, None for any other view.
     flipped: bool | None
     _is_param = True
@@ -48,36 +64,42 @@ class WeightView(Tensor):
         like: Tensor,
         produce: Callable[[], Tensor],
         flipped: bool | None = None,
-        on_read: Callable[[bool], None] | None = None,
+        layer: ViewedLayer | None = None,
     ) -> "WeightView":
         view = Tensor._make_wrapper_subclass(
             cls, like.shape, strides=like.stride(), dtype=like.dtype, device=base.device
         )
-        view.base, view.produce, view.flipped, view.on_read = base, produce, flipped, on_read
+        view.base, view.produce, view.flipped, view.layer = base, produce, flipped, layer
         return view
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     @classmethod
-    def of(cls, base: Matrix, on_read: Callable[[bool], None] | None = None) -> "WeightView":
+    def of(cls, base: Matrix) -> "WeightView":
         like = torch.empty(base.rows, base.width, dtype=base.dtype, device="meta")
-        return cls(base, like, base.dense, False, on_read)
+        return cls(base, like, base.dense, False)
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.layer is not None and bool(self.layer.active)
 
     def read(self) -> Tensor:
-        if self.on_read is not None:
-            self.on_read(False)
-        return self.produce()
+        """A dense copy of the values, outside any graph."""
+        with torch.no_grad():
+            return self.produce()
 
     def _meta(self) -> Tensor:
         return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
 
     def _derive(self, view: Callable[[Tensor], Tensor], flipped: bool | None = None) -> "WeightView":
-        return WeightView(self.base, view(self._meta()), lambda: view(self.produce()), flipped, self.on_read)
+        return WeightView(self.base, view(self._meta()), lambda: view(self.produce()), flipped, self.layer)
 
     def _times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.on_read is not None:
-            self.on_read(True)
+        if isinstance(x, WeightView):
+            x = x.produce()
+        if self.layer is not None and self.layer.active:
+            return self.layer.multiply(x, bias)
         return linear(x, self.base, bias)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -89,7 +111,9 @@ class WeightView(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.read().__reduce_ex__(protocol)
 
+    # Compiled, this would be cached for one of torch's property getters and then be used for another.
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A subclass's views are of this class.
         cls, kwargs = WeightView, kwargs or {}
@@ -106,7 +130,9 @@ class WeightView(Tensor):
             if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
                 if [*args[1:], *kwargs.values(), True][0]:
                     refuse_write(first.base.name)
-            if func in _ALIASES and (func is not Tensor.contiguous or first.flipped is False):
+            if func in _DETACHES:
+                return first._derive(Tensor.detach) if first.is_adapted else first
+            if func is Tensor.contiguous and first.flipped is False:
                 return first
             swaps = func in (Tensor.transpose, torch.transpose) and len(args) == 3 and (args[1] - args[2]) % 2
             if first.flipped is not None and (func in _TRANSPOSES or swaps):
@@ -114,6 +140,8 @@ class WeightView(Tensor):
             if func in _NEED_STORAGE:
                 return func(first.read(), *args[1:], **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
+            if any(isinstance(one, cls) and one.is_adapted for one in tree_leaves((args, kwargs))):
+                return _with_adapters(func, args, kwargs)
             return func(*args, **kwargs)
 
     @classmethod
@@ -131,8 +159,26 @@ class WeightView(Tensor):
             if parts is not NotImplemented:
                 return parts
             return _lazy_view(args[0], lambda tensor: func(tensor, *args[1:], **kwargs))
+        if _above_autograd.get():
+            raise _NeedsValuesError
         args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _with_adapters(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `func` so that the adapters get their gradients, and decode nothing for a shape or a view.
+
+    Only `__torch_dispatch__` learns whether the values are needed, and autograd cannot see a read from there.
+    """
+    token = _above_autograd.set(True)
+    try:
+        return func(*args, **kwargs)
+    except _NeedsValuesError:
+        pass
+    finally:
+        _above_autograd.reset(token)
+    args, kwargs = tree_map_only(WeightView, lambda view: view.produce(), (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def _lazy_view(source: WeightView, view: Callable[[Tensor], Any]) -> Any:
