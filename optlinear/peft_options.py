@@ -18,8 +18,9 @@ class PeftOptions:
     Attributes:
         target_modules: In place of `target_mods`, to select what PEFT selects: the ends of names, a regex,
             "all-linear", or "default" for PEFT's list for the model's type. Names that the model lacks are
-            ignored.
-        target_parameters: The ends of the names of parameters to adapt, such as fused experts.
+            ignored. Whatever it has under one of these names is trained, or the config is refused.
+        target_parameters: The ends of the names of parameters to adapt, such as fused experts. Each must
+            match.
         exclude_modules: The ends of names, or a regex, to leave out.
         layers_to_transform: The numbers of the blocks to adapt.
         layers_pattern: The name of the list that holds those blocks.
@@ -41,6 +42,11 @@ class PeftOptions:
     @property
     def selects_as_peft(self) -> bool:
         return self.target_modules is not None or bool(self.target_parameters)
+
+    @property
+    def targets_by_kind(self) -> bool:
+        """Whether `target_modules` is "all-linear" or the default, and so names no layer."""
+        return self.target_modules in (ALL_LINEAR, PEFT_DEFAULT)
 
     def tokens_by_table(self) -> dict[str | None, tuple[int, ...]]:
         """`trainable_token_indices` by the end of a table's name. None stands for the input embedding."""

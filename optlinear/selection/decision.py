@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from optlinear.config import AdapterConfig, Settings
-from optlinear.errors import NotOursError
-from optlinear.integrations.internals.architectures import is_spared
+from optlinear.errors import ConfigError, NotOursError
+from optlinear.integrations.internals.architectures import is_spared, is_transformers_model, output_embedding
+from optlinear.integrations.internals.peft_targets import TASK_HEAD_NAMES
 from optlinear.layers.host import plain_modules
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site, find_sites
-from optlinear.layers.token_rows import tied_to_embedding
-from optlinear.log import warn
-from optlinear.selection.names import ancestors, first_match, has_segments
+from optlinear.layers.token_rows import input_embedding, tied_to_embedding
+from optlinear.selection.candidates import outline
+from optlinear.selection.names import ancestors, first_match, has_segments, near_names
 from optlinear.selection.sensitive import SPARED, TASK_HEAD, sensitive_sites
-from optlinear.selection.targets import check_module_names, choose_targets
+from optlinear.selection.targets import choose_targets
 from optlinear.selection.token_tables import Table, choose_tables
 
 
@@ -47,9 +48,6 @@ def decide(
     This needs no weights, so a wrong target fails before any is read.
     """
     config, heads = settings.adapter, tuple(task_heads)
-    for pattern in settings.skip_modules:
-        if not any(has_segments(name, pattern) for name in plain_modules(model)):
-            warn(f"skip_modules names {pattern!r}, which matches no module of {type(model).__name__}.")
     sites = [site for site in find_sites(model) if site.host is None]
     trained = () if config is None else config.modules_to_save
     dense = {site.name: SPARED for site in sites if _is_in_skip_list(site, settings.unquantized)}
@@ -75,11 +73,31 @@ def _is_in_skip_list(site: Site, skip_list: Sequence[str]) -> bool:
     )
 
 
+def _unmatched(model: nn.Module, names: Sequence[str]) -> list[str]:
+    paths = outline(model) if names else {}
+    return [name for name in names if not any(has_segments(path, name) for path in paths)]
+
+
+def _table_meant_by(name: str, model: nn.Module, config: AdapterConfig) -> nn.Module | None:
+    """For a name in `modules_to_save` that no module has. None if it can be passed over without loss."""
+    finders = {"embed_tokens": input_embedding, "lm_head": output_embedding}
+    means_table = name in finders and is_transformers_model(model)
+    table = finders[name](model) if means_table else None
+    if isinstance(table, nn.Embedding | nn.Linear):
+        return table
+    # PEFT's configs go from model to model, and this one has no such part under any name.
+    if config.selects_as_peft and (means_table or name in TASK_HEAD_NAMES):
+        return None
+    raise ConfigError(
+        f"modules_to_save names {name!r}, which matches no module. {near_names(name, outline(model))}"
+    )
+
+
 def copied_modules(model: nn.Module, config: AdapterConfig, task_heads: Iterable[str]) -> dict[str, str]:
     """For each module that an adapter trains whole, the outermost module that was named."""
-    if not config.selects_as_peft:
-        check_module_names(model, "modules_to_save", config.modules_to_save)
     heads, groups, modules = set(task_heads), {}, plain_modules(model)
+    tables = [_table_meant_by(name, model, config) for name in _unmatched(model, config.modules_to_save)]
+    heads |= {path for path, module in modules.items() if module in tables}
     for path in modules:
         named = (p for p in (*ancestors(path), path) if p in heads or first_match(p, config.modules_to_save))
         if (group := next(named, None)) is not None:

@@ -33,6 +33,7 @@ SKIP_QUANTIZATION_MODULES = [
 
 OUTPUT_EMBEDDING, TASK_HEAD = "output embedding", "task head"
 IN_SKIP_MODULES, SPARED = "is in skip_modules", "in llm_int8_skip_modules"
+BUILT_OUTSIDE, EMPTY = "built outside this Init", "empty"
 
 ROUTER_NAME = re.compile(r"(.*_)?(gate|gating|wg)")
 _PROJECTOR_NAME = re.compile(r"merger|projector|connector|(^|[._])heads?($|\.)")
@@ -70,7 +71,7 @@ class _Judge:
         if site.key in self.tied or (weight is not None and self.users[id(weight)] > 1):
             return "tied weight"
         if 0 in site.stored_shape:
-            return "empty"
+            return EMPTY
         return _own_expert_code(site) if site.is_experts else self._by_structure(site) or self._by_class(site)
 
     def _by_structure(self, site: Site) -> str | None:
@@ -144,7 +145,7 @@ def is_plain_linear(site: Site) -> bool:
 def dense_obstacle(site: Site, modules: Mapping[str, nn.Module]) -> str | None:
     """Why a dense site cannot have an adapter even if it is named, or None."""
     if 0 in site.stored_shape:
-        return "empty"
+        return EMPTY
     above = [modules[path] for path in ancestors(site.path)]
     return architectures.in_place_change(site.path, above)
 

@@ -1,27 +1,32 @@
 """Which layers get an adapter."""
 
-import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from optlinear.adapters.method import method_for
-from optlinear.config import AdapterConfig
+from optlinear.config import LLAMA_TARGETS, AdapterConfig
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.peft_targets import matched_modules
+from optlinear.integrations.internals.peft_targets import matched_modules, matched_parameters
 from optlinear.layers.host import plain_modules
+from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site
 from optlinear.layers.token_rows import tied_to_embedding
-from optlinear.log import logger, warn
-from optlinear.peft_options import ALL_LINEAR, PEFT_DEFAULT
+from optlinear.log import logger
+from optlinear.peft_options import ALL_LINEAR
 from optlinear.selection.candidates import find_candidates
 from optlinear.selection.direct_reads import direct_reader
+from optlinear.selection.expert_names import halves, names_for
 from optlinear.selection.like_peft import peft_fields, select_like_peft
-from optlinear.selection.names import ends_with, has_segments
+from optlinear.selection.names import ends_with, has_segments, last_segment, near_names, spells_out
 from optlinear.selection.regions import Regions
-from optlinear.selection.sensitive import IN_SKIP_MODULES, SPARED, dense_obstacle
+from optlinear.selection.sensitive import BUILT_OUTSIDE, EMPTY, IN_SKIP_MODULES, SPARED, dense_obstacle
+
+_TRAINED_WHOLE = "trained whole"
+# A target with one of these obstacles goes without an adapter, and yet nothing in it is left untrained.
+_HARMLESS = (_TRAINED_WHOLE, EMPTY)
 
 
 @dataclass
@@ -37,17 +42,8 @@ class Choice:
     config: AdapterConfig
 
 
-def _near(wanted: str, names: Iterable[str]) -> str:
-    tails = sorted({".".join(name.split(".")[-1 - wanted.count(".") :]) for name in names})
-    close = difflib.get_close_matches(wanted, tails, n=5, cutoff=0.5)
-    return f"Near names: {', '.join(close)}." if close else f"The model has: {', '.join(tails[:20])}."
-
-
-def check_module_names(model: nn.Module, field: str, patterns: Iterable[str]) -> None:
-    names = [name for name, _ in model.named_modules()]
-    for pattern in patterns:
-        if not any(has_segments(name, pattern) for name in names):
-            raise ConfigError(f"{field} names {pattern!r}, which matches no module. {_near(pattern, names)}")
+def _matches(name: str, entry: str, is_regex: bool) -> bool:
+    return bool(re.fullmatch(entry, name)) if is_regex else has_segments(name, entry)
 
 
 class _Chooser:
@@ -58,12 +54,14 @@ class _Chooser:
         self.frozen = {site.key for site in sites if site.name not in dense}
         self.reasons = {site.key: dense[site.name] for site in sites if site.name in dense}
         known = {site.key for site in sites}
-        self.candidates = [site for site in find_candidates(model) if site.key in known or site.host is None]
+        everything = find_candidates(model)
+        self.candidates = [site for site in everything if site.key in known or site.host is None]
+        self.with_matrices = {site.path for site in everything}
 
     def obstacle(self, site: Site) -> str | None:
         is_dense = site.key not in self.frozen
         if is_dense and site.path in self.copied:
-            return "trained whole"
+            return _TRAINED_WHOLE
         if is_dense and (site.kind is not None or site.is_experts):
             return dense_obstacle(site, self.modules)
         # Our adapter would take effect in such a read, but PEFT would ignore it when it loads the saved file.
@@ -74,7 +72,11 @@ class _Chooser:
     def is_ordinary(self, site: Site) -> bool:
         return site.key in self.frozen or self.reasons.get(site.key) == SPARED
 
-    def usable(self, field: str, entry: object, matched: Sequence[Site]) -> list[Site]:
+    def is_left_alone(self, site: Site) -> bool:
+        return self.reasons.get(site.key, "").endswith((IN_SKIP_MODULES, BUILT_OUTSIDE))
+
+    def usable(self, field: str, entry: object, matched: Sequence[Site], by_kind: bool) -> list[Site]:
+        """Leave out what cannot have an adapter. What was named stays in, for `require_trained` to refuse."""
         obstacles = {site.name: self.obstacle(site) for site in matched}
         if not (usable := [site for site in matched if obstacles[site.name] is None]):
             reasons = "; ".join(
@@ -83,7 +85,16 @@ class _Chooser:
             raise ConfigError(
                 f"{field} {entry!r} matches only layers that cannot have an adapter: {reasons}."
             )
-        return usable
+        return usable if by_kind else [site for site in matched if obstacles[site.name] not in _HARMLESS]
+
+    def require_trained(self, targets: Sequence[Site]) -> None:
+        for site in targets:
+            if (why := self.obstacle(site)) not in (None, *_HARMLESS):
+                ending = ".".join(site.name.split(".")[-2:])
+                raise ConfigError(
+                    f"The targets name {site.name}, which cannot have an adapter: {why}. Leave it out, as "
+                    f"with exclude_modules=[{ending!r}], or train it whole in modules_to_save."
+                )
 
     def every_projection(self) -> list[Site]:
         linear = [site for site in self.candidates if site.kind is None and not site.is_experts]
@@ -94,30 +105,64 @@ class _Chooser:
                 + "; ".join(f"{leaf} ({why})" for leaf, why in leaves.items())
                 + ". Name those to adapt in target_mods."
             )
-        return self.usable("target_mods", None, ordinary)
+        return self.usable("target_mods", None, ordinary, by_kind=True)
+
+    def matching(self, wanted: Sequence[str] | str) -> dict[str, list[Site]]:
+        """The candidates that each entry of a list matches, or that the one regex does."""
+        entries, is_regex = ([wanted], True) if isinstance(wanted, str) else (wanted, False)
+
+        def is_named(name: str) -> bool:
+            return any(_matches(name, entry, is_regex) for entry in entries)
+
+        names = [(site, names_for(site, is_named)) for site in self.candidates]
+        return {
+            entry: [site for site, own in names if any(_matches(name, entry, is_regex) for name in own)]
+            for entry in entries
+        }
 
     def by_own_names(self, field: str, wanted: Sequence[str] | str, lenient: bool) -> list[Site]:
-        """An entry selects the frozen layers that it matches, or if there is none, the dense ones."""
+        """With `lenient`, an entry may name what the model lacks."""
         chosen: list[Site] = []
-        entries = [wanted] if isinstance(wanted, str) else wanted
-        matches = (lambda name, regex: re.fullmatch(regex, name)) if isinstance(wanted, str) else has_segments
-        groups = {entry: [s for s in self.candidates if matches(s.name, entry)] for entry in entries}
+        groups = self.matching(wanted)
         for entry, matched in groups.items():
-            layers = [site for site in matched if site.kind != "parameter"]
-            bare = [site for site in matched if not site.is_experts]
-            if matched := list(filter(self.is_ordinary, matched)) or layers or bare:
-                chosen += self.usable(field, entry, matched)
+            if meant := self._meant(entry, matched):
+                chosen += self.usable(field, entry, meant, by_kind=False)
             elif not lenient or not any(groups.values()):
-                near = _near(entry, (site.name for site in self.candidates))
+                near = near_names(entry, (site.name for site in self.candidates))
                 raise ConfigError(f"{field} {entry!r} matches no linear layer. {near}")
+            self._refuse_other_modules(field, entry, isinstance(wanted, str), meant)
         return chosen
+
+    def _meant(self, entry: str, matched: Sequence[Site]) -> list[Site]:
+        """The frozen layers, and the dense ones whose own name is in the entry. So "mlp" means no router.
+
+        If no frozen layer matches, the entry can only mean the dense ones.
+        """
+        layers = [site for site in matched if site.kind != "parameter"]
+        if not any(map(self.is_ordinary, matched)):
+            return layers or [site for site in matched if not site.is_experts]
+        named = {site.key for site in layers if spells_out(entry, site.name) and not self.is_left_alone(site)}
+        return [site for site in matched if self.is_ordinary(site) or site.key in named]
+
+    def _refuse_other_modules(self, field: str, entry: str, is_regex: bool, meant: Sequence[Site]) -> None:
+        """Refuse a name in the entry that stands only for modules such as norms or convolutions."""
+        served = {segment for site in meant for segment in site.name.split(".")}
+        for path, module in self.modules.items():
+            is_named = _matches(path, entry, is_regex) and spells_out(entry, path)
+            is_served = last_segment(path) in served or path in self.with_matrices or path in self.copied
+            if is_named and not is_served and peek_parameters(module):
+                raise ConfigError(
+                    f"{field} {entry!r} names {path}, a {type(module).__name__}, which cannot have an "
+                    "adapter. Leave it out, or train it whole in modules_to_save."
+                )
 
     def without_skipped(self, sites: Sequence[Site], config: AdapterConfig) -> list[Site]:
         """Remove what `skip_modules` names from PEFT's selection, unless a target matches nothing else."""
         skipped = {site.key for site in sites if self.reasons.get(site.key, "").endswith(IN_SKIP_MODULES)}
         names = () if isinstance(config.target_modules, str) else config.target_modules or ()
         for name in (*names, *config.target_parameters):
-            if (keys := {site.key for site in sites if ends_with(site.name, name)}) <= skipped:
+            keys = {s.key for s in sites if any(ends_with(own, name) for own in (s.name, *halves(s)))}
+            if keys <= skipped:
                 skipped -= keys
         return [site for site in sites if site.key not in skipped] or list(sites)
 
@@ -135,37 +180,46 @@ def choose_targets(
         copied: The modules that the adapter trains whole.
 
     Raises:
-        ConfigError: A target matches no layer that can have an adapter.
+        ConfigError: The targets select nothing, or name a layer that would not be trained.
     """
     chooser = _Chooser(model, sites, dense, copied)
     if config.selects_as_peft and (found := select_like_peft(model, chooser.candidates, config)) is not None:
         chosen, config = found
-        chosen = chooser.usable(
-            "target_modules", config.target_modules, chooser.without_skipped(chosen, config)
-        )
+        chosen = chooser.without_skipped(chosen, config)
+        chosen = chooser.usable("target_modules", config.target_modules, chosen, config.targets_by_kind)
     else:
         chosen = _narrowed(_by_own_rules(chooser, config), config)
-    keys = {site.key for site in _with_ties(model, chosen, chooser.candidates, config, copied)}
+    keys = {site.key for site in _with_ties(model, chosen, chooser.candidates, config)}
     targets = Regions.of(config).filter([site for site in chooser.candidates if site.key in keys], sites)
+    chooser.require_trained(targets)
     _check_method(targets, config)
     return Choice(targets, chooser.unadapted, config)
 
 
 def _by_own_rules(chooser: _Chooser, config: AdapterConfig) -> list[Site]:
-    if not config.selects_as_peft:
-        wanted = config.target_mods
-        return (
-            chooser.every_projection()
-            if wanted is None
-            else chooser.by_own_names("target_mods", wanted, False)
-        )
-    wanted = config.target_modules
-    if wanted in (ALL_LINEAR, PEFT_DEFAULT) and not config.target_parameters:
+    if config.selects_as_peft:
+        return _in_place_of_peft(chooser, config)
+    wanted = config.target_mods
+    if wanted is None:
         return chooser.every_projection()
-    if not isinstance(wanted, str) or wanted in (ALL_LINEAR, PEFT_DEFAULT):
-        wanted = (*(() if isinstance(wanted, str) else wanted or ()), *config.target_parameters)
-    chosen = chooser.by_own_names("target_modules", wanted, True)
-    logger.warning("PEFT could not adapt target_modules=%r here, so they are read as target_mods.", wanted)
+    if set(wanted) != LLAMA_TARGETS:
+        return chooser.by_own_names("target_mods", wanted, lenient=False)
+    # These stand for every projection, whatever the model calls them. They name the experts' too.
+    named = [site for matched in chooser.matching(wanted).values() for site in matched]
+    return chooser.every_projection() + [s for s in named if s.is_experts and not chooser.is_left_alone(s)]
+
+
+def _in_place_of_peft(chooser: _Chooser, config: AdapterConfig) -> list[Site]:
+    """PEFT could not adapt these targets, so they are read as `target_mods`."""
+    wanted, chosen = config.target_modules, []
+    if config.target_parameters:
+        keys = matched_parameters(config.target_parameters, (site.key for site in chooser.candidates))
+        chosen = [site for site in chooser.candidates if site.key in keys]
+    if wanted == ALL_LINEAR or (config.targets_by_kind and not chosen):
+        return chosen + chooser.every_projection()
+    if wanted and not config.targets_by_kind:
+        chosen += chooser.by_own_names("target_modules", wanted, lenient=True)
+        logger.info("PEFT could not adapt target_modules=%r here, so they are read as target_mods.", wanted)
     return chosen
 
 
@@ -183,11 +237,7 @@ def _narrowed(sites: list[Site], config: AdapterConfig) -> list[Site]:
 
 
 def _with_ties(
-    model: nn.Module,
-    chosen: list[Site],
-    candidates: Sequence[Site],
-    config: AdapterConfig,
-    copied: Collection[str],
+    model: nn.Module, chosen: list[Site], candidates: Sequence[Site], config: AdapterConfig
 ) -> list[Site]:
     """With `ensure_weight_tying`, the embedding stands for all that is tied to it."""
     if not config.ensure_weight_tying:
@@ -195,8 +245,6 @@ def _with_ties(
     tied = tied_to_embedding(model)
     tables = [site for site in candidates if site.module in tied]
     if not any(site.module in tied for site in chosen):
-        if not tied or not (config.trainable_token_indices or any(site.path in copied for site in tables)):
-            warn("ensure_weight_tying has no effect: the adapter trains no embedding or head that is tied.")
         return chosen
     if not method_for(config).is_additive:
         raise ConfigError(
@@ -212,8 +260,8 @@ def _check_method(targets: Sequence[Site], config: AdapterConfig) -> None:
         if site.is_parameter and (obstacle := config.experts_obstacle()) is not None:
             raise ConfigError(
                 f"The targets select the {'fused experts' if site.is_experts else 'bare parameter'} "
-                f"{site.name}, which PEFT's format cannot store with {obstacle}. Leave that out of the "
-                "targets, or use LoRA without dropout, DoRA, or a LoftQ or residual start."
+                f"{site.name}, which PEFT's format cannot store with {obstacle}. Use plain LoRA, or name "
+                "only other layers. With no targets, optlinear's own configs select all other projections."
             )
         if site.kind == "embedding" and not method.adapts_embeddings:
             raise ConfigError(

@@ -73,7 +73,7 @@ def test_deepspeeds_own_configs_adapt_a_model_that_is_no_llama(gpt2):
     model = load(gpt2, linear.LoRAConfig(lora_r=2), linear.QuantizationConfig(q_bits=6))
     assert len(report(model).adapted) == 8
     assert {layer.base.format.spec.rpartition("/")[0] for layer in layers(model).values()} == {"fp6/512"}
-    assert LoRAConfig(target_mods=PROJECTIONS).target_mods is None
+    assert len(report(load(gpt2, LoRAConfig(2, target_mods=PROJECTIONS))).adapted) == 8
 
 
 def test_peft_and_bitsandbytes_configs_are_honoured(llama):

@@ -11,6 +11,7 @@ from optlinear import ConfigError, Init, LoRAConfig, get_peft_regex, init_lora, 
 from tests.support import (
     LORA,
     NF4,
+    PROJECTIONS,
     close,
     enable_checkpointing,
     gradients,
@@ -88,20 +89,127 @@ def test_a_layer_whose_weight_is_read_directly_gets_no_adapter_only_when_it_is(t
     close(logits(model), logits(plain(tmp_path, slow_but_exact=True)))
 
 
-def test_a_read_that_the_source_hides_warns_when_it_happens():
-    class Sly(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.fc = nn.Linear(4, 4)
+class Mixed(nn.Module):
+    """Has a layer that is only read, and modules that are no linear layers."""
 
-        def forward(self, x):
-            layer = self.fc
-            return x @ layer.weight.T
+    def __init__(self):
+        super().__init__()
+        self.called, self.read = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.conv, self.norm = nn.Conv1d(4, 4, 1), nn.LayerNorm(4)
+        self.attention, self.table = nn.MultiheadAttention(4, 2), nn.Embedding(4, 4)
 
-    with Init(LORA, device="cpu"):
-        model = init_lora(Sly())
-    with pytest.warns(UserWarning, match="leaves that layer's adapter out"):
-        model(torch.ones(4))
+    def forward(self, x):
+        return self.called(x) @ self.read.weight
+
+
+def as_peft(*targets, **fields):
+    return peft.LoraConfig(r=2, target_modules=["called", *targets], **fields)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (as_peft("read"), r"read, which cannot have an adapter.*exclude_modules=\['read'\]"),
+        (LoRAConfig(2, target_mods="called|read"), "reads its weight"),
+        (as_peft("conv"), "conv, a Conv1d.*modules_to_save"),
+        (as_peft("attention"), "attention, a MultiheadAttention"),
+        (as_peft("norm"), "norm, a LayerNorm"),
+        (LoRAConfig(2, target_mods="called|conv"), "conv, a Conv1d"),
+        (as_peft(target_parameters=["norm.weight"]), "cannot be adapted as a bare matrix"),
+        (as_peft(target_parameters=["table.weight"]), "embedding in target_modules"),
+        (as_peft(target_parameters=["in_prj_weight"]), "Near names: in_proj_weight"),
+        (as_peft(modules_to_save=["nrom"]), "matches no module. Near names: norm"),
+    ],
+)
+def test_a_named_layer_that_would_go_untrained_is_refused(config, message):
+    model = Mixed()
+    with pytest.raises(ConfigError, match=message):
+        optlinear.add_adapter(model, config, "default")
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        as_peft("read", "conv", "absent", exclude_modules=["read", "conv"]),
+        as_peft("conv", modules_to_save=["conv", "score"]),
+        LoRAConfig(2, target_mods="called|read", exclude_modules=["read"]),
+        peft.LoraConfig(r=2, target_modules="all-linear"),
+    ],
+)
+def test_following_that_advice_or_naming_no_layer_works(config):
+    with Init(config, device="cpu"):
+        assert report(init_lora(Mixed())).adapted == ["called"]
+
+
+def adapted_parts(model):
+    return {name.rpartition(".")[2] for name in report(model).adapted}
+
+
+@pytest.mark.parametrize(
+    ("config", "parts"),
+    [
+        (peft.LoraConfig(r=2, target_modules=PROJECTIONS), {*PROJECTIONS[:4], "gate_up_proj", "down_proj"}),
+        (LoRAConfig(2, target_mods=PROJECTIONS), {*PROJECTIONS[:4], "gate_up_proj", "down_proj"}),
+        (LoRAConfig(2, target_mods=PROJECTIONS[4:]), {"gate_up_proj", "down_proj"}),
+        (LoRAConfig(2, target_modules=r".*\.(q|gate|up)_proj"), {"q_proj", "gate_up_proj"}),
+        (LoRAConfig(2, target_modules=["q_proj", "gate_up_proj"]), {"q_proj", "gate_up_proj"}),
+        (LoRAConfig(2, target_modules=PROJECTIONS, exclude_modules=["experts"]), set(PROJECTIONS[:4])),
+        (LoRAConfig(2, target_modules=".*attn", target_parameters=["down_proj"]), None),
+        (LoRAConfig(2, target_modules=["q_proj", "up_proj"]), None),
+        (LoRAConfig(2, target_modules=["q_proj", "w1"]), None),
+        (LoRAConfig(2, target_modules="all-linear", use_dora=True), None),
+        (peft.PveraConfig(r=2, target_modules=PROJECTIONS), None),
+        (LoRAConfig(2, target_mods=r".*(q_proj|lm_head)"), {"q_proj", "lm_head"}),
+        (LoRAConfig(2, target_mods=r".*mlp.*"), {"gate_up_proj", "down_proj"}),
+    ],
+)
+def test_experts_and_dense_layers_that_are_named_are_adapted_or_refused(mixtral, config, parts):
+    if parts is None:
+        with pytest.raises(ConfigError, match=r"cannot store|gate_up_proj|matches no"):
+            load(mixtral, config)
+    else:
+        assert adapted_parts(load(mixtral, config)) == parts
+
+
+def test_a_name_that_a_shared_expert_has_too_still_reaches_the_routed_ones(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_local_experts": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8, "vocab_size": 96}
+    base = save_random(transformers.Llama4TextConfig(pad_token_id=0, **sizes), tmp_path / "base")
+    model = perturb(load(base, peft.LoraConfig(r=2, target_modules=PROJECTIONS, lora_dropout=0.05)))
+    assert sum(".experts." in name for name in report(model).adapted) == 2
+    model.save_pretrained(tmp_path / "adapter")
+    close(logits(peft.PeftModel.from_pretrained(plain(base), tmp_path / "adapter")), logits(model), 1e-4)
+
+
+def test_the_usual_names_of_the_token_tables_serve_any_model(gpt2, llama, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=["lm_head", "embed_tokens"])
+    model = perturb(load(gpt2, config))
+    assert {"transformer.wte", "lm_head"} <= {name.partition(".adapters")[0] for name in gradients(model)}
+    model.save_pretrained(tmp_path)
+    close(logits(peft.PeftModel.from_pretrained(plain(gpt2), tmp_path)), logits(model), 1e-4)
+    headless = load(llama, config, auto=transformers.AutoModel)
+    assert headless.embed_tokens.weight.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*stay dense", "ignore:.*before init_lora")
+def test_each_name_in_skip_modules_must_match_in_one_model_of_the_block(llama, gpt2, mixtral):
+    with Init(LORA, NF4, skip_modules=["c_fc", "up_proj"], device="cpu"):
+        models = [plain(llama), plain(gpt2)]
+    assert [len(report(model).quantized) for model in models] == [12, 6]
+    with pytest.raises(ConfigError, match=r"'up_prj', which matches no module.*Near names: up_proj"):
+        load(llama, LORA, NF4, init={"skip_modules": ["q_proj", "up_prj"]})
+    with pytest.raises(ConfigError, match="'gate_up_proj', which matches no module"):
+        load(mixtral, LORA, NF4, init={"skip_modules": ["gate_up_proj"]})
+    with pytest.raises(ConfigError, match="'up_prj'"):
+        optlinear.plan(llama, LORA, NF4, skip_modules=["up_prj"])
+
+    with Init(LORA, skip_modules=["read", "absent"], device="cpu"):
+        first, last = nn.Sequential(nn.Linear(4, 4)), Mixed()
+    init_lora(first)
+    with pytest.raises(ConfigError, match="'absent'"):
+        init_lora(last)
+    assert last.called.base is None
 
 
 def test_subclasses_keep_their_behaviour():

@@ -135,7 +135,6 @@ def test_a_config_selects_trains_saves_and_merges_as_in_peft(base, fields, tmp_p
         close(outputs(again, inputs), expected, 1e-4)
 
 
-@pytest.mark.filterwarnings("error:ensure_weight_tying")
 @pytest.mark.parametrize("tables", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]], ids="+".join)
 def test_one_adapter_serves_both_ends_of_a_tie(tables, tied, tmp_path):
     config = peft.LoraConfig(r=4, target_modules=[*tables, "q_proj"], ensure_weight_tying=True)
