@@ -39,6 +39,7 @@ TARGETS = {"target_modules": ["q_proj", "down_proj"]}
         peft.VeraConfig(r=4, **TARGETS),
         peft.LoHaConfig(r=4, **TARGETS),
         peft.LNTuningConfig(),
+        peft.LoraConfig(r=4, layer_replication=[[0, 2], [1, 2]], **TARGETS),
         peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     ],
     ids=lambda config: config.peft_type.value,
@@ -53,6 +54,39 @@ def test_it_trains_and_saves_what_it_does_on_the_decoded_weights(config, llama, 
     close(results[1], results[0], 1e-4)
     model.save_pretrained(tmp_path)
     close(logits(peft.PeftModel.from_pretrained(load(llama, None, NF4), tmp_path)), results[0][0], 1e-4)
+
+
+def test_llama_adapter_needs_no_parameter_in_the_attention(tied):
+    config = peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=2, task_type="CAUSAL_LM")
+    packed, results = load(tied, None, NF4), []
+    for base in (decoded_twin(packed, tied), packed):
+        torch.manual_seed(0)
+        model = perturb(peft.get_peft_model(base, copy.deepcopy(config)))
+        results.append((logits(model), gradients(model)))
+    close(results[1], results[0], 1e-4)
+
+
+def test_repeated_blocks_share_their_packed_weights(llama):
+    base = load(llama, None, NF4)
+    before = optlinear.report(base)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=1, layer_replication=[[0, 2]] * 3))
+    after = optlinear.report(model)
+    assert len(base.model.layers) == 6
+    assert after.base_bytes == before.base_bytes
+    assert after.total_parameters - after.trainable_parameters == before.total_parameters
+
+
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+@pytest.mark.parametrize("kind", ["GLORA", "LN_TUNING", "PACA"])
+def test_a_method_that_needs_dense_targets_is_refused_with_advice_that_works(kind, llama):
+    config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind](target_modules=["q_proj"])
+    model = load(llama, None, NF4)
+    names = list(dict(model.named_modules()))
+    with pytest.raises(UnsupportedError, match=r"skip_modules=\['q_proj'\]"):
+        peft.get_peft_model(model, copy.deepcopy(config))
+    assert list(dict(model.named_modules())) == names
+    spared = load(llama, None, NF4, init={"skip_modules": ["q_proj"]})
+    assert any(gradient.any() for gradient in gradients(peft.get_peft_model(spared, config)).values())
 
 
 @pytest.mark.parametrize("base", ["llama", "gpt2"], indirect=True)
