@@ -13,7 +13,7 @@ import torch
 from optlinear.errors import UnsupportedError
 from optlinear.integrations.patching import Function, Patch, install_for_good
 from optlinear.layers.parameters import registered_tensors
-from optlinear.log import warn
+from optlinear.weight.ranks import world_size
 
 # Owner, attribute, and the parameters that it must have.
 _BOOKKEEPERS = [
@@ -40,22 +40,28 @@ def _on_registered(original: Function) -> Function:
 
 
 @cache
-def known_patches() -> list[Patch]:
-    """Import and check each target. One that has changed gets a warning: most models never need it."""
-    found = []
-    for owner, name, parameters in _BOOKKEEPERS + _DISTRIBUTED * torch.distributed.is_available():
+def known_patches() -> dict[tuple[str, str, str], Patch | None]:
+    """Import and check each target. None stands for one that has changed, which most models never need."""
+    found: dict[tuple[str, str, str], Patch | None] = {}
+    for target in _BOOKKEEPERS + _DISTRIBUTED * torch.distributed.is_available():
+        owner, name, parameters = target
         try:
             patch = Patch(resolve_name(owner), name, parameters, _on_registered)
             patch.replacement()
-            found.append(patch)
+            found[target] = patch
         except (AttributeError, ImportError, UnsupportedError):
-            warn(
-                f"{owner}.{name} has changed in this version, so with modules_to_save or trained token rows "
-                "it may take an adapter's weight for the model's. Upgrade optlinear."
-            )
+            found[target] = None
     return found
 
 
 def install() -> None:
-    for patch in known_patches():
-        install_for_good(patch)
+    for target, patch in known_patches().items():
+        if patch is not None:
+            install_for_good(patch)
+        elif target in _BOOKKEEPERS or world_size() > 1:
+            owner, name, _ = target
+            raise UnsupportedError(
+                f"{owner}.{name} has changed in this version, so with modules_to_save, trained token rows or "
+                "an adapter on a dense layer it could take the adapter's weight for the model's. Upgrade "
+                "optlinear, or install an earlier version of that library."
+            )

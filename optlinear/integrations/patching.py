@@ -1,16 +1,20 @@
 """Replacing a function of another library, after checking that it is still the one that we know."""
 
+import dataclasses
 import inspect
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torch import nn
 from wrapt import register_post_import_hook
 
 from optlinear.errors import UnsupportedError
+from optlinear.layers.sites import is_prepared
 from optlinear.log import warn
 
 Function = Callable[..., Any]
@@ -97,22 +101,50 @@ def install_for_good(patch: Patch) -> None:
 def install_on_import(name: str, make: Callable[[Any], Sequence[Patch]]) -> None:
     """Patch the module `name` for good: now if it is imported, and otherwise as soon as it is.
 
-    A target that has changed gets a warning, since the import may be for a model that is not ours.
+    If a target has changed, none is patched, and all refuse a frozen model. The import itself only warns,
+    since it may be for a model that is not ours.
     """
 
     def install(module: ModuleType) -> None:
         with _lock:
+            patches: list[Patch] = []
             try:
                 patches = [patch for patch in make(module) if not is_installed(patch.owner, patch.name)]
                 for patch in patches:
                     patch.original()
             except (AttributeError, UnsupportedError) as error:
-                warn(f"{name} has changed in this version, and may mishandle a frozen model. {error}")
+                problem = f"{name} has changed in this version, and cannot take a frozen model. {error}"
+                _refuse_frozen_models(patches, problem)
+                warn(problem)
                 return
             for patch in patches:
                 install_for_good(patch)
 
     register_post_import_hook(install, name)
+
+
+def _refuse_frozen_models(patches: Sequence[Patch], problem: str) -> None:
+    # The other kinds of patch replace something that is not a function.
+    for patch in (patch for patch in patches if type(patch) in (Patch, Redirect)):
+        # A method that has gone cannot refuse, so its class does when an object is made.
+        is_gone = isinstance(patch.owner, type) and patch.name not in vars(patch.owner)
+        guarded = Patch(patch.owner, "__init__", "", patch.wrap) if is_gone else patch
+        with suppress(UnsupportedError):
+            dataclasses.replace(guarded, parameters="", wrap=partial(_refusing, problem)).apply()
+
+
+def _refusing(problem: str, stock: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        # A trainer holds its model.
+        held = [getattr(value, "__dict__", {}).get("model") for value in given]
+        # In its own `__init__` a module has no children yet.
+        models = [one for one in given + held if isinstance(one, nn.Module) and "_modules" in vars(one)]
+        if any(map(is_prepared, models)):
+            raise UnsupportedError(problem)
+        return stock(*args, **kwargs)
+
+    return call
 
 
 def is_installed(owner: object, name: str) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from optlinear.adapters.method import method_for
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.config import Sample, Settings
+from optlinear.errors import ConfigError
 from optlinear.formats import Format
 from optlinear.integrations.internals.progress import progress_bar
 from optlinear.kernels import compute_dtype
@@ -133,7 +134,7 @@ class Load:
         self._warn_of_emulation()
         with nullcontext() if self.uploads is None else self.uploads.running():
             self._read(origin)
-        self._warn_of_uncalibrated()
+        self._check_calibrated()
         self._agree()
         origin.finish(self.decision)
         for site in self.decision.frozen:
@@ -165,13 +166,20 @@ class Load:
                 "Load the model with dtype=torch.float16, and train with fp16=True."
             )
 
-    def _warn_of_uncalibrated(self) -> None:
+    def _check_calibrated(self) -> None:
         missed = [name for name, base in self.bases.items() if base.calibrated is None]
-        if missed and self.settings.calibration is not None and self.device.type != "meta":
-            warn(
-                f"{len(missed)} of {len(self.bases)} layers, such as {missed[0]}, are quantized without "
-                "calibration: they are outside the blocks, or the sample does not reach them."
+        if not missed or self.settings.calibration is None or self.device.type == "meta":
+            return
+        why = "they are outside the blocks, or the sample does not reach them"
+        if len(missed) == len(self.bases):
+            raise ConfigError(
+                f"calibration= would change none of the {len(missed)} layers, such as {missed[0]}: {why}. "
+                "Leave it out."
             )
+        warn(
+            f"{len(missed)} of {len(self.bases)} layers, such as {missed[0]}, are quantized without "
+            f"calibration: {why}."
+        )
 
     def _calibrate(self, origin: Origin, parts: dict[str, Part], sample: Sample) -> None:
         """Encode the parts that the sample reaches, in the order in which it does, and remove them."""

@@ -15,7 +15,7 @@ from optlinear.integrations.internals.architectures import tied_keys
 from optlinear.integrations.transformers.inspection import planned_dtype
 from optlinear.layers.sites import Site
 from optlinear.loading.pipeline import Rows
-from optlinear.log import warn
+from optlinear.log import logger
 from optlinear.selection.token_tables import Table, find_tables
 from optlinear.weight.frozen import row_chunks
 from optlinear.weight.uploads import Uploads
@@ -45,7 +45,7 @@ class StoredTables:
         stored = [site for site in table if site.key in self.found]
         apart = [site for site in stored[1:] if not self._are_equal(stored[0], site)]
         for site in apart:
-            warn(f"The config ties {site.key} to {stored[0].key}, but their values differ. They stay apart.")
+            logger.info("The config ties %s to %s, but they differ, and stay apart.", site.key, stored[0].key)
             tied_keys(self.model).pop(site.key, None)
         rest = sorted((site for site in table if site not in apart), key=lambda site: site not in stored)
         return [tuple(rest), *((site,) for site in apart)] if stored else []
