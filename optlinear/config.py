@@ -26,7 +26,8 @@ MAX_RANK = 16384
 # The fewest tokens to calibrate on.
 LEAST_SAMPLE = 128
 
-_DEEPSPEED_TARGETS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+# DeepSpeed's default targets.
+LLAMA_TARGETS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 _SWITCHES = (
     "finetune_vision_layers",
     "finetune_language_layers",
@@ -84,7 +85,7 @@ class AdapterConfig(PeftOptions):
             targets = check_names("target_mods", self.target_mods)
             if not targets:
                 raise ConfigError("target_mods is empty. Name some layers, or pass None for all projections.")
-            normalize(self, "target_mods", None if set(targets) == _DEEPSPEED_TARGETS else targets)
+            normalize(self, "target_mods", targets)
         for first, second in (_SWITCHES[:2], _SWITCHES[2:]):
             if not getattr(self, first) and not getattr(self, second):
                 raise ConfigError(f"{first} and {second} are both False, which selects nothing.")

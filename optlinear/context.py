@@ -35,6 +35,8 @@ from optlinear.loading.pipeline import Load, loading
 from optlinear.loading.scope import blocks, current_block, suspended
 from optlinear.log import warn
 from optlinear.manage import ready_for
+from optlinear.selection.sensitive import BUILT_OUTSIDE
+from optlinear.selection.skip_names import SkipNames
 from optlinear.tokens import repair_tokens
 from optlinear.tokens.sample import take_sample
 from optlinear.training.activations import switch_on
@@ -74,7 +76,7 @@ class Init:
         new_tokens: Tokens to add to the tokenizer and the model. Their rows are trained.
         train_dataset: The training data, so that untrained tokens in it are repaired too.
         skip_modules: More modules to leave as they are. Each entry is one or more whole parts of a dotted
-            name.
+            name, and must match in one of the block's models.
         base_weight_sharding: How many ranks share one copy of the base, or "auto" for all. It is for a base
             with no adapter, since an adapter's config has the same field.
         device: Where the weights go. By default this process's GPU, or the CPU if there is none.
@@ -87,7 +89,8 @@ class Init:
 
     Raises:
         ConfigError: A setting is wrong, or contradicts another. Loading raises it too, for a target that
-            matches no layer, or a config that contradicts the adapter being opened.
+            matches no layer or a config that contradicts the adapter being opened. So does the end of the
+            block, for a name in `skip_modules` that has matched nothing.
         CheckpointError: While loading: a file is damaged or lacks a tensor, or an adapter's base has changed.
         UnsupportedError: While loading: the checkpoint's quantization is not one that optlinear reads.
         DistributedError: While loading: another rank has failed, is absent or has other settings.
@@ -117,6 +120,7 @@ class Init:
         allow_other_base: bool = False,
     ) -> None:
         skipped = check_names("skip_modules", skip_modules)
+        self._skip_names = SkipNames(skipped)
         self._arguments = (lora_config, quant_config, skipped, base_weight_sharding, device, local)
         self._options: dict[str, Any] = {"activations": activations, "embedding_format": embedding_format}
         self._options["calibration"] = take_sample(calibration, tokenizer)
@@ -153,6 +157,16 @@ class Init:
         self._new_layers.clear()
         if waiting and error_type is None:
             warn(f"{waiting} linear layer(s) built inside Init cannot run before init_lora(model).")
+        elif error_type is None:
+            self._skip_names.check()
+
+    def _check_late_model(self, model: nn.Module) -> None:
+        """Check `skip_modules` if `model` is the last that this block built, and the block has ended."""
+        self._skip_names.note(model)
+        inside = set(model.modules())
+        others = [layer for layer, block in _born_in.items() if block is self and layer not in inside]
+        if self not in blocks.get() and not any(getattr(layer, "waiting", None) for layer in others):
+            self._skip_names.check()
 
     def _note_layer(self, layer: OptimizedLinear) -> None:
         _born_in[layer] = self
@@ -211,6 +225,7 @@ class Init:
         return origin.model
 
     def _complete(self, model: nn.Module, settings: Settings, is_fresh: bool = True) -> None:
+        self._skip_names.note(model)
         if settings.activations is not None:
             switch_on(model, settings.activations)
         refresh(model)
@@ -306,12 +321,14 @@ def init_lora(model: nn.Module) -> nn.Module:
                 )
             block._complete(root, block.settings)
             return model
+    for owner in dict.fromkeys(_born_in[layer] for layer in waiting.values() if layer in _born_in):
+        owner._check_late_model(root)
     groups = dict.fromkeys(layer.waiting for layer in waiting.values()) or {block.settings: None}  # type: ignore[union-attr]
     with suspended():
         for settings in groups:
             assert settings is not None
             left_out = {
-                site.name: "built outside this Init"
+                site.name: BUILT_OUTSIDE
                 for site in find_sites(root)
                 if (getattr(site.module, "waiting", None) or settings) != settings
                 or (waiting and site.host is None and _is_ready_and_plain(site.module))

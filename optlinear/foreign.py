@@ -10,7 +10,7 @@ from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.method import method_for, methods_by_peft_type
 from optlinear.assignable import GIVEN, snapshot
 from optlinear.checks import check_flags, check_names, check_sharding, normalize
-from optlinear.config import ActivationConfig, AdapterConfig, Sample, Settings, Sharding
+from optlinear.config import LLAMA_TARGETS, ActivationConfig, AdapterConfig, Sample, Settings, Sharding
 from optlinear.errors import ConfigError, NotOursError
 from optlinear.formats import QuantizationConfig
 from optlinear.formats.codebooks import CODEBOOKS
@@ -97,6 +97,13 @@ def _from_peft_config(value: Any) -> AdapterConfig:
     return started
 
 
+def _from_deepspeed_config(value: Any) -> AdapterConfig:
+    config = LoRAConfig(**vars(value))
+    # Its default list was not written by the user, and so names no experts.
+    is_default = set(config.target_mods or ()) == LLAMA_TARGETS
+    return dataclasses.replace(config, target_mods=None) if is_default else config
+
+
 def adapter_config(value: Any) -> AdapterConfig | None:
     """A checked copy of `value`, which is None or an adapter's config: ours, DeepSpeed's or PEFT's."""
     if value is None:
@@ -105,7 +112,7 @@ def adapter_config(value: Any) -> AdapterConfig | None:
         method_for(value)
         return snapshot(value)
     if configs.is_deepspeed_lora(value):
-        return _given_as_in(LoRAConfig(**vars(value)), LoRAConfig(**vars(type(value)())))
+        return _given_as_in(_from_deepspeed_config(value), _from_deepspeed_config(type(value)()))
     if not configs.is_peft(value):
         raise ConfigError(
             f"lora_config is a {type(value).__name__}, but it must be a LoRAConfig or PVeRAConfig from "

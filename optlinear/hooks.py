@@ -6,6 +6,7 @@ from optlinear.integrations import bookkeeping
 from optlinear.integrations.hub_kernels import guard_against_kernels
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.patching import Installation
+from optlinear.integrations.state_dicts import install_state_hooks
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import has_hook
 from optlinear.layers.overlays import Overlaid
@@ -27,6 +28,7 @@ def refresh(model: nn.Module) -> None:
     if not is_prepared(model):
         return
     guard_against_kernels(model)
+    install_state_hooks(model)
     requires_grad_for_gradient_checkpointing(model)
     install_penalty_hooks(model)
     models = [module for module in model.modules() if is_transformers_model(module)]

@@ -25,6 +25,7 @@ from optlinear.layers.overlays import base_weight
 from optlinear.layers.sites import Site
 from optlinear.layers.token_rows import named_rows
 from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide
+from optlinear.selection.skip_names import SkipNames
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.selection.token_tables import choose_tables
 from optlinear.sizes import format_size, format_table, parse_size
@@ -185,6 +186,9 @@ class Planner:
         self.model = skeleton(
             config, self.dtype, type(model_or_config).__name__ if live else None, trust_remote_code
         )
+        skipped = SkipNames(settings.skip_modules)
+        skipped.note(self.model)
+        skipped.check()
         self.decision: Decision = decide(self.model, settings, task_heads(self.model))
         self.step_memory = StepMemory(self.model, self.decision.frozen, self.dtype)
         self.stored_formats = {

@@ -25,7 +25,7 @@ from optlinear.checkpoint.writers.adapter_companions import unchanged_files
 from optlinear.checks import check_int, check_names, check_regex
 from optlinear.errors import CheckpointError, ConfigError, NotOursError, NotOursFileError
 from optlinear.foreign import from_adapter_file
-from optlinear.layers.arrangement import Arrangement, Block
+from optlinear.layers.arrangement import Arrangement, BlockPlace
 from optlinear.layers.record import BaseSource
 from optlinear.tokens.settings import generation_configs, text_configs
 
@@ -277,7 +277,9 @@ def read_group(notes: Mapping[str, Any]) -> Group | None:
 
 def read_arrangement(notes: Mapping[str, Any]) -> Arrangement:
     try:
-        found = {path: [Block(*place) for place in own] for path, own in notes.get(names.BLOCKS, {}).items()}
+        found = {
+            path: [BlockPlace(*place) for place in own] for path, own in notes.get(names.BLOCKS, {}).items()
+        }
         for places in found.values():
             check_int("The number of blocks", len(places), 0, MAX_BLOCKS)
             for place in places:

@@ -5,16 +5,19 @@ Each is made once its library is imported, and acts on our models alone.
 
 from functools import cache
 
-from optlinear.integrations import replicas, resuming, trainer_saving
+from optlinear.integrations import replicas, resuming, state_dicts, trainer_saving
 from optlinear.integrations.patching import install_on_import
-from optlinear.integrations.peft import answers, guards, recognition, stock_files
+from optlinear.integrations.peft import answers, guards, other_methods, recognition, stock_files
 from optlinear.integrations.trl import trainer_setup, vllm_sync
 
 _MODULES = [
     ("accelerate", recognition.patches),
+    ("accelerate", state_dicts.accelerate_patches),
+    ("transformers.configuration_utils", state_dicts.config_patches),
     ("transformers.modeling_utils", answers.patches),
     ("peft", guards.patches),
     ("peft", stock_files.patches),
+    ("peft", other_methods.patches),
     ("transformers.trainer", resuming.trainer_patches),
     ("transformers.trainer", trainer_saving.patches),
     ("sentence_transformers.base.trainer", resuming.sentence_patches),

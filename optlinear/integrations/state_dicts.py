@@ -1,12 +1,14 @@
 """The entry by which a state dict says which base and settings it belongs to.
 
-It is a tensor of bytes, so that every saver keeps it. It has the key of the first packed weight, so that a
-plain model refuses the state dict for its shape, and does not run with random layers.
+It is a tensor of bytes, so that every saver keeps it.
 """
 
 import json
 import math
+import re
 import zlib
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,14 @@ from torch import Tensor, nn
 from optlinear.adapters.rows import TokenRows
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.calibrated_base import check_calibrated_base, live_digest
-from optlinear.checkpoint.files import MAX_HEADER_BYTES, check_version
+from optlinear.checkpoint.files import (
+    MAX_HEADER_BYTES,
+    PathLike,
+    WeightFiles,
+    check_version,
+    read_json,
+    write_json,
+)
 from optlinear.checkpoint.same_base import (
     check_same_base,
     fingerprint_of_tensors,
@@ -25,15 +34,24 @@ from optlinear.checkpoint.same_base import (
 )
 from optlinear.errors import CheckpointError
 from optlinear.integrations.internals.engines import is_dtensor
+from optlinear.integrations.patching import Function, Patch, given_arguments
 from optlinear.layers.arrangement import arrangement_of
 from optlinear.layers.host import adapter_names, named_adapters, selected_names
 from optlinear.layers.record import ModelState, state_of
-from optlinear.layers.sites import packed_sites, quantized_formats
+from optlinear.layers.sites import frozen_weights, packed_sites, quantized_formats
 from optlinear.layers.unfrozen import dense_parameters, mark_trained, unfrozen_parameters
 from optlinear.loading.postinit import activate
+from optlinear.log import is_first_rank
 from optlinear.weight.digests import digest
 
-_START = b"optlinear record\n"
+# torch.distributed.checkpoint wants every key to name an attribute, and the model has one of this name.
+_KEY = "_optlinear"
+# The config names this file, which never exists, so that transformers stops and shows the reason.
+_STOP_FILE = (
+    "this-state-dict-has-no-base--give-it-to-load_state_dict-of-a-model-from-optlinear.Init.safetensors"
+)
+# A state dict from FSDP2 has only the adapters to show that it is ours.
+_OUR_KEY = re.compile(rf"^{_KEY}$|\.adapters\.[\w-]+\.(lora_A|pvera_lambda_b)$")
 _ANOTHER = "To load it all the same, give Init allow_other_base=True."
 
 
@@ -66,13 +84,11 @@ def _block_origins(model: nn.Module) -> dict[str, list[int | None]]:
 
 
 def _add_record(model: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: object) -> None:
-    sites = packed_sites(model)
     # FSDP2 loads a checkpoint into the model's own state dict, and would miss the entry in an older one.
-    if not sites or any(map(is_dtensor, model.parameters())):
+    if not frozen_weights(model) or any(map(is_dtensor, model.parameters())):
         return
     record = {
         "format_version": names.FORMAT_VERSION,
-        "key": sites[0].key,
         "formats": {names.without_wrappers(key): spec for key, spec in quantized_formats(model).items()},
         names.CALIBRATED_BASE: live_digest(model),
         names.BLOCKS: _block_origins(model),
@@ -81,32 +97,27 @@ def _add_record(model: nn.Module, state_dict: dict[str, Any], prefix: str, metad
         "active": list((state_of(model) or ModelState()).policy or selected_names(model)),
         **live_fingerprint(model).entries(),
     }
-    data = _START + zlib.compress(json.dumps(record, sort_keys=True).encode())
-    state_dict[prefix + sites[0].key] = torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
+    data = zlib.compress(json.dumps(record, sort_keys=True).encode())
+    state_dict[prefix + _KEY] = torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
 
 
-def _read_record(key: str, value: object) -> dict[str, Any] | None:
-    if not isinstance(value, Tensor) or value.dtype != torch.uint8 or value.dim() != 1 or value.is_meta:
-        return None
-    if bytes(value[: len(_START)].tolist()) != _START:
-        return None
+def _read_record(value: Tensor) -> dict[str, Any]:
     try:
-        data = value[len(_START) :].cpu().numpy().tobytes()
+        data = value.cpu().numpy().tobytes()
         record = json.loads(zlib.decompressobj().decompress(data, MAX_HEADER_BYTES))
-    except (ValueError, zlib.error):
-        raise CheckpointError(f"The state dict's record of its base, {key}, is damaged.") from None
+    except (TypeError, ValueError, zlib.error):
+        raise CheckpointError(
+            f"The state dict's entry {_KEY} is damaged. It says which base the state dict belongs to, and must "
+            "not be cast or averaged. Without that entry the state dict loads unchecked."
+        ) from None
     check_version(record, names.FORMAT_VERSION, "The state dict")
     return record
 
 
 def _check_record(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
     """It runs before any of the model's tensors is written."""
-    for key in [key for key in state_dict if key.startswith(prefix)]:
-        record = _read_record(key, state_dict[key])
-        # A model inside this one has a record of its own.
-        if record is not None and key == prefix + record["key"]:
-            del state_dict[key]
-            _follow(model, record)
+    if prefix + _KEY in state_dict:
+        _follow(model, _read_record(state_dict.pop(prefix + _KEY)))
     state, keys = state_of(model), [site.key for site in packed_sites(model)]
     if state is not None and any(prefix + key in state_dict for key in keys):
         # The state dict replaces the base.
@@ -151,3 +162,34 @@ def _follow(model: nn.Module, record: dict[str, Any]) -> None:
     active = record["active"]
     if active and active != selected_names(model) and {*active} <= {*adapter_names(model)}:
         activate(model, active)
+
+
+def _stop_plain_loads(folder: PathLike) -> None:
+    """Beside a config, transformers would take our state dict for a checkpoint, and make up the packed layers."""
+    config = Path(folder, "config.json")
+    files = [
+        file for stem in ("model*.safetensors", "pytorch_model*.bin") for file in Path(folder).glob(stem)
+    ]
+    for file in files if config.is_file() else ():
+        with suppress(CheckpointError), WeightFiles([file]) as opened:
+            if any(map(_OUR_KEY.search, opened.sources)):
+                write_json(config, read_json(config) | {"transformers_weights": _STOP_FILE})
+                return
+
+
+def _then_stop_plain_loads(stock: Function) -> Function:
+    def save(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        if is_first_rank():
+            _stop_plain_loads(given_arguments(stock, *args, **kwargs)["save_directory"])
+        return result
+
+    return save
+
+
+def config_patches(module: Any) -> list[Patch]:
+    return [Patch(module.PreTrainedConfig, "save_pretrained", "save_directory", _then_stop_plain_loads)]
+
+
+def accelerate_patches(accelerate: Any) -> list[Patch]:
+    return [Patch(accelerate.Accelerator, "save_model", "save_directory", _then_stop_plain_loads)]

@@ -13,7 +13,7 @@ from optlinear.layers.record import ModelState, find_record, find_state, record_
 from optlinear.layers.sites import frozen_weights
 
 
-class Block(NamedTuple):
+class BlockPlace(NamedTuple):
     """One place in a list of blocks.
 
     Attributes:
@@ -28,7 +28,7 @@ class Block(NamedTuple):
 
 
 # The lists that are no longer as the checkpoint has them, by path.
-Arrangement = Mapping[str, Sequence[Block]]
+Arrangement = Mapping[str, Sequence[BlockPlace]]
 
 
 def number_blocks(model: nn.Module, state: ModelState, paths: Iterable[str]) -> None:
@@ -54,7 +54,7 @@ def arrangement_of(model: nn.Module) -> Arrangement:
         for block in blocks:
             record, numbered = find_record(block), _numbered_parts(block)
             cache_index = vars(numbered[0])["layer_idx"] if numbered else None
-            places.append(Block(record and record.origin, blocks.index(block), cache_index))
+            places.append(BlockPlace(record and record.origin, blocks.index(block), cache_index))
         origins = [place.origin for place in places]
         # With as many blocks as before, one that has no number is taken for a wrapper around the original.
         if len(origins) != count or any(origin not in (None, i) for i, origin in enumerate(origins)):

@@ -10,6 +10,7 @@ from optlinear.adapters.method import Target, method_for
 from optlinear.config import Settings
 from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import make_settings
+from optlinear.layers.bypass import showing_base, shows_base
 from optlinear.layers.frozen_host import FrozenHost, draw_seed, from_first_rank
 from optlinear.layers.host import extended_class
 from optlinear.layers.overlays import adapt_parameter
@@ -45,8 +46,8 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         linear_cls: A subclass of `nn.Linear` whose initialisation and `forward` the layer keeps.
 
     Attributes:
-        weight: A read-only view with the weight's shape and dtype. Writing to it raises. Computing with it
-            leaves the adapters out, and warns.
+        weight: A read-only view with the weight's shape and dtype. Writing to it raises. Its values
+            include the active adapters, and pass gradients on to them. `full_weight()` gives the base alone.
         adapters: The adapters by name. Their parameters are fp32.
         waiting: The settings that `init_lora` will apply, or None once the layer is ready.
 
@@ -122,7 +123,7 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         """Become the plain module again, with `weight` in that module's layout."""
         original = self.original_class or nn.Linear
         self._parameters = {"weight": weight, "bias": dict.get(self._parameters, "bias")}
-        own = ("base", "waiting", "stored_shape", "transposed", "watch", "has_own_forward", "original_class")
+        own = ("base", "waiting", "stored_shape", "transposed", "has_own_forward", "original_class")
         for name in own:
             vars(self).pop(name, None)
         self.stop_hosting(original)
@@ -167,7 +168,8 @@ class OptimizedLinear(FrozenHost, nn.Linear):
             return self._unpacked_forward(input)
         adapters, bias = self.active_adapters(), self.bias
         if self.has_own_forward:
-            y = self.original_class.forward(self, input)
+            with showing_base(self):
+                y = self.original_class.forward(self, input)
         elif adapters and adapters[0].fuses_base:
             check_input(input, base)
             y = adapters.pop(0)(input, base, bias, None)
@@ -188,7 +190,7 @@ class OptimizedLinear(FrozenHost, nn.Linear):
     @property
     def weight(self) -> Any:  # type: ignore[override]
         if self.base is not None:
-            return WeightView.of(self.base, None if self.has_own_forward else self.note_read)
+            return WeightView.of(self.base) if self.has_own_forward and shows_base(self) else self.view()
         if "weight" not in self._parameters:
             raise AttributeError("weight")
         return self._parameters["weight"]

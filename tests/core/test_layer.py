@@ -90,9 +90,9 @@ def test_backward_saves_no_dense_weight(adapter):
         assert max(saved_sizes(run), default=0) < 37 * 23
 
 
-def test_weight_reads_as_the_dense_base():
+def test_weight_reads_as_the_merged_one():
     layer, x = make(), torch.randn(3, 37)
-    weight, dense = layer.weight, layer.full_weight()
+    weight, dense = layer.weight, layer.full_weight() + layer.get_delta_weight()
     assert (weight.shape, weight.dtype, weight.requires_grad) == ((23, 37), torch.float32, False)
     for read in (
         lambda w: F.linear(x, w),

@@ -19,12 +19,11 @@ from transformers.models.llama import modeling_llama
 from transformers.models.mixtral import modeling_mixtral
 
 import optlinear
-from optlinear import Init, LoRAConfig, OptimizedLinear, PVeRAConfig, init_lora, report
+from optlinear import Init, LoRAConfig, PVeRAConfig, init_lora, report
 from tests.support import (
     LORA,
     NF4,
     close,
-    decoded_twin,
     enable_checkpointing,
     gradients,
     layers,
@@ -274,51 +273,6 @@ def test_readers_get_the_adapters_weight_and_bookkeepers_the_registered_one(tied
     model.tie_weights()
     assert model.get_parameter("model.embed_tokens.weight") is model.get_parameter("lm_head.weight") is frozen
     assert torch.equal(logits(model), expected)
-
-
-class Reads(nn.Module):
-    """Calls its layer, and also uses the weight in a way that its source does not show."""
-
-    def __init__(self, use, layer=None):
-        super().__init__()
-        self.fc, self.use = layer or nn.Linear(4, 4), use
-
-    def forward(self, x):
-        return self.fc(x) + self.use(x, self.fc)
-
-
-@pytest.mark.parametrize("standalone", [False, True])
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x, layer: nn.functional.linear(x, layer.weight),
-        lambda x, layer: x @ layer.weight.double().float(),
-        lambda x, layer: torch.einsum("i,oi->o", x, layer.weight[:, :4]),
-    ],
-)
-def test_no_way_of_computing_with_an_adapted_weight_is_silent(use, standalone):
-    if standalone:
-        model = Reads(use, OptimizedLinear(4, 4, True, LORA, None, "cpu", torch.float32))
-    else:
-        with Init(LORA, device="cpu"):
-            model = init_lora(Reads(use))
-    with pytest.warns(UserWarning, match="leaves that layer's adapter out"):
-        model(torch.ones(4))
-    with warnings.catch_warnings(action="error"), optlinear.adapters_disabled(model):
-        model(torch.ones(4))
-
-
-def test_looking_at_a_weight_is_quiet_unless_the_model_is_running(mixtral):
-    model = perturb(load(mixtral, LoRAConfig(2, target_mods=["experts"]), NF4))
-    experts = model.model.layers[0].mlp.experts
-    with warnings.catch_warnings(action="error"):
-        with pytest.raises(IndexError):
-            model(input_ids=torch.tensor([[999]]))
-        looked = experts.down_proj.clone()
-    assert torch.equal(looked, decoded_twin(model, mixtral).model.layers[0].mlp.experts.down_proj)
-    experts.register_forward_hook(lambda module, args, output: output + module.down_proj.sum())
-    with pytest.warns(UserWarning, match=r"experts\.down_proj is read directly"):
-        model.model(tokens())
 
 
 def test_a_layer_that_is_read_and_never_called_gets_no_adapter():

@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 import trl
-from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
 import optlinear
@@ -63,7 +62,7 @@ def test_checkpoints_hold_no_base_and_resume_exactly(kind, config, tied, tmp_pat
     whole = make(kind, fresh(tied, config), tmp_path, **options)
     whole.train()
     checkpoint = tmp_path / "checkpoint-3"
-    assert load_file(checkpoint / "model.safetensors").keys() == trainable(whole.model).keys()
+    assert [file.name for file in checkpoint.glob("*.safetensors")] == ["adapter_model.safetensors"]
     assert not (checkpoint / "config.json").exists()
     resumed = make(kind, perturb(fresh(tied, config)), tmp_path / "again", **options)
     logging.getLogger("transformers").addHandler(caplog.handler)
@@ -87,7 +86,7 @@ def test_a_new_process_resumes_to_the_same_adapter(llama, tmp_path):
     whole.train()
     shutil.rmtree(tmp_path / "checkpoint-6")
     run_python("-c", f"from tests.core.test_trainer import resume; resume({str(llama)!r}, {str(tmp_path)!r})")
-    close(load_file(tmp_path / "checkpoint-6/model.safetensors"), trainable(whole.model), 0)
+    close(trainable(load(tmp_path / "checkpoint-6")), trainable(whole.model), 0)
 
 
 @kinds
@@ -101,7 +100,7 @@ def test_the_best_model_is_loaded_at_the_end(kind, llama, tmp_path):
     )
     trainer.train()
     assert trainer.state.best_model_checkpoint.endswith("checkpoint-1")
-    close(trainable(trainer.model), load_file(tmp_path / "checkpoint-1/model.safetensors"), 0)
+    close(trainable(trainer.model), trainable(load(tmp_path / "checkpoint-1")), 0)
 
 
 @kinds

@@ -248,7 +248,7 @@ def trainer_case(stage, quant, checkpointing, folder, output):
     close(adapter_state(trainer.model), adapter_state(one.model))
     trainer.save_model(output / "final")
     dist.barrier()
-    assert all(".adapters." in key for key in load_file(output / "final/model.safetensors"))
+    assert [file.name for file in (output / "final").glob("*.safetensors")] == ["adapter_model.safetensors"]
     expected = adapter_state(trainer.model)
 
     resumed = make_trainer(lambda: perturb(make(2), seed=9), output / "again", stage)

@@ -63,6 +63,7 @@ def test_every_other_base_is_refused_and_left_as_it_was(saved, llama, tmp_path):
         with pytest.raises(**REFUSED):
             optlinear.load_adapter(model, adapter)
         close(logits(model), before, 0)
+    shutil.rmtree(next(adapter.glob("calibrated-*")))
     for attempt in (
         lambda: load(adapter, None, NF4),
         lambda: peft.PeftModel.from_pretrained(load(llama, None, NF4), adapter),
@@ -95,8 +96,7 @@ def test_the_originals_tokenizer_goes_through_the_saved_base_to_a_merge(llama, t
 
 def test_a_merge_into_the_original_weights_leaves_the_start_out(llama, tmp_path):
     model = load(llama, RESIDUAL, NF4, init=SAMPLE)
-    with pytest.warns(UserWarning, match="has not been saved.*save_base"):
-        model.save_pretrained(tmp_path / "adapter")
+    model.save_pretrained(tmp_path / "adapter")
     optlinear.merge_and_overwrite_lora(None, tmp_path / "adapter", tmp_path / "merged", weights="original")
     for found in (
         plain(tmp_path / "merged"),
@@ -122,13 +122,50 @@ def test_an_adapter_of_an_uncalibrated_base_warns_and_does_not_bring_its_start(l
 
 def test_stock_pefts_adapter_names_its_base_too(llama, tmp_path):
     model = peft.get_peft_model(load(llama, None, NF4, init=SAMPLE), peft.LoraConfig(init_lora_weights=False))
-    with pytest.warns(UserWarning, match="has not been saved"):
-        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
     close(
         logits(peft.PeftModel.from_pretrained(load(llama, None, NF4, init=SAMPLE), tmp_path)), logits(model)
     )
     with pytest.raises(**REFUSED):
-        optlinear.merge_and_overwrite_lora(llama, tmp_path, tmp_path / "merged")
+        peft.PeftModel.from_pretrained(load(llama, None, NF4), tmp_path)
+    merged = optlinear.merge_and_overwrite_lora(llama, tmp_path, tmp_path / "merged")
+    for again in (load(tmp_path, None), plain(merged)):
+        close(logits(again), logits(model), 1e-4)
+
+
+def test_an_adapters_folder_holds_its_base_wherever_it_is_moved(llama, tmp_path):
+    original = shutil.copytree(llama, tmp_path / "original")
+    model = perturb(load(original, RESIDUAL, NF4, init=SAMPLE))
+    model.save_pretrained(tmp_path / "first")
+    shutil.rmtree(original)
+    load((tmp_path / "first").rename(tmp_path / "moved"), None).save_pretrained(tmp_path / "second")
+    shutil.rmtree(tmp_path / "moved")
+    merged = optlinear.merge_and_overwrite_lora(None, tmp_path / "second", tmp_path / "merged")
+    for again in (load(tmp_path / "second", None), plain(merged)):
+        close(logits(again), logits(model), 1e-4)
+
+
+def test_a_run_writes_its_base_once_and_keeps_it_while_checkpoints_come_and_go(llama, tmp_path):
+    model = load(llama, LORA, NF4, init=SAMPLE)
+    arguments = training_arguments(tmp_path / "run", save_strategy="steps", save_steps=1, save_total_limit=1)
+    Trainer(model, arguments, train_dataset=rows()).train()
+    assert len(list(tmp_path.rglob("packed_base-part*"))) == 1
+    alone = shutil.copytree(tmp_path / "run/checkpoint-3", tmp_path / "elsewhere/best")
+    close(logits(load(alone, None)), logits(model), 0)
+    (tmp_path / "run").rename(tmp_path / "moved")
+    close(logits(load(tmp_path / "moved/checkpoint-3", None)), logits(model), 0)
+
+
+def test_save_base_replaces_another_calibrated_base_only_when_told_to(llama, tmp_path):
+    first, second = (load(llama, None, NF4, init=sample) for sample in (SAMPLE, OTHER))
+    for _ in range(2):
+        optlinear.save_base(first, tmp_path)
+    for other in (second, load(llama, None, NF4)):
+        with pytest.raises(CheckpointError, match="another calibrated base.*overwrite=True"):
+            optlinear.save_base(other, tmp_path)
+    close(logits(load(tmp_path, None)), logits(first), 0)
+    optlinear.save_base(second, tmp_path, overwrite=True)
+    close(logits(load(tmp_path, None)), logits(second), 0)
 
 
 def test_a_run_resumes_on_its_saved_base_with_its_start_and_on_no_other(llama, tmp_path):

@@ -157,8 +157,9 @@ def test_tokens_can_be_added_beside_adapters_on_the_tables(base, keeps_tie, tmp_
     config = LoRAConfig(4, target_modules=["embed_tokens", "lm_head"], ensure_weight_tying=keeps_tie)
     model, ids = perturb(load(base, config, NF4)), torch.tensor([[5, VOCAB, 7]])
     optlinear.add_new_tokens(model, word_tokenizer(), ["<x>"])
-    with pytest.warns(UserWarning, match="PEFT cannot read"):
-        perturb(model).save_pretrained(tmp_path / "adapter")
+    perturb(model).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="token-rows-that-PEFT-cannot-read"):
+        peft.PeftModel.from_pretrained(plain(base), tmp_path / "adapter")
     merged = optlinear.merge_and_overwrite_lora(base, tmp_path / "adapter", tmp_path / "merged")
     for again in (load(tmp_path / "adapter", None, NF4), plain(merged)):
         close(logits(again, ids), logits(model, ids), 1e-4)

@@ -105,7 +105,6 @@ def test_a_run_that_began_untrained_keeps_the_base_as_its_reference(llama, tmp_p
 
 
 def test_a_checkpoint_with_other_layers_goes_on_with_its_own(llama, tmp_path):
-    """The first release gave every projection an adapter for a PEFT config without targets."""
     whole = run(perturb(load(llama, quant=NF4)), tmp_path / "first")
     config = peft.LoraConfig(r=4, lora_alpha=8)
     with pytest.warns(UserWarning, match="goes on with the checkpoint's"):
@@ -129,7 +128,7 @@ def test_a_checkpoint_with_other_layers_goes_on_with_its_own(llama, tmp_path):
 def test_a_run_that_left_its_head_frozen_goes_on_so(llama, tmp_path):
     auto, data = transformers.AutoModelForSequenceClassification, [row | {"labels": 1} for row in rows()]
     auto.from_pretrained(llama).save_pretrained(base := tmp_path / "base")
-    models = peft.get_peft_model(auto.from_pretrained(base), peft.LoraConfig()), load(base, auto=auto)
+    models = peft.get_peft_model(auto.from_pretrained(base), peft.LoraConfig(r=4)), load(base, auto=auto)
     for model, resume in zip(models, (None, str(tmp_path / "checkpoint-2")), strict=True):
         arguments = training_arguments(tmp_path, **SAVING, label_names=["labels"])
         transformers.Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=resume)
@@ -185,7 +184,6 @@ def test_a_save_into_a_checkpoint_leaves_it_resumable(llama, tmp_path):
             model.save_pretrained(tmp_path / f"checkpoint-{state.global_step}")
 
     whole = run(perturb(load(llama)), tmp_path, callbacks=[Save()])
-    assert (tmp_path / "checkpoint-2/model.safetensors").exists()
     close(
         adapter_values(run(load(llama), tmp_path / "again", tmp_path).model), adapter_values(whole.model), 0
     )

@@ -27,11 +27,9 @@ from tests.support import (
     logits,
     perturb,
     plain,
-    rows,
     save_random,
     tokens,
     trainable,
-    training_arguments,
     word_tokenizer,
 )
 
@@ -126,7 +124,7 @@ def test_every_way_back_gives_the_live_model(seed, bases, tmp_path):
     base, *kind = bases[seed % len(bases)]
     model, quant, auto, tokenizer = random_model(random.Random(seed), base, *kind)
     model.save_pretrained(tmp_path / "first")
-    reloaded = load(tmp_path / "first", None, quant, auto=auto).eval()
+    reloaded = load(tmp_path / "first", None, auto=auto).eval()
     close(trainable(reloaded), trainable(model), 0)
     # Everything below comes from a second save, which must have lost nothing.
     reloaded.save_pretrained(tmp_path / "second")
@@ -193,7 +191,7 @@ def test_peft_opens_new_rows_beside_the_copy_of_a_tied_head_and_they_stay_traina
     (stock := plain(base)).resize_token_embeddings(VOCAB + 1)
     ids = torch.tensor([[5, VOCAB, 6]])
     close(logits(peft.PeftModel.from_pretrained(stock, tmp_path), ids), logits(model, ids))
-    close(trainable(load(tmp_path)), trainable(model), 0)
+    close(trainable(load(tmp_path, None)), trainable(model), 0)
 
 
 @pytest.mark.parametrize("auto", [AutoModelForCausalLM, transformers.LlamaForCausalLM])
@@ -204,9 +202,11 @@ def test_from_pretrained_takes_an_adapter_config_that_was_edited_on_windows(auto
     close(logits(load(tmp_path, auto=auto)), logits(model), 0)
 
 
-def test_an_override_that_comes_too_late_or_is_overridden_gives_a_warning(llama, tmp_path):
+def test_an_override_that_comes_too_late_is_refused_and_one_that_is_overridden_gives_a_warning(
+    llama, tmp_path
+):
     load(llama, rms_norm_eps=0.01).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=r"'rms_norm_eps': 0.01"):
+    with pytest.raises(CheckpointError, match=r"'rms_norm_eps': 0.01"):
         optlinear.load_adapter(load(llama), tmp_path)
     with pytest.warns(UserWarning, match="rms_norm_eps"):
         assert load(tmp_path, rms_norm_eps=0.5).model.norm.variance_epsilon == 0.5
@@ -342,51 +342,6 @@ def test_a_load_that_overlaps_a_save_gets_the_new_adapter_whole(way, llama, tmp_
     else:
         (model.load_adapter if way == "method" else partial(optlinear.load_adapter, model))(tmp_path)
     close(logits(model), logits(new), 1e-4)
-
-
-# Warnings
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_saving_warns_only_of_more_than_lora(llama, tmp_path):
-    load(llama).save_pretrained(tmp_path)
-    for config in (LoRAConfig(4, trainable_token_indices=[5]), LoRAConfig(4, use_dora=True)):
-        with pytest.warns(UserWarning, match=r"more than LoRA.*optlinear export"):
-            load(llama, config).save_pretrained(tmp_path)
-
-
-def test_another_format_or_alpha_than_in_training_gives_a_warning(llama, tmp_path, recwarn):
-    def train(model, **options):
-        arguments = training_arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=1)
-        transformers.Trainer(model, arguments, train_dataset=rows()).train(**options)
-
-    train(load(llama, quant=NF4))
-    resume = {"resume_from_checkpoint": str(tmp_path / "checkpoint-1")}
-    train(load(llama, quant=NF4), **resume)
-    assert not [warning for warning in recwarn if "was trained with" in str(warning.message)]
-    with pytest.warns(UserWarning, match=r"as nf4.*here that is unquantized"):
-        load(tmp_path / "checkpoint-1")
-    with pytest.warns(UserWarning, match=r"as nf4.*here that is int8"):
-        train(load(llama, quant=QuantizationConfig(format="int8")), **resume)
-    with pytest.warns(UserWarning, match="lora_alpha=8, and this script goes on with 32"):
-        train(load(llama, LoRAConfig(4, 32), NF4), **resume)
-
-
-def test_another_base_gives_a_warning_and_another_dtype_or_packing_gives_none(llama, tmp_path, recwarn):
-    adapter, merged = tmp_path / "adapter", tmp_path / "merged"
-    perturb(load(llama, quant=NF4), std=0.02).save_pretrained(adapter)
-    plain(llama, dtype=torch.bfloat16).save_pretrained(tmp_path / "bf16")
-    optlinear.merge_and_overwrite_lora(llama, adapter, merged, weights="original")
-    for base in (llama, merged):
-        optlinear.save_base(load(base, quant=NF4), tmp_path / f"packed {base == merged}")
-    for same in ("bf16", "packed False"):
-        optlinear.load_adapter(load(tmp_path / same, quant=NF4), adapter)
-    assert not [warning for warning in recwarn if "another base" in str(warning.message)]
-    for other in (merged, tmp_path / "packed True"):
-        with pytest.warns(UserWarning, match=r"another base.*_proj"):
-            optlinear.load_adapter(load(other, quant=NF4), adapter)
-    with pytest.warns(UserWarning, match="another base"):
-        optlinear.merge_and_overwrite_lora(merged, adapter, tmp_path / "merged twice")
 
 
 # Bases

@@ -70,6 +70,18 @@ def test_noise_is_replayed_under_checkpointing(llama, adapter, reentrant):
     close(gradients(model), expected, 1e-4)
 
 
+def test_dropout_on_experts_and_routers_is_replayed(mixtral):
+    config = LoRAConfig(2, target_parameters=["down_proj", "gate.weight"], lora_dropout=0.3)
+    model = on_gpu(mixtral, config, num_hidden_layers=1)
+    torch.manual_seed(0)
+    expected = gradients(model)
+    name = next(name for name in expected if "experts" in name)
+    assert not torch.allclose(gradients(model)[name], expected[name])
+    enable_checkpointing(model, reentrant=False)
+    torch.manual_seed(0)
+    close(gradients(model), expected, 1e-4)
+
+
 @pytest.mark.parametrize("r", [4, 70])
 def test_pvera_with_the_same_noise_trains_as_on_the_cpu(llama, r, monkeypatch):
     def noise(adapter, x):

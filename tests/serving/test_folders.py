@@ -176,10 +176,12 @@ def test_a_shipped_base_is_exported_as_it_came(layout, tmp_path):
         assert_same_base(model, tmp_path / "out/base")
 
 
-def test_nvfp4_experts_are_exact_in_the_files_though_transformers_misreads_them(tmp_path):
+def test_nvfp4_experts_are_exact_in_the_files_and_transformers_stops_where_it_would_misread_them(tmp_path):
     save_layout("ct_nvfp4", tmp_path / "shipped")
-    with pytest.warns(UserWarning, match="leaves out the global scales"):
-        optlinear.export(load(tmp_path / "shipped", None), tmp_path / "out", target=CT)
+    optlinear.export(model := load(tmp_path / "shipped", None), tmp_path / "out", target=CT)
+    with pytest.raises(OSError, match="transformers-misreads-these-experts"):
+        plain(tmp_path / "out/base")
+    close(logits(load(tmp_path / "out/base", None)), logits(model), 0)
     shipped, ours = (load_file(tmp_path / name / "model.safetensors") for name in ("shipped", "out/base"))
     assert ours.keys() == {key for key in shipped if "input_global_scale" not in key}
     assert all(torch.equal(tensor.float(), shipped[key].float()) for key, tensor in ours.items())

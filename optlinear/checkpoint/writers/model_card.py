@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 CARD_FILE = "README.md"
+_TASKS = {"CAUSAL_LM": "ForCausalLM", "SEQ_2_SEQ_LM": "ForSeq2SeqLM", "SEQ_CLS": "ForSequenceClassification"}
 _TEXT = """
 # {method} adapter
 
@@ -15,10 +16,10 @@ same base in the same number format:
 
 ```python
 import optlinear
-from transformers import {model_class}
+import transformers
 
 with optlinear.Init():
-    model = {model_class}.from_pretrained("the folder or hub id of this adapter")
+    model = transformers.AutoModel{task}.from_pretrained("the folder or hub id of this adapter")
 ```
 
 For vLLM or llama.cpp, run `optlinear export`. Those take nothing but plain LoRA.
@@ -44,8 +45,8 @@ def write_card(folder: Path, config: Mapping[str, Any]) -> None:
     if file.exists():
         card = ModelCard.load(file)
     else:
-        model_class = "AutoModelForCausalLM" if config.get("task_type") == "CAUSAL_LM" else "AutoModel"
-        text = _TEXT.format(method=config["peft_type"], model_class=model_class)
+        task = _TASKS.get(config.get("task_type") or "", "")
+        text = _TEXT.format(method=config["peft_type"], task=task)
         card = ModelCard(f"---\n{{}}\n---\n{text}")
     before, metadata = card.data.to_dict(), _metadata(config)
     metadata["tags"] = list(dict.fromkeys([*before.get("tags", ()), *metadata["tags"]]))

@@ -14,7 +14,7 @@ from optlinear.integrations.internals import peft_targets
 from optlinear.integrations.internals.checkpoints import can_checkpoint, enable_checkpointing
 from optlinear.integrations.internals.engines import Shell
 from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments
-from optlinear.integrations.peft import shown
+from optlinear.integrations.peft import other_methods, shown
 from optlinear.integrations.peft.recognition import adapter_model, passing_as_plain
 from optlinear.layers.host import adapter_names, selected_names
 from optlinear.layers.record import ModelState, find_state
@@ -83,6 +83,7 @@ def _refuse_packed_parameters(model: nn.Module, config: Any) -> None:
 def _inject_adapter(stock: Function) -> Function:
     def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         _refuse_packed_parameters(model, self.peft_config[adapter_name])
+        other_methods.refuse_packed_targets(model, self.peft_config[adapter_name])
         return stock(self, model, adapter_name, *args, **kwargs)
 
     return inject_adapter
