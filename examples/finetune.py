@@ -7,6 +7,7 @@ torchrun --nproc-per-node 2 examples/finetune.py --sharding auto --deepspeed exa
 """
 
 import argparse
+import gc
 import os
 import sys
 from typing import Any
@@ -162,6 +163,12 @@ def training_settings(args: argparse.Namespace) -> SFTConfig:
     )
 
 
+def make_trainer(model: Any, settings: SFTConfig, tokenizer: Any, data: datasets.DatasetDict) -> SFTTrainer:
+    return SFTTrainer(
+        model, settings, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tokenizer
+    )
+
+
 def train(args: argparse.Namespace, trainer: SFTTrainer, model: Any) -> None:
     if not (len(trainer.train_dataset) and len(trainer.eval_dataset)):
         raise DataError(f"No reply begins within --max-length {args.max_length} tokens. Raise it.")
@@ -172,9 +179,16 @@ def train(args: argparse.Namespace, trainer: SFTTrainer, model: Any) -> None:
     say(f"Saved the adapter to {args.output}")
 
 
-def generate(args: argparse.Namespace, model: Any, tokenizer: Any, example: dict[str, Any]) -> None:
-    """With the saved adapter, on the base that is in memory already: a large one takes long to read."""
-    load_adapter(model, args.output)
+def reload(args: argparse.Namespace, settings: SFTConfig, tokenizer: Any, data: datasets.DatasetDict) -> Any:
+    """The saved folder records its base, the format and the dtype, so `Init` needs no config."""
+    with Init(device=settings.device):
+        model = AutoModelForCausalLM.from_pretrained(args.output)
+    loss = make_trainer(model, settings, tokenizer, data).evaluate()["eval_loss"]
+    say(f"Held-out loss of the reloaded model: {loss:.4f}")
+    return model
+
+
+def generate(model: Any, tokenizer: Any, example: dict[str, Any]) -> None:
     inputs = opening_of(example, tokenizer).to(model.device)
     length = inputs["input_ids"].shape[1]
     output = model.eval().generate(
@@ -192,11 +206,15 @@ def main(argv: list[str] | None = None) -> None:
     data, settings = split_examples(examples, tokenizer, args.plain_chats), training_settings(args)
     model = load_model(args, settings, tokenizer, data["train"])
     say(report(model))
-    trainer = SFTTrainer(
-        model, settings, train_dataset=data["train"], eval_dataset=data["test"], processing_class=tokenizer
-    )
-    train(args, trainer, model)
-    generate(args, model, tokenizer, data["test"][0])
+    train(args, make_trainer(model, settings, tokenizer, data), model)
+    if settings.world_size == 1 and args.deepspeed is None:
+        del model
+        gc.collect()
+        model = reload(args, settings, tokenizer, data)
+    else:
+        # A base that needs several processes takes long to read, so the one in memory stays.
+        load_adapter(model, args.output)
+    generate(model, tokenizer, data["test"][0])
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

@@ -75,19 +75,19 @@ def refused_export_case(folder, output):
 
 
 def calibrated_resume_case(folder, output):
-    """ZeRO-3 may write no adapter into a checkpoint. It must still refuse another base."""
+    """Only rank 0 reaches `save_pretrained`, and the base is on all ranks."""
     config = zero_config(3, stage3_gather_16bit_weights_on_model_save=False)
 
     def trainer(path, **init):
         return make_trainer(partial(load, path, SHARDED, NF4, init=init), output, 3, deepspeed=config)
 
     first = trainer(folder / "llama", calibration=tokens(8, 32))
-    optlinear.save_base(first.model, output / "base")
     first.train()
+    (base,) = output.glob("calibrated-*")
     expected = adapter_state(first.model)
     with pytest.raises(CheckpointError, match="calibrated base"):
         trainer(folder / "llama").train(str(output / "checkpoint-2"))
-    (resumed := trainer(output / "base")).train(str(output / "checkpoint-2"))
+    (resumed := trainer(base)).train(str(output / "checkpoint-2"))
     close(adapter_state(resumed.model), expected, 0)
     forget_trainer()
 

@@ -161,7 +161,7 @@ def test_save_base_replaces_another_calibrated_base_only_when_told_to(llama, tmp
     for _ in range(2):
         optlinear.save_base(first, tmp_path)
     for other in (second, load(llama, None, NF4)):
-        with pytest.raises(CheckpointError, match="another calibrated base.*overwrite=True"):
+        with pytest.raises(CheckpointError, match=r"another calibrated base.*overwrite=True"):
             optlinear.save_base(other, tmp_path)
     close(logits(load(tmp_path, None)), logits(first), 0)
     optlinear.save_base(second, tmp_path, overwrite=True)

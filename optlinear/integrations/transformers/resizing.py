@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedModel
 
 from optlinear.checkpoint import companions
-from optlinear.checkpoint.hub import local_folder
+from optlinear.checkpoint.base_source import files_of
 from optlinear.integrations.patching import Function, given_arguments
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.record import ModelState, state_of
@@ -40,11 +40,11 @@ def resize(stock: Function, model: PreTrainedModel, *args: Any, **kwargs: Any) -
 def _tokens_of_base(model: PreTrainedModel) -> int | None:
     """The length of the base's own tokenizer. A padded table's rows after those are spare."""
     state = state_of(model) or ModelState()
-    if not model.name_or_path:
+    if state.source is None:
         return None
     # Tokenizers and the hub raise exceptions of their own. The caller warns where it matters.
     with suppress(Exception):
-        folder = local_folder(model.name_or_path, companions.TOKENIZER, revision=state.revision)
-        if companions.matching(folder, companions.TOKENIZER):
+        folder = files_of(state.source, companions.TOKENIZER)
+        if companions.has_tokenizer(companions.tokenizer_files(folder)):
             return len(AutoTokenizer.from_pretrained(folder, config=model.config, trust_remote_code=False))
     return None
