@@ -15,6 +15,7 @@ OL_INLINE float widened(uint16_t half) {
   return value;
 }
 
+// Every value here is made from bf16 ones and the slopes, so a NaN has no low bits that could carry.
 OL_INLINE uint16_t rounded(float value) {
   uint32_t bits;
   memcpy(&bits, &value, 4);

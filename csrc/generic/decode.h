@@ -50,6 +50,7 @@ struct Reader {
   OL_INLINE void start_group(const uint8_t *row, int64_t group) {
     if constexpr (!is_dense(Codec)) {
       scale = splat(read_scale(layout, row, group));
+      if (Through == OL_BF16 && layout.scale_type != OL_BF16) scale = with_plain_nans(scale);
       if (layout.zero_point) zero = splat(read_zero(layout, row, group));
     }
     if constexpr (is_table(Codec)) {
@@ -57,7 +58,7 @@ struct Reader {
       for (int v = 0; v < kTableVectors; ++v) {
         // A 3-bit table repeats, so that the bit above a code does not matter.
         const float *values = layout.values + v * kLanes % (1 << code_bits(Codec));
-        table[v] = round_through<Through>((load<F>(values) - zero) * scale);
+        table[v] = round_plain_through<Through>((load<F>(values) - zero) * scale);
       }
     }
   }
@@ -70,6 +71,7 @@ struct Reader {
     if (Codec == OL_INT8 && is_shifted) values = (values - zero) * scale * layout.unit;
     else if (Codec == OL_E4M3 && is_shifted) values = round_through(values - zero, layout.scale_type) * scale;
     else if (!is_dense(Codec)) values *= scale;
+    if constexpr (!is_dense(Codec)) return round_plain_through<Through>(values);
     return Codec == Through ? values : round_through<Through>(values);
   }
 
@@ -182,7 +184,7 @@ void decode_nibbles(const OlLayout &layout, const uint8_t *row, Range columns, u
   for (int v = 0; v < kVectors; ++v) values[v] = load<F>(layout.values + v * kLanes);
   const auto fill = [&](F zero, F scale) {
     OL_UNROLL
-    for (int v = 0; v < kVectors; ++v) table[v] = round_through<OL_BF16>((values[v] - zero) * scale);
+    for (int v = 0; v < kVectors; ++v) table[v] = round_plain_through<OL_BF16>((values[v] - zero) * scale);
   };
   const auto decode_run = [&](int64_t run) {
     OL_UNROLL
@@ -202,7 +204,8 @@ void decode_nibbles(const OlLayout &layout, const uint8_t *row, Range columns, u
     return;
   }
   for (int64_t group = run / each; run < end; ++group) {
-    fill(splat(layout.zero_point ? read_zero(layout, row, group) : 0), splat(read_scale(layout, row, group)));
+    const F scale = with_plain_nans(splat(read_scale(layout, row, group)));
+    fill(splat(layout.zero_point ? read_zero(layout, row, group) : 0), scale);
     for (const int64_t stop = lesser(end, (group + 1) * each); run < stop; ++run) decode_run(run);
   }
 }

@@ -44,16 +44,26 @@ OL_INLINE float sum_lanes(F value) {
   return value[0];
 }
 
+// The low 16 bits of a NaN must be zero. Others could carry into the sign, or leave an infinity.
 template <class Bits>
 OL_INLINE Bits round_bits_to_bf16(Bits bits) {
   return (bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u;
 }
 
+// Gives every NaN the payload that rounding to bf16 keeps. Arithmetic passes that payload on.
+OL_INLINE F with_plain_nans(F value) { return value == value ? value : splat(__builtin_nanf("")); }
+
+// For values whose NaNs are plain or come from bf16. Decoding has no time to look at each weight.
 template <int Type>
-OL_INLINE F round_through(F value) {
+OL_INLINE F round_plain_through(F value) {
   if constexpr (Type == OL_BF16) return (F)round_bits_to_bf16((U)value);
   if constexpr (Type == OL_F16) return from_half(to_half(value));
   return value;
+}
+
+template <int Type>
+OL_INLINE F round_through(F value) {
+  return round_plain_through<Type>(Type == OL_BF16 ? with_plain_nans(value) : value);
 }
 
 OL_INLINE F round_through(F value, int type) {

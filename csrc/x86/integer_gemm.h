@@ -128,9 +128,11 @@ void turn_left(const OlMatrix &left, int64_t first, Range depths, uint32_t *stag
 }
 
 // As multiply_block. Each result is multiplied by the steps of its row and its column.
+// It starts on a cache line, since where the linker happens to put its loop changes its speed by 5%.
 template <int Rows, int Vectors, bool Vnni>
-__attribute__((noinline)) void multiply_pairs(const uint32_t *x, const float *x_steps, const uint32_t *strip,
-                                              const float *steps, int64_t pairs, float *out, bool add) {
+__attribute__((noinline, aligned(64))) void multiply_pairs(const uint32_t *x, const float *x_steps,
+                                                           const uint32_t *strip, const float *steps,
+                                                           int64_t pairs, float *out, bool add) {
   I sums[Rows][Vectors] = {};
   prefetch_sums<Rows, Vectors>(out);
   // GCC spills or copies the sums of an unrolled loop.

@@ -19,7 +19,8 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 def round_bits_to_bf16(values: tl.tensor) -> tl.tensor:
     """The 16 bits of the nearest bf16, as uint32."""
     bits = values.to(tl.uint32, bitcast=True)
-    return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    # A GPU's NaN has every mantissa bit set, and rounding that would carry into the sign.
+    return tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
 
 
 @triton.jit
@@ -34,8 +35,7 @@ def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     if pointers.dtype.element_ty == tl.bfloat16:
-        # A GPU's NaN has every mantissa bit set, and rounding that would carry into the sign.
-        bits = tl.where(values == values, round_bits_to_bf16(values), 0x7FC0)
+        bits = round_bits_to_bf16(values)
         tl.store(pointers, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask=mask)
     else:
         tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)

@@ -36,9 +36,7 @@ def round_pair(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
         high_bits = high.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
         return low_bits | (high_bits << 16)
     elif INTERPRETED:
-        low_bits = tl.where(low == low, round_bits_to_bf16(low), 0x7FFF)
-        high_bits = tl.where(high == high, round_bits_to_bf16(high), 0x7FFF)
-        return low_bits | (high_bits << 16)
+        return round_bits_to_bf16(low) | (round_bits_to_bf16(high) << 16)
     else:
         # The instruction's first source goes to the high half.
         return tl.inline_asm_elementwise(

@@ -176,8 +176,7 @@ def unscaled_weight(
         value -= zero
         # The difference is rounded to the scale's dtype. That changes no integer.
         if CODING.kind == "float" and CODING.scale == "bfloat16":
-            rounded = (round_bits_to_bf16(value) << 16).to(tl.float32, bitcast=True)
-            value = tl.where(value == value, rounded, value)
+            value = (round_bits_to_bf16(value) << 16).to(tl.float32, bitcast=True)
         elif CODING.kind == "float" and CODING.scale == "float16":
             value = value.to(tl.float16).to(tl.float32)
     return value

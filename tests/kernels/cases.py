@@ -163,6 +163,28 @@ def check_non_finite(backend: Backend, fmt: Format, dtype: torch.dtype, device: 
         assert not backend.encode(weights.to(device), fmt, out)
 
 
+def odd_nans(dtype: torch.dtype) -> Tensor:
+    """NaNs that careless rounding makes zero or infinite: with every bit set, and with only the last."""
+    integer = torch.int32 if dtype == torch.float32 else torch.int16
+    infinity = int(torch.tensor(torch.inf, dtype=dtype).view(integer))
+    return torch.tensor([torch.iinfo(integer).max, -1, infinity + 1], dtype=integer).view(dtype)
+
+
+def check_nan_weights(backend: Backend, fmt: Format, device: str = "cpu") -> None:
+    """A NaN scale, or a NaN in a dense row, decodes to NaN."""
+    nans, width = odd_nans(fmt.scale_dtype)[:, None], 64
+    fmt = at_width(fmt, width)
+    if fmt.is_dense:
+        packed = as_bytes(nans.repeat(1, width))
+    else:
+        fields = Fields.of(sample_rows(len(nans), fmt, width), fmt, width)
+        packed = fields._replace(scales=nans.repeat(1, fmt.groups(width))).joined()
+    for dtype in FLOAT_DTYPES:
+        out = torch.zeros(len(nans), width, dtype=dtype, device=device)
+        backend.decode(packed.to(device), fmt, width, out)
+        assert out.isnan().all()
+
+
 def check_matmuls(
     backend: Backend,
     fmt: Format,
@@ -199,6 +221,8 @@ def check_backend(backend: Backend, fmt: Format, device: str = "cpu") -> None:
         check_every_code(backend, fmt, device)
     if not fmt.is_dense and fmt.scale_dtype in (E8M0, E4M3, torch.float16):
         check_every_small_scale(backend, fmt, device)
+    if fmt.scale_dtype in FLOAT_DTYPES:
+        check_nan_weights(backend, fmt, device)
     f32, bf16, f16 = FLOAT_DTYPES
     check_matmuls(backend, fmt, (1, 5, 576), bf16, bf16, device)
     check_matmuls(backend, fmt, (7, 9, 333), f32, f32, device)

@@ -1,5 +1,7 @@
 """Checks of the C++ kernels' sums of products, experts and decoder block, whichever process runs them."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 
@@ -9,7 +11,7 @@ from optlinear.kernels.decoder_block import AFTER, BEFORE, BlockLayer, FusedBloc
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.products import Packed
 from optlinear.training import block_nodes
-from tests.kernels.cases import gaussian, rounding
+from tests.kernels.cases import gaussian, odd_nans, rounding
 
 F32, BF16, F16 = FLOAT_DTYPES
 NF4 = get_format("nf4")
@@ -138,7 +140,33 @@ def check_gaussian(backend, tokens, rank, has_noise, spread):
     assert_near(grads.row_gains, exact[2], 1e-5)
 
 
+def check_nans(backend, m, dtype):
+    """A NaN in the input, a factor or the bias of a product reaches the results that it is part of."""
+    right = Packed(weight(20, 128)[0], NF4, 128, BF16, True)
+    x, hidden, up = gaussian(m, 128, dtype), gaussian(m, 4), gaussian(4, 20)
+    bias = gaussian(1, 20, dtype)[0]
+    x[:3, 70], up[1, 3:6], bias[17:] = odd_nans(dtype), odd_nans(F32), odd_nans(dtype)
+    expected = torch.zeros(m, 20, dtype=torch.bool)
+    expected[:3] = expected[:, 3:6] = expected[:, 17:] = True
+    for out_dtype in FLOAT_DTYPES:
+        actual = backend.multiply([(x, right, 1.0), (hidden, up, 0.5)], out_dtype, bias)
+        assert torch.equal(actual.isnan(), expected)
+
+
+def check_gaussian_nans(backend):
+    hidden, gains, eps = gaussian(3, 32), torch.ones(32), gaussian(3, 16)
+    hidden[:, 0] = hidden[:, 17] = odd_nans(F32)
+    up = gaussian(3, 16, BF16)
+    drawn = cpu_gaussian.draw(backend, hidden, gains, eps, up, odd_nans(F32))
+    assert drawn.z[:, :2].isnan().all() and drawn.kl_parts.isnan().all() and drawn.scaled_up.isnan().all()
+    grads = cpu_gaussian.gradients(backend, hidden, gains, eps, up, eps, torch.ones(()), None, 1.0)
+    assert grads.hidden[:, [0, 17]].isnan().all()
+
+
 def check_fused(backend):
+    for m, dtype in itertools.product((4, 20), FLOAT_DTYPES):
+        check_nans(backend, m, dtype)
+    check_gaussian_nans(backend)
     for tokens, rank, has_noise, spread in ((1, 16, True, 1), (70, 48, True, 0.01), (33, 32, False, 100)):
         check_gaussian(backend, tokens, rank, has_noise, spread)
     stack = gaussian(35 * 3, 18).view(35, 3, 18)

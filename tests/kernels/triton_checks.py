@@ -43,6 +43,8 @@ def plain() -> None:
         cases.check_matmuls(backend, fmt, (1 + index % 2, 5, 270), FLOAT_DTYPES[index % 3], torch.float32)
     for fmt in (get_format("mxfp4"), get_format("nvfp4"), cases.SHIPPED[0]):
         cases.check_every_small_scale(backend, fmt)
+    for fmt in (ODD_GROUPS[0], cases.SHIPPED[0]):
+        cases.check_nan_weights(backend, fmt)
     backend.panel_weights = 1
     cases.check_matmuls(backend, ODD_GROUPS[0], (9, 20, 530), torch.bfloat16, torch.bfloat16)
     for fmt, dtype in zip(map(get_format, ("nf4", "nvfp4", "fp8")), FLOAT_DTYPES, strict=True):
