@@ -1,6 +1,8 @@
 """Column orders: which group each column belongs to, where a group's columns are not side by side."""
 
 import hashlib
+import os
+import threading
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,6 +12,11 @@ from torch import Tensor
 from optlinear.errors import ConfigError
 
 _alive: WeakValueDictionary[str, "ColumnOrders"] = WeakValueDictionary()
+_registering = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_registering.acquire, after_in_parent=_registering.release, after_in_child=_registering.release
+    )
 
 
 class ColumnOrders:
@@ -34,19 +41,21 @@ class ColumnOrders:
                 f"The column orders are {table.dtype} {list(table.shape)}, but must be a torch.int16 matrix "
                 "that gives each column's group, from 0."
             )
-        table = table.cpu().contiguous()
+        # A copy: kernels hold its address, and the caller's memory may be reused or moved.
+        table = table.to("cpu", copy=True, memory_format=torch.contiguous_format)
         name = f"{len(table)}x{hashlib.blake2b(table.numpy().data, digest_size=12).hexdigest()}"
-        if (orders := _alive.get(name)) is None:
-            orders = _alive[name] = super().__new__(cls)
-            orders.table, orders.name, orders.groups, orders.kept = table, name, int(table.max()) + 1, {}
-        return orders
+        orders = super().__new__(cls)
+        orders.table, orders.name, orders.groups, orders.kept = table, name, int(table.max()) + 1, {}
+        with _registering:
+            return _alive.setdefault(name, orders)
 
     @staticmethod
     def named(name: str) -> "ColumnOrders":
         return _alive[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ColumnOrders, (self.table,)
+        # torch.multiprocessing moves a tensor that it sends to shared memory, and frees the old address.
+        return ColumnOrders, (self.table.clone(),)
 
     def __repr__(self) -> str:
         return f"ColumnOrders({self.name})"
@@ -54,5 +63,6 @@ class ColumnOrders:
     def on(self, device: torch.device) -> Tensor:
         """The table, copied to `device` once."""
         if device not in self.kept:
-            self.kept[device] = self.table.to(device)
+            # Never replaced: another thread may have launched a kernel on the first copy.
+            self.kept.setdefault(device, self.table.to(device))
         return self.kept[device]

@@ -11,13 +11,13 @@ only those count that come within `TOLERANCE` of a number that the byte can hold
 
 import math
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.format import E4M3, E8M0, Format
+from optlinear.formats.once import one_for_all
 from optlinear.formats.packing import code_values
 
 # csrc/optlinear.h has the same three numbers.
@@ -70,7 +70,7 @@ def tables(fmt: Format, device: torch.device) -> Tables:
     return _tables(fmt.name, fmt.scale_dtype, device)
 
 
-@cache
+@one_for_all
 def _tables(name: str, scale_dtype: torch.dtype, device: torch.device) -> Tables:
     book = CODEBOOKS[name]
     values = code_values(Format(name, 1, scale_dtype))

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from optlinear.errors import StateError
 from optlinear.formats import Format
+from optlinear.formats.once import one_for_all
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.library import TYPES
 from optlinear.kernels.ops import PLAIN
@@ -44,12 +44,14 @@ def _readable(tensor: Tensor, *shape: int) -> Tensor:
     return tensor if _is_readable(tensor, _BF16, *shape) else tensor.to(_BF16).expand(shape).contiguous()
 
 
-@cache
+@one_for_all
 def _silu_tables() -> tuple[Tensor, Tensor]:
     """torch's own SiLU of each bf16 value, by its bits, and the slope there."""
     values = torch.arange(1 << 16, dtype=torch.int32, device="cpu").to(torch.int16).view(_BF16)
     wide = values.float()
-    return F.silu(values), torch.ops.aten.silu_backward(torch.ones_like(wide), wide)
+    slopes = torch.ops.aten.silu_backward(torch.ones_like(wide), wide)
+    # The kernels' rounding keeps a NaN only if its low bits are zero, as this one's are.
+    return F.silu(values), slopes.masked_fill_(slopes.isnan(), torch.nan)
 
 
 def _layer_fields(backend: CpuBackend, layer: BlockLayer, rows: int, width: int) -> tuple[float, ...] | None:

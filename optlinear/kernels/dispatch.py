@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from optlinear.errors import ConfigError
+from optlinear.formats.once import one_for_all
 from optlinear.kernels import library
 from optlinear.kernels.backend import Backend
 from optlinear.kernels.cpu import CpuBackend
@@ -20,7 +21,7 @@ def describe(device: torch.device | str) -> str:
     return backend_for(torch.device(device)).name
 
 
-@cache
+@one_for_all
 def backend_for(device: torch.device) -> Backend:
     """The fastest backend for `device`, or the one that `OPTLINEAR_KERNEL` names.
 
@@ -62,7 +63,7 @@ def _cpu_backend(forced: str) -> Backend:
     return CpuBackend(kernels, forced or available[-1])
 
 
-@cache
+@one_for_all
 def _gpu_backend(index: int) -> Backend:
     try:
         from optlinear.kernels.gpu import TritonBackend

@@ -81,14 +81,22 @@ class JobRunner:
     def run(self, job: Job) -> bool:
         """Returns False, with nothing done, if the kernel has failed its self-check."""
         key = job.name, job.variant, job.weights.bit_length()
-        tile, compiled = self._ready.get(key) or (self._choose_tile(job), None)
-        if tile is None:
-            return False
+        if key not in self._ready:
+            with self.checks.first_use:
+                if key not in self._ready:
+                    return self._run_first(job, key)
+        tile, compiled = self._ready[key]
         if compiled is None:
-            self._ready[key] = tile, job.launch(tile).run(self.device)
+            job.launch(tile).run(self.device)
         else:
             self._launch_directly(job, tile, compiled)
         return True
+
+    def _run_first(self, job: Job, key: tuple[Any, ...]) -> bool:
+        tile = self._choose_tile(job)
+        if tile is not None:
+            self._ready[key] = tile, job.launch(tile).run(self.device)
+        return tile is not None
 
     def _launch_directly(self, job: Job, tile: GpuTile, compiled: Any) -> None:
         """Triton's usual launch looks up the variant each time, which takes longer than these kernels do."""

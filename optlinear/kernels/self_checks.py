@@ -1,5 +1,6 @@
 """A GPU kernel must agree with an independent answer on its device before it is used."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -14,10 +15,16 @@ from optlinear.kernels.hardware import Gpu, gpu_of
 
 
 class SelfChecks:
-    """The verdicts for one device."""
+    """The verdicts for one device.
+
+    Attributes:
+        first_use: Held while a kernel is first compiled, checked or tuned. Threads that did so together
+            would each compile it, and Triton would drop all but one of those while they run.
+    """
 
     def __init__(self, device: torch.device, gpu: Gpu | None = None) -> None:
         self.device, self.gpu, self.has_failed = device, gpu or gpu_of(device), False
+        self.first_use = threading.RLock()
         self._verdicts: dict[tuple[object, ...], bool] = {}
 
     def passes(
@@ -31,27 +38,34 @@ class SelfChecks:
             instead: What the caller uses if it fails, for the warning.
         """
         key = (kernel, *case)
-        if key not in self._verdicts:
-            refuse_capture(self.device, kernel)
-            try:
-                with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                    problem = "" if check(*case) else "its result differs from the reference"
-            except torch.OutOfMemoryError:
-                raise
-            # Triton's compiler, its driver and the host's C compiler each raise their own errors.
-            except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
+        if key in self._verdicts:
+            return self._verdicts[key]
+        refuse_capture(self.device, kernel)
+        with self.first_use:
+            if key in self._verdicts:
+                return self._verdicts[key]
+            problem = self._problem(check, case)
+            self.has_failed |= bool(problem)
             self._verdicts[key] = not problem
-            if problem:
-                self.has_failed = True
-                warnings.warn(
-                    f"The GPU {kernel} kernel failed its self-check on {self.device} ({problem}), for "
-                    f"{case}. Using {instead}, which is slow. Check that triton is the version "
-                    "that torch requires, and that a C compiler is installed.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-        return self._verdicts[key]
+        if problem:
+            warnings.warn(
+                f"The GPU {kernel} kernel failed its self-check on {self.device} ({problem}), for "
+                f"{case}. Using {instead}, which is slow. Check that triton is the version "
+                "that torch requires, and that a C compiler is installed.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return not problem
+
+    def _problem(self, check: Callable[..., bool], case: tuple[object, ...]) -> str:
+        try:
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                return "" if check(*case) else "its result differs from the reference"
+        except torch.OutOfMemoryError:
+            raise
+        # Triton's compiler, its driver and the host's C compiler each raise their own errors.
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
 
 
 def refuse_capture(device: torch.device, kernel: str) -> None:

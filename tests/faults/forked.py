@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -45,6 +46,25 @@ def threads_and_children_at_once(model):
         for thread in running:
             thread.result()
     succeeds(child)
+
+
+def first_calls_of_generate_at_once(model):
+    """In a child, for which no kernel has run yet. Short texts end while longer ones go on."""
+
+    def steps(count):
+        options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+        return torch.stack(model.generate(IDS[:1, :8], max_new_tokens=count, **options).logits)
+
+    def main():
+        warnings.filterwarnings("error", message=".*has changed")
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(steps, range(1, 5)))
+        expected = steps(4)
+        assert all(torch.equal(result, expected[: len(result)]) for result in results)
+
+    for _ in range(4):
+        (child := FORK.Process(target=main)).start()
+        succeeds(child)
 
 
 def a_merge_changes_only_its_own_process(model):
@@ -96,6 +116,7 @@ if __name__ == "__main__":
     for victim, job in ((1, "load"), (0, "load"), (1, "save")):
         a_dead_rank_is_an_error(base, folder / "saved", victim, job)
     sys.setswitchinterval(1e-5)
+    first_calls_of_generate_at_once(perturb(load(base, quant=NF4, dtype=torch.bfloat16)))
     threads_and_children_at_once(offloaded(base, None, NF4, use_dora=True))
     threads_and_children_at_once(offloaded(base, folder, NF4))
     a_merge_changes_only_its_own_process(offloaded(base, folder, None))
