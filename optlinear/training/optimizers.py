@@ -37,8 +37,7 @@ def freeze_and_subset(
 ) -> Iterator[nn.Parameter]:
     """Freeze parameters by name, and return those that are left to train.
 
-    The freezing happens during the call, not during iteration. A pattern that matches nothing gives a
-    warning.
+    The freezing happens during the call, not during iteration.
 
     Args:
         named_parameters: What `model.named_parameters()` gives.
@@ -50,7 +49,8 @@ def freeze_and_subset(
         An iterator over the trainable parameters, for an optimizer.
 
     Raises:
-        ConfigError: A pattern is not a regex, or nothing would be left to train. Nothing is frozen then.
+        ConfigError: A pattern is not a regex or matches no parameter, or nothing would be left to train.
+            Nothing is frozen then.
 
     Examples:
         >>> rest = optlinear.freeze_and_subset(model.named_parameters(), [".*mlp"], [".*down_proj"])
@@ -145,9 +145,9 @@ def _matching(named: list[tuple[str, nn.Parameter]], patterns: Patterns | None, 
         matches = {id(parameter) for name, parameter in named if regex.match(name)}
         if not matches:
             example = f", such as {named[0][0]!r}" if named else ""
-            logger.warning(
+            raise ConfigError(
                 f"The {kind} pattern {regex.pattern!r} matched no parameter. It must match from the start "
-                f"of a name{example}."
+                f"of a name{example}. Correct the pattern, or remove it."
             )
         found |= matches
     return found

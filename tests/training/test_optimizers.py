@@ -65,10 +65,12 @@ def test_excluded_names_are_frozen_unless_kept(caplog):
     assert is_frozen(model.encoder[0]) and not is_frozen(model.encoder) and is_frozen(nn.ReLU())
 
 
-def test_each_pattern_that_matches_nothing_is_named(caplog):
+@pytest.mark.parametrize(("exclude", "keep"), [(["head", "weight"], []), (["head"], ["weight"])])
+def test_a_pattern_that_matches_nothing_is_refused_and_nothing_is_frozen(exclude, keep):
     model = Regressor()
-    freeze_and_subset(model.named_parameters(), ["weight", "head", "head.w"], ["decoder"])
-    assert [record.getMessage().split("'")[1] for record in caplog.records] == ["weight", "decoder"]
+    with pytest.raises(ConfigError, match="'weight' matched no parameter"):
+        freeze_and_subset(model.named_parameters(), exclude, keep)
+    assert all(parameter.requires_grad for parameter in model.parameters())
 
 
 def test_keep_pattern_does_not_thaw_and_one_string_is_one_pattern():
