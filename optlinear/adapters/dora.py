@@ -22,6 +22,7 @@ from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, RowUpdate
 from optlinear.config import AdapterConfig
 from optlinear.integrations.internals.engines import unsharded, whole
+from optlinear.weight.derivatives import refuse_transforms
 from optlinear.weight.frozen import FrozenWeight, row_chunks
 from optlinear.weight.matmul import linear
 
@@ -90,6 +91,7 @@ class DoRA(LoRA):
     def forward(  # type: ignore[override]
         self, x: Tensor, base: FrozenWeight, bias: Tensor | None = None, y: Tensor | None = None
     ) -> Tensor:
+        refuse_transforms(x, self.lora_A, self.lora_B)
         return base.use(partial(self._forward, x, base, bias, y))
 
     def _forward(

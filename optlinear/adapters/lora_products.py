@@ -13,8 +13,9 @@ from optlinear.kernels import grouped
 from optlinear.kernels.backend import GPU_FEW_ROWS
 from optlinear.kernels.groups import Groups
 from optlinear.weight import scratch
+from optlinear.weight.derivatives import plain_backward
 from optlinear.weight.frozen import FrozenWeight
-from optlinear.weight.matmul import bias_gradient, native_backend, native_product, plain_backward, widen
+from optlinear.weight.matmul import bias_gradient, native_backend, native_product, widen
 from optlinear.weight.postponing import may_be_last, postpone
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import StateError
+from optlinear.integrations.internals.transforms import is_in_function
 from optlinear.weight.passes import in_backward
 from optlinear.weight.tiles import in_replayed_tile
 
@@ -82,7 +83,7 @@ class Penalty:
 
     def begin(self, opener: int | None) -> None:
         self.calls, self.opener, self.anchor, self.debt.per_token = (), opener, None, None
-        self.is_tracked = torch.is_grad_enabled() or _is_in_function()
+        self.is_tracked = torch.is_grad_enabled() or is_in_function()
 
     def record(self, output: Tensor, call: Call) -> Tensor:
         """Note a call of the layer. The layer must return the result in place of its `output`."""
@@ -99,13 +100,6 @@ class Penalty:
 
     def __reduce__(self) -> tuple[type, tuple[float]]:
         return Penalty, (self.weight,)
-
-
-def _is_in_function() -> bool:
-    """Whether this runs inside an autograd function's forward, as reentrant checkpointing does."""
-    if torch.compiler.is_compiling():
-        return False
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def dropped(weight: float) -> StateError:

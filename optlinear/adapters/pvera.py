@@ -27,8 +27,9 @@ from optlinear.errors import StateError
 from optlinear.integrations.internals.engines import unsharded, whole
 from optlinear.kernels import gaussian
 from optlinear.weight import ranks, scratch
+from optlinear.weight.derivatives import plain_backward, refuse_tracing, refuse_transforms
 from optlinear.weight.frozen import FrozenWeight
-from optlinear.weight.matmul import bias_gradient, native_backend, native_product, plain_backward, run, widen
+from optlinear.weight.matmul import bias_gradient, native_backend, native_product, run, widen
 from optlinear.weight.passes import in_backward
 from optlinear.weight.postponing import may_be_last, postpone
 from optlinear.weight.tiles import current_tile
@@ -181,6 +182,14 @@ class _Layer:
 
     def pair(self, like: Tensor) -> tuple[Tensor, Tensor]:
         return self.projection.sliced(self.out_features, self.in_features, like)
+
+
+class _Latent(_Layer):
+    """A layer whose B is the identity, so that it gives `z` itself."""
+
+    def pair(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        a = self.projection.a[:, : self.in_features].to(like)
+        return a, torch.eye(self.r, dtype=like.dtype, device=like.device)
 
 
 class _Fused(torch.autograd.Function):
@@ -350,15 +359,36 @@ class PVeRA(Adapter):
             base = bias = None
         if self.layer.dropout != self.dropout:
             self.layer = dataclasses.replace(self.layer, dropout=self.dropout)
-        layer, training = self.layer, self.training
-        mask = dropout_mask(x, layer.dropout, training)
-        eps = self._noise(x) if training or self.sampling else None
-        vectors = self.pvera_lambda_d, self.pvera_lambda_b
-        out, kl = run(_Fused, x, *vectors, bias, base, layer, self.penalty.weight, training, mask, eps)
-        out = self.penalty.record(out, Call(kl, len(out))).view(*x.shape[:-1], layer.out_features)
+        out = self._product(x, self.layer, self.pvera_lambda_d, self.pvera_lambda_b, bias, base)
         return out if y is None else y + out
 
+    def deviation(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For code that has the mean weight: a draw of `z` less its mean, and the matrix that it meets."""
+        layer = _Latent(self.projection, self.r, self.layer.in_features, self.r, self.dropout)
+        z = self._product(x, layer, unsharded(self.pvera_lambda_d), x.new_ones(self.r), None, None)
+        left, right = self.term_factors()
+        return z - x @ right.T, left
+
+    def _product(
+        self,
+        x: Tensor,
+        layer: _Layer,
+        lambda_d: Tensor,
+        lambda_b: Tensor,
+        bias: Tensor | None,
+        base: FrozenWeight | None,
+    ) -> Tensor:
+        # Before any noise is drawn, which vmap would refuse in its own words.
+        refuse_transforms()
+        training = self.training
+        mask = dropout_mask(x, layer.dropout, training)
+        eps = self._noise(x) if training or self.sampling else None
+        kl_weight = self.penalty.weight
+        out, kl = run(_Fused, x, lambda_d, lambda_b, bias, base, layer, kl_weight, training, mask, eps)
+        return self.penalty.record(out, Call(kl, len(out))).view(*x.shape[:-1], layer.out_features)
+
     def _noise(self, x: Tensor) -> Tensor:
+        refuse_tracing("PVeRA's noise")
         tokens, rank, device = x.numel() // x.shape[-1], self.r, x.device
         if torch.compiler.is_compiling():
             return torch.randn(tokens, rank, device=device, dtype=torch.float32).roll(ranks.rank())

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from optlinear.errors import ConfigError, NonFiniteError
+from optlinear.errors import ConfigError, NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, reference
 from optlinear.formats.packing import check_packed
+from optlinear.integrations.internals.transforms import may_be_transformed
 from optlinear.kernels.backend import GPU_FEW_ROWS, Backend, Copies, LoRAFactors
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.dispatch import backend_for
@@ -313,6 +314,15 @@ def _from_spec(spec: str) -> Format:
     return Format.from_key(spec) if "#" in spec else _cached_format(spec)
 
 
+def _refuse_tangents(name: str) -> None:
+    """torch refuses the backward of a custom op that has no formula, but gives it a tangent of zero."""
+    if may_be_transformed():
+        raise UnsupportedError(
+            f"torch.ops.optlinear.{name} has no derivative, so it cannot run under forward-mode "
+            "differentiation or torch.func. Multiply by the result of optlinear.kernels.decode instead."
+        )
+
+
 @torch.library.custom_op("optlinear::encode", mutates_args=())
 def _encode_op(rows: Tensor, spec: str) -> Tensor:
     return _encode(rows, _from_spec(spec), None)
@@ -325,11 +335,13 @@ def _decode_op(packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Ten
 
 @torch.library.custom_op("optlinear::matmul", mutates_args=())
 def _matmul_op(x: Tensor, packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+    _refuse_tangents("matmul")
     return _matmul(x, packed, _from_spec(spec), width, dtype)
 
 
 @torch.library.custom_op("optlinear::matmul_backward", mutates_args=())
 def _matmul_backward_op(g: Tensor, packed: Tensor, spec: str, width: int, dtype: torch.dtype) -> Tensor:
+    _refuse_tangents("matmul_backward")
     return _matmul_backward(g, packed, _from_spec(spec), width, dtype)
 
 
@@ -345,6 +357,7 @@ def _adapted_matmul_op(
     scale: float,
     bias: Tensor | None,
 ) -> Tensor:
+    _refuse_tangents("adapted_matmul")
     return _adapted_matmul(x, packed, _from_spec(spec), width, dtype, LoRAFactors(a, b, scale), bias)
 
 

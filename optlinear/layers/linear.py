@@ -32,7 +32,8 @@ class OptimizedLinear(FrozenHost, nn.Linear):
 
     The packed base is not a parameter, so `parameters()` and `state_dict()` leave it out. `load_state_dict`
     accepts dense weights at any time. Casting the layer changes the dtype that the base is decoded to, and
-    never its bytes. Second derivatives and `nn.DataParallel` are not supported.
+    never its bytes. Second and forward-mode derivatives, `torch.func`'s transforms and `nn.DataParallel`
+    raise an error.
 
     Args:
         input_dim: The number of inputs.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from optlinear.kernels.decoder_block import AFTER, BEFORE, FusedBlock
-from optlinear.weight.matmul import plain_backward
+from optlinear.weight.derivatives import apply_node, plain_backward
 from optlinear.weight.postponing import complete, may_be_last, postpone
 
 
@@ -52,11 +52,11 @@ class _AfterAttention(torch.autograd.Function):
 def before_attention(block: FusedBlock, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if not torch.is_grad_enabled():
         return block.before_attention(x, cos, sin)
-    return _BeforeAttention.apply(block, x, cos, sin, *block.factors(BEFORE))
+    return apply_node(_BeforeAttention, block, x, cos, sin, *block.factors(BEFORE))
 
 
 def after_attention(block: FusedBlock, x: Tensor, attended: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return block.after_attention(x, attended)
-    complete(out := _AfterAttention.apply(block, x, attended, *block.factors(AFTER)))
+    complete(out := apply_node(_AfterAttention, block, x, attended, *block.factors(AFTER)))
     return out

@@ -75,7 +75,9 @@ class Deferred(Tensor):
                 torch.no_grad(),
                 torch.autocast(self.device.type, enabled=False),
             ):
-                contents.values = contents.compute().to(self.dtype).contiguous().view(self.shape)
+                values = contents.compute().to(self.dtype).contiguous().view(self.shape)
+            # Another thread may have been quicker, and be reading its own.
+            contents.values = values if contents.values is None else contents.values
         # Unlike `set_`, this is no write in autograd's eyes, so nodes that saved the tensor stay valid.
         torch._functionalize_unsafe_set(self, contents.values)  # type: ignore[attr-defined]
         self.is_filled = True
@@ -123,6 +125,9 @@ class Deferred(Tensor):
                 alias = type(first)(first.contents, first.shape, first.dtype, first.device)
                 vars(alias).update(vars(first))
                 return alias
+            if func is _aten.slice_copy.Tensor and tuple(args[1:]) == (0, 0, 0):
+                # An empty slice needs no values. `apply_node` takes one of each input.
+                return torch.empty((0, *first.shape[1:]), dtype=first.dtype, device=first.device)
             if (later := first.defer(func, args[1:], kwargs)) is not None:
                 return later
         for tensor in tree_leaves((args, kwargs)):

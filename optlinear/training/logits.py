@@ -18,7 +18,9 @@ from optlinear import kernels
 from optlinear.formats import Format, dense_format
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.training.deferred import Contents, Deferred
-from optlinear.weight.matmul import plain_backward, widen
+from optlinear.training.head_stamp import HeadStamp
+from optlinear.weight.derivatives import plain_backward
+from optlinear.weight.matmul import widen
 from optlinear.weight.sliced import SlicedWeight
 
 _aten = torch.ops.aten
@@ -40,12 +42,25 @@ def _as_packed(weight: Tensor) -> tuple[Tensor, Format, int, torch.dtype]:
 
 @dataclass(eq=False)
 class Head:
-    """A frozen `[vocabulary, width]` table, in which `ids` are replaced by trainable rows."""
+    """A frozen `[vocabulary, width]` table, in which `ids` are replaced by trainable rows.
+
+    Attributes:
+        stamp: The table as it was in the forward pass, for a head that is used after that.
+    """
 
     weight: Tensor | SlicedWeight
     bias: Tensor | None
     ids: Tensor | None
     exact: bool
+    stamp: HeadStamp | None = None
+
+    def check_version(self) -> None:
+        if self.stamp is not None:
+            self.stamp.check_version()
+
+    def check_values(self) -> None:
+        if self.stamp is not None:
+            self.stamp.check_values()
 
     @property
     def is_fetched(self) -> bool:
@@ -121,6 +136,7 @@ class Recipe:
     operations: tuple[Operation, ...] = ()
 
     def compute(self) -> Tensor:
+        self.head.check_values()
         return apply_operations(self.head.logits(self.hidden, self.rows), self.operations)
 
 
@@ -213,5 +229,6 @@ class Project(torch.autograd.Function):
         if untouched and grad.prepared.recipe.head is ctx.head:  # type: ignore[attr-defined]
             grads = grad.prepared.at_inputs()  # type: ignore[attr-defined]
         else:
+            ctx.head.check_version()
             grads = ctx.head.gradients(grad.reshape(-1, ctx.width), *ctx.saved_tensors)
         return *grads, None, None, None

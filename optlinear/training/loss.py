@@ -9,10 +9,12 @@ from torch import Tensor
 from optlinear import kernels
 from optlinear.formats import FLOAT_DTYPES
 from optlinear.integrations.internals.engines import is_dtensor
+from optlinear.integrations.internals.transforms import may_be_transformed
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.packed_table import table_of
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.record import record_of
+from optlinear.training.head_stamp import HeadStamp
 from optlinear.training.logits import (
     Head,
     LazyGradient,
@@ -24,6 +26,7 @@ from optlinear.training.logits import (
     apply_operations,
 )
 from optlinear.training.sliced_loss import SlicedSoftmax
+from optlinear.weight.derivatives import apply_node, plain_backward
 from optlinear.weight.matmul import native_backend
 
 _CHUNK_LOGITS = 1 << 23
@@ -38,7 +41,7 @@ def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
 def head_forward(module: Any, input: Tensor) -> Tensor:
     """The `forward` of an output embedding. It is torch's own unless the head is frozen and training."""
     stock = type(module).forward
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or may_be_transformed():
         return stock(module, input)
     is_recorded = torch.is_grad_enabled() and input.requires_grad
     # In training mode a pass without gradients, such as DPO's reference, takes the same kernel, so that it
@@ -63,15 +66,16 @@ def head_forward(module: Any, input: Tensor) -> Tensor:
     if not defer and table is None and kernels.compute_dtype(input.device, dtype) == dtype:
         return stock(module, input)
     ids, rows = (module.active_rows() if overlaid else None) or (None, None)
-
-    def held(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone() if defer == "copy" else tensor.detach()
-
-    matrix = held(weight) if table is None else table
-    head = Head(matrix, None if bias is None else held(bias), ids, exact=not module.training)
+    matrix = weight.detach() if table is None else table
+    if table is None and defer == "copy":
+        matrix = weight.detach().clone()
+    if bias is not None:
+        bias = bias.detach().clone() if defer else bias.detach()
+    stamp = HeadStamp(matrix, keeps_sample=defer == "share")
+    head = Head(matrix, bias, ids, exact=not module.training, stamp=stamp)
     with torch.autocast(device, enabled=False):
         hidden = input.to(dtype).reshape(-1, input.shape[-1])
-        return Project.apply(hidden, rows, head, (*input.shape[:-1], len(weight)), bool(defer))
+        return apply_node(Project, hidden, rows, head, (*input.shape[:-1], len(weight)), bool(defer))
 
 
 def _log_probs_and_gradient(
@@ -104,6 +108,7 @@ def _results(recipe: Recipe, chunk: Tensor, targets: Tensor) -> tuple[Tensor, Te
 def _whole_gradient(recipe: Recipe, labels: Tensor, used: Tensor, scale: Tensor, depth: int) -> Tensor:
     """The gradient of the logits after `depth` operations, for someone who reads it."""
     head, before, after = recipe.head, recipe.operations[:depth], recipe.operations[depth:]
+    head.check_values()
     whole = None
     # Ranks that share the table must use it equally often.
     for chunk in [used] if head.is_fetched else used.split(chunk_rows(len(head.weight), not used.is_cpu)):
@@ -124,6 +129,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, logits: LazyLogits, labels: Tensor, used: Tensor) -> Tensor:
         recipe = logits.recipe
         head, hidden, rows = recipe.head, recipe.hidden, recipe.rows
+        head.check_version()
         results = (
             SlicedSoftmax(recipe, labels, used).results if head.is_fetched else partial(_results, recipe)
         )
@@ -141,7 +147,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
         return -torch.cat(chosen).sum()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @plain_backward
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden, rows, labels, used, grad_hidden, grad_rows = ctx.saved_tensors
         recipe = Recipe(ctx.head, hidden, rows, ctx.operations)
@@ -162,7 +168,7 @@ def chunked_cross_entropy(
         raise ValueError(f"There are {len(labels)} labels for {positions} positions.")
     used = labels.ne(ignore_index).nonzero().view(-1)
     with torch.autocast(labels.device.type, enabled=False):
-        total = _SummedCrossEntropy.apply(logits, labels, used)
+        total = apply_node(_SummedCrossEntropy, logits, labels, used)
     if divisor is None:
         # With no label at all the loss is NaN, as torch's is, and like torch's its gradient is zero.
         return total / len(used) if len(used) else total + float("nan")

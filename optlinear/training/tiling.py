@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from optlinear.config import ActivationConfig
 from optlinear.integrations.internals.checkpoints import has_inner_hooks, is_selective
 from optlinear.integrations.internals.engines import is_under_zero3
+from optlinear.integrations.internals.transforms import may_be_transformed
 from optlinear.layers.host import WeaklyBound
 from optlinear.layers.sites import find_sites, frozen_weights
 from optlinear.log import warn
@@ -172,7 +173,7 @@ class Tiled:
     ) -> Tensor | None:
         given = [*args, *kwargs.values()]
         tensors = [value for value in given if not isinstance(value, bool | None)]
-        if not tensors or any(type(value) is not Tensor for value in tensors):
+        if not tensors or any(type(value) is not Tensor for value in tensors) or may_be_transformed():
             return None
         dims, size = token_dims(tensors[0]), config.tile_size(not tensors[0].is_cpu, self._experts)
         leading = tensors[0].shape[:dims]

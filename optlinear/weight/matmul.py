@@ -1,6 +1,5 @@
 """Differentiable products with a frozen weight. Backward gathers and decodes again; nothing is saved."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.products import Packed, Term
 from optlinear.weight import scratch
+from optlinear.weight.derivatives import apply_node, plain_backward, refuse_tracing, refuse_transforms
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.postponing import complete
 from optlinear.weight.sliced import SlicedWeight
@@ -80,24 +80,12 @@ def run(function: Any, x: Tensor, *args: Any) -> Any:
             return run(function, x, *args)
     x = x.reshape(-1, x.shape[-1])
     if not torch.is_grad_enabled():
+        refuse_transforms(x, *args)
         return function.compute(x, *args)
-    outputs = function.apply(x, *args)
+    outputs = apply_node(function, x, *args)
     if not torch.compiler.is_compiling():
         complete(outputs)
     return outputs
-
-
-def plain_backward(backward: Callable[..., Any]) -> Any:
-    """For `backward` methods: they run outside any autocast block, and refuse a second derivative."""
-
-    def wrapper(ctx: Any, *grads: Any) -> Any:
-        device = next(grad for grad in grads if grad is not None).device.type
-        if device == "meta" or not torch.is_autocast_enabled(device):
-            return backward(ctx, *grads)
-        with torch.autocast(device, enabled=False):
-            return backward(ctx, *grads)
-
-    return torch.autograd.function.once_differentiable(wrapper)
 
 
 def bias_gradient(grad: Tensor, needed: bool) -> Tensor | None:
@@ -134,6 +122,8 @@ def check_input(x: Tensor, weight: Matrix) -> None:
             f"{weight.name} takes floating-point inputs of width {weight.width}, but got {x.dtype} of "
             f"shape {tuple(x.shape)}."
         )
+    if not weight.is_whole:
+        refuse_tracing("the fetching of a sharded or offloaded weight")
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, exact: bool = True) -> Tensor:
@@ -163,4 +153,5 @@ class _GroupedLinear(torch.autograd.Function):
 def grouped_linear(x: Tensor, weight: FrozenWeight, groups: Groups) -> Tensor:
     """Each expert's matrix times its own rows of `x`. Idle experts are not decoded."""
     check_input(x, weight)
+    refuse_tracing("which experts get which tokens")
     return run(_GroupedLinear, x, weight, groups)

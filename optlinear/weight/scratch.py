@@ -20,6 +20,9 @@ def borrow(slot: int, like: Tensor, columns: int) -> Tensor | None:
     """An fp32 `[len(like), columns]` that is valid until `slot` is borrowed again, if that would help."""
     if torch.compiler.is_compiling() or not like.is_cpu or type(like) is not Tensor:
         return None
+    if torch.jit.is_tracing():
+        # A trace would keep this thread's memory as a constant, and write to it from any thread.
+        return None
     if (count := len(like) * columns) not in _SIZES:
         return None
     if not hasattr(_slots, "memory"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from optlinear.formats import Format
+from optlinear.weight.derivatives import refuse_tracing, refuse_transforms
 from optlinear.weight.frozen import FrozenWeight, RowReader, row_chunks
 from optlinear.weight.placement import Placement
 from optlinear.weight.uploads import Uploads
@@ -138,6 +139,9 @@ class SlicedWeight:
 
     def lookup(self, ids: Tensor) -> Tensor:
         """The rows of these tokens, `[*ids.shape, width]`."""
+        refuse_transforms()
+        if not self.is_whole:
+            refuse_tracing("the fetching of a sharded or offloaded table")
         first, flat = self.slices[0][1], ids.reshape(-1).to(self.device)
         rows = first.decode(first.resident.index_select(0, flat)) if self.is_whole else self._collect(flat)
         return rows.view(*ids.shape, self.width)

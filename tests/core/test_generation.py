@@ -165,6 +165,17 @@ def test_a_block_that_has_changed_is_noticed_at_first_use(family_folder, monkeyp
     assert not fused_steps
 
 
+def test_a_nan_in_an_adapter_reaches_the_logits_and_is_no_changed_block(family_folder, monkeypatch):
+    monkeypatch.setattr(fused_blocks, "_verdicts", {})
+    model = trained(family_folder("llama"))
+    factor = model.model.layers[0].mlp.up_proj.adapters["default"].lora_A
+    factor.data.view(torch.int32)[0, 0] = -1
+    for _ in range(2):
+        assert generate(model)[2].isnan().all()
+        generate(trained(family_folder("llama")))
+    assert list(fused_blocks._verdicts.values()) == [True]
+
+
 def test_a_change_between_two_steps_takes_effect(family_folder):
     model, seen = trained(family_folder("llama")), []
     ids = tokens(2, 3)

@@ -299,3 +299,39 @@ def test_a_clone_stays_lazy_and_has_values_and_gradients_of_its_own(tmp_path):
         (out.loss + clone.mul_(2).mean()).backward()
         found.append((clone.detach(), out.logits.detach(), grads(one)))
     close(*found)
+
+
+def through_state_dict(model):
+    model.load_state_dict({"lm_head.weight": model.lm_head.weight * 2}, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("tables", "write"),
+    [
+        (None, through_state_dict),
+        (None, lambda model: model.lm_head.weight[7, 3:].zero_()),
+        (None, lambda model: model.model.embed_tokens.weight.data[7].zero_()),
+        ("nf4", through_state_dict),
+        ("nf4", lambda model: model.resize_token_embeddings(VOCAB + 8)),
+    ],
+)
+def test_logits_are_those_of_their_own_pass_or_refused_once_the_head_has_changed(tied, tables, write):
+    model = perturb(load(tied, init={"embedding_format": tables}))
+    expected = logits(model)
+    read, unread = (model.train()(input_ids=tokens(), labels=tokens()) for _ in range(2))
+    read.logits.detach()
+    write(model)
+    close(read.logits.detach(), expected)
+    with pytest.raises(optlinear.StateError, match="changed since this forward pass"):
+        unread.logits.detach()
+
+
+def test_a_later_bias_does_not_reach_the_logits_and_a_later_head_no_gradient(tmp_path):
+    model = perturb(load(save_random(CONFIGS["biased"], tmp_path)))
+    expected = logits(model)
+    out = model.train()(input_ids=tokens(), labels=tokens())
+    model.lm_head.bias.add_(1)
+    close(out.logits.detach(), expected)
+    through_state_dict(model)
+    with pytest.raises(optlinear.StateError, match="changed since this forward pass"):
+        out.logits.sum().backward()

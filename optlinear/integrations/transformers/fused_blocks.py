@@ -21,6 +21,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from optlinear import kernels
 from optlinear.integrations.internals import checkpoints
+from optlinear.integrations.internals.transforms import may_be_transformed
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.decoder_block import BlockLayer, BlockNorm, FusedBlock
 from optlinear.kernels.self_checks import sample
@@ -121,7 +122,9 @@ def _norm(module: Any) -> BlockNorm | None:
 
 
 def backend_for(x: Tensor) -> CpuBackend | None:
-    """The kernels, if `x` is bf16 and stays so."""
+    """The kernels, if `x` is bf16 and stays so, and no tangent or batch dimension would be lost in them."""
+    if may_be_transformed():
+        return None
     is_cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != x.dtype
     return None if x.dtype != torch.bfloat16 or is_cast else kernels.cpp_backend(x)
 
@@ -211,8 +214,11 @@ class _Recorder:
 
 
 @torch.no_grad()
-def _agrees(block: Any, like: Tensor, cache_name: str) -> bool:
-    """Whether the fused step gives what the block's own does, in this version of transformers."""
+def _agrees(block: Any, like: Tensor, cache_name: str) -> bool | None:
+    """Whether the fused step gives what the block's own does, in this version of transformers.
+
+    None if this block cannot show it, since its own result is not finite.
+    """
     # The input is small, so that what the block adds to it shows.
     x = (sample(1, 1, like.shape[-1]) / 1024).to(like)
     angles, results = sample(1, 1, block.self_attn.head_dim), []
@@ -221,6 +227,8 @@ def _agrees(block: Any, like: Tensor, cache_name: str) -> bool:
         options = {"position_embeddings": (angles.cos().to(x), angles.sin().to(x)), cache_name: recorder}
         y = type(block).forward(block, x, **options) if fused is None else _run(fused, block, x, options)
         results.append([part.float() for part in (y, *recorder.given)])
+    if not all(part.isfinite().all() for part in results[0]):
+        return None
     return all((own - its).norm() <= 0.05 * its.norm() for its, own in zip(*results, strict=True))
 
 
@@ -231,7 +239,9 @@ def _is_checked(block: Any, x: Tensor, cache_name: str) -> bool:
         if block.self_attn.config._attn_implementation not in ("sdpa", "eager"):
             return False
         try:
-            problem = "" if _agrees(block, x, cache_name) else "the results differ"
+            if (agrees := _agrees(block, x, cache_name)) is None:
+                return False
+            problem = "" if agrees else "the results differ"
         # Whatever a changed block raises, its own `forward` can still serve.
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
