@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optlinear.integrations.internals.engines import is_partitioned, unsharded, whole, within_call
+from optlinear.layers.drawn_weight import DrawnWeight, is_random
 from optlinear.layers.frozen_host import as_rows, as_stored
 from optlinear.layers.host import DenseHost
 
@@ -59,7 +60,10 @@ class ParameterHost(DenseHost):
         self.transposed = transposed
 
     def value(self, stored: Tensor) -> Tensor:
-        """The parameter as the active adapters make it, differentiable."""
+        """The parameter as the active adapters make it, differentiable.
+
+        If they have dropout or noise, a product with the result draws those.
+        """
         adapters = self.active_adapters()
         if isinstance(adapters[-1], OwnBias):
             return adapters[-1](stored.dtype)
@@ -68,7 +72,12 @@ class ParameterHost(DenseHost):
             matrix = as_rows(stored, self.transposed).float()
             for adapter in adapters:
                 matrix = within_call(adapter, adapter.adapted_weight, matrix)
-        return as_stored(matrix.to(stored.dtype).contiguous(), tuple(stored.shape), self.transposed)
+        mean = as_stored(matrix.to(stored.dtype).contiguous(), tuple(stored.shape), self.transposed)
+        # An embedding has no dropout, as in PEFT.
+        is_table = self.transposed and stored.dim() == 2
+        if is_table or not any(map(is_random, adapters)):
+            return mean
+        return DrawnWeight.of(mean, stored, adapters)
 
     def add_to_embeddings(self, embedded: Tensor, tokens: Tensor) -> Tensor:
         """For additive adapters on an embedding, which need no whole copy of the table."""

@@ -1,12 +1,13 @@
-"""Trainable token rows in TRL's fused head, against the model's own logits."""
+"""Trainable token rows, dropout and noise in TRL's fused heads, against the model's own logits."""
 
 import pytest
 import torch
-from trl.trainer import utils
+from trl.trainer import distillation_trainer, utils
 
 from optlinear import LoRAConfig, UnsupportedError
 from optlinear.integrations.trl import fused_head
-from tests.support import NF4, close, load, perturb, tokens
+from tests.core.test_drawn_weight import RANDOM, with_gradients
+from tests.support import NF4, VOCAB, close, load, perturb, tokens
 
 
 def with_rows(base, ids):
@@ -40,3 +41,31 @@ def test_a_head_that_would_leave_the_rows_out_is_refused(llama, monkeypatch):
     monkeypatch.setattr(utils, "_ChunkedLogProbFunction", ChunkedLogProbFunction)
     with pytest.raises(UnsupportedError, match="token rows"):
         model(tokens(), labels=tokens(), fused_lm_head=True)
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_an_adapter_on_the_head_keeps_its_dropout_and_noise(llama, name):
+    model, given = perturb(load(llama, RANDOM[name], NF4)).train(), tokens(4)
+    utils.add_fused_lm_head(model)
+
+    def through_the_module():
+        hidden = model.model(given).last_hidden_state[:, :-1]
+        return torch.distributions.Categorical(logits=model.lm_head(hidden)).log_prob(given[:, 1:])
+
+    found = with_gradients(model, lambda: model(given, labels=given, fused_lm_head=True).log_probs)
+    close(found, with_gradients(model, through_the_module), 1e-4)
+
+
+def test_a_students_head_keeps_its_dropout(llama):
+    head = perturb(load(llama, RANDOM["lora"], NF4)).train().lm_head
+    hidden, teacher = torch.randn(2, 5, 40), torch.randn(VOCAB, 40) / 10
+
+    def fused():
+        loss = distillation_trainer._chunked_divergence_loss
+        return loss(hidden, hidden, head.weight, teacher, torch.ones(2, 5), beta=0.0)[0]
+
+    def through_the_module():
+        odds = (torch.distributions.Categorical(logits=x) for x in (hidden @ teacher.T, head(hidden)))
+        return torch.distributions.kl_divergence(*odds).mean()
+
+    close(with_gradients(head, fused), with_gradients(head, through_the_module), 1e-4)

@@ -3,6 +3,8 @@
 That head reads `lm_head.weight`, and makes an fp32 gradient for all of it if any part trains. So it is given
 a frozen table instead. The trained tokens' logits are appended to the hidden states, and their rows in the
 table only pick those out. The logits are the same, and the rows' gradient comes with the hidden states'.
+
+An adapter's dropout and noise reach that head as more columns too.
 """
 
 import inspect
@@ -20,15 +22,15 @@ from torch import Tensor, nn
 from optlinear.errors import UnsupportedError
 from optlinear.integrations.patching import Function, Patch
 from optlinear.integrations.trl.packed_head import sweeping_once
+from optlinear.layers.drawn_weight import COLUMN_MULTIPLE, DrawnWeight
 from optlinear.layers.overlays import Overlaid, base_weight
 from optlinear.layers.packed_table import table_of
 from optlinear.layers.parameters import registered_tensors
 from optlinear.training.deferred import Contents, Deferred
 
 _TILE_WEIGHTS = 1 << 26
-# Keeps the rows of both operands aligned for cuBLAS.
-_COLUMN_MULTIPLE = 8
-_LEADING = ["ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size"]
+_HEAD_PARAMETERS = "hidden weight bias targets temperature chunk_size"
+_DIVERGENCE_PARAMETERS = "student_hidden student_weight student_bias teacher_hidden teacher_weight"
 
 
 @dataclass
@@ -105,6 +107,8 @@ def _projecting(function: Any) -> Function:
     in_one_sweep = sweeping_once(function)
 
     def apply(hidden: Tensor, weight: Tensor, *others: Any) -> Any:
+        if isinstance(weight, DrawnWeight):
+            return function.apply(*weight.joined(hidden), *others)
         rows = None if torch.compiler.is_compiling() else _pending.get()
         stock = function.apply if table_of(weight) is None else in_one_sweep
         if rows is None:
@@ -115,7 +119,7 @@ def _projecting(function: Any) -> Function:
             return function.apply(
                 hidden, weight.detach().clone().index_copy_(0, rows.ids, rows.values), *others
             )
-        values = F.pad(rows.values.to(hidden.dtype), (0, 0, 0, -len(rows.ids) % _COLUMN_MULTIPLE))
+        values = F.pad(rows.values.to(hidden.dtype), (0, 0, 0, -len(rows.ids) % COLUMN_MULTIPLE))
         table, (bias, targets, temperature, chunk, *rest) = (
             WidenedTable.of(weight, rows.ids, len(values)),
             others,
@@ -129,15 +133,25 @@ def _projecting(function: Any) -> Function:
     return apply
 
 
+def _distilling(function: Any) -> Function:
+    def apply(*arguments: Any) -> Any:
+        student, student_bias, teacher = arguments[:2], arguments[2], arguments[3:5]
+        return function.apply(*_with_draw(*student), student_bias, *_with_draw(*teacher), *arguments[5:])
+
+    return apply
+
+
+def _with_draw(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return weight.joined(hidden) if isinstance(weight, DrawnWeight) else (hidden, weight)
+
+
 class _FunctionPatch(Patch):
-    """For an autograd function of which its module calls only `apply`."""
+    """For an autograd function of which its module calls only `apply`. Its `parameters` must come first."""
 
     def original(self) -> Function:
         function = getattr(self.owner, self.name, None)
-        if (
-            function is None
-            or list(inspect.signature(function.forward).parameters)[: len(_LEADING)] != _LEADING
-        ):
+        names = ["ctx", *self.parameters.split()]
+        if function is None or list(inspect.signature(function.forward).parameters)[: len(names)] != names:
             raise self.changed()
         return function
 
@@ -148,5 +162,9 @@ class _FunctionPatch(Patch):
 def patches(utils: Any) -> list[Patch]:
     return [
         Patch(utils, "align_module_device", "module", _reading_head),
-        _FunctionPatch(utils, "_ChunkedLogProbFunction", "", _projecting),
+        _FunctionPatch(utils, "_ChunkedLogProbFunction", _HEAD_PARAMETERS, _projecting),
     ]
+
+
+def distillation_patches(trainer_module: Any) -> list[Patch]:
+    return [_FunctionPatch(trainer_module, "ChunkedDivergenceFunction", _DIVERGENCE_PARAMETERS, _distilling)]
