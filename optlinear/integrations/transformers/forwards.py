@@ -16,6 +16,7 @@ from optlinear.layers.record import record_of
 from optlinear.training.attention import attention_forward
 from optlinear.training.logits import LazyLogits
 from optlinear.training.loss import chunked_cross_entropy, head_forward
+from optlinear.training.overflow import guard_against_overflow
 from optlinear.training.widening import needs_widening, router_forward
 
 # Pickles of whole models have this name.
@@ -56,6 +57,7 @@ def _expect_nothing(model: PreTrainedModel, args: object, output: object) -> Non
 
 def install_forwards(model: PreTrainedModel) -> None:
     """Install them, except where the user has set a `forward` or a loss. A second call changes nothing."""
+    guard_against_overflow(model)
     if needs_widening(model.device):
         for part in model.modules():
             if "is_causal" in vars(part):
