@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -112,8 +111,7 @@ def _shared_gatherer(shards: int) -> Gatherer:
     """The gatherer of the ranks with which this one holds a base in that many shards."""
     known = _gatherers.setdefault(dist.group.WORLD, {})
     if shards not in known:
-        limit = timedelta(seconds=ranks.timeout())
-        data, _ = dist.new_subgroups(shards, timeout=limit)
-        words = data if ranks.is_simulated() else dist.new_subgroups(shards, timeout=limit, backend="gloo")[0]
+        data = ranks.new_subgroup(shards)
+        words = data if ranks.is_simulated() else ranks.new_subgroup(shards, "gloo")
         known[shards] = Gatherer(Peers(data, words))
     return known[shards]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,15 +21,20 @@ import torch
 import torch.distributed as dist
 
 from optlinear.errors import ConfigError, DistributedError
+from optlinear.integrations.internals.process_groups import groups_meeting_in
+from optlinear.weight.attempts import Attempt
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.digests import digest
 
 SAVE_SECONDS = 30.0
 _WAIT_SECONDS = 600.0
+# As long as torch waits for a process group to start.
+_START_SECONDS = 1800.0
 _WORK_SECONDS = 24 * 3600.0
 _LONGEST_PULSE = 5.0
 
 _rounds: WeakKeyDictionary["dist.ProcessGroup | None", Counter[str]] = WeakKeyDictionary()
+_attempts: WeakKeyDictionary["dist.ProcessGroup | None", Attempt] = WeakKeyDictionary()
 _alone: ContextVar[bool] = ContextVar("optlinear_alone", default=False)
 _task: ContextVar["Task | None"] = ContextVar("optlinear_task", default=None)
 
@@ -68,7 +74,13 @@ def start(device: torch.device) -> None:
         torch.accelerator.set_device_index(device)
         # Engines that offload send CPU tensors over the default group too.
         backend = f"cpu:gloo,{device.type}:{backend}"
-    dist.init_process_group(backend)
+    patience = timedelta(seconds=_START_SECONDS)
+    shared, own, count = next(dist.rendezvous("env://", timeout=patience))
+    shared.set_timeout(patience)
+    # In the shared store, ranks would find the addresses of an earlier attempt's processes.
+    attempt = Attempt(shared, own, count)
+    _agree_on(attempt, "Starting the process group", max(timeout(), _START_SECONDS))
+    dist.init_process_group(backend, store=attempt.store, rank=own, world_size=count)
 
 
 @contextmanager
@@ -94,10 +106,21 @@ def exchange(purpose: str, value: object, seconds: float = _WAIT_SECONDS) -> lis
     """Every rank's JSON `value`, by rank. `purpose` names the call in errors."""
     if not has_peers():
         return [value]
+    _join(purpose, timeout(seconds))
     rounds = _rounds.setdefault(dist.group.WORLD, Counter())
     values = _meet(purpose, f"{purpose}/{rounds[purpose]}", value, timeout(seconds))
     rounds[purpose] += 1
     return values
+
+
+def new_subgroup(size: int, backend: str | None = None) -> "dist.ProcessGroup":
+    """Divide all ranks into groups of `size`, and return this rank's. All must call it."""
+    make = partial(dist.new_subgroups, size, timeout=timedelta(seconds=timeout()), backend=backend)
+    if is_simulated():
+        return make()[0]
+    _join("Sharding the base", timeout())
+    with groups_meeting_in(_store()):
+        return make()[0]
 
 
 def require_equal(what: str, values: list[dict[str, str]]) -> None:
@@ -132,13 +155,13 @@ class Task:
         self._meetings = 0
 
     def has_failed(self) -> bool:
-        return self.key is not None and _store().check([f"optlinear/{self.key}/failed"])
+        return self.key is not None and _store().check([f"{self.key}/failed"])
 
     def poll(self) -> None:
         """Raise if another rank has failed."""
         with _in_contact(self.purpose):
             if self.has_failed():
-                raise DistributedError(_store().get(f"optlinear/{self.key}/failed").decode())
+                raise DistributedError(_store().get(f"{self.key}/failed").decode())
 
     def meet(self, value: object = None) -> list[Any]:
         """Wait for all ranks and return their values, or raise the failure of one."""
@@ -153,7 +176,7 @@ class Task:
     def _report(self, message: str) -> None:
         if self.key is not None:
             with suppress(dist.DistError):
-                _store().compare_set(f"optlinear/{self.key}/failed", "", message)
+                _store().compare_set(f"{self.key}/failed", "", message)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -176,8 +199,8 @@ class Task:
         pulse, changed = 0, time.monotonic()
         with suppress(dist.DistError):
             while not done.wait(min(seconds / 10, _LONGEST_PULSE)):
-                _store().add(f"optlinear/pulse/{own}", 1)
-                if (now := _store().add(f"optlinear/pulse/{other}", 0)) != pulse:
+                _store().add(f"pulse/{own}", 1)
+                if (now := _store().add(f"pulse/{other}", 0)) != pulse:
                     pulse, changed = now, time.monotonic()
                 elif (silence := time.monotonic() - changed) > 0.7 * seconds:
                     return self._report(
@@ -215,32 +238,60 @@ def current_task() -> Task:
 
 
 def _store() -> "dist.Store":
-    return dist.distributed_c10d._get_default_store()
+    return _attempts[dist.group.WORLD].store
+
+
+def _join(purpose: str, seconds: float) -> None:
+    """Settle on the store of this process group, unless that has been done."""
+    if dist.group.WORLD not in _attempts:
+        shared = dist.distributed_c10d._get_default_store()
+        with _in_contact(purpose):
+            _attempts[dist.group.WORLD] = Attempt(shared, rank(), world_size())
+    _agree_on(_attempts[dist.group.WORLD], purpose, seconds)
+
+
+def _agree_on(attempt: Attempt, purpose: str, seconds: float) -> None:
+    with _in_contact(purpose):
+        for _ in _tries(seconds):
+            if attempt.is_agreed or attempt.poll():
+                return
+        raise _not_called(purpose, attempt.absent(), seconds)
+
+
+def _tries(seconds: float) -> Iterator[None]:
+    """Yield until the time is up, with growing pauses."""
+    deadline, pause = time.monotonic() + seconds, 0.0005
+    yield
+    while time.monotonic() <= deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+        yield
+
+
+def _not_called(purpose: str, absent: list[int], seconds: float) -> DistributedError:
+    return DistributedError(
+        f"{purpose} must be called on all ranks, but ranks {absent} did not call it within {seconds:g} "
+        "seconds of this one. Move it out of any `if rank == 0` block, or set OPTLINEAR_TIMEOUT if they "
+        "are only slow."
+    )
 
 
 def _meet(purpose: str, key: str, value: object, seconds: float, task: Task | None = None) -> list[Any]:
     store = _store()
-    keys = [f"optlinear/{key}/{other}" for other in range(dist.get_world_size())]
-    deadline, pause = time.monotonic() + seconds, 0.0005
+    keys = [f"{key}/{other}" for other in range(dist.get_world_size())]
     with _in_contact(purpose):
         store.set(keys[rank()], json.dumps(value))
-        while True:
+        for _ in _tries(seconds):
             # Read first: a rank may fail just after this meeting, which the others must still complete.
             failed = task is not None and task.has_failed()
             if store.check(keys):
                 break
             if failed and task is not None:
                 task.poll()
-            if time.monotonic() > deadline:
-                store.delete_key(keys[rank()])
-                absent = [i for i, name in enumerate(keys) if i != rank() and not store.check([name])]
-                raise DistributedError(
-                    f"{purpose} must be called on all ranks, but ranks {absent} did not call it within "
-                    f"{seconds:g} seconds of rank {rank()}. Move it out of any `if rank == 0` block, or "
-                    "set OPTLINEAR_TIMEOUT if they are only slow."
-                )
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
+        else:
+            store.delete_key(keys[rank()])
+            absent = [i for i, name in enumerate(keys) if i != rank() and not store.check([name])]
+            raise _not_called(purpose, absent, seconds)
         values = [json.loads(text) for text in store.multi_get(keys)]
         _leave(store, key)
     return values
@@ -256,7 +307,7 @@ def _in_contact(purpose: str) -> Iterator[None]:
 
 def _leave(store: "dist.Store", key: str) -> None:
     """Make rank 0 wait until all ranks have read the store, which it may be hosting."""
-    readers = f"optlinear/{key}/read"
+    readers = f"{key}/read"
     if store.add(readers, 1) == dist.get_world_size():
         store.set(f"{readers}/all", "")
     if rank() == 0:

@@ -495,6 +495,31 @@ def a_save_that_needs_all_ranks_says_so(folder, output):
     assert torch.equal(logits(load(output)), logits(model))
 
 
+def a_restarted_job_reads_nothing_that_an_earlier_attempt_left(folder, output):
+    """Each attempt is a new process group on the launcher's store, as after a restart."""
+
+    def start_by_hand():
+        # Connecting lazily, as NCCL does, keeps gloo from tripping over its own old addresses.
+        with patch.dict("os.environ", TORCH_GLOO_LAZY_INIT="1"):
+            dist.init_process_group("gloo")
+
+    expected, rank = logits(plain(folder / "llama")), dist.get_rank()
+    if rank == 0:
+        output.mkdir()
+        shutil.copy(folder / "llama/config.json", output)
+    dist.barrier()
+    for start in (start_by_hand, lambda: None):
+        for is_broken in (True, False):
+            dist.destroy_process_group()
+            # A rank that comes late leaves the others time to read what is stale.
+            time.sleep(0.1 * (rank == is_broken))
+            start()
+            with pytest.raises((OSError, DistributedError)) if is_broken else nullcontext():
+                close(
+                    logits(load(output if is_broken and rank == 0 else folder / "llama", SHARDED)), expected
+                )
+
+
 CASES = {
     case.__name__: case
     for case in (
@@ -524,6 +549,7 @@ CASES = {
         a_second_thread_or_a_fork_is_refused,
         a_save_that_needs_all_ranks_says_so,
         generate_takes_uneven_lengths_with_any_cache,
+        a_restarted_job_reads_nothing_that_an_earlier_attempt_left,
     )
 }
 
