@@ -13,6 +13,7 @@ from optlinear.config import ActivationConfig
 from optlinear.errors import ConfigError
 from optlinear.integrations.internals import checkpoints
 from optlinear.integrations.internals.architectures import is_transformers_model
+from optlinear.integrations.internals.trainers import is_reentrant
 from optlinear.layers.host import WeaklyBound
 from optlinear.layers.record import find_record, record_of
 from optlinear.layers.sites import is_prepared
@@ -21,6 +22,7 @@ from optlinear.selection.structure import caller_of, find_blocks
 from optlinear.training.checkpointing import track_embeddings
 from optlinear.training.hand_over import device_of
 from optlinear.training.heap import trim_heap
+from optlinear.training.reentrance import is_self_contained, refusing_losses
 from optlinear.training.stowing import Trail
 from optlinear.training.tiling import DEFAULTS, Tiled, is_replaceable, tiling
 from optlinear.training.token_parts import candidates, is_norm
@@ -37,20 +39,48 @@ def _in_tiles(config: ActivationConfig, function: Callable[..., Any], /, *args: 
 
 
 class _Checkpoint:
-    """Wraps the function that checkpoints a block, so that forward and recomputation are tiled alike."""
+    """Wraps the function that checkpoints a block, so that forward and recomputation are tiled alike.
+
+    A reentrant one is run in the other mode wherever it might lose a gradient.
+
+    Attributes:
+        block: Gives the block, or None if it must not be reentrant whatever it does.
+    """
 
     def __init__(self, stock: Callable[..., Any], config: ActivationConfig | None) -> None:
         self.stock, self.config = stock, config
         self.trail: Trail | None = None
+        self.block: Callable[[], nn.Module | None] = lambda: None
+        self._is_reentrant = is_reentrant(stock)
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_reentrant and not self._may_reenter(function, args):
+            kwargs["use_reentrant"] = False
         if torch.compiler.is_compiling():
             return self.stock(function, *args, **kwargs)
+        if self._is_reentrant is None:
+            function = refusing_losses(function)
         with self.trail.stowing(args[0]) if self.trail and args else nullcontext():
             return self.stock(partial(_in_tiles, self.config or DEFAULTS, function), *args, **kwargs)
 
+    def _may_reenter(self, function: Callable[..., Any], args: tuple[object, ...]) -> bool:
+        block = None if torch.compiler.is_compiling() else self.block()
+        return block is not None and is_self_contained(block, function, args)
+
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return _Checkpoint, (self.stock, self.config)
+
+
+def _before_tracing(caller: nn.Module) -> None:
+    """A block that cannot be traced runs as it is, and would then be reentrant with nothing to check it."""
+    for module in caller.modules():
+        name = checkpoints.checkpoint_attribute(module)
+        if name is not None and is_reentrant(vars(module)[name]):
+            vars(module)[name] = partial(vars(module)[name], use_reentrant=False)
+
+
+# The compiler then calls it on the real modules, and leaves it out of the graph.
+_before_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @torch.compiler.disable
@@ -62,7 +92,7 @@ class _BeforeBlocks:
     """A hook on the module that calls the blocks. It checks at each call whether checkpointing is on now."""
 
     def __init__(self, config: ActivationConfig | None) -> None:
-        self.config = config
+        self.config, self.may_reenter = config, True
         self._forwards: weakref.WeakKeyDictionary[nn.Module, Tiled] | None = None
         self._outside: list[Tiled] = []
 
@@ -70,6 +100,7 @@ class _BeforeBlocks:
         if not caller.training or not torch.is_grad_enabled():
             return
         if torch.compiler.is_compiling():
+            _before_tracing(caller)
             if self.config not in (None, DEFAULTS):
                 _warn_of_compiling()
         elif not in_backward():
@@ -83,6 +114,7 @@ class _BeforeBlocks:
                 if not isinstance(function := vars(module)[name], _Checkpoint):
                     function = vars(module)[name] = _Checkpoint(function, config)
                 function.config, function.trail, is_on = config, trail, True
+                function.block = weakref.ref(module) if self.may_reenter else lambda: None
         if is_on:
             self._tile(caller)
         for forward in self._outside:
@@ -118,6 +150,14 @@ def manage_activations(model: nn.Module) -> None:
             caller.register_forward_pre_hook(_BeforeBlocks(config))
         elif config is not None:
             hooks[0].config = config
+
+
+def forgo_reentrance(model: nn.Module) -> None:
+    """From now on, checkpoint the model's blocks in the mode that is not reentrant, whichever is set."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, _BeforeBlocks):
+                hook.may_reenter = False
 
 
 def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

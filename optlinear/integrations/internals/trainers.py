@@ -8,6 +8,10 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from optlinear.integrations.internals.checkpoints import is_idle_recorder
+from optlinear.integrations.internals.engines import own_class
 
 _HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
@@ -69,6 +73,32 @@ def _is_theirs(hook: Callable[..., Any]) -> bool:
     while isinstance(hook, partial):
         hook = hook.func
     return (getattr(hook, "__module__", None) or "").startswith(_HOOK_SETTERS)
+
+
+def is_stock_module(module: nn.Module) -> bool:
+    """Whether its code is a known library's, and not the user's or a checkpoint's."""
+    is_known = own_class(module).__module__.startswith(("torch.", "transformers.", "peft.", "optlinear."))
+    return is_known and _own_forward(module) is None
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether a hook may keep its tensors: one of the user's, or transformers' while it records outputs."""
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        is_recorder = getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+        if not _is_theirs(hook) or (is_recorder and not is_idle_recorder(hook)):
+            return True
+    return False
+
+
+def is_reentrant(function: Callable[..., Any]) -> bool | None:
+    """The mode of a checkpoint function. None if it is not known to take `use_reentrant`."""
+    keywords = function.keywords if isinstance(function, partial) else {}
+    inner = function.func if isinstance(function, partial) else function
+    # transformers' own, which offloads, passes its keywords on to torch's.
+    if inner is not checkpoint and _package(inner) != "transformers" and "use_reentrant" not in keywords:
+        return None
+    mode = keywords.get("use_reentrant")
+    return mode is None or bool(mode)
 
 
 def _package(function: object) -> str:
