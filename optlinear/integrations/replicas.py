@@ -10,12 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from optlinear.errors import ConfigError
 from optlinear.integrations.internals.engines import is_partitioned
 from optlinear.integrations.patching import Function, Patch, Redirect, given_arguments
 from optlinear.layers.record import state_of
 from optlinear.layers.sites import frozen_weights, is_prepared
 from optlinear.log import logger
+from optlinear.training.activations import forgo_reentrance
 from optlinear.weight import ranks
+from optlinear.weight.devices import is_launched
 
 
 def _require_one_base(model: nn.Module) -> None:
@@ -34,6 +37,18 @@ def _wrapping(group: str, stock: Function) -> Function:
         stock(self, *args, **kwargs)
         if ranks.is_everyone(getattr(self, group, None)):
             _require_one_base(self.module)
+
+    return __init__
+
+
+def _wrapping_in_ddp(stock: Function) -> Function:
+    checked = _wrapping("process_group", stock)
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        checked(self, *args, **kwargs)
+        if self.find_unused_parameters and not self.static_graph:
+            # DDP cannot see into a reentrant checkpoint, and would take all its adapters for unused.
+            forgo_reentrance(self.module)
 
     return __init__
 
@@ -61,8 +76,8 @@ def _prepare_fsdp2(stock: Function) -> Function:
     return prepare
 
 
-def _on_one_gpu(stock: Function) -> Function:
-    """Keep `Trainer` from using `DataParallel`, which would copy the model to every GPU at each step."""
+def _building_trainer(stock: Function) -> Function:
+    """Keep `Trainer` from `DataParallel`, which would copy the model at each step, and set it up for DDP."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         given = given_arguments(stock, self, *args, **kwargs)
@@ -71,8 +86,30 @@ def _on_one_gpu(stock: Function) -> Function:
         # It may have made the model or the arguments itself.
         if _leave_other_gpus(self.model, self.args):
             self._train_batch_size = self.args.train_batch_size
+        if isinstance(self.model, nn.Module) and is_prepared(self.model):
+            _require_all_ranks(self)
+            _look_for_unused_adapters(self)
 
     return __init__
+
+
+def _require_all_ranks(trainer: Any) -> None:
+    count = ranks.world_size()
+    if is_launched() and count > 1 and trainer.accelerator.num_processes == 1 and not ranks.is_simulated():
+        raise ConfigError(
+            f"This launch has {count} processes, but Trainer is set up for one, so each would train an "
+            "adapter of its own. On CPUs, pass use_cpu=True in its arguments."
+        )
+
+
+def _look_for_unused_adapters(trainer: Any) -> None:
+    """A batch may miss a vision tower or an expert, and DDP must be told so, or it waits for their gradients.
+
+    `Trainer` tells it for a `PeftModel`, but not for a transformers model with gradient checkpointing.
+    """
+    handler = trainer.accelerator.ddp_handler
+    if handler is not None and trainer.args.ddp_find_unused_parameters is None and not handler.static_graph:
+        handler.find_unused_parameters = True
 
 
 def _leave_other_gpus(model: object, args: Any) -> bool:
@@ -87,7 +124,7 @@ def _leave_other_gpus(model: object, args: Any) -> bool:
 
 
 def _ddp(module: Any) -> list[Patch]:
-    return [Patch(module.DistributedDataParallel, "__init__", "module", partial(_wrapping, "process_group"))]
+    return [Patch(module.DistributedDataParallel, "__init__", "module", _wrapping_in_ddp)]
 
 
 def _deepspeed(module: Any) -> list[Patch]:
@@ -99,7 +136,7 @@ def _accelerate(module: Any) -> list[Patch]:
 
 
 def _trainer(module: Any) -> list[Patch]:
-    return [Patch(module.Trainer, "__init__", "model args", _on_one_gpu)]
+    return [Patch(module.Trainer, "__init__", "model args", _building_trainer)]
 
 
 MODULES = [

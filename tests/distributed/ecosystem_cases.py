@@ -5,12 +5,17 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig
+from optlinear.weight import ranks
 from tests.distributed import engine_cases, memory_cases, serving_cases
 from tests.distributed.engine_cases import (
+    BATCHES,
     ENGINES,
+    Plain,
+    adapter_state,
     build,
     deepspeed_module,
     forget_trainer,
@@ -19,7 +24,17 @@ from tests.distributed.engine_cases import (
 )
 from tests.distributed.harness import run_cases
 from tests.ecosystem.twins import PAIRS, adapter_values, history, peft_twin, trl_trainer, vllm_stream
-from tests.support import LORA, NF4, close, load, perturb, word_tokenizer
+from tests.support import (
+    LORA,
+    NF4,
+    close,
+    llama_config,
+    load,
+    perturb,
+    save_random,
+    training_arguments,
+    word_tokenizer,
+)
 
 
 def settings(stage, **more):
@@ -95,6 +110,36 @@ def vllm_case(engine, folder, output):
     dist.barrier()
 
 
+def unused_adapters_case(reentrant, folder, output):
+    """The batches are text, so they never reach the adapters of the vision tower."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama_config(), image_token_id=1)
+    auto = transformers.AutoModelForImageTextToText
+    ranks.start(torch.device("cpu"))
+    base = save_random(config, output / "base", auto)
+    dist.barrier()
+
+    def make():
+        torch.manual_seed(0)
+        return perturb(load(base, LORA, NF4, auto=auto)).train()
+
+    options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    trainer, one = make_trainer(make, output, 0, save_strategy="no", **options), Plain(make())
+    trainer.train()
+    forget_trainer()
+    for ids in BATCHES[:3]:
+        one.step(ids)
+    assert any("vision_tower" in name for name in adapter_state(one.model))
+    close(adapter_state(trainer.model), adapter_state(one.model))
+
+
+def lone_trainer_case(folder, output):
+    with pytest.raises(optlinear.ConfigError, match="use_cpu=True"):
+        transformers.Trainer(load(folder / "llama"), training_arguments(output, use_cpu=False))
+    forget_trainer()
+
+
 CASES = {
     f"{kind} new tokens stage{stage}": partial(reference_case, kind, stage)
     for kind in ("DPO", "GRPO")
@@ -105,6 +150,9 @@ CASES["DPO resumed without its reference stage2"] = partial(resume_case, 2, Fals
 CASES |= {f"PEFT checkpoint stage{stage}": partial(pefts_checkpoint_case, stage, LORA) for stage in (2, 3)}
 CASES["PEFT checkpoint in another order"] = partial(pefts_checkpoint_case, 2, PVeRAConfig(r=4))
 CASES |= {f"vLLM {engine}": partial(vllm_case, engine) for engine in ("fsdp2", "zero3")}
+CASES["unused adapters"] = partial(unused_adapters_case, False)
+CASES["unused adapters reentrant"] = partial(unused_adapters_case, True)
+CASES["a Trainer that would train alone"] = lone_trainer_case
 
 # One launch for these files, since starting it takes longer than most cases.
 ALL_CASES = engine_cases.CASES | CASES | memory_cases.ENGINE_CASES | serving_cases.CASES
