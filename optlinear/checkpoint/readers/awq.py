@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.readers.entries import GROUP, NAMES, SIZE, check_group
 from optlinear.checkpoint.readers.parts import Sources, finite, from_parts, rows_of, take_matrix
 from optlinear.checkpoint.readers.reader import Reader, StoredLayer, register_reader, unsupported
 from optlinear.checkpoint.sources import Source
@@ -25,12 +26,15 @@ class AWQ(Reader):
                 layout := str(getattr(config.get(field), "value", config.get(field)) or "gemm").lower()
             ) != "gemm":
                 raise unsupported(f"awq in the {layout} layout")
-        if (bits := config.get("bits", config.get("w_bit", 4))) != 4:
+        bits = SIZE.read(config, "bits") or SIZE.read(config, "w_bit", 4)
+        if bits != 4:
             raise unsupported(f"awq of {bits} bits")
+        self.group_size = GROUP.read(config, "group_size") or GROUP.read(config, "q_group_size", 128)
 
     def _format(self, width: int, scale_dtype: torch.dtype) -> Format:
-        size = self.config.get("group_size", self.config.get("q_group_size", 128))
-        return Format("int4", width if size == -1 else size, scale_dtype, zero_point=True)
+        return Format(
+            "int4", width if self.group_size == -1 else self.group_size, scale_dtype, zero_point=True
+        )
 
     def combine(self, sources: Sources, dtype: torch.dtype, metadata: Mapping[str, Any]) -> None:
         for stem in [key.removesuffix(".qweight") for key in sources if key.endswith(".qweight")]:
@@ -39,6 +43,7 @@ class AWQ(Reader):
     def _weight(self, stem: str, sources: Sources, dtype: torch.dtype) -> Source:
         codes = take_matrix(sources, f"{stem}.qweight", torch.int32)
         width, words = codes.shape[-2:]
+        check_group(f"{stem}.scales", self._format(width, torch.float16).group_size, width)
         groups = self._format(width, torch.float16).groups(width)
         scales = take_matrix(sources, f"{stem}.scales", *FLOAT_DTYPES, shape=(groups, 8 * words))
         zeros = take_matrix(sources, f"{stem}.qzeros", torch.int32, shape=(groups, words))
@@ -61,7 +66,7 @@ class AWQ(Reader):
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
         # AutoAWQ leaves out a layer whose name has one of these anywhere in it.
-        spared = self.config.get("modules_to_not_convert") or ()
+        spared = NAMES.read(self.config, "modules_to_not_convert", ())
         is_dense = any(part in name for part in spared for name in layer.names)
         return None if is_dense else self._format(layer.width, torch.float16)
 

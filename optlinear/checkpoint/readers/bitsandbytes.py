@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.readers.entries import NAMES, check_group, is_size
 from optlinear.checkpoint.readers.parts import finite
 from optlinear.checkpoint.readers.quantized import Quantized, Repacked, pack_checked, take
 from optlinear.checkpoint.readers.reader import Reader, StoredLayer, method_of, register_reader
@@ -37,7 +38,7 @@ class BitsAndBytes(Reader):
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
         # bitsandbytes quantizes linear layers only.
-        if layer.is_experts or layer.is_among(self.config.get("llm_int8_skip_modules")):
+        if layer.is_experts or layer.is_among(NAMES.read(self.config, "llm_int8_skip_modules")):
             return None
         return Format("nf4", math.gcd(layer.width, _USUAL_BLOCK), torch.float32)
 
@@ -45,13 +46,15 @@ class BitsAndBytes(Reader):
 def _weight(key: str, state_source: Source, sources: dict[str, Source], dtype: torch.dtype) -> Source:
     try:
         state = json.loads(state_source.read().numpy().tobytes())
-        (rows, width), block = map(int, state["shape"]), int(state["blocksize"])
+        (rows, width), block = state["shape"], state["blocksize"]
         name = {"nf4": "nf4", "fp4": "bnb_fp4"}[state["quant_type"]]
-        blocks = -(-rows * width // block)
-        nested_block = int(state.get("nested_blocksize", 0))
+        nested_block = state.get("nested_blocksize", 0)
+        if not all(map(is_size, (rows, width, block, nested_block or 1))):
+            raise ValueError("its shape and block sizes must be positive integers")
         offset = float(state["nested_offset"]) if nested_block else 0.0
-    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+    except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise CheckpointError(f"The quant_state of {key} is damaged: {error!r}.") from None
+    blocks = -(-rows * width // block)
     # bitsandbytes' blocks run on from row to row. Groups that divide both never cross a row or a block.
     fmt = Format(name, math.gcd(width, block), torch.float32)
     data = take(sources, key)
@@ -61,10 +64,12 @@ def _weight(key: str, state_source: Source, sources: dict[str, Source], dtype: t
             f"{key} has shape {tuple(data.shape)}, which cannot hold {rows} x {width} codes."
         )
     absmax = take(sources, f"{key}.absmax", blocks)
+    check_group(f"{key}.absmax", block, rows * width)
     if not torch.allclose(take(sources, f"{key}.quant_map", 16).read(torch.float32), code_values(fmt).cpu()):
         raise CheckpointError(f"{key}.quant_map is not bitsandbytes' {state['quant_type']} table.")
     if nested_block:
         nested = take(sources, f"{key}.nested_absmax", -(-blocks // nested_block))
+        check_group(f"{key}.nested_absmax", nested_block, blocks)
         nested_map = take(sources, f"{key}.nested_quant_map", 256)
     elif not absmax.dtype.is_floating_point:
         raise CheckpointError(f"{key}.absmax is quantized, but its quant_state has no nested_blocksize.")

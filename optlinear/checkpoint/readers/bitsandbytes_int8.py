@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from optlinear.checkpoint.readers.entries import NAMES
 from optlinear.checkpoint.readers.parts import Grid, Sources, as_stream, from_parts, rows_of, take_matrix
 from optlinear.checkpoint.readers.reader import Reader, StoredLayer, method_of, register_reader, unsupported
 from optlinear.formats import Format
@@ -33,7 +34,7 @@ class BitsAndBytesInt8(Reader):
             sources[key] = from_parts(fmt, data.shape, dtype, True, stream=stream, scales=scales)
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
-        is_dense = layer.is_experts or layer.is_among(self.config.get("llm_int8_skip_modules"))
+        is_dense = layer.is_experts or layer.is_among(NAMES.read(self.config, "llm_int8_skip_modules"))
         return None if is_dense else row_format(layer.width)
 
 

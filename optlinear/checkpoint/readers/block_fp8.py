@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from optlinear.checkpoint.readers.entries import BLOCK, NAMES
 from optlinear.checkpoint.readers.parts import (
     Grid,
     Sources,
@@ -30,7 +31,7 @@ class BlockFP8(Reader):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self.block = config.get("weight_block_size")
+        self.block = BLOCK.read(config, "weight_block_size")
 
     def combine(self, sources: Sources, dtype: torch.dtype, metadata: Mapping[str, Any]) -> None:
         for key in [key for key, source in sources.items() if source.dtype in (E4M3, torch.int8)]:
@@ -53,7 +54,10 @@ class BlockFP8(Reader):
         return Format("fp8", self.block[1] if self.block else width, torch.float32)
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
-        if layer.is_among(self.config.get("modules_to_not_convert") or self.config.get("ignored_layers")):
+        spared = NAMES.read(self.config, "modules_to_not_convert") or NAMES.read(
+            self.config, "ignored_layers"
+        )
+        if layer.is_among(spared):
             return None
         return (
             _MXFP4

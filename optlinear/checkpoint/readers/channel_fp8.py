@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from optlinear.checkpoint.readers.entries import NAMES
 from optlinear.checkpoint.readers.parts import (
     Grid,
     Sources,
@@ -31,7 +32,7 @@ class ChannelFP8(Reader):
         drop_activation_scales(sources)
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
-        is_dense = layer.is_among(self.config.get("modules_to_not_convert"))
+        is_dense = layer.is_among(NAMES.read(self.config, "modules_to_not_convert"))
         return None if is_dense else Format("fp8", layer.width, torch.float32)
 
 

@@ -7,6 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.readers.entries import (
+    BLOCK,
+    FLAG,
+    GROUP,
+    NAMES,
+    SECTION,
+    SECTION_LIST,
+    SECTIONS,
+    SIZE,
+    TEXT,
+    pattern_of,
+)
 from optlinear.checkpoint.readers.parts import (
     Grid,
     Orders,
@@ -47,31 +59,41 @@ class _Scheme:
     """How the weights of one config group are stored."""
 
     def __init__(self, group: Mapping[str, Any], default_layout: str) -> None:
-        self.targets: Sequence[str] = group.get("targets") or ()
-        self.args: Mapping[str, Any] = group["weights"]
-        self.layout = group.get("format") or default_layout
-        kind, bits = str(self.args.get("type", "int")).lower(), self.args.get("num_bits", 8)
-        self.name, self.is_symmetric = (
-            _NAMES.get((self.layout, kind, bits), ""),
-            self.args.get("symmetric", True),
+        self.targets: Sequence[str] = NAMES.read(group, "targets", ())
+        self.args: Mapping[str, Any] = SECTION.read(group, "weights")
+        self.layout: str = TEXT.read(group, "format") or default_layout
+        kind = TEXT.read(self.args, "type", "int").lower()
+        self.bits: int = SIZE.read(self.args, "num_bits", 8)
+        self.name = _NAMES.get((self.layout, kind, self.bits), "")
+        self.is_symmetric: bool = FLAG.read(self.args, "symmetric", True)
+        self.group_size: int | None = (
+            GROUP.read(self.args, "group_size") if self.args.get("group_size") else None
         )
+        self.block_shape = _block_shape(self.args)
         self.byte_scale = E8M0 if self.layout.startswith("mx") else E4M3 if self.name == "nvfp4" else None
         if not self.name or (self.byte_scale and not self.is_symmetric):
             shape = "symmetric" if self.is_symmetric else "asymmetric"
-            raise unsupported(f"compressed-tensors' {self.layout} format of {shape} {kind}{bits}")
+            raise unsupported(f"compressed-tensors' {self.layout} format of {shape} {kind}{self.bits}")
 
     def block(self, rows: int, width: int) -> Sequence[int]:
         """The rows and columns that share a scale."""
-        size, block = self.args.get("group_size") or 0, self.args.get("block_structure")
-        if block:
-            return [int(side) for side in block.split("x")] if isinstance(block, str) else block
-        if size > 0:
-            return 1, size
-        return 1 if size == -1 or self.args.get("strategy") == "channel" else rows, width
+        if self.block_shape:
+            return self.block_shape
+        if self.group_size:
+            return 1, width if self.group_size == -1 else self.group_size
+        return 1 if self.args.get("strategy") == "channel" else rows, width
 
     def format(self, width: int, scale_dtype: torch.dtype, orders: ColumnOrders | None) -> Format:
         group = self.block(1, width)[1]
         return Format(self.name, group, self.byte_scale or scale_dtype, not self.is_symmetric, orders=orders)
+
+
+def _block_shape(args: Mapping[str, Any]) -> Sequence[int] | None:
+    block = args.get("block_structure") or None
+    # Early versions wrote it as "128x128".
+    if isinstance(block, str) and re.fullmatch(r"\d{1,9}x\d{1,9}", block):
+        block = [int(side) for side in block.split("x")]
+    return BLOCK.read({"block_structure": block}, "block_structure")
 
 
 @register_reader
@@ -82,15 +104,16 @@ class CompressedTensors(Reader):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        sparsity = SECTION.read(config, "sparsity_config", {}).get("format", "dense")
+        if sparsity != "dense":
             raise unsupported(f"compressed-tensors' {sparsity} sparsity")
-        for scheme in ((config.get("transform_config") or {}).get("config_groups") or {}).values():
-            if any(use.get("location") not in _FOLDED for use in scheme.get("apply", ())):
+        transforms = SECTION.read(config, "transform_config", {})
+        for scheme in SECTIONS.read(transforms, "config_groups", {}).values():
+            if any(use.get("location") not in _FOLDED for use in SECTION_LIST.read(scheme, "apply", ())):
                 raise unsupported("compressed-tensors, and transforms that rotate activations")
-        groups = (config.get("config_groups") or {}).values()
-        self.schemes = [
-            _Scheme(group, config.get("format", "dense")) for group in groups if group.get("weights")
-        ]
+        groups = SECTIONS.read(config, "config_groups", {}).values()
+        layout = TEXT.read(config, "format", "dense")
+        self.schemes = [_Scheme(group, layout) for group in groups if group.get("weights")]
 
     def _scheme(self, *names: str) -> _Scheme | None:
         """Find a layer's scheme. A target that names the layer wins over a pattern, and that over a class."""
@@ -144,7 +167,8 @@ class CompressedTensors(Reader):
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
         scheme = self._scheme(*layer.names)
-        if scheme is None or any(_is_named(entry, layer.names) for entry in self.config.get("ignore") or ()):
+        ignored = NAMES.read(self.config, "ignore", ())
+        if scheme is None or any(_is_named(entry, layer.names) for entry in ignored):
             return None
         is_ordered = scheme.args.get("actorder") in (True, "group", "dynamic")
         scale_dtype = getattr(torch, str(scheme.args.get("scale_dtype")).removeprefix("torch."), layer.dtype)
@@ -152,7 +176,7 @@ class CompressedTensors(Reader):
 
 
 def _is_named(entry: str, names: Sequence[str]) -> bool:
-    return any(re.match(entry[3:], name) if entry.startswith("re:") else entry == name for name in names)
+    return any(map(pattern_of(entry[3:]).match, names)) if entry.startswith("re:") else entry in names
 
 
 def _codes(key: str, sources: Sources, scheme: _Scheme) -> tuple[tuple[int, ...], PartReader]:
@@ -163,7 +187,7 @@ def _codes(key: str, sources: Sources, scheme: _Scheme) -> tuple[tuple[int, ...]
     if scheme.byte_scale:
         data = take_matrix(sources, f"{key}_packed", torch.uint8)
         return (*data.shape[:-1], 2 * data.shape[-1]), rows_of(data)
-    data, bits = take_matrix(sources, f"{key}_packed", torch.int32), scheme.args["num_bits"]
+    data, bits = take_matrix(sources, f"{key}_packed", torch.int32), scheme.bits
     shape = tuple(map(int, take(sources, f"{key}_shape", data.ndim).read().view(-1).tolist()))
     if (*shape[:-1], -(-shape[-1] * bits // 32)) != tuple(data.shape):
         raise CheckpointError(
@@ -193,7 +217,7 @@ def _zeros(key: str, sources: Sources, scheme: _Scheme, shape: Sequence[int]) ->
         grid = Grid(sources, key, shape, block, (E4M3 if scheme.name == "fp8" else torch.int8,))
         return lambda *rows: grid(*rows).view(torch.uint8) + 8 * (scheme.name == "int4")
     # A word holds the zero points of several rows.
-    bits = scheme.args["num_bits"]
+    bits = scheme.bits
     words = Grid(sources, key, shape, (32 // bits, block[1]), (torch.int32,))
 
     def read(matrix: int, start: int, stop: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from optlinear.checkpoint.readers.entries import NAMES, SECTION, SECTIONS
 from optlinear.checkpoint.readers.parts import (
     Grid,
     Sources,
@@ -33,10 +34,9 @@ class ModelOpt(Reader):
     description = "ModelOpt NVFP4 and FP8"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        super().__init__(config.get("quantization") or config)
-        self.by_layer = {
-            name: own.get("quant_algo") for name, own in self.config.get("quantized_layers", {}).items()
-        }
+        super().__init__(SECTION.read(config, "quantization") or config)
+        layers = SECTIONS.read(self.config, "quantized_layers", {})
+        self.by_layer = {name: own.get("quant_algo") for name, own in layers.items()}
         self.algorithm = None if self.by_layer else self.config.get("quant_algo", "NVFP4")
         for algorithm in self.by_layer.values() or [self.algorithm]:
             if algorithm not in _NVFP4 + _FP8:
@@ -44,9 +44,9 @@ class ModelOpt(Reader):
 
     @classmethod
     def matches(cls, config: Mapping[str, Any]) -> bool:
-        return method_of(config).startswith(cls.method) or "quant_algo" in (
-            config.get("quantization") or config
-        )
+        inner = config.get("quantization")
+        settings = inner if inner and isinstance(inner, Mapping) else config
+        return method_of(config).startswith(cls.method) or "quant_algo" in settings
 
     @classmethod
     def recognises(cls, keys: Collection[str]) -> bool:
@@ -63,9 +63,8 @@ class ModelOpt(Reader):
             return any(fnmatch(name, pattern) or fnmatch(name, f"{pattern}.*") for name in layer.names)
 
         algorithm = next((own for name, own in self.by_layer.items() if is_named(name)), self.algorithm)
-        if algorithm is None or any(
-            map(is_named, self.config.get("ignore") or self.config.get("exclude_modules") or ())
-        ):
+        spared = NAMES.read(self.config, "ignore") or NAMES.read(self.config, "exclude_modules", ())
+        if algorithm is None or any(map(is_named, spared)):
             return None
         return get_format("nvfp4") if algorithm in _NVFP4 else Format("fp8", layer.width, torch.float32)
 

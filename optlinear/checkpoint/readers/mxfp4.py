@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from optlinear.checkpoint.readers.entries import NAMES
 from optlinear.checkpoint.readers.parts import Grid, Sources, from_parts, rows_of
 from optlinear.checkpoint.readers.reader import Reader, StoredLayer, register_reader
 from optlinear.errors import CheckpointError
@@ -39,5 +40,5 @@ class MXFP4(Reader):
             )
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
-        is_packed = layer.is_experts and not layer.is_among(self.config.get("modules_to_not_convert"))
+        is_packed = layer.is_experts and not layer.is_among(NAMES.read(self.config, "modules_to_not_convert"))
         return _FORMAT if is_packed else None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.readers.entries import check_group
 from optlinear.checkpoint.readers.quantized import Quantized, Repacked, take
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError, NonFiniteError
@@ -101,6 +102,8 @@ class Grid:
         is_column = grid[-1] == 1 and [n for n in source.shape if n != 1] == [n for n in grid if n != 1]
         if tuple(source.shape) != grid and not is_column:
             raise CheckpointError(f"{key} has shape {tuple(source.shape)}, but {grid} is needed.")
+        check_group(key, block[0], rows)
+        check_group(key, block[1], width)
         self.dtype = bytes_as if source.dtype == torch.uint8 else source.dtype
         if self.dtype not in dtypes:
             raise CheckpointError(f"{key} is {source.dtype}, but {' or '.join(map(str, dtypes))} is needed.")

@@ -1,10 +1,12 @@
 """What the reader of a pre-quantized layout provides, and the registry of readers."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
+from optlinear.checkpoint.readers.entries import wrong_entry
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError, UnsupportedError
 from optlinear.formats import Format
@@ -33,13 +35,18 @@ class StoredLayer(NamedTuple):
 
     def is_among(self, skip_list: Iterable[str] | None) -> bool:
         """Whether transformers would leave it unquantized for such a list."""
-        return any(is_spared(name, list(skip_list or ())) for name in self.names)
+        patterns = list(skip_list or ())
+        try:
+            return any(is_spared(name, patterns) for name in self.names)
+        except re.error:
+            raise wrong_entry("modules", patterns, "a list of names or regular expressions") from None
 
 
 class Reader:
     """Opens one layout of quantized checkpoint. A subclass is registered with `register_reader`.
 
     Its constructor raises `UnsupportedError` for a variant that it cannot read, before any file is opened.
+    The config may hold any value: `entries.py` reads one of a given kind, or raises `CheckpointError`.
 
     Attributes:
         method: The `quant_method` in the checkpoint's `quantization_config`, which is `config`.
