@@ -12,9 +12,11 @@ from optlinear.errors import ConfigError
 from optlinear.integrations.internals.peft_tokens import check_trainable
 from optlinear.layers.record import note_tokens
 from optlinear.log import logger
+from optlinear.tokens.decoding import plan_protection, protect
+from optlinear.tokens.earlier import earlier_additions
 from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.resize import MAX_NEW_TOKENS, check_growth, resize_tables
-from optlinear.tokens.settings import added_ids, listed, text_tokenizer
+from optlinear.tokens.settings import added_ids, listed, role_ids, text_tokenizer
 from optlinear.tokens.survey import Survey
 from optlinear.tokens.trainable import describe_training, train_rows
 from optlinear.tokens.untrained import surveys, untrained_in
@@ -36,9 +38,10 @@ def add_new_tokens(
 ) -> list[int]:
     """Add tokens to the tokenizer, and give each a trainable row in the embedding and the head.
 
-    Spare rows of a padded vocabulary are used before a table grows. Known and repeated tokens are skipped
-    with a warning, except for a known added token whose row is missing or untrained. Call this before you
-    build the optimizer.
+    Spare rows of a padded vocabulary are used before a table grows. An added token that the tokenizer has
+    already gets a row if its own is missing or untrained, and otherwise its row is made trainable as it is.
+    Other known tokens, and repeated ones, are skipped with a warning. Call this before you build the
+    optimizer.
 
     Args:
         model: A plain, PEFT or optlinear model.
@@ -52,7 +55,8 @@ def add_new_tokens(
         The ids that got a row.
 
     Raises:
-        ConfigError: An argument is wrong. Neither the model nor the tokenizer is changed.
+        ConfigError: An argument is wrong, or a token cannot be made to decode to its own text. Neither the
+            model nor the tokenizer is changed.
         StateError: The tables must grow, but a training engine already manages them.
         UnsupportedError: The tables must grow, but stock PEFT has an adapter on one.
 
@@ -73,10 +77,19 @@ def add_new_tokens(
 
 @dataclass(frozen=True)
 class Addition:
-    """A checked plan: the tokens to add, the id of each token that needs a row, and those to skip."""
+    """A checked plan.
+
+    Attributes:
+        tokens: Those to add to the tokenizer.
+        garbled: Those of them that must be protected from its decoder.
+        ids: The id of each token that needs a row.
+        kept: The id of each token whose row may have been learned, and so is trained from where it is.
+    """
 
     tokens: list["str | AddedToken"]
+    garbled: list[str]
     ids: dict[str, int]
+    kept: dict[str, int]
     skipped: list[str]
     surveys: list[Survey]
 
@@ -86,11 +99,17 @@ class Addition:
         """Carry it out, with `share` as the weight of the pieces. Returns a sentence for each change."""
         if self.skipped:
             logger.warning("Skipped new tokens that are known or repeated: %s.", listed(self.skipped))
-        if not self.ids:
-            return []
+        changes = self._add(tables, tokenizer, share) if self.ids else []
+        if self.kept and train_rows(TokenTables(tables.model), list(self.kept.values())):
+            changes.append(f"Made the rows of {listed(self.kept)} trainable.")
+        return changes
+
+    def _add(self, tables: TokenTables, tokenizer: "PreTrainedTokenizerBase", share: float) -> list[str]:
         ids, old_size = list(self.ids.values()), tables.size
         rows = [self._rows(survey, tokenizer, share) for survey in self.surveys]
+        earlier_additions(tokenizer).note_spare(self.surveys, ids)
         tokenizer.add_tokens(self.tokens)
+        protect(tokenizer, self.garbled)
         resize_tables(tables.model, max(ids) + 1)
         for survey, values in zip(self.surveys, rows, strict=True):
             tables.write(survey.table, ids, values)
@@ -100,9 +119,11 @@ class Addition:
 
     def _rows(self, survey: Survey, tokenizer: "PreTrainedTokenizerBase", share: float) -> torch.Tensor:
         rows = survey.mean.repeat(len(self.ids), 1)
+        splits = earlier_additions(tokenizer).pieces
         for row, (text, own) in zip(rows, self.ids.items(), strict=True) if share else ():
-            pieces = tokenizer.encode(text, add_special_tokens=False)
-            pieces = [i for i in pieces if i != own and i < len(survey.values)]
+            if text not in splits:
+                splits[text] = tokenizer.encode(text, add_special_tokens=False)
+            pieces = [i for i in splits[text] if i != own and i < len(survey.values)]
             if pieces:
                 row.lerp_(survey.values[pieces].float().mean(0), share)
         return rows
@@ -114,27 +135,45 @@ def plan_addition(
     """Check everything that could stop the addition, and change nothing."""
     tokens = _checked(new_tokens)
     if not tokens:
-        return Addition([], {}, [], [])
+        return Addition([], [], {}, {}, [], [])
     vocabulary, found = tokenizer.get_vocab(), surveys(tables)
     # A tokenizer that was extended for another model knows tokens that this one has no trained row for.
     bare = set(range(tables.embedding.size, len(tokenizer)))
-    if any(str(token) in vocabulary for token in tokens):
+    known = {vocabulary[str(token)] for token in tokens if str(token) in vocabulary} - bare
+    if known:
         bare |= added_ids(tokenizer) & set().union(*(untrained_in(s, tables, tokenizer) for s in found))
+        bare |= {i for i in known - tables.written if earlier_additions(tokenizer).is_still_spare(found, i)}
+    # Nothing tells a learned row from a spare one with random values, so these are trained and not reset.
+    unsure = added_ids(tokenizer) - role_ids(tokenizer) - tables.written
     wanted: dict[str, Any] = {}
+    kept: dict[str, int] = {}
     skipped = []
     for token in tokens:
         text = str(token)
-        if text in wanted or (text in vocabulary and vocabulary[text] not in bare):
+        if text in wanted or text in kept:
             skipped.append(text)
-        else:
+        elif text not in vocabulary or vocabulary[text] in bare:
             wanted[text] = token
+        elif vocabulary[text] in unsure:
+            kept[text] = vocabulary[text]
+        else:
+            skipped.append(text)
     unknown = [token for text, token in wanted.items() if text not in vocabulary]
-    extended = _trial(tokenizer, unknown) if unknown else vocabulary
+    extended, garbled = _trial(tokenizer, unknown) if unknown else (vocabulary, [])
     ids = {text: extended[text] for text in wanted}
     if ids:
         check_growth(tables, max(ids.values()) + 1)
+    if ids or kept:
         check_trainable(tables)
-    return Addition(unknown, ids, skipped, found)
+    return Addition(unknown, garbled, ids, kept, skipped, found)
+
+
+def lacks_row(tables: TokenTables, tokenizer: "PreTrainedTokenizerBase", token: str) -> bool:
+    """Whether the token is unknown, lies beyond the table, or has a spare row that a load has yet to set."""
+    i, earlier = tokenizer.get_vocab().get(token), earlier_additions(tokenizer)
+    if i is None or i >= tables.embedding.size:
+        return True
+    return i in earlier.spare_rows and i not in tables.written and earlier.is_still_spare(surveys(tables), i)
 
 
 def _checked(new_tokens: object) -> list["str | AddedToken"]:
@@ -155,8 +194,10 @@ def _checked(new_tokens: object) -> list["str | AddedToken"]:
     return tokens
 
 
-def _trial(tokenizer: "PreTrainedTokenizerBase", tokens: list["str | AddedToken"]) -> dict[str, int]:
-    """Try the addition on a copy, to learn the new ids. Adding tokens to a tokenizer cannot be undone."""
+def _trial(
+    tokenizer: "PreTrainedTokenizerBase", tokens: list["str | AddedToken"]
+) -> tuple[dict[str, int], list[str]]:
+    """Try the addition on a copy, since it cannot be undone. Returns the ids, and the tokens to protect."""
     trial, taken = copy.deepcopy(tokenizer), set(tokenizer.get_vocab().values())
     trial.add_tokens(copy.deepcopy(tokens))
     vocabulary = trial.get_vocab()
@@ -168,4 +209,4 @@ def _trial(tokenizer: "PreTrainedTokenizerBase", tokens: list["str | AddedToken"
             f"This tokenizer gives {listed(lost)} no id of its own. If it normalises text, pass the "
             "normalised spelling or `AddedToken(text, normalized=False)`."
         )
-    return vocabulary
+    return vocabulary, plan_protection(trial, [str(token) for token in tokens])

@@ -10,7 +10,7 @@ from optlinear.integrations.internals.stock_peft import inner_model
 from optlinear.layers.host import has_hook
 from optlinear.layers.packed_table import rows_of
 from optlinear.layers.record import note_tokens
-from optlinear.tokens.added import plan_addition
+from optlinear.tokens.added import lacks_row, plan_addition
 from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.settings import (
     configured_ids,
@@ -97,7 +97,7 @@ def set_pad(tables: TokenTables | None, tokenizer: "PreTrainedTokenizerBase", to
     """Make `token` the pad everywhere. Returns a sentence for each change."""
     changes = []
     known = tokenizer.get_vocab().get(token)
-    if tables is not None and (known is None or known >= tables.embedding.size):
+    if tables is not None and lacks_row(tables, tokenizer, token):
         changes += plan_addition(tables, tokenizer, [token]).apply(tables, tokenizer)
     if tokenizer.pad_token != token or known is None:
         before = "was missing" if tokenizer.pad_token is None else f"was {tokenizer.pad_token!r}"

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
     from optlinear.layers.record import AnyTokenizer
 
+_MOST_SPARE = 4096
+
 
 def find_untrained_tokens(model: "PreTrainedModel", tokenizer: "AnyTokenizer", eps: float = EPS) -> list[int]:
     """Find the tokens whose row in the embedding or the head was never trained.
@@ -187,6 +189,15 @@ def surveys(tables: TokenTables, eps: float = EPS) -> list[Survey]:
 
 def untrained_in(survey: Survey, tables: TokenTables, tokenizer: "PreTrainedTokenizerBase") -> set[int]:
     return survey.untrained(added_ids(tokenizer) - tables.written, len(tokenizer))
+
+
+def unused_tail(tables: TokenTables) -> int:
+    """The first of the rows that end the tables and look untrained, as the spare rows of padding do."""
+    last = range(max(0, tables.size - _MOST_SPARE), tables.size)
+    unused: set[int] = set()
+    for survey in surveys(tables):
+        unused |= survey.untrained(last, tables.size) | survey.at_mean(last)
+    return next((i + 1 for i in reversed(last) if i not in unused), last.start)
 
 
 def _check_eps(eps: float) -> None:

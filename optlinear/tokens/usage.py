@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import IterableDataset
 
 from optlinear.errors import ConfigError
-from optlinear.log import logger
 from optlinear.tokens.settings import ROLES, text_tokenizer
 from optlinear.weight import ranks
 
@@ -115,9 +114,10 @@ def _rows(dataset: Any, notes: list[str]) -> Iterator[Any]:
         return
     stream = iter(dataset)
     if stream is iter(dataset):
-        notes.append("train_dataset can be read only once, so it was not scanned for tokens.")
-        logger.warning("%s Pass a list or a stream that can be read again.", notes[-1])
-        return
+        raise ConfigError(
+            f"train_dataset is a {type(dataset).__name__}, which can be read only once, so scanning it for "
+            "tokens would use it up. Pass a list of some of its rows, or a stream that can be read again."
+        )
     yield from islice(stream, STREAM_ROWS)
     if next(stream, None) is not None:
         notes.append(f"Only the first {STREAM_ROWS:,} rows of the stream were scanned for tokens.")

@@ -4,7 +4,16 @@ import itertools
 
 import pytest
 import torch
-from transformers import AddedToken, AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import (
+    AddedToken,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    GPT2Tokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from optlinear.errors import ConfigError
 from optlinear.tokens import (
@@ -72,14 +81,46 @@ def test_known_and_repeated_tokens_are_skipped_with_a_notice(caplog):
 
 
 @pytest.mark.parametrize("spare", [0, 4])
-def test_extended_tokenizer_serves_a_second_model(spare):
+@pytest.mark.parametrize("method", ["mean", "interpolation"])
+def test_extended_tokenizer_serves_a_second_model(spare, method):
     tokenizer = make_tokenizer(pad_token="~")
-    models = [make_model(SIZE + spare), make_model(SIZE + spare)]
-    for model in models:
+    first, second = make_model(SIZE + spare), make_model(SIZE + spare)
+    for model in (first, second):
         for table in tables(model):
             table[SIZE:] = 0
-        repair_tokens(model, tokenizer, ["<x>", "<y>"], None)
-    assert fingerprint(models[0], tokenizer) == fingerprint(models[1], tokenizer)
+        add_new_tokens(model, tokenizer, ["<x>", "<y>"], method)
+    assert fingerprint(first, tokenizer) == fingerprint(second, tokenizer)
+
+
+def test_new_tokens_decode_to_their_own_text_after_a_reload(tmp_path):
+    tokenizer, texts = make_tokenizer(), ["café", "đem", "(é|$)", " thé", "日本語", "đi bộ", "<🙂>", "\n\n"]
+    model, other = make_model(SIZE), "cafés à Noël"
+    ids = add_new_tokens(model, tokenizer, texts[:1]) + add_new_tokens(model, tokenizer, texts[1:])
+    tokenizer.save_pretrained(tmp_path)
+    for own in (tokenizer, AutoTokenizer.from_pretrained(tmp_path)):
+        assert own.encode("".join(texts)) == ids
+        assert own.decode(ids) == "".join(texts)
+        assert own.decode(own.encode(other)) == other
+
+
+def test_a_token_is_refused_if_its_tokenizer_would_garble_it_once_reopened():
+    tokenizer, model = GPT2Tokenizer(make_tokenizer().get_vocab(), []), make_model(SIZE + 1)
+    before = fingerprint(model, tokenizer)
+    with pytest.raises(ConfigError, match="would decode the new 'café' as 'caf\ufffd'"):
+        add_new_tokens(model, tokenizer, ["<x>", "café"])
+    assert fingerprint(model, tokenizer) == before
+
+
+def test_a_tokenizer_may_normalise_a_new_token_as_it_does_all_text_but_not_garble_it():
+    backend = Tokenizer(models.BPE({"▁": 0, "a": 1}, []))
+    backend.normalizer, backend.decoder = normalizers.Lowercase(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    assert add_new_tokens(make_model(SIZE), tokenizer, [AddedToken("Café", normalized=False), "▁word"]) == [
+        2,
+        3,
+    ]
+    with pytest.raises(ConfigError, match="would decode"):
+        add_new_tokens(make_model(SIZE), tokenizer, ["<tool▁call>"])
 
 
 def test_similar_interpolated_rows_are_not_taken_for_untrained():

@@ -5,7 +5,7 @@ import json
 import datasets
 import pytest
 import torch
-from peft import PeftModel
+from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import (
     AutoModelForCausalLM,
@@ -29,8 +29,9 @@ from optlinear import (
     report,
     save_adapter,
 )
-from optlinear.errors import ConfigError
+from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.tokens import repair_tokens
+from tests.support import close, trainable
 from tests.tokens.tiny import (
     EOS,
     IDLE,
@@ -38,6 +39,7 @@ from tests.tokens.tiny import (
     make_chat_pair,
     make_model,
     make_tokenizer,
+    plant_crowd,
     snapshot,
     tables,
     train,
@@ -125,6 +127,31 @@ def test_trainers_move_only_those_rows_and_stock_peft_loads_them(base, kind, tmp
     torch.testing.assert_close(model.eval()(IDS).logits, expected)
 
 
+@pytest.mark.parametrize("own", [None, LORA], ids=["no adapter", "an untrained one"])
+def test_an_adapter_that_stock_peft_adds_later_trains_and_saves_the_rows(base, own, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    repairs = {"tokenizer": tokenizer, "new_tokens": NEW_TOKENS, "train_dataset": [TEXT]}
+    model = load(base, own, QuantizationConfig(format="nf4"), **repairs)
+    start, data = snapshot(model), datasets.Dataset.from_list([dict(tokenizer(TEXT))] * 2)
+    settings = SFTConfig(tmp_path, max_steps=2, learning_rate=0.01, use_cpu=True, bf16=False)
+    trainer = SFTTrainer(model, settings, None, data, processing_class=tokenizer, peft_config=LoraConfig(r=2))
+    trainer.train()
+    trainer.save_model(tmp_path / "adapter")
+    assert [changed_rows(*pair) for pair in zip(start, tables(model), strict=True)] == [ROWS, ROWS]
+    again = load(tmp_path / "adapter", None, QuantizationConfig(format="nf4"))
+    close(again(IDS).logits, model.eval()(IDS).logits, 1e-4)
+
+
+def test_a_peft_method_that_cannot_train_the_rows_is_refused(base):
+    model, _ = load_repaired(base, None, QuantizationConfig(format="nf4"))
+    before = model(IDS).logits
+    for config in (IA3Config(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)):
+        with pytest.raises(UnsupportedError, match="token rows to train"):
+            get_peft_model(model, config)
+        assert not trainable(model)
+        close(model(IDS).logits, before, 0)
+
+
 CONFIGS = {
     "lora-nf4": (LORA, QuantizationConfig(format="nf4")),
     "pvera": (PVeRAConfig(r=4), None),
@@ -167,6 +194,46 @@ def test_new_pad_and_spare_rows_are_saved(tied, tmp_path):
     fresh = load(base)
     load_adapter(fresh, tmp_path / "adapter")
     torch.testing.assert_close(fresh(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("spare", [0, 1, 2, 5])
+def test_a_second_load_starts_the_new_tokens_and_the_new_pad_as_the_first_did(spare, tied, tmp_path):
+    tokenizer = make_tokenizer()
+    base = save_pair(tmp_path, make_model(len(tokenizer) + spare, tied), tokenizer)
+    loaded = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        loaded.append(load(base, LORA, tokenizer=tokenizer, new_tokens=NEW_TOKENS))
+    first, second = loaded
+    assert {len(rows) for name, rows in trainable(second).items() if "token_rows" in name} == {3}
+    close(trainable(second), trainable(first), 0)
+    close(snapshot(second), snapshot(first), 0)
+
+
+@pytest.mark.parametrize("is_reopened", [False, True])
+def test_tokens_that_a_model_has_learned_are_trained_on_and_never_reset(is_reopened, tmp_path):
+    tokenizer, ids = make_tokenizer(["<pad>"]), torch.tensor([[1, EOS + 2, EOS + 3, 2]])
+    base = save_pair(tmp_path / "base", make_model(len(tokenizer) + 4), tokenizer)
+    model = load(base, LORA, tokenizer=tokenizer, new_tokens=NEW_TOKENS)
+    train(model, ids)
+    merged = save_pair(tmp_path / "merged", merge_and_dequantize_lora(model), tokenizer)
+    tokenizer = AutoTokenizer.from_pretrained(merged) if is_reopened else tokenizer
+    again = load(merged, LORA, tokenizer=tokenizer, new_tokens=NEW_TOKENS)
+    close(snapshot(again), snapshot(model), 0)
+    train(again, ids)
+    assert changed_rows(tables(model)[0], tables(again)[0]) == [EOS + 2, EOS + 3]
+
+
+def test_a_resize_finds_the_spare_rows_of_a_base_that_has_no_tokenizer(tmp_path):
+    plain = make_model(EOS + 9)
+    plant_crowd(tables(plain)[1], list(range(EOS + 1, EOS + 9)))
+    plain.save_pretrained(tmp_path)
+    model = load(tmp_path, LORA)
+    model.resize_token_embeddings(EOS + 3)
+    start = snapshot(model)
+    train(model, torch.tensor([[1, EOS, EOS + 1, EOS + 2, 2]]))
+    for old, new in zip(start, tables(model), strict=True):
+        assert changed_rows(old, new) == [EOS + 1, EOS + 2]
 
 
 def test_later_repairs_keep_what_was_learned(base, tmp_path):

@@ -196,11 +196,11 @@ def test_endless_stream_is_read_to_a_bound():
     assert fix_untrained_tokens(*make_chat_pair(), Endless()) == [*CHAT_IDS, IDLE_ID]
 
 
-def test_one_shot_iterator_is_not_consumed(caplog):
+def test_one_shot_iterator_is_refused_and_not_consumed():
     rows = (text for text in IDLE)
-    assert fix_untrained_tokens(*make_chat_pair(), rows) == CHAT_IDS
+    with pytest.raises(ConfigError, match="can be read only once"):
+        fix_untrained_tokens(*make_chat_pair(), rows)
     assert list(rows) == IDLE
-    assert "can be read only once" in caplog.text
 
 
 def test_used_token_without_a_row_gets_one(tied):

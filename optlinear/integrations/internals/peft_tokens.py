@@ -77,6 +77,9 @@ def train_rows(tables: _BothTables, adapter: str, config: Any, ids: list[int]) -
         if not isinstance(wrapper, TrainableTokensWrapper):
             wrapper = TrainableTokensWrapper(wrapper, adapter, [], tied_adapter=source)
             root.set_submodule(name, wrapper.train(table.outer.training))
+        if isinstance(wrapper.token_adapter.base_layer, nn.Linear):
+            # TRL reads the head's `weight` and `bias`, and PEFT's wrapper passes on only the first.
+            vars(wrapper)["bias"] = wrapper.token_adapter.base_layer.bias
         wrapper.update(adapter, token_indices=[], tied_adapter=source)
         rows = _extend(wrapper.token_adapter, adapter, table, ids)
         active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters

@@ -12,13 +12,14 @@ from optlinear.layers.overlays import Overlaid
 from optlinear.layers.record import ModelState, state_of
 from optlinear.layers.token_rows import train_token_rows
 from optlinear.loading.scope import suspended
-from optlinear.log import warn
 from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.resize import resizing, set_table_size
+from optlinear.tokens.untrained import unused_tail
 
 
 def resize(stock: Function, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     given, before = given_arguments(stock, model, *args, **kwargs), TokenTables(model).size
+    first_spare = before if given["new_num_tokens"] is None else _first_spare_row(model)
     if any(isinstance(m, Overlaid) for m in (model.get_input_embeddings(), model.get_output_embeddings())):
         # transformers would make new modules, without the adapter's part of the old ones.
         step = given["pad_to_multiple_of"] or 1
@@ -26,15 +27,17 @@ def resize(stock: Function, model: PreTrainedModel, *args: Any, **kwargs: Any) -
     else:
         with suspended(), resizing(model):
             stock(model, *args, **kwargs)
-    after = TokenTables(model).size
-    known = before if given["new_num_tokens"] is None else _tokens_of_base(model)
-    if known is None and after <= before:
-        warn(
-            "The base has no tokenizer, so it is not known which rows are spare. If new tokens took such "
-            "rows, they are not trained: add them with optlinear.add_new_tokens instead."
-        )
-    if new := range(min(before, known or before), after):
+    new = range(min(before, first_spare), TokenTables(model).size)
+    if new:
         train_token_rows(model, new)
+
+
+def _first_spare_row(model: PreTrainedModel) -> int:
+    """By the base's own tokenizer, or if it has none, by the values of the rows."""
+    tables, known = TokenTables(model), _tokens_of_base(model)
+    if known is not None:
+        return known
+    return tables.size if any(table.weight.is_meta for table in tables) else unused_tail(tables)
 
 
 def _tokens_of_base(model: PreTrainedModel) -> int | None:
@@ -42,7 +45,7 @@ def _tokens_of_base(model: PreTrainedModel) -> int | None:
     state = state_of(model) or ModelState()
     if not model.name_or_path:
         return None
-    # Tokenizers and the hub raise exceptions of their own. The caller warns where it matters.
+    # Tokenizers and the hub raise exceptions of their own.
     with suppress(Exception):
         folder = local_folder(model.name_or_path, companions.TOKENIZER, revision=state.revision)
         if companions.matching(folder, companions.TOKENIZER):
