@@ -31,7 +31,8 @@ test: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5 -m "not builds"
 
 test-builds: .venv-test/installed
-	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 -m builds tests/kernels tests/core/test_layer.py
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 -m builds tests/kernels tests/core/test_layer.py \
+		tests/training/test_reentrance.py
 
 # The tests that meet transformers, on the oldest version that is supported.
 test-oldest: .venv-test/transformers-$(OLDEST)

@@ -209,6 +209,7 @@ class Init:
     def _from_config(
         self, stock: Callable[..., Any], cls: type, /, config: "PreTrainedConfig", **kwargs: Any
     ) -> "PreTrainedModel":
+        from optlinear.integrations.transformers.config_limits import check_sizes
         from optlinear.integrations.transformers.random_weights import RandomWeights
 
         check_transformers()
@@ -216,6 +217,7 @@ class Init:
         if settings.device is None and torch.get_default_device().type == "meta":
             settings = dataclasses.replace(settings, device=torch.device("meta"))
         with self._loading("Building a model", settings, together=not settings.local) as load:
+            check_sizes(config.to_dict(), "The model", ConfigError)
             config = copy.deepcopy(config)
             vars(config).pop("quantization_config", None)
             origin = RandomWeights(cls, lambda: stock(cls, config, **kwargs), load)

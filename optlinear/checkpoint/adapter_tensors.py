@@ -18,7 +18,8 @@ from optlinear.selection.candidates import outline
 
 # With trained biases or a saved embedding, PEFT also stores tensors from inside its wrappers.
 _WRAPPED = re.compile(r"(\.token_adapter)?(\.base_layer)+(?=\.(weight|bias)$)")
-_REPEATED = re.compile(r"\.(original_module|modules_to_save)\.(.*\.)?bias$")
+# The second kind are the rows of an adapter of ours that was switched off beneath PEFT's.
+_REPEATED = re.compile(r"\.(original_module|modules_to_save)\.(.*\.)?bias$|\.adapters\.token_rows$")
 
 
 def split_key(key: str, method: str) -> tuple[str, str]:

@@ -276,6 +276,9 @@ class _Builder:
             )
         if self.embedding in rows:
             rows = dict.fromkeys(self.tables[self.embedding], rows[self.embedding]) | rows
+            for path in self.tables[self.embedding]:
+                # Where PEFT stores the tables, it repeats the embedding's rows for each that is tied to it.
+                self.tensors.left.pop(names.key(path, names.TOKEN_ROWS), None)
         overlays = self.built.overlays
         for path, own in rows.items():
             if isinstance(held := overlays.get(path), Copy) and held.group is None:

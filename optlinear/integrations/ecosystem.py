@@ -7,7 +7,7 @@ from functools import cache
 
 from optlinear.integrations import replicas, resuming, state_dicts, trainer_saving
 from optlinear.integrations.patching import install_on_import
-from optlinear.integrations.peft import answers, guards, other_methods, recognition, stock_files
+from optlinear.integrations.peft import answers, guards, other_methods, recognition, stock_files, waiting_rows
 from optlinear.integrations.trl import trainer_setup, vllm_sync
 
 _MODULES = [
@@ -16,6 +16,7 @@ _MODULES = [
     ("transformers.configuration_utils", state_dicts.config_patches),
     ("transformers.modeling_utils", answers.patches),
     ("peft", guards.patches),
+    ("peft", waiting_rows.patches),
     ("peft", stock_files.patches),
     ("peft", other_methods.patches),
     ("transformers.trainer", resuming.trainer_patches),

@@ -46,7 +46,7 @@ class _Sampler(Protocol):
 
 def _dropout(adapter: Adapter) -> float:
     # During the call of a module that multiplies by a bare parameter, the weight has the dropout in it.
-    if not adapter.training or getattr(adapter, "in_owners_call", False):
+    if not adapter.training or adapter.in_owners_call:
         return 0.0
     return adapter.source.dropout if isinstance(adapter, Mirror) else adapter.dropout
 

@@ -179,11 +179,6 @@ def test_the_bias_of_new_tokens_comes_back_after_any_resizes(kind, bases, tmp_pa
         close(logits(again), logits(model), 1e-4)
 
 
-def test_a_resize_warns_where_spare_rows_cannot_be_known(llama):
-    with pytest.warns(UserWarning, match="which rows are spare"):
-        load(llama).resize_token_embeddings(VOCAB)
-
-
 def test_peft_opens_new_rows_beside_the_copy_of_a_tied_head_and_they_stay_trainable_here(bases, tmp_path):
     init = {"tokenizer": word_tokenizer(), "new_tokens": ["<turn>"]}
     model = perturb(load(base := bases[1][0], LoRAConfig(4, modules_to_save=["lm_head"]), init=init))

@@ -45,7 +45,7 @@ class PackedBase(Reader):
                 for key, (digest, tokens, idle) in metadata.get(CALIBRATED, {}).items()
             }
             shards = range(int(metadata["shards"]))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise CheckpointError(f"{INDEX_FILE} is damaged: {error!r}") from None
         for key, (fmt, rows, width) in weights.items():
             parts = []

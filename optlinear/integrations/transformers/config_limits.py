@@ -63,7 +63,7 @@ def check_stored_fields(fields: Mapping[str, Any], source: object) -> None:
             )
 
 
-def check_stored_config(name: str, revision: str | None = None) -> None:
+def check_stored_config(name: str, **where: str | None) -> None:
     """Check the config of a folder or a hub id. One that cannot be found is left for its reader to report."""
     with suppress(OSError):
-        check_stored_fields(PreTrainedConfig.get_config_dict(name, revision=revision)[0], name)
+        check_stored_fields(PreTrainedConfig.get_config_dict(name, **where)[0], name)

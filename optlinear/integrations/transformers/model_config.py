@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -24,13 +23,12 @@ from optlinear.checkpoint.overrides import (
 from optlinear.checkpoint.peft_keys import SET_LATER
 from optlinear.checkpoint.readers.modelopt import SETTINGS_FILE
 from optlinear.errors import CheckpointError, ConfigError
-from optlinear.tokens.settings import nested_configs
-
-MAX_LAYERS = 4096
-_DEPTH = re.compile(r"num_hidden_layers|n_layer|depth|(num_)?((en|de)coder_)?layers")
-_WIDTH = re.compile(
-    r"(hidden|vocab|(moe_)?intermediate)_size|n_embd|d_model|head_dim|num_\w+_(heads|experts)"
+from optlinear.integrations.transformers.config_limits import (
+    check_sizes,
+    check_stored_config,
+    check_stored_fields,
 )
+from optlinear.tokens.settings import nested_configs
 
 
 def read_config(source: object, trust_remote_code: bool = False) -> PreTrainedConfig:
@@ -40,7 +38,7 @@ def read_config(source: object, trust_remote_code: bool = False) -> PreTrainedCo
         if not isinstance(source, str | os.PathLike):
             raise ConfigError(f"A {type(source).__name__} is not a model, a config, a path or a hub id.")
         config = _from_path(os.fspath(source), trust_remote_code)
-    _check_sizes(config.to_dict(), source)
+    check_sizes(config.to_dict(), source)
     config = copy.deepcopy(config)
     if isinstance(source, str | os.PathLike) and not hasattr(config, "quantization_config"):
         if (file := _settings_file(os.fspath(source))) is not None:
@@ -60,16 +58,6 @@ def _settings_file(path: str) -> str | None:
     return None
 
 
-def _check_sizes(fields: dict[str, Any], source: object) -> None:
-    for key, value in fields.items():
-        if isinstance(value, dict):
-            _check_sizes(value, source)
-        elif type(value) is int and _DEPTH.fullmatch(str(key)) and not 0 <= value <= MAX_LAYERS:
-            raise CheckpointError(f"{source} has {key}={value}, outside the limit of 0 to {MAX_LAYERS}.")
-        elif type(value) is int and _WIDTH.fullmatch(str(key)) and value < 0:
-            raise CheckpointError(f"{source} has {key}={value}, but a size cannot be negative.")
-
-
 def stored_settings(model: PreTrainedModel, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The fields of the config and the generation config in the files that `model` was just loaded from."""
     where = {name: options[name] for name in ("revision", "subfolder", "cache_dir") if options.get(name)}
@@ -85,7 +73,7 @@ def prepare_config(config: PreTrainedConfig, stored: StoredAdapter) -> None:
     """Before the model is built, give `config` the values with which the adapter was trained."""
     apply_changes(config, before_building(config, stored.changes(CONFIG), stored.notes.get(SET_LATER, ())))
     if stored.changes(CONFIG):
-        _check_sizes(config.to_dict(), "The adapter")
+        check_sizes(config.to_dict(), "The adapter")
     has_own_labels = config.id2label != {0: "LABEL_0", 1: "LABEL_1"}
     if stored.notes.get("id2label") and not has_own_labels:
         set_labels(config, stored.notes["id2label"])
@@ -96,10 +84,11 @@ def _from_path(path: str, trust_remote_code: bool) -> PreTrainedConfig:
     fields = read_typed_config(file) if os.path.exists(path) or path.endswith(".json") else None
     try:
         if fields is None or trust_remote_code:
+            check_stored_config(path)
             return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         if not isinstance(kind := fields.get("model_type"), str) or kind not in CONFIG_MAPPING:
             raise ValueError(f"model_type={kind!r} is unknown to transformers; it may need trust_remote_code")
-        _check_sizes(fields, path)
+        check_stored_fields(fields, path)
         return CONFIG_MAPPING[kind].from_dict(fields)
     except Exception as error:
         # Config classes validate with exceptions of their own.

@@ -25,6 +25,7 @@ from optlinear.errors import CheckpointError
 from optlinear.integrations.patching import Function, Patch
 from optlinear.integrations.transformers import methods
 from optlinear.integrations.transformers.adapter_folders import plain_lookups
+from optlinear.integrations.transformers.config_limits import check_sizes, check_stored_fields
 from optlinear.integrations.transformers.construction import is_custom, weights_on_meta
 from optlinear.integrations.transformers.inspection import take_reader
 from optlinear.integrations.transformers.model_config import prepare_config
@@ -59,6 +60,7 @@ def running(job: LoadCall | None) -> Iterator[None]:
 
 
 def _no_quantizer(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
+    check_sizes(arguments["config"].to_dict(), "The model")
     job.reader = take_reader(arguments["config"])
     if job.adapter is not None:
         prepare_config(arguments["config"], job.adapter)
@@ -145,7 +147,21 @@ def _entry(method: str, stock: Function) -> Function:
     return entry
 
 
+def _checked_config(stock: Function) -> Function:
+    """Not a seam, since the `Auto` classes parse the config before the load begins."""
+
+    def get_config_dict(cls: type, pretrained_model_name_or_path: object, **kwargs: Any) -> Any:
+        fields, unused = stock(cls, pretrained_model_name_or_path, **kwargs)
+        if current_block() is not None or current_job.get() is not None:
+            check_stored_fields(fields, pretrained_model_name_or_path)
+            check_sizes(unused, "The call")
+        return fields, unused
+
+    return get_config_dict
+
+
 PATCHES = (
+    Patch(PreTrainedConfig, "get_config_dict", "pretrained_model_name_or_path", _checked_config),
     Patch(
         PreTrainedModel,
         "from_pretrained",

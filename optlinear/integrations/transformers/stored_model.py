@@ -35,6 +35,7 @@ from optlinear.formats.format import DTYPES_BY_NAME
 from optlinear.integrations.internals.architectures import task_heads
 from optlinear.integrations.transformers.adapted_files import AdaptedFiles
 from optlinear.integrations.transformers.arguments import check_config_file
+from optlinear.integrations.transformers.config_limits import check_stored_config
 from optlinear.integrations.transformers.construction import skeleton
 from optlinear.integrations.transformers.inspection import route_checkpoint, take_reader
 from optlinear.integrations.transformers.model_config import prepare_config
@@ -96,6 +97,7 @@ def open_adapted(
     base, active = request.source_for(stored), list(stored.active().values())
     where = {"revision": revision_to_load(base), "subfolder": base.subfolder}
     check_config_file(base.name, base.subfolder)
+    check_stored_config(base.name, **where)
     config = AutoConfig.from_pretrained(base.name, trust_remote_code=request.trust_remote_code, **where)
     reader = take_reader(config)
     paths, metadata = resolve_files(base, where["revision"], config)

@@ -130,4 +130,5 @@ def _utils_patches(utils: Any) -> list[Patch]:
 MODULES: list[tuple[str, Callable[[Any], list[Patch]]]] = [
     *((f"trl.{module}", partial(_trainer_patches, name)) for module, name in _TRAINERS.items()),
     ("trl.trainer.utils", _utils_patches),
+    ("trl.trainer.distillation_trainer", fused_head.distillation_patches),
 ]
