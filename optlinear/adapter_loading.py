@@ -143,7 +143,7 @@ class AdapterLoad:
 
     Attributes:
         model: The module whose names the file has. It may be inside a wrapper of the user's.
-        base_changes, wrapper_values: What else was trained, by the base's keys and by the wrapper's parameters.
+        base_changes, wrapper_values: What else was trained, by its keys in the base and in the wrapper.
         is_resumed: An optimizer's state goes with the adapter, so it must train what it did, and no more.
     """
 
@@ -228,8 +228,8 @@ def read_stored(
         trained_rest.check_shared_base(model, changes, [n for n in others if not changes_nothing(model, [n])])
     if wanted is not None and (difference := config_difference(model, name, wanted, stored.config, built)):
         raise ConfigError(
-            f"The adapter in {stored.folder} {difference}. To open it as it is, leave that out of Init's config. "
-            "For a new adapter, load the base."
+            f"The adapter in {stored.folder} {difference}. To open it as it is, leave that out of Init's "
+            "config. For a new adapter, load the base."
         )
     wrapper_values = trained_rest.read_wrapper(wrapper, model, stored)
     return AdapterLoad(model, stored, built, name, changes, wrapper_values, is_resumed)

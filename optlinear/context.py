@@ -318,8 +318,8 @@ def init_lora(model: nn.Module) -> nn.Module:
                 raise StateError(f"This {type(root).__name__} has no linear layer for init_lora to prepare.")
             if block is None:
                 raise StateError(
-                    f"No layer of this {type(root).__name__} was built inside an Init with an adapter or a format, "
-                    "so init_lora has nothing to give it. Call init_lora inside such a block."
+                    f"No layer of this {type(root).__name__} was built inside an Init with an adapter or a "
+                    "format, so init_lora has nothing to give it. Call init_lora inside such a block."
                 )
             block._complete(root, block.settings)
             return model

@@ -68,7 +68,7 @@ class Address(NamedTuple):
 
 
 class Group(NamedTuple):
-    """The names of the adapters that were saved together: at the top, in subfolders, and those that were on."""
+    """The adapters that were saved together, by name: at the top, in subfolders, and those that were on."""
 
     top: str
     others: list[str]

@@ -65,7 +65,7 @@ def resume_difference(model: nn.Module, name: str, built: BuiltAdapter) -> str |
 def config_difference(
     model: nn.Module, name: str, wanted: AdapterConfig, stored: AdapterConfig, built: BuiltAdapter
 ) -> str | None:
-    """As `resume_difference`, for the fields that the user set in `wanted`, from which the live one was made."""
+    """As `resume_difference`, for the fields set in `wanted`, from which the live adapter was made."""
     live, given = _live_adapters(model, name), wanted.given_fields()
     if type(wanted) is not type(stored):
         return f"has a {type(stored).__name__}, and this script has a {type(wanted).__name__}"

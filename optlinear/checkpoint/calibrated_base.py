@@ -43,9 +43,9 @@ def check_calibrated_base(
             f"The adapter was trained on the calibrated base {trained}, and this base is "
             f"{'not calibrated' if found is None else f'another, {found}'}. The original weights cannot give "
             "that base again. Give the adapter's folder to from_pretrained inside Init, or merge it with no "
-            f"base: those find it in {folder_name(trained)}/. Otherwise use the folder that save_base wrote, or "
-            "calibrate with the same data, settings, software and hardware. To use the adapter on this base all "
-            "the same, pass allow_other_base=True (--allow-other-base)."
+            f"base: those find it in {folder_name(trained)}/. Otherwise use the folder that save_base wrote, "
+            "or calibrate with the same data, settings, software and hardware. To use the adapter on this "
+            "base all the same, pass allow_other_base=True (--allow-other-base)."
         )
     if trained is None and found is not None and "formats" in notes:
         warn("The adapter was not trained on a calibrated base, and this is one, so its outputs will differ.")

@@ -34,7 +34,7 @@ class Sketch(NamedTuple):
 
     Attributes:
         outline: "+" or "-" for each of its first values that is large, and "." for the others.
-        signs: A sum over the signs in rows from all its parts. Another dtype keeps them, and training flips some.
+        signs: A sum over the signs in rows from all its parts. A cast keeps them, and training flips some.
         size: The sum of those rows' magnitudes.
     """
 

@@ -29,11 +29,11 @@ FOR_PEFT, SHRUNK = "only_for_peft", "shrunk"
 SOURCE, BLOCKS = "base", "blocks"
 # In the notes: for each tensor of the base that training has changed, its key in the adapter's file.
 UNFROZEN = "unfrozen"
-# In the notes at the top of a folder: the names of that adapter, of those in subfolders, and of the active ones.
+# In the notes at the top of a folder: the names of that adapter, those in subfolders, and the active ones.
 GROUP = "adapters"
 # In the notes: the true values of the config's fields that were changed so that stock PEFT stops.
 HIDDEN_FROM_PEFT = "hidden_from_peft"
-# In the notes: the digest of each file beside the adapter that we wrote, and of each that an earlier one left.
+# In the notes: the digest of each file beside the adapter that we wrote, and of each left from before.
 WRITTEN, STALE = "written_files", "stale_files"
 # In the notes: the fields of the model's config that were set after the model had been built.
 SET_LATER = "set_later"

@@ -296,8 +296,9 @@ class _Builder:
             like = (parameters | buffers).get(name)
             if like is None or table_of(like) is not None:
                 raise CheckpointError(
-                    f"The adapter has a trained {key}, which this model lacks or has packed. Give the adapter's "
-                    "folder to from_pretrained inside Init, or keep that module dense with skip_modules."
+                    f"The adapter has a trained {key}, which this model lacks or has packed. Give the "
+                    "adapter's folder to from_pretrained inside Init, or keep that module dense with "
+                    "skip_modules."
                 )
             self.built.unfrozen[key] = self.tensors.checked(key, source, self._shape(path, like), like.dtype)
 

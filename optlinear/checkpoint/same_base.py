@@ -61,7 +61,7 @@ def fingerprint_of_packed(model: nn.Module) -> Fingerprint:
 def check_same_base(
     live: Fingerprint, notes: Mapping[str, Any], trained_on: object, given: object, advice: str = OTHER_BASE
 ) -> None:
-    """Raise `CheckpointError` if the notes record another base than `live`. The two names are for the message."""
+    """Raise `CheckpointError` if the notes record another base than `live`. The names are for its text."""
     trained = Fingerprint.stored_in(notes, names.NOTES_FILE)
     unfrozen = notes.get(names.UNFROZEN, {})
     if other := [key for key in trained.differences(live) if key not in unfrozen]:

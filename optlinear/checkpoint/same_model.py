@@ -80,11 +80,12 @@ def warn_of_other_format(model: nn.Module, notes: Notes) -> None:
     fits = notes.get("loftq") and not quantized_formats(model)
     if not fits and (difference := format_difference(model, trained_formats(notes))) is not None:
         warn(
-            f"The adapter {difference}, so its outputs will differ. For the trained model, give its folder to "
-            "from_pretrained inside an Init that names no format."
+            f"The adapter {difference}, so its outputs will differ. For the trained model, give its folder "
+            "to from_pretrained inside an Init that names no format."
         )
     for site in (packed_sites(model) or find_sites(model))[:1]:
         if notes.get("dtype") not in (None, dtype_name(site.dtype)):
             warn(
-                f"The adapter was trained on a base in {notes['dtype']}, and this one is {dtype_name(site.dtype)}."
+                f"The adapter was trained on a base in {notes['dtype']}, and this one is "
+                f"{dtype_name(site.dtype)}."
             )

@@ -138,8 +138,8 @@ def given_values(state_dict: Mapping[str, Tensor], model: nn.Module) -> Value:
         given = next((state_dict[key] for key in own if key in state_dict), None)
         if given is None or given.shape != full_shape(parameter):
             raise CheckpointError(
-                f"The state_dict given to save_pretrained does not hold {own[0]} whole. Under ZeRO-3 or FSDP2, "
-                "call save_pretrained on all ranks with no state_dict."
+                f"The state_dict given to save_pretrained does not hold {own[0]} whole. Under ZeRO-3 or "
+                "FSDP2, call save_pretrained on all ranks with no state_dict."
             )
         return whole(given)
 
@@ -245,5 +245,6 @@ def _check_destination(folder: Path) -> None:
         )
     if (folder / RESUME_FILE).exists() and has_weights:
         raise CheckpointError(
-            f"{folder / RESUME_FILE} is not an adapter's, and Trainer would resume from it. Choose another folder."
+            f"{folder / RESUME_FILE} is not an adapter's, and Trainer would resume from it. Choose another "
+            "folder."
         )

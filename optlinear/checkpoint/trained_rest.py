@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 def base_changes(model: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """What to write so that the base is as the adapter knew it: its own values, and the buffers' first ones."""
+    """What makes the base as the adapter knew it: the adapter's own values, and the buffers' first ones."""
     originals = (find_state(model) or ModelState()).base_buffers
     return {key: originals[key] for key in changed_buffers(model)} | dict(stored)
 
@@ -43,8 +43,8 @@ def check_untrained_base(model: nn.Module, stored: Collection[str]) -> None:
     given = {id(parameters[key]) for key in stored if key in parameters}
     if changed := [key for key, p in parameters.items() if was_trained(p) and id(p) not in given]:
         raise CheckpointError(
-            f"{changed[0]} of this model has been trained, and the adapter was trained with its original values. "
-            f"Load the base again. {OTHER_BASE}"
+            f"{changed[0]} of this model has been trained, and the adapter was trained with its original "
+            f"values. Load the base again. {OTHER_BASE}"
         )
 
 
@@ -54,8 +54,8 @@ def check_shared_base(model: nn.Module, changes: Mapping[str, Tensor], others: C
     for key, value in changes.items() if others else ():
         if not torch.equal(whole(live[key]).cpu(), value.to("cpu", live[key].dtype)):
             raise StateError(
-                f"This adapter needs other values in the base's {key}, which would change what {sorted(others)} "
-                "give too. Delete those adapters, or load this one into a model of its own."
+                f"This adapter needs other values in the base's {key}, which would change what "
+                f"{sorted(others)} give too. Delete those adapters, or load this one into a model of its own."
             )
 
 
@@ -77,28 +77,29 @@ def read_wrapper(wrapper: nn.Module, inner: nn.Module, stored: StoredAdapter) ->
         for key, source in files.sources.items():
             if key not in parameters or source.shape != full_shape(parameters[key]):
                 raise CheckpointError(
-                    f"{file} has {key} of shape {tuple(source.shape)}, which this {type(wrapper).__name__} lacks. "
-                    "To load the adapter alone, pass the model inside it."
+                    f"{file} has {key} of shape {tuple(source.shape)}, which this {type(wrapper).__name__} "
+                    "lacks. To load the adapter alone, pass the model inside it."
                 )
         return {parameters[key]: source.read() for key, source in files.sources.items()}
 
 
 def missing_tokens(tokenizer: "AnyTokenizer | None", stored: StoredAdapter) -> "list[AddedToken]":
-    """The tokens that were added in training and that the user's tokenizer lacks, in the order of their ids."""
+    """The tokens added in training that the user's tokenizer lacks, in the order of their ids."""
     file = stored.beside(companions.tokenizer_files).get("tokenizer.json")
     if tokenizer is None or file is None or "vocab_size" not in stored.notes:
         return []
     from transformers import AddedToken
 
     inner = text_tokenizer(tokenizer)
-    vocabulary, missing = inner.get_vocab(), []
+    vocabulary = inner.get_vocab()
+    missing: list[AddedToken] = []
     for entry in sorted(read_json(file, MAX_HEADER_BYTES).get("added_tokens", ()), key=lambda one: one["id"]):
         number, text = entry.pop("id"), entry["content"]
         if text not in vocabulary and number == len(vocabulary) + len(missing):
             missing.append(AddedToken(**entry))
         elif vocabulary.get(text) != number:
             raise CheckpointError(
-                f"The adapter was trained with {json.dumps(text, ensure_ascii=False)} as token {number}, and the "
-                "model's tokenizer cannot give it that id. Use the tokenizer in the adapter's folder."
+                f"The adapter was trained with {json.dumps(text, ensure_ascii=False)} as token {number}, and "
+                "the model's tokenizer cannot give it that id. Use the tokenizer in the adapter's folder."
             )
     return missing

@@ -113,8 +113,8 @@ def _check_stock_adapters(model: nn.Module, checkpoint: Path) -> None:
         for field in stored.keys() & {"r", "lora_alpha", "use_rslora"}:
             if stored[field] != getattr(live, field, stored[field]):
                 raise CheckpointError(
-                    f"The checkpoint has {field}={stored[field]}, and this script has {getattr(live, field)}. "
-                    "Resume with the settings of that run."
+                    f"The checkpoint has {field}={stored[field]}, and this script has "
+                    f"{getattr(live, field)}. Resume with the settings of that run."
                 )
 
 
@@ -196,8 +196,8 @@ def _prepare_for_engine(trainer: Any, checkpoint: Path) -> None:
         return
     if _is_pefts(checkpoint) and trainer.is_fsdp_enabled:
         raise CheckpointError(
-            f"{checkpoint} is stock PEFT's, and FSDP would need the optimizer's state under optlinear's names. "
-            f"{_START_ANEW}"
+            f"{checkpoint} is stock PEFT's, and FSDP would need the optimizer's state under optlinear's "
+            f"names. {_START_ANEW}"
         )
     folders = _adapter_folders(own, checkpoint)
     loads = _read_adapters(own, folders)

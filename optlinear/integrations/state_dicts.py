@@ -107,8 +107,8 @@ def _read_record(value: Tensor) -> dict[str, Any]:
         record = json.loads(zlib.decompressobj().decompress(data, MAX_HEADER_BYTES))
     except (TypeError, ValueError, zlib.error):
         raise CheckpointError(
-            f"The state dict's entry {_KEY} is damaged. It says which base the state dict belongs to, and must "
-            "not be cast or averaged. Without that entry the state dict loads unchecked."
+            f"The state dict's entry {_KEY} is damaged. It says which base the state dict belongs to, and "
+            "must not be cast or averaged. Without that entry the state dict loads unchecked."
         ) from None
     check_version(record, names.FORMAT_VERSION, "The state dict")
     return record
@@ -145,8 +145,8 @@ def _follow(model: nn.Module, record: dict[str, Any]) -> None:
             raise CheckpointError(f"The state dict {difference}. Give Init the same quant_config. {_ANOTHER}")
         if record[names.BLOCKS] != (blocks := _block_origins(model)):
             raise CheckpointError(
-                f"The state dict was trained with the blocks {record[names.BLOCKS] or 'of the checkpoint'}, and "
-                f"this model has {blocks or 'those of the checkpoint'}. Arrange them as in training."
+                f"The state dict was trained with the blocks {record[names.BLOCKS] or 'of the checkpoint'}, "
+                f"and this model has {blocks or 'those of the checkpoint'}. Arrange them as in training."
             )
     for name, live in _adapter_settings(model).items():
         for setting, then in record["settings"].get(name, {}).items():
@@ -165,7 +165,7 @@ def _follow(model: nn.Module, record: dict[str, Any]) -> None:
 
 
 def _stop_plain_loads(folder: PathLike) -> None:
-    """Beside a config, transformers would take our state dict for a checkpoint, and make up the packed layers."""
+    """Beside a config, transformers would open our state dict, and make up the packed layers."""
     config = Path(folder, "config.json")
     files = [
         file for stem in ("model*.safetensors", "pytorch_model*.bin") for file in Path(folder).glob(stem)

@@ -170,7 +170,9 @@ class RowsJob(Job):
     def tiles(self, gpu: Gpu) -> list[GpuTile]:
         # Three stages of wider codes would not fit in a 4090's shared memory.
         stages = 3 if self.matrix.coding.bits <= 4 else 2
-        return [GpuTile((64, 4), 4, 3), GpuTile((128, 4), 8, stages)]
+        # Gathering the columns of an act-order matrix takes registers, so its largest tiles are narrower.
+        runs = 2 if self.matrix.format.orders is not None and self.tokens == 64 else 4
+        return [GpuTile((64, runs), 4, 3), GpuTile((128, runs), 8, stages)]
 
     def grid(self, *sizes: int) -> Grid:
         return ceil_div(self.matrix.rows, sizes[0]), self.out.shape[0], 1

@@ -54,7 +54,7 @@ def arrangement_of(model: nn.Module) -> Arrangement:
         for block in blocks:
             record, numbered = find_record(block), _numbered_parts(block)
             cache_index = vars(numbered[0])["layer_idx"] if numbered else None
-            places.append(BlockPlace(record and record.origin, blocks.index(block), cache_index))
+            places.append(BlockPlace(record.origin if record else None, blocks.index(block), cache_index))
         origins = [place.origin for place in places]
         # With as many blocks as before, one that has no number is taken for a wrapper around the original.
         if len(origins) != count or any(origin not in (None, i) for i, origin in enumerate(origins)):
@@ -84,8 +84,8 @@ def rearrange(model: nn.Module, arrangement: Arrangement) -> None:
         count = len(originals) if isinstance(originals, nn.ModuleList) else 0
         if not all(place.origin in range(count) for place in places) or originals is None:
             raise CheckpointError(
-                f"The adapter was trained with {describe_arrangement(arrangement)}, and the checkpoint does not "
-                "have them all. Load the base inside Init, build the same blocks, and call load_adapter."
+                f"The adapter was trained with {describe_arrangement(arrangement)}, and the checkpoint does "
+                "not have them all. Load the base inside Init, build the same blocks, and call load_adapter."
             )
         blocks: list[nn.Module] = []
         for position, place in enumerate(places):

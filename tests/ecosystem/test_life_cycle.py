@@ -44,7 +44,10 @@ ARCHITECTURES = {
     "experts": (mixtral_config(**SIZES), "CausalLM", "model.layers.0.mlp.gate.weight"),
     "vision": (
         transformers.LlavaConfig(
-            vision_config=VISION, text_config=llama_config(**SIZES), image_token_id=IMAGE_TOKEN, vision_feature_layer=-1
+            vision_config=VISION,
+            text_config=llama_config(**SIZES),
+            image_token_id=IMAGE_TOKEN,
+            vision_feature_layer=-1,
         ),
         "ImageTextToText",
         "model.multi_modal_projector.linear_1.weight",

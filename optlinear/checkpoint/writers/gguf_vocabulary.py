@@ -132,9 +132,9 @@ def _add_special(writer: "GGUFWriter", tokenizer: "PreTrainedTokenizerBase", fol
     if len(stops) > 3:
         left = tokenizer.convert_ids_to_tokens(stops[3:])
         raise UnsupportedError(
-            f"The model has {len(stops)} stop tokens, and GGUF has room for three, so a server would not stop at "
-            f"{left}. Take those out of the generation config's eos_token_id, and give them to the server as "
-            "stop strings."
+            f"The model has {len(stops)} stop tokens, and GGUF has room for three, so a server would not "
+            f"stop at {left}. Take those out of the generation config's eos_token_id, and give them to the "
+            "server as stop strings."
         )
     for add, number in (
         *zip(

@@ -11,8 +11,8 @@ _TASKS = {"CAUSAL_LM": "ForCausalLM", "SEQ_2_SEQ_LM": "ForSeq2SeqLM", "SEQ_CLS":
 _TEXT = """
 # {method} adapter
 
-It was trained with optlinear, and is stored in PEFT's format. This gives the model as it was trained, with the
-same base in the same number format:
+It was trained with optlinear, and is stored in PEFT's format. This gives the model as it was trained, with
+the same base in the same number format:
 
 ```python
 import optlinear
@@ -38,7 +38,7 @@ def _metadata(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_card(folder: Path, config: Mapping[str, Any]) -> None:
-    """Write a card for the adapter that has this config. One that exists keeps its text, and gains metadata."""
+    """Write a card for the adapter that has this config. An existing one only gains metadata."""
     from huggingface_hub import ModelCard, ModelCardData
 
     file = folder / CARD_FILE

@@ -31,7 +31,7 @@ def needs_all_ranks(model: nn.Module) -> bool:
 
 
 def keep_base(model: nn.Module, adapter_folder: Path, writes: bool) -> None:
-    """Make sure that the base is in its place. If it is sharded and no file holds it, every rank must call."""
+    """Put the base in its place. If it is sharded and no file holds it, every rank must call."""
     place, state = place_for_base(model, adapter_folder), state_of(model) or ModelState()
     if place is None:
         return

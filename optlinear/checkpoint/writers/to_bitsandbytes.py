@@ -51,7 +51,7 @@ class BitsAndBytesTarget(ModelFolder):
         return not site.is_experts
 
     def write_apart(self, folder: Path, shard_bytes: int) -> None:
-        """transformers opens an adapter's folder on the model that lies in it, wherever that has been moved."""
+        """transformers opens an adapter's folder on the model that lies in it, wherever it is moved."""
         super().write_apart(folder, shard_bytes)
         for file in (folder / "base").iterdir() if self.trained.terms else ():
             if (

@@ -87,8 +87,8 @@ def output_embedding(model: "PreTrainedModel") -> nn.Module | None:
 def break_ties(model: "PreTrainedModel", keys: Collection[str]) -> None:
     """Record that the tensors of these keys no longer repeat another. The model's other ties stay.
 
-    One flag in the config stands for all its ties, so it goes only with the last. While it is set, transformers
-    leaves tensors apart that a checkpoint has with different values.
+    One flag in the config stands for all its ties, so it goes only with the last. While it is set,
+    transformers leaves tensors apart that a checkpoint has with different values.
     """
     if not keys:
         return

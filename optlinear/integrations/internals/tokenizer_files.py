@@ -7,7 +7,7 @@ from typing import Any
 
 
 def declared_files(class_name: object, model_type: object) -> list[str] | None:
-    """The vocabulary's files for a tokenizer of that class, or else of that type of model. None if unknown."""
+    """The vocabulary files of a tokenizer of that class, or else of that type of model. None if unknown."""
     import transformers
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 

@@ -22,9 +22,9 @@ def encodable(key: str, spec: str) -> Format:
     """The format in which the weight `key` was trained, for a base that has it unquantized."""
     if spec.endswith("/ordered") or not (fmt := Format.from_spec(spec)).is_encodable:
         raise CheckpointError(
-            f"The adapter was trained on a checkpoint that has {key} as {spec}, and this base is not quantized "
-            "so. Use that checkpoint as the base. For the weights as they are, give Init quant_config='none', or "
-            "merge with weights='original'."
+            f"The adapter was trained on a checkpoint that has {key} as {spec}, and this base is not "
+            "quantized so. Use that checkpoint as the base. For the weights as they are, give Init "
+            "quant_config='none', or merge with weights='original'."
         )
     return fmt
 
@@ -75,7 +75,7 @@ class AsTrained:
         return [table for table in find_tables(self.model) if table[0].key in self.specs]
 
     def in_their_formats(self, rows: Mapping[str, Rows], tables: Iterable[Table]) -> dict[str, Rows]:
-        """Those of `rows` that get their format from the record: the user has named none, or that same one."""
+        """Those of `rows` that get their format from the record: the user named none, or the same."""
         table_keys, changed = {site.key for table in tables for site in table}, {}
         for key, own in rows.items():
             if key not in self.specs or own.is_packed:

@@ -63,7 +63,7 @@ class BaseRequest:
     Attributes:
         name: Its folder or hub id, or None for the one that the adapter names.
         quant: Its format in training, or None for the recorded one.
-        as_trained: Whether to give it that format and the dtype of training. Otherwise it stays as it is stored.
+        as_trained: Whether to give it that format and the dtype of training. If not, it stays as stored.
     """
 
     name: PathLike | None
@@ -130,8 +130,9 @@ def open_adapted(
 def _check_has_all_blocks(stored: StoredAdapter) -> None:
     if stored.arrangement:
         raise UnsupportedError(
-            f"The adapter was trained with {describe_arrangement(stored.arrangement)}, which the base's files do "
-            "not have. Give its folder to from_pretrained inside Init, and merge or export that model."
+            f"The adapter was trained with {describe_arrangement(stored.arrangement)}, which the base's "
+            "files do not have. Give its folder to from_pretrained inside Init, and merge or export that "
+            "model."
         )
 
 
@@ -153,8 +154,9 @@ def _training_formats(model: PreTrainedModel, stored: StoredAdapter, quant: obje
     if quant is None:
         if "formats" not in stored.notes:
             warn(
-                "The adapter does not say how its base was quantized, so it is merged into the weights as they "
-                "are stored. If it was trained on a quantized base, name that with --format or quant_config."
+                "The adapter does not say how its base was quantized, so it is merged into the weights as "
+                "they are stored. If it was trained on a quantized base, name that with --format or "
+                "quant_config."
             )
         return recorded
     settings = make_settings(None, quant)
