@@ -14,7 +14,7 @@ from optlinear.layers.record import BaseSource
 from optlinear.weight.digests import digest
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_STAMP_BYTES = 1 << 12
+_STAMP_PLACES, _STAMP_BYTES = 64, 64
 
 
 def source_of_load(name: str, options: Mapping[str, Any], files: Sequence[str]) -> BaseSource:
@@ -33,8 +33,11 @@ def _stamp(folder: Path) -> str | None:
     """A quick digest of the weights' files, with which to choose between two folders."""
     files = sorted(file for kind in ("*.safetensors", "*.bin") for file in folder.glob(kind))
     with suppress(OSError, IndexError), files[0].open("rb") as file:
-        file.seek(files[0].stat().st_size // 2)
-        return f"{digest(file.read(_STAMP_BYTES)):x}"
+        samples, size = [], files[0].stat().st_size
+        for place in range(_STAMP_PLACES):
+            file.seek(size * place // _STAMP_PLACES)
+            samples.append(file.read(_STAMP_BYTES))
+        return f"{digest(b''.join(samples)):x}"
     return None
 
 

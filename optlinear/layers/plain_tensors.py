@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from optlinear.adapters.method import merge_into
+from optlinear.integrations.internals.architectures import tied_keys
 from optlinear.integrations.internals.engines import whole, without_values
 from optlinear.layers.frozen_host import as_stored
 from optlinear.layers.host import plain_modules
@@ -45,7 +46,8 @@ def _value(module: nn.Module, name: str) -> Tensor:
 
 def plain_tensors(model: nn.Module, buffers: bool) -> Iterator[PlainTensor]:
     """The parameters, with the active adapters merged, and perhaps the buffers. A tie comes once."""
-    packed, seen = defaultdict(list), set()
+    packed, tied = defaultdict(list), tied_keys(model)
+    first_keys: dict[object, str] = {}
     for site in packed_sites(model):
         packed[site.path].append(site)
     for path, module in plain_modules(model).items():
@@ -53,7 +55,8 @@ def plain_tensors(model: nn.Module, buffers: bool) -> Iterator[PlainTensor]:
             yield PlainTensor(site.key, site.without_values(), partial(merged_weight, site), site)
         parameters, persistent = own_tensors(module)
         for name, tensor in (parameters | (persistent if buffers else {})).items():
-            if (key := tie_key(module, name, tensor)) not in seen:
-                seen.add(key)
-                read = partial(_value, module, name)
-                yield PlainTensor(f"{path}.{name}" if path else name, without_values(tensor), read)
+            key = f"{path}.{name}" if path else name
+            first = first_keys.setdefault(tie_key(module, name, tensor), key)
+            # A reader would tie neither of two repeats to the other, but each to their changed source.
+            if first == key or (first in tied and key in tied):
+                yield PlainTensor(key, without_values(tensor), partial(_value, module, name))

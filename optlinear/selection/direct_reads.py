@@ -38,11 +38,20 @@ def reads(classes: Iterable[type], tensor: str) -> bool:
     return any(f"{use}.".startswith(f"{tensor}.") for use in _uses(tuple(classes)))
 
 
+def is_called(site: Site, modules: Mapping[str, nn.Module]) -> bool:
+    """Whether a module around this layer uses it as a whole, and not only its weight."""
+    return any(name in _uses(type(owner).__mro__) for owner, name in _owners(site, modules))
+
+
+def _owners(site: Site, modules: Mapping[str, nn.Module]) -> list[tuple[nn.Module, str]]:
+    """The modules around a layer, each with its name for it."""
+    return [(modules[path], site.path[len(path) :].lstrip(".")) for path in ancestors(site.path)]
+
+
 def direct_reader(site: Site, modules: Mapping[str, nn.Module], even_if_called: bool = False) -> str | None:
     """A sentence that names the module which reads this layer's weight instead of calling it, or None."""
-    owners = [(modules[path], site.path[len(path) :].lstrip(".")) for path in ancestors(site.path)]
-    is_called = not even_if_called and any(name in _uses(type(owner).__mro__) for owner, name in owners)
-    for owner, name in owners:
-        if also_reads(owner, name) or (not is_called and reads(type(owner).__mro__, f"{name}.weight")):
+    may_be_read = even_if_called or not is_called(site, modules)
+    for owner, name in _owners(site, modules):
+        if also_reads(owner, name) or (may_be_read and reads(type(owner).__mro__, f"{name}.weight")):
             return f"{type(owner).__name__} reads its weight directly"
     return None

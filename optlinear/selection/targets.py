@@ -17,7 +17,7 @@ from optlinear.layers.token_rows import tied_to_embedding
 from optlinear.log import logger
 from optlinear.peft_options import ALL_LINEAR
 from optlinear.selection.candidates import find_candidates
-from optlinear.selection.direct_reads import direct_reader
+from optlinear.selection.direct_reads import direct_reader, is_called
 from optlinear.selection.expert_names import halves, names_for
 from optlinear.selection.like_peft import peft_fields, select_like_peft
 from optlinear.selection.names import ends_with, has_segments, last_segment, near_names, spells_out
@@ -193,6 +193,7 @@ def choose_targets(
     targets = Regions.of(config).filter([site for site in chooser.candidates if site.key in keys], sites)
     chooser.require_trained(targets)
     _check_method(targets, config)
+    _check_tables_run(model, targets, config)
     return Choice(targets, chooser.unadapted, config)
 
 
@@ -267,4 +268,17 @@ def _check_method(targets: Sequence[Site], config: AdapterConfig) -> None:
             raise ConfigError(
                 f"{method.__name__} cannot adapt the embedding {site.name}. Leave it out of the targets, or "
                 "put it in modules_to_save."
+            )
+
+
+def _check_tables_run(model: nn.Module, targets: Sequence[Site], config: AdapterConfig) -> None:
+    """An encoder-decoder model may keep its table in a module that it never calls, as BART does."""
+    tables = [module for module in tied_to_embedding(model) if isinstance(module, nn.Embedding)]
+    if config.ensure_weight_tying or len(tables) < 2:
+        return
+    for site in targets:
+        if site.module is tables[0] and not is_called(site, plain_modules(model)):
+            raise ConfigError(
+                f"The targets name {site.name}, which only holds the table for other embeddings, so an "
+                "adapter there would never train. Name those embeddings, or set ensure_weight_tying=True."
             )

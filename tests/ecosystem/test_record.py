@@ -75,8 +75,7 @@ def run(model, folder, checkpoint=None, **changes):
 # Formats, dtype and the base's place
 
 
-@quiet
-@pytest.mark.filterwarnings("ignore:.*stay dense")
+@pytest.mark.filterwarnings("error", "ignore:.*stay dense")
 @pytest.mark.parametrize("named", [None, NF4], ids=["nothing named", "the format named"])
 @pytest.mark.parametrize(
     ("quant", "init", "options"),
@@ -395,7 +394,9 @@ def test_trained_weights_of_the_base_never_change_another_adapter(llama, tmp_pat
 @torch.no_grad()
 def test_a_batch_norms_statistics_come_back_and_go_with_their_adapter(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Wav2Vec2ConformerConfig(conv_dim=[8] * 7, mask_time_prob=0, layerdrop=0, **sizes)
+    config = transformers.Wav2Vec2ConformerConfig(
+        vocab_size=8, conv_dim=[8] * 7, mask_time_prob=0, layerdrop=0, **sizes
+    )
     auto, sound = transformers.AutoModelForCTC, torch.randn(2, 2000)
     model = perturb(load(save_random(config, tmp_path / "base", auto), auto=auto))
     outputs = {}
@@ -437,15 +438,31 @@ def test_blocks_that_were_removed_or_repeated_come_back(order, tmp_path):
         merged(adapter)
 
 
-@pytest.mark.parametrize("target", ["lm_head", "shared"])
-def test_a_merge_keeps_the_ties_that_it_did_not_break(target, tmp_path):
+def bart(folder):
     sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
     config = transformers.BartConfig(
         vocab_size=VOCAB, d_model=32, encoder_ffn_dim=32, decoder_ffn_dim=32, init_std=0.1, **sizes
     )
-    auto = transformers.AutoModelForSeq2SeqLM
-    base = save_random(config, tmp_path / "base", auto)
-    model = perturb(load(base, LoRAConfig(4, target_mods=["q_proj", target]), NF4, auto=auto))
+    return save_random(config, folder, transformers.AutoModelForSeq2SeqLM)
+
+
+def test_a_table_that_is_never_called_cannot_be_named_alone(tmp_path):
+    with pytest.raises(ConfigError, match=r"model.shared.*would never train"):
+        load(bart(tmp_path), LoRAConfig(4, target_mods=["shared"]), auto=transformers.AutoModelForSeq2SeqLM)
+
+
+@pytest.mark.parametrize("target", ["lm_head", "encoder.embed_tokens", "shared"])
+def test_a_merge_keeps_the_ties_that_it_did_not_break(target, tmp_path):
+    auto, base = transformers.AutoModelForSeq2SeqLM, bart(tmp_path / "base")
+    if target == "shared":
+        # Only stock PEFT makes such an adapter, which changes a table and none of its repeats.
+        stock = peft.get_peft_model(
+            auto.from_pretrained(base), peft.LoraConfig(target_modules=["q_proj", target])
+        )
+        perturb(stock).save_pretrained(tmp_path / "stock", save_embedding_layers=False)
+        model = load(tmp_path / "stock", None, NF4, auto=auto)
+    else:
+        model = perturb(load(base, LoRAConfig(4, target_mods=["q_proj", target]), NF4, auto=auto))
     model.save_pretrained(tmp_path / "adapter")
     optlinear.merge_and_dequantize_lora(model).save_pretrained(tmp_path / "live")
     optlinear.merge_and_overwrite_lora(None, tmp_path / "adapter", tmp_path / "files")
