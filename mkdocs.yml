@@ -55,6 +55,7 @@ nav:
       - files.md
       - performance.md
       - sweep.md
+      - changelog.md
   - Development:
       - contributing.md
       - architecture.md

@@ -14,7 +14,7 @@ from optlinear import cli
 ROOT = Path(__file__).parents[1]
 OUTCOMES = ("pass", "refused", "not in PEFT", "wrong", "not run")
 # The pages that lie beside the code, where people look for them.
-OUTSIDE = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+OUTSIDE = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
 # Each section of the reference, and the modules whose public names it holds. The first that matches wins.
 SECTIONS = {
     "Loading": ("context", "report", "plan", "layers.linear", "checkpoint.writers"),
@@ -79,7 +79,9 @@ def sweep():
 def on_files(files, config):
     for name, page in OUTSIDE.items():
         text = (ROOT / name).read_text().replace("](docs/", "](")
-        files.append(File.generated(config, page, content=text.replace("](CONTRIBUTING", "](contributing")))
+        for other, other_page in OUTSIDE.items():
+            text = text.replace(f"]({other}", f"]({other_page}")
+        files.append(File.generated(config, page, content=text))
     return files
 
 

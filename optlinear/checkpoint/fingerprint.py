@@ -49,7 +49,7 @@ class Fingerprint:
     """Digests of a checkpoint's samples, by the model's keys.
 
     Attributes:
-        exact: Of each tensor's first values. For ranks, which must have the very same files.
+        exact: Of each tensor's first values and its sketch. For ranks, which must have the very same files.
         marks: Of the signs of each unquantized matrix's first values. Older files have only these.
     """
 
@@ -96,6 +96,8 @@ class Fingerprint:
                     shares[key] = sums
         if own_rows:
             found._add_up(exchange(shares))
+        for key, sketch in found.sketches.items():
+            found.exact[key] += f" {sketch.signs} {sketch.size}"
         inherited = cls.stored_in(metadata or {}, "The packed base's index")
         found.marks |= inherited.marks
         found.sketches |= inherited.sketches

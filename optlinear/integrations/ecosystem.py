@@ -14,6 +14,7 @@ _MODULES = [
     ("accelerate", recognition.patches),
     ("accelerate", state_dicts.accelerate_patches),
     ("transformers.configuration_utils", state_dicts.config_patches),
+    ("torch.distributed.checkpoint.default_planner", state_dicts.planner_patches),
     ("transformers.modeling_utils", answers.patches),
     ("peft", guards.patches),
     ("peft", waiting_rows.patches),

@@ -84,7 +84,7 @@ def _block_origins(model: nn.Module) -> dict[str, list[int | None]]:
 
 
 def _add_record(model: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: object) -> None:
-    # FSDP2 loads a checkpoint into the model's own state dict, and would miss the entry in an older one.
+    # Loaders for FSDP2 take each entry for a parameter or a buffer, and shard it.
     if not frozen_weights(model) or any(map(is_dtensor, model.parameters())):
         return
     record = {
@@ -193,3 +193,22 @@ def config_patches(module: Any) -> list[Patch]:
 
 def accelerate_patches(accelerate: Any) -> list[Patch]:
     return [Patch(accelerate.Accelerator, "save_model", "save_directory", _then_stop_plain_loads)]
+
+
+def _with_room_for_record(stock: Function) -> Function:
+    """torch.distributed.checkpoint loads into the model's own state dict, and needs the same entries in it."""
+
+    def create_local_plan(self: Any) -> Any:
+        stored = self.metadata.state_dict_metadata
+        for key in [key for key in self.state_dict if str(key).rpartition(".")[2] == _KEY]:
+            if key in stored and math.prod(stored[key].size) <= MAX_HEADER_BYTES:
+                self.state_dict[key].resize_(stored[key].size)
+            elif key not in stored:
+                del self.state_dict[key]
+        return stock(self)
+
+    return create_local_plan
+
+
+def planner_patches(module: Any) -> list[Patch]:
+    return [Patch(module.DefaultLoadPlanner, "create_local_plan", "self", _with_room_for_record)]

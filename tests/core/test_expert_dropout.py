@@ -58,7 +58,7 @@ def test_a_router_drops_inputs_only_while_it_runs_in_training(mixtral):
     close(term, kept * whole_term / 0.6)
     with pytest.raises(RuntimeError):
         router.train()(torch.ones(3))
-    close(F.linear(x, router.weight) - base, whole_term)
+    close(router.weight.T - base, whole_term)
 
 
 @pytest.mark.filterwarnings("ignore:.*stay dense")

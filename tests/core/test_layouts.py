@@ -64,7 +64,7 @@ def test_a_shipped_base_trains_saves_and_merges_as_a_dense_one_does(shipped, nam
     perturb(models[0]).save_pretrained(tmp_path / "adapter")
     optlinear.save_base(models[0], tmp_path / "packed")
     for base in ("dense", "packed"):
-        models.append(load(tmp_path / base, config))
+        models.append(load(tmp_path / base, config, init={"allow_other_base": base == "dense"}))
         models[-1].load_state_dict(models[0].state_dict())
         close(gradients(models[-1]), gradients(models[0]), 1e-4)
     assert torch.equal(logits(copy.deepcopy(models[2])), logits(models[0]))
@@ -84,7 +84,7 @@ def test_an_adapter_is_not_merged_into_a_base_that_lacks_its_codes(shipped, tmp_
     model = load(shipped("gptq4_ordered")[0])
     model.save_pretrained(tmp_path / "adapter")
     optlinear.merge_and_dequantize_lora(model).save_pretrained(tmp_path / "dense")
-    with pytest.raises(CheckpointError, match="Give that checkpoint"):
+    with pytest.raises(CheckpointError, match="Use that checkpoint"):
         optlinear.merge_and_overwrite_lora(tmp_path / "dense", tmp_path / "adapter", tmp_path / "merged")
     with pytest.raises(ConfigError, match="cannot be quantized"):
         frozen_weights(model)[0].encode(torch.ones(1, 64))

@@ -215,10 +215,12 @@ def test_a_saved_base_keeps_its_tables(base, fmt, tmp_path):
             packed(tmp_path / "base", LORA, "int8")
 
 
-def test_an_adapter_warns_on_other_tables(llama, tmp_path):
-    packed(llama).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="embed_tokens.weight as nf4.*embedding_format"):
-        load(tmp_path, None, NF4)
+def test_an_adapter_comes_back_on_its_tables_and_warns_on_others(llama, tmp_path):
+    model = perturb(packed(llama))
+    model.save_pretrained(tmp_path)
+    close(logits(load(tmp_path, None, NF4)), logits(model), 0)
+    with pytest.warns(UserWarning, match="embed_tokens.weight as nf4"):
+        optlinear.load_adapter(load(llama, None, NF4), tmp_path)
 
 
 @pytest.mark.parametrize("stored", ["equal", "different", "head only"])

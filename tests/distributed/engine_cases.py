@@ -99,7 +99,7 @@ class Plain:
         from torch.distributed.checkpoint.state_dict import get_state_dict
 
         model, optimizer = get_state_dict(self.runner, self.optimizer, options=self._options())
-        assert all(".adapters." in key for key in model)
+        assert all(".adapters." in key for key in model.keys() - {"_optlinear"})
         return {"model": model, "optimizer": optimizer}
 
 
@@ -155,7 +155,7 @@ def check_no_base(path, frozen_too=False):
     for file in files:
         keys = torch.load(file, weights_only=False)["module"]
         assert not any(key.endswith("proj.weight") for key in keys)
-        assert not frozen_too or all(".adapters." in key for key in keys)
+        assert not frozen_too or all(".adapters." in key for key in keys.keys() - {"_optlinear"})
 
 
 ENGINES = {"ddp": DDP, "fsdp2": FSDP2, **{f"zero{stage}": partial(ZeRO, stage) for stage in (1, 2, 3)}}
@@ -276,7 +276,10 @@ def ungathered_case(folder, output):
     config = zero_config(3, stage3_gather_16bit_weights_on_model_save=False)
     trainer = make_trainer(partial(build, folder, LORA, NF4, None, 2), output, 3, deepspeed=config)
     trainer.train()
-    assert not (output / "checkpoint-2/adapter_model.safetensors").exists()
+    trainer.save_model(output / "final")
+    dist.barrier()
+    assert (output / "checkpoint-2/adapter_model.safetensors").exists()
+    close(logits(load(output / "final", None)), logits(trainer.model), 1e-4)
     if dist.get_rank() == 0:
         with (
             pytest.MonkeyPatch.context() as patch,

@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import optlinear
 from optlinear import DistributedError, Init, LoRAConfig, PVeRAConfig, QuantizationConfig, report
+from optlinear.checkpoint.same_base import live_fingerprint
 from optlinear.layers.sites import frozen_weights
 from optlinear.loading import calibration
 from optlinear.weight import buckets
@@ -424,6 +425,12 @@ def ranks_with_different_checkpoints_get_an_error(folder, output):
     )
 
 
+def the_fingerprint_is_that_of_one_process(folder, output):
+    for name in ("llama", "mixtral"):
+        sharded, one = pair(folder / name, NF4)
+        assert live_fingerprint(sharded).entries() == live_fingerprint(one).entries()
+
+
 def weights_that_ranks_changed_apart_are_an_error(folder, output):
     model, expected = pair(folder / "llama", None)
     odd, key = dist.get_rank() == 1, "model.layers.0.mlp.up_proj.weight"
@@ -545,6 +552,7 @@ CASES = {
         a_load_that_fails_on_one_rank_raises_on_all,
         ranks_that_disagree_get_an_error,
         ranks_with_different_checkpoints_get_an_error,
+        the_fingerprint_is_that_of_one_process,
         weights_that_ranks_changed_apart_are_an_error,
         a_second_thread_or_a_fork_is_refused,
         a_save_that_needs_all_ranks_says_so,

@@ -557,6 +557,26 @@ def test_plain_transformers_refuses_a_state_dict_beside_its_config(order, llama,
         plain(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_distributed_checkpoint_loads_with_or_without_a_record(has_record, llama, tmp_path):
+    from torch.distributed import checkpoint
+
+    def restored(model):
+        checkpoint.load({"model": (state := model.state_dict())}, checkpoint_id=tmp_path)
+        model.load_state_dict(state)
+        return model
+
+    model = perturb(load(llama, quant=NF4))
+    model.model.norm.weight.requires_grad_(True)
+    state = {key: value for key, value in model.state_dict().items() if has_record or key != "_optlinear"}
+    checkpoint.save({"model": state}, checkpoint_id=tmp_path)
+    close(logits(restored(load(llama, quant=NF4))), logits(model), 0)
+    if has_record:
+        with pytest.raises(CheckpointError, match="here that is unquantized"):
+            restored(load(llama))
+
+
 # Stored files
 
 

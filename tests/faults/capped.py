@@ -41,7 +41,7 @@ def hostile_files(base, root):
         ("adapter_config.json", json.dumps(config | {"r": 1 << 30}).encode(), "16384"),
         ("adapter_config.json", json.dumps(config | {"r": 16384}).encode(), "has shape"),
         ("optlinear.json", b'{"format_version": 1, "vocab_size": 10000000000}', "limit"),
-        ("optlinear.json", b'{"format_version": 3}', "Upgrade"),
+        ("optlinear.json", b'{"format_version": 99}', "Upgrade"),
     ]
     (root / "deep.json").write_text('{"model_type": "llama", "num_hidden_layers": 1000000000}')
     optlinear.plan(base)

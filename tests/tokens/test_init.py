@@ -161,7 +161,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_rows_survive_reloading_and_both_merges(base, name, tmp_path, caplog, recwarn):
+def test_rows_survive_reloading_and_both_merges(base, name, tmp_path):
     adapter, quantization = CONFIGS[name]
     model, tokenizer = load_repaired(base, adapter, quantization)
     train(model, IDS)
