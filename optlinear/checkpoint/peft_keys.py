@@ -27,8 +27,6 @@ FOR_PEFT, SHRUNK = "only_for_peft", "shrunk"
 
 # In the notes: where the base is, and the lists of blocks that the user has rearranged.
 SOURCE, BLOCKS = "base", "blocks"
-# In the notes: the blocks as `layer_replication` arranges them, which stock PEFT does again when it loads.
-PEFT_BLOCKS = "blocks_by_peft"
 # In the notes: for each tensor of the base that training has changed, its key in the adapter's file.
 UNFROZEN = "unfrozen"
 # In the notes at the top of a folder: the names of that adapter, those in subfolders, and the active ones.

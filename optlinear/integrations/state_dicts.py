@@ -196,7 +196,7 @@ def accelerate_patches(accelerate: Any) -> list[Patch]:
 
 
 def _with_room_for_record(stock: Function) -> Function:
-    """torch.distributed.checkpoint loads into the model's own state dict, and needs the same entries in it."""
+    """torch.distributed.checkpoint loads into the model's own state dict, so the two must agree."""
 
     def create_local_plan(self: Any) -> Any:
         stored = self.metadata.state_dict_metadata

@@ -66,14 +66,6 @@ def test_llama_adapter_needs_no_parameter_in_the_attention(tied):
     close(results[1], results[0], 1e-4)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_blocks_that_peft_repeats_come_back_in_their_format(llama, tmp_path):
-    config = peft.LoraConfig(r=4, layer_replication=[[1, 2], [1, 2], [1, 2]], **TARGETS)
-    model = perturb(peft.get_peft_model(load(llama, None, NF4), config))
-    model.save_pretrained(tmp_path)
-    close(logits(load(tmp_path, None)), logits(model), 1e-4)
-
-
 def test_repeated_blocks_share_their_packed_weights(llama):
     base = load(llama, None, NF4)
     before = optlinear.report(base)

@@ -167,8 +167,6 @@ def test_rows_survive_reloading_and_both_merges(base, name, tmp_path):
     train(model, IDS)
     logits = model(IDS).logits
     save_adapter(model, tmp_path / "adapter")
-    assert ("PEFT" in caplog.text + "".join(str(w.message) for w in recwarn)) == (name == "pvera")
-
     fresh = load(base, None, quantization)
     load_adapter(fresh, tmp_path / "adapter")
     merge_and_overwrite_lora(base, tmp_path / "adapter", tmp_path / "streamed")

@@ -37,8 +37,9 @@ def complete_stock_save(
         notes = base_notes(model, sites, (), has_own_tables=False) | place_notes(model, folder, place)
         notes[names.BY_STOCK_PEFT] = True
         config = read_json(folder / place / names.CONFIG_FILE)
-        if config.get("layer_replication") and names.BLOCKS in notes:
-            notes[names.PEFT_BLOCKS] = notes.pop(names.BLOCKS)
+        if config.get("layer_replication"):
+            # PEFT repeats those blocks again when it loads the adapter.
+            notes.pop(names.BLOCKS, None)
         if not place and name is not None:
             others = [other for inner, other in adapters.items() if inner]
             in_use = [own for own in active if own in adapters.values()]

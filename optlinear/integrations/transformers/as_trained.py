@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from optlinear.checkpoint.adapter_source import StoredAdapter, read_arrangement
-from optlinear.checkpoint.peft_keys import BLOCKS, PEFT_BLOCKS, UNFROZEN
+from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.peft_keys import UNFROZEN
 from optlinear.checkpoint.sources import Source
 from optlinear.config import Settings
 from optlinear.errors import CheckpointError
@@ -43,9 +43,8 @@ class AsTrained:
         self.unfrozen: set[str] = set()
         if adapter is None:
             return
-        blocks = adapter.arrangement or read_arrangement({BLOCKS: adapter.notes.get(PEFT_BLOCKS, {})})
         for key, spec in adapter.trained_formats().items() if not settings.stays_unquantized else ():
-            self.specs[original_key(key, blocks)] = spec
+            self.specs[original_key(key, adapter.arrangement)] = spec
         for own in (adapter, *adapter.active().values()):
             self.saved_modules |= {*own.config.modules_to_save}
             self.unfrozen |= {original_key(key, own.arrangement) for key in own.notes.get(UNFROZEN, ())}
