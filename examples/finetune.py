@@ -192,7 +192,7 @@ def generate(model: Any, tokenizer: Any, example: dict[str, Any]) -> None:
     inputs = opening_of(example, tokenizer).to(model.device)
     length = inputs["input_ids"].shape[1]
     output = model.eval().generate(
-        **inputs, max_new_tokens=64, do_sample=False, use_cache=True, pad_token_id=tokenizer.pad_token_id
+        **inputs, max_length=length + 64, do_sample=False, use_cache=True, pad_token_id=tokenizer.pad_token_id
     )
     say("Prompt:", tokenizer.decode(output[0, :length], skip_special_tokens=True).strip())
     say("Reloaded model:", tokenizer.decode(output[0, length:], skip_special_tokens=True).strip())

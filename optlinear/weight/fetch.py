@@ -76,6 +76,9 @@ class Fetch:
                 side = side_stream(self.device, "weights")
                 # The buffer is free only when the work that is queued on its last contents has run.
                 side.wait_stream(self._home)
+                # Nobody waits for a fetch that is dropped unused, and the model may be freed before it ends.
+                for weight in self.weights:
+                    weight.resident.record_stream(side)
         with side or nullcontext():
             try:
                 shards = [

@@ -165,6 +165,24 @@ def test_a_base_with_a_relative_path_is_found_from_anywhere_and_after_its_projec
     close(logits(load(tmp_path / "old/adapter", None)), logits(model), 0)
 
 
+def test_no_other_way_into_a_folder_gives_another_model(llama, tmp_path):
+    model = perturb(load(llama, quant=NF4, dtype=torch.bfloat16))
+    model.save_pretrained(tmp_path)
+    auto, own = transformers.AutoModelForCausalLM.from_pretrained, type(model).from_pretrained
+    with optlinear.Init():
+        piped = transformers.pipeline("text-generation", str(tmp_path), tokenizer=word_tokenizer()).model
+        again = [auto(tmp_path), piped]
+        with pytest.raises(StateError, match="looked up before the Init block"):
+            own(tmp_path)
+        with pytest.warns(UserWarning, match="as nf4"), pytest.raises(ConfigError, match="its record"):
+            peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    for other in again:
+        close(logits(other), logits(model), 0)
+    with optlinear.Init(quant_config=NF4):
+        stock = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    close(logits(stock), logits(model), 0.05)
+
+
 # Init's config around a folder
 
 

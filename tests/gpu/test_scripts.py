@@ -19,7 +19,7 @@ QUICK = ["--steps", "3", "--learning-rate", "0.01"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_finetune_picks_the_gpus_16_bits_and_reads_the_base_once(example, dtype, tmp_path, capsys, request):  # noqa: F811
+def test_finetune_picks_the_gpus_16_bits(example, dtype, tmp_path, capsys, request):  # noqa: F811
     if dtype == torch.float16:
         request.getfixturevalue("without_bf16")
     elif not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -38,7 +38,7 @@ def test_finetune_picks_the_gpus_16_bits_and_reads_the_base_once(example, dtype,
     finetune.main(["--model", base, "--output", str(tmp_path / "adapter"), "--batch-size", "2", *QUICK])
     before, after = held_out_losses(printed := capsys.readouterr().out)
     assert after < before and "Reloaded model:" in printed
-    assert [(model.device.type, model.dtype) for model in loaded] == [("cuda", dtype)]
+    assert [(model.device.type, model.dtype) for model in loaded] == [("cuda", dtype)] * 2
 
 
 def test_chat_template_and_uncertainty_run(example, tmp_path, capsys):  # noqa: F811

@@ -11,9 +11,10 @@ from optlinear.checkpoint import same_model
 from optlinear.checkpoint.adapter_source import Group, read_arrangement, read_group
 from optlinear.checkpoint.files import check_version, read_json
 from optlinear.checkpoint.hub import HUB_OPTIONS, local_folder
+from optlinear.checkpoint.same_base import format_difference
 from optlinear.checkpoint.saving import STACKED
 from optlinear.checkpoint.writers.beside_peft import complete_stock_save
-from optlinear.errors import CheckpointError, StateError
+from optlinear.errors import CheckpointError, ConfigError, StateError
 from optlinear.integrations.internals.stock_peft import inner_model, stock_configs
 from optlinear.integrations.patching import Function, Patch, given_arguments
 from optlinear.integrations.peft.recognition import is_frozen_model
@@ -21,6 +22,7 @@ from optlinear.layers.host import selected_names
 from optlinear.layers.record import ModelState, find_state
 from optlinear.layers.sites import is_prepared
 from optlinear.layers.unfrozen import dense_parameters, mark_trained
+from optlinear.loading.scope import current_block
 
 _ADVICE = "To use it on this base all the same, give Init allow_other_base=True."
 
@@ -65,9 +67,14 @@ def check_stock_load(model: nn.Module, notes: dict[str, Any], has_own_blocks: bo
     same_model.warn_of_other_format(model, notes)
 
 
+def _is_from_init(model: nn.Module) -> bool:
+    """Also true of a model that a bare `Init()` has loaded, and left plain."""
+    return is_prepared(model) or find_state(model) is not None
+
+
 def _load_adapter(stock: Function) -> Function:
     def load_adapter(self: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_prepared(self):
+        if not _is_from_init(self):
             return stock(self, model_id, *args, **kwargs)
         model, notes = inner_model(self), notes_of(model_id, kwargs)
         replicates = any(
@@ -85,7 +92,7 @@ def _load_adapter(stock: Function) -> Function:
 
 def _from_pretrained(stock: Function) -> Function:
     def from_pretrained(cls: type, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(model, nn.Module) or not is_prepared(model):
+        if not isinstance(model, nn.Module) or not _is_from_init(model):
             return stock(cls, model, model_id, *args, **kwargs)
         notes = notes_of(model_id, kwargs)
         # PEFT changes the model before it reads the adapter.
@@ -111,6 +118,28 @@ def _activate(model: Any, model_id: Any, group: Group, given: dict[str, Any]) ->
     model.base_model.set_adapter(active, inference_mode=not given["is_trainable"])
 
 
+def _auto_from_pretrained(stock: Function) -> Function:
+    """PEFT's auto classes load the base by its name, which has no record."""
+
+    def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        path, block = pretrained_model_name_or_path, current_block()
+        notes = {} if block is None else notes_of(path, kwargs)
+        if "dtype" in notes and not kwargs.keys() & {"dtype", "torch_dtype"}:
+            kwargs["dtype"] = notes["dtype"]
+        model = stock(cls, path, *args, **kwargs)
+        if block is None or "formats" not in notes or "quantization_config" in kwargs:
+            return model
+        difference = format_difference(model.get_base_model(), same_model.trained_formats(notes))
+        if difference is not None and block.settings.quant is None and not block.settings.stays_unquantized:
+            raise ConfigError(
+                f"The adapter {difference}, since {cls.__name__} does not read its record. Give the folder "
+                "to transformers' from_pretrained, or give Init the quant_config."
+            )
+        return model
+
+    return from_pretrained
+
+
 def patches(peft: Any) -> list[Patch]:
     return [
         Patch(
@@ -118,6 +147,12 @@ def patches(peft: Any) -> list[Patch]:
             "save_pretrained",
             "save_directory selected_adapters is_main_process",
             _save_pretrained,
+        ),
+        Patch(
+            peft.auto._BaseAutoPeftModel,
+            "from_pretrained",
+            "pretrained_model_name_or_path",
+            _auto_from_pretrained,
         ),
         Patch(peft.PeftModel, "load_adapter", "model_id", _load_adapter),
         Patch(

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import modeling_utils
 from transformers.integrations import peft
 from transformers.models.auto import auto_factory, modeling_auto  # noqa: F401
 from transformers.utils import find_adapter_config_file
@@ -17,7 +18,7 @@ from optlinear.checkpoint.base_source import revision_to_load
 from optlinear.checkpoint.hub import HUB_OPTIONS
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
 from optlinear.config import Settings
-from optlinear.errors import CheckpointError, ConfigError
+from optlinear.errors import CheckpointError, ConfigError, StateError
 from optlinear.formats import Format
 from optlinear.formats.format import DTYPES_BY_NAME
 from optlinear.integrations.patching import Function, Patch
@@ -50,6 +51,9 @@ def redirected(
     """Yields the arguments with which to load the base, and the adapter if the call names one."""
     kwargs = dict(kwargs)
     path, rest = (args[0], args[1:]) if args else (kwargs.pop(PATH, None), ())
+    # An auto class whose method was looked up before the block has put the base in the adapter's place.
+    kwargs["adapter_kwargs"] = dict(kwargs.get("adapter_kwargs") or {})
+    path = kwargs["adapter_kwargs"].pop("_adapter_model_path", None) or path
     opened = _opened.get()
     # An auto class has done this already, before it called the model's own class.
     if opened is None or opened.path != path:
@@ -145,6 +149,21 @@ def _unless_looked_up(stock: Function) -> Function:
     return find
 
 
+def _only_outside_init(stock: Function) -> Function:
+    """A load through `Init` has suspended the block by now, so one that sees it has passed `Init` by."""
+
+    def maybe_load_adapters(*args: Any, **kwargs: Any) -> Any:
+        found = stock(*args, **kwargs)
+        if current_block() is not None and found[0] is not None:
+            raise StateError(
+                f"from_pretrained was looked up before the Init block began, so Init cannot open {found[0]}. "
+                "Write Model.from_pretrained(...) inside the block."
+            )
+        return found
+
+    return maybe_load_adapters
+
+
 @contextmanager
 def plain_lookups() -> Iterator[None]:
     """For a model that is loaded outside optlinear's control, in the middle of one of its loads."""
@@ -160,9 +179,13 @@ def patches() -> list[Patch]:
     classes = [auto_factory._BaseAutoModelClass]
     for cls in classes:
         classes += cls.__subclasses__()
-    with_own = [cls for cls in dict.fromkeys(classes) if "from_pretrained" in vars(cls)]
+    # Anything else there is another library's wrapper, which takes no class.
+    with_own = [
+        cls for cls in dict.fromkeys(classes) if isinstance(vars(cls).get("from_pretrained"), classmethod)
+    ]
     return [
         *(Patch(cls, "from_pretrained", "", _auto_from_pretrained) for cls in with_own),
+        Patch(modeling_utils, "maybe_load_adapters", "", _only_outside_init),
         *(
             Patch(owner, "find_adapter_config_file", "model_id", _unless_looked_up)
             for owner in (auto_factory, peft)
