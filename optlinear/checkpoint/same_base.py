@@ -10,9 +10,12 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.fingerprint import Fingerprint, Sketch, outline_of
 from optlinear.checkpoint.sources import InMemory
 from optlinear.errors import CheckpointError
+from optlinear.formats.format import dtype_name
 from optlinear.integrations.internals.engines import is_partitioned, state_dict_key
+from optlinear.layers.arrangement import arrangement_of, original_key
 from optlinear.layers.record import ModelState, find_record, find_state
-from optlinear.layers.sites import find_sites, is_prepared, packed_sites, quantized_formats
+from optlinear.layers.sites import Site, find_sites, is_prepared, packed_sites, quantized_formats
+from optlinear.layers.unfrozen import dense_parameters, mark_trained
 from optlinear.weight import ranks
 
 OTHER_BASE = "To use it on this base all the same, pass allow_other_base=True (--allow-other-base)."
@@ -30,7 +33,7 @@ def live_fingerprint(model: nn.Module) -> Fingerprint:
     state = find_state(model) or ModelState()
     if state.base_sketches or is_prepared(model):
         return Fingerprint(marks=state.base_marks, sketches=state.base_sketches)
-    repaired = {id(m.weight) for m in model.modules() if (own := find_record(m)) and own.written_rows}
+    repaired = _repaired_tables(model)
     tensors = {state_dict_key(key): t for key, t in model.named_parameters() if id(t) not in repaired}
     return fingerprint_of_tensors(model, tensors)
 
@@ -56,6 +59,29 @@ def fingerprint_of_packed(model: nn.Module) -> Fingerprint:
             outlines[site.key] = outline_of(site.base.decode(site.base.own_packed(0, 1)))
     first_ranks = ranks.current_task().meet(outlines)[0]
     return Fingerprint(sketches={key: Sketch(outline) for key, outline in first_ranks.items()})
+
+
+def base_dtype(model: nn.Module, site: Site) -> str:
+    """The dtype to load the base in. A later cast does not count, since a load in it gives other codes."""
+    return dtype_name((find_state(model) or ModelState()).encoded_dtype or site.dtype)
+
+
+def mark_edited(model: nn.Module) -> None:
+    """Take the frozen dense parameters that no longer fit the checkpoint's fingerprint for trained ones."""
+    sketches, blocks = (find_state(model) or ModelState()).base_sketches, arrangement_of(model)
+    repaired, tensors, originals = _repaired_tables(model), {}, {}
+    for key, parameter in dense_parameters(model).items():
+        sketch = sketches.get(original_key(names.without_wrappers(key), blocks))
+        is_comparable = sketch is not None and list(sketch.shape) == list(parameter.shape)
+        if is_comparable and id(parameter) not in repaired:
+            tensors[key], originals[key] = parameter, sketch
+    for key in Fingerprint(sketches=originals).differences(fingerprint_of_tensors(model, tensors)):
+        mark_trained(tensors[key])
+
+
+def _repaired_tables(model: nn.Module) -> set[int]:
+    """The ids of the token tables into which a repair has written rows."""
+    return {id(m.weight) for m in model.modules() if (own := find_record(m)) and own.written_rows}
 
 
 def check_same_base(

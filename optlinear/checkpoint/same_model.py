@@ -9,9 +9,14 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.calibrated_base import check_calibrated_base, live_digest
 from optlinear.checkpoint.fingerprint import SKETCHES
 from optlinear.checkpoint.overrides import CONFIG, too_late
-from optlinear.checkpoint.same_base import OTHER_BASE, check_same_base, format_difference, live_fingerprint
+from optlinear.checkpoint.same_base import (
+    OTHER_BASE,
+    base_dtype,
+    check_same_base,
+    format_difference,
+    live_fingerprint,
+)
 from optlinear.errors import CheckpointError
-from optlinear.formats.format import dtype_name
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.layers.arrangement import Arrangement, arrangement_of, describe_arrangement
 from optlinear.layers.sites import find_sites, packed_sites, quantized_formats
@@ -84,8 +89,6 @@ def warn_of_other_format(model: nn.Module, notes: Notes) -> None:
             "to from_pretrained inside an Init that names no format."
         )
     for site in (packed_sites(model) or find_sites(model))[:1]:
-        if notes.get("dtype") not in (None, dtype_name(site.dtype)):
-            warn(
-                f"The adapter was trained on a base in {notes['dtype']}, and this one is "
-                f"{dtype_name(site.dtype)}."
-            )
+        live = base_dtype(model, site)
+        if notes.get("dtype", live) != live:
+            warn(f"The adapter was trained on a base in {notes['dtype']}, and this one is {live}.")

@@ -11,6 +11,7 @@ from optlinear.adapters.stored import AdapterFiles, Value
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, read_header
+from optlinear.checkpoint.same_base import mark_edited
 from optlinear.checkpoint.writers.adapter_companions import AdapterCompanions
 from optlinear.checkpoint.writers.own_base import keep_base, needs_all_ranks
 from optlinear.checkpoint.writers.peft_adapter import export_adapter, place_notes, write_adapter
@@ -65,6 +66,7 @@ def save_adapter(model: nn.Module, path: PathLike, name: str | None = None) -> N
     """
     model = unwrap(model)
     require_savable(model)
+    mark_edited(wrapped_model(model))
     chosen = resolve_names(model, name)
     chosen = chosen or adapter_names(model)
     if len(chosen) != 1:
@@ -82,6 +84,7 @@ def save_pretrained(
 ) -> None:
     """Write every adapter as PEFT does: "default", or the only one, at the top and others in subfolders."""
     require_savable(model)
+    mark_edited(wrapped_model(model))
     if refused := unhonoured(options, _MOOT, _HONOURED):
         raise ConfigError(
             f"save_pretrained writes an adapter as safetensors, and cannot honour {refused}. Leave that out."

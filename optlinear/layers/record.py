@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from optlinear.config import ActivationConfig
@@ -64,6 +65,7 @@ class ModelState:
         named_source: The base that a saved adapter names. It differs for an adapter's own calibrated base.
         loaded_name: The model's `name_or_path` after the load, to tell whether the user has changed it.
         loaded_at: The time of the load.
+        encoded_dtype: The dtype of a quantized base when it was loaded.
         allows_other_base: What `Init` was given.
         base_marks, base_sketches, base_samples: The parts of the checkpoint's `Fingerprint`.
         base_buffers: The values that the persistent buffers were loaded with.
@@ -90,6 +92,7 @@ class ModelState:
     named_source: BaseSource | None = None
     loaded_name: str = ""
     loaded_at: float = field(default_factory=time.time)
+    encoded_dtype: torch.dtype | None = None
     allows_other_base: bool = False
     base_marks: dict[str, str] = field(default_factory=dict)
     base_sketches: dict[str, Any] = field(default_factory=dict)

@@ -40,6 +40,8 @@ def finish(model: nn.Module, load: Load) -> None:
         keep_fingerprint(state, load.fingerprint)
     elif decision.frozen and not state.base_sketches:
         keep_fingerprint(state, fingerprint_of_packed(model))
+    if any(not base.format.is_dense for base in load.bases.values()):
+        state.encoded_dtype = next((site.dtype for site in decision.frozen), state.encoded_dtype)
     state.allows_other_base |= load.settings.allow_other_base
     remember_buffers(model, state)
     if not state.block_counts:

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 import optlinear
 from optlinear import CheckpointError, ConfigError, LoRAConfig, PVeRAConfig, QuantizationConfig, StateError
 from optlinear.cli import main
-from tests.prequantized import save_layout
+from tests.prequantized import digests, save_layout
 from tests.support import (
     LORA,
     NF4,
@@ -181,6 +181,24 @@ def test_no_other_way_into_a_folder_gives_another_model(llama, tmp_path):
     with optlinear.Init(quant_config=NF4):
         stock = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
     close(logits(stock), logits(model), 0.05)
+
+
+@quiet
+def test_a_model_that_was_cast_comes_back_with_the_same_codes(llama, tmp_path):
+    model = perturb(load(llama, quant=NF4))
+    expected = digests(model)
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    assert digests(load(tmp_path, None)) == expected
+    optlinear.load_adapter(model, tmp_path)
+
+
+def test_a_frozen_weight_that_was_edited_by_hand_comes_back(llama, tmp_path):
+    model = perturb(load(llama, quant=NF4))
+    model.model.norm.weight.data.mul_(2)
+    model.save_pretrained(tmp_path)
+    frozen = [key for key in load_file(tmp_path / "adapter_model.safetensors") if "lora_" not in key]
+    assert frozen == ["base_model.model.model.norm.weight"]
+    close(logits(load(tmp_path, None)), logits(model), 0)
 
 
 # Init's config around a folder

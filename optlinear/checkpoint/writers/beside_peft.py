@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import read_json, write_json
+from optlinear.checkpoint.same_base import mark_edited
 from optlinear.checkpoint.writers.own_base import keep_base
 from optlinear.checkpoint.writers.peft_adapter import base_notes, named_base, place_notes, write_notes
 from optlinear.checkpoint.writers.shards import write_tensors
@@ -32,6 +33,7 @@ def complete_stock_save(
     active: Sequence[str] = (),
 ) -> None:
     """`adapters` has the name of the adapter in each subfolder, and in "", which is the folder itself."""
+    mark_edited(model)
     sites = [dataclasses.replace(s, path=names.without_wrappers(s.path)) for s in packed_sites(model)]
     for place, name in adapters.items() if writes and sites else ():
         notes = base_notes(model, sites, (), has_own_tables=False) | place_notes(model, folder, place)

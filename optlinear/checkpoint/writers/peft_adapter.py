@@ -19,6 +19,7 @@ from optlinear.checkpoint.calibrated_base import is_checkpoint, live_digest
 from optlinear.checkpoint.files import write_json
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.overrides import changes_of, set_later
+from optlinear.checkpoint.same_base import base_dtype
 from optlinear.checkpoint.writers.own_base import place_for_base
 from optlinear.checkpoint.writers.peft_extras import has_rows_beside_a_copy
 from optlinear.checkpoint.writers.shards import write_tensors
@@ -152,7 +153,7 @@ def base_notes(
         formats[spec].append(names.without_wrappers(key))
     notes = {
         "format_version": 1,
-        "dtype": str((frozen or targets)[0].dtype).removeprefix("torch."),
+        "dtype": base_dtype(model, (frozen or targets)[0]),
         "formats": formats,
         "model_class": own_class(model).__name__,
     }
