@@ -72,8 +72,9 @@ def mark_edited(model: nn.Module) -> None:
     repaired, tensors, originals = _repaired_tables(model), {}, {}
     for key, parameter in dense_parameters(model).items():
         sketch = sketches.get(original_key(names.without_wrappers(key), blocks))
-        is_comparable = sketch is not None and list(sketch.shape) == list(parameter.shape)
-        if is_comparable and id(parameter) not in repaired:
+        if sketch is None or id(parameter) in repaired:
+            continue
+        if list(sketch.shape) == list(parameter.shape):
             tensors[key], originals[key] = parameter, sketch
     for key in Fingerprint(sketches=originals).differences(fingerprint_of_tensors(model, tensors)):
         mark_trained(tensors[key])
