@@ -94,7 +94,9 @@ class FrozenHost(AdapterHost):
         def produce() -> Tensor:
             return as_stored(self._adapted_rows(base.dense()), shape, transposed)
 
-        return WeightView(base, like, produce, None if is_stack else False, self)
+        view = WeightView(base, like, produce, None if is_stack else False, self)
+        view.is_tracked = torch.is_grad_enabled()
+        return view
 
     def _adapted_rows(self, rows: Tensor) -> Tensor:
         if not self.active or rows.is_meta:

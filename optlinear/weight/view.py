@@ -1,6 +1,6 @@
 """What `layer.weight` returns: a read-only tensor with the logical shape, and no storage of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
 
@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from optlinear.errors import StateError
+from optlinear.errors import StateError, UnsupportedError
 from optlinear.integrations.internals.architectures import mark_initialized
+from optlinear.integrations.internals.transforms import is_in_function
 from optlinear.weight.matmul import Matrix, linear
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
@@ -32,6 +33,8 @@ class ViewedLayer(Protocol):
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight.T + bias`, with those adapters."""
+
+    def parameters(self) -> Iterator[Tensor]: ...
 
 
 def refuse_write(name: str) -> NoReturn:
@@ -55,6 +58,8 @@ class WeightView(Tensor):
     layer: ViewedLayer | None
     # False for the matrix itself, True for its transpose, None for any other view.
     flipped: bool | None
+    # Whether it was read with gradients on, and has not been detached.
+    is_tracked = False
     _is_param = True
 
     @staticmethod
@@ -93,12 +98,30 @@ class WeightView(Tensor):
         return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
 
     def _derive(self, view: Callable[[Tensor], Tensor], flipped: bool | None = None) -> "WeightView":
-        return WeightView(self.base, view(self._meta()), lambda: view(self.produce()), flipped, self.layer)
+        derived = WeightView(self.base, view(self._meta()), lambda: view(self.produce()), flipped, self.layer)
+        derived.is_tracked = self.is_tracked and view is not Tensor.detach
+        return derived
+
+    def _check_in_graph(self) -> None:
+        """The view is no part of the graph, so an autograd function can pass no gradient on to it."""
+        if self.layer is None or not self.is_tracked or not is_in_function():
+            return
+        if any(parameter.requires_grad for parameter in self.layer.parameters()):
+            raise UnsupportedError(
+                f"{self.base.name} is used inside an autograd function, where its adapter would get no "
+                "gradient. Call the layer, or pass weight.clone() to that function."
+            )
+
+    def _values(self) -> Tensor:
+        if self.is_adapted:
+            self._check_in_graph()
+        return self.produce()
 
     def _times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if isinstance(x, WeightView):
-            x = x.produce()
+            x = x._values()
         if self.layer is not None and self.layer.active:
+            self._check_in_graph()
             return self.layer.multiply(x, bias)
         return linear(x, self.base, bias)
 
@@ -177,7 +200,7 @@ def _with_adapters(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         pass
     finally:
         _above_autograd.reset(token)
-    args, kwargs = tree_map_only(WeightView, lambda view: view.produce(), (args, kwargs))
+    args, kwargs = tree_map_only(WeightView, WeightView._values, (args, kwargs))
     return func(*args, **kwargs)
 
 

@@ -101,3 +101,24 @@ def test_fused_experts_read_as_they_merge(mixtral):
     with optlinear.adapters_disabled(model):
         base = decoded_twin(model, mixtral).model.layers[0].mlp.experts.down_proj
         close(experts.down_proj.clone(), base.detach(), 0)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, multiply):
+        ctx.save_for_backward(x)
+        return multiply(x, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, grad.T @ ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize("multiply", [F.linear, lambda x, w: torch.einsum("ti,oi->to", x, w[:])])
+def test_an_autograd_function_cannot_leave_the_adapter_untrained(llama, multiply):
+    layer, x = perturb(load(llama, quant=NF4)).model.layers[0].mlp.up_proj, torch.randn(3, 40)
+    with pytest.raises(optlinear.UnsupportedError, match="would get no gradient"):
+        Product.apply(x, layer.weight, multiply)
+    close(Product.apply(x, layer.weight.detach(), multiply), layer(x), 1e-4)
+    outputs = Product.apply(x, layer.weight.clone(), multiply), layer(x)
+    close(*(torch.autograd.grad(y.sum(), list(layer.parameters())) for y in outputs), 1e-4)
