@@ -90,6 +90,12 @@ def copy(files: Files, folder: Path) -> None:
         shutil.copyfile(file, folder / name)
 
 
+def write(contents: dict[str, bytes], folder: Path) -> None:
+    for name, data in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
 def is_among(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 

@@ -54,6 +54,13 @@ def without_wrappers(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
+def group_entry(adapters: Mapping[str, str | None], in_use: Sequence[str]) -> dict[str, Any]:
+    """The notes' `GROUP`. `adapters` has the name of the adapter in each subfolder, and in "", the top."""
+    active = [name for name in in_use if name in adapters.values()]
+    others = [name for place, name in adapters.items() if place]
+    return {"top": adapters[""], "others": others, "active": active or [adapters[""]]}
+
+
 def version_for(notes: Mapping[str, Any]) -> int:
     source, group = notes.get(SOURCE, {}), notes.get(GROUP)
     if "subfolder" in source or "variant" in source or notes.keys() & {BLOCKS, UNFROZEN, HIDDEN_FROM_PEFT}:

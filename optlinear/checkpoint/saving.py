@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -186,15 +185,14 @@ def _write(
         if not add_frozen_for_peft(exported[place], model, name):
             hide_from_peft(exported[place])
         exported[place].notes |= place_notes(model, folder, place)
+    state = find_state(model) or ModelState()
     with replacing(folder, names.CONFIG_FILE, lambda name: name in outdated) as new:
         outdated = _earlier_weights(folder, adapters)
         if (top := exported.get("")) is not None:
-            top.notes[names.GROUP] = _group(model, adapters)
-        beside, first = (
-            AdapterCompanions(find_state(model) or ModelState(), folder),
-            next(iter(exported.values())),
-        )
-        entries = beside.write(new, (top or first).config, (top or first).notes)
+            top.notes[names.GROUP] = names.group_entry(adapters, state.policy or selected_names(model))
+        beside = AdapterCompanions(state, folder)
+        described = top or next(iter(exported.values()))
+        entries = beside.write(new, described.config, described.notes)
         if top is not None:
             top.notes |= entries
             outdated |= beside.outdated
@@ -202,13 +200,6 @@ def _write(
             write_adapter(files, new / place)
         if outer:
             write_tensors(new / names.WRAPPER_FILE, outer)
-
-
-def _group(model: nn.Module, adapters: dict[str, str]) -> dict[str, Any]:
-    in_use = (find_state(model) or ModelState()).policy or selected_names(model)
-    active = [name for name in in_use if name in adapters.values()]
-    others = [name for place, name in adapters.items() if place]
-    return {"top": adapters[""], "others": others, "active": active or [adapters[""]]}
 
 
 def _earlier_weights(folder: Path, places: Iterable[str]) -> set[str]:

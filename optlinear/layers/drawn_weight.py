@@ -24,15 +24,14 @@ from optlinear.adapters.mirror import Mirror
 from optlinear.errors import UnsupportedError
 from optlinear.integrations.internals.engines import within_call
 from optlinear.integrations.internals.transforms import is_in_function
+from optlinear.weight.view import MATMULS, is_transpose
 
-_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
-_TRANSPOSES = (Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t)  # type: ignore[attr-defined]
 _CASTS = (
     *(Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16),
     *(Tensor.contiguous, Tensor.clone),
 )
 _PRODUCTS = (
-    *(F.linear, *_MATMULS, Tensor.__rmatmul__, torch.bmm, Tensor.bmm, torch.einsum, torch.tensordot),
+    *(F.linear, *MATMULS, Tensor.__rmatmul__, torch.bmm, Tensor.bmm, torch.einsum, torch.tensordot),
     *(torch.addmm, Tensor.addmm, Tensor.addmm_, torch.baddbmm, torch._grouped_mm),
 )
 # Keeps the rows of both operands aligned for cuBLAS.
@@ -164,8 +163,7 @@ def _derived(func: Any, args: Sequence[Any], result: Tensor) -> Tensor:
     weight = args[0]
     if func in _CASTS:
         return _wrap(weight.source, weight.flipped, result)
-    swaps = func in (Tensor.transpose, torch.transpose) and len(args) == 3 and (args[1] - args[2]) % 2
-    if weight.flipped is not None and (func in _TRANSPOSES or swaps):
+    if weight.flipped is not None and is_transpose(func, args):
         return _wrap(weight.source, not weight.flipped, result)
     return _wrap(weight.source, None, result) if result._is_view() else result
 
@@ -181,7 +179,7 @@ def _product(func: Any, args: Sequence[Any], kwargs: dict[str, Any], mean: Tenso
     if weight.source.is_tracked and is_in_function():
         _refuse("inside another library's autograd function, such as a fused loss")
     is_linear = func is F.linear and weight.flipped is False
-    is_matmul = func in _MATMULS and weight.flipped is True and not kwargs
+    is_matmul = func in MATMULS and weight.flipped is True and not kwargs
     if (is_linear or is_matmul) and len(weights) == 1 and given.get("weight") is weight:
         return weight._with_draw(given["input"], mean)
     if weight.source.is_tracked:

@@ -18,8 +18,8 @@ _MARK = "optlinear_trained"
 _MOST_WATCHED_VALUES = 1 << 20
 
 
-def mark_trained(parameter: Tensor, is_trained: bool = True) -> None:
-    setattr(parameter, _MARK, is_trained)
+def mark_trained(parameter: Tensor) -> None:
+    setattr(parameter, _MARK, True)
 
 
 def was_trained(parameter: Tensor) -> bool:

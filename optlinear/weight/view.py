@@ -1,6 +1,6 @@
 """What `layer.weight` returns: a read-only tensor with the logical shape, and no storage of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
 
@@ -14,7 +14,7 @@ from optlinear.integrations.internals.architectures import mark_initialized
 from optlinear.integrations.internals.transforms import is_in_function
 from optlinear.weight.matmul import Matrix, linear
 
-_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
+MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)
 _TRANSPOSES = (Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t)  # type: ignore[attr-defined]
 _DETACHES = (Tensor.data.__get__, Tensor.detach, torch.detach)  # type: ignore[attr-defined]
 _NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
@@ -35,6 +35,12 @@ class ViewedLayer(Protocol):
         """`x @ weight.T + bias`, with those adapters."""
 
     def parameters(self) -> Iterator[Tensor]: ...
+
+
+def is_transpose(func: object, args: Sequence[Any]) -> bool:
+    """Whether this call of a torch function swaps the two dimensions of the matrix `args[0]`."""
+    swaps = func in (Tensor.transpose, torch.transpose) and len(args) == 3 and (args[1] - args[2]) % 2 == 1
+    return swaps or func in _TRANSPOSES
 
 
 def refuse_write(name: str) -> NoReturn:
@@ -144,7 +150,7 @@ class WeightView(Tensor):
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             if isinstance(given["weight"], cls) and given["weight"].flipped is False:
                 return given["weight"]._times(given["input"], given.get("bias"))
-        if func in _MATMULS and not kwargs and isinstance(args[1], cls) and args[1].flipped:
+        if func in MATMULS and not kwargs and isinstance(args[1], cls) and args[1].flipped:
             return args[1]._times(args[0])
         first = args[0] if args else None
         if isinstance(first, cls):
@@ -157,8 +163,7 @@ class WeightView(Tensor):
                 return first._derive(Tensor.detach) if first.is_adapted else first
             if func is Tensor.contiguous and first.flipped is False:
                 return first
-            swaps = func in (Tensor.transpose, torch.transpose) and len(args) == 3 and (args[1] - args[2]) % 2
-            if first.flipped is not None and (func in _TRANSPOSES or swaps):
+            if first.flipped is not None and is_transpose(func, args):
                 return first._derive(Tensor.t, not first.flipped)
             if func in _NEED_STORAGE:
                 return func(first.read(), *args[1:], **kwargs)

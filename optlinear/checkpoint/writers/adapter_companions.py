@@ -51,9 +51,7 @@ class AdapterCompanions:
         if state.tokenizer is not None:
             state.tokenizer.save_pretrained(new)
         elif not self.others or (is_adapter and not self.has_newer):
-            for name, data in state.tokenizer_files.items():
-                (new / name).parent.mkdir(parents=True, exist_ok=True)
-                (new / name).write_bytes(data)
+            companions.write(state.tokenizer_files, new)
         has_tokenizer = any(new.iterdir())
         if has_tokenizer and is_adapter and not companions.processor_files(self.folder):
             self.outdated |= companions.matching(self.folder, companions.OUTDATED).keys()

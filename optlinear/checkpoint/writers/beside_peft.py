@@ -43,9 +43,7 @@ def complete_stock_save(
             # PEFT repeats those blocks again when it loads the adapter.
             notes.pop(names.BLOCKS, None)
         if not place and name is not None:
-            others = [other for inner, other in adapters.items() if inner]
-            in_use = [own for own in active if own in adapters.values()]
-            notes[names.GROUP] = {"top": name, "others": others, "active": in_use or [name]}
+            notes[names.GROUP] = names.group_entry(adapters, active)
         with replacing(folder / place, names.CONFIG_FILE) as new:
             if keys := _add_unfrozen(model, folder / place, new):
                 notes[names.UNFROZEN] = keys

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from optlinear.checkpoint import companions
 from optlinear.checkpoint.atomic import link_or_copy, make_folder
 from optlinear.checkpoint.calibrated_base import folder_name, is_checkpoint, live_digest
 from optlinear.checkpoint.writers.base_files import base_files, save_base, stored_digest
@@ -38,9 +39,8 @@ def keep_base(model: nn.Module, adapter_folder: Path, writes: bool) -> None:
     digest = live_digest(model)
     if state.saved_base is None and needs_all_ranks(model):
         # One rank decides, since the others may look while it is writing.
-        if not ranks.exchange("Saving a calibrated base", stored_digest(place) == digest, ranks.SAVE_SECONDS)[
-            0
-        ]:
+        seen = ranks.exchange("Saving a calibrated base", stored_digest(place) == digest, ranks.SAVE_SECONDS)
+        if not seen[0]:
             save_base(model, place)
     elif writes and stored_digest(place) != digest:
         if state.saved_base is not None and stored_digest(state.saved_base) == digest:
@@ -54,15 +54,12 @@ def _share_files(source: Path, target: Path) -> None:
     """Give `target` the same base. Where the file system has hard links, nothing is written again."""
     with tempfile.TemporaryDirectory(prefix=".", dir=make_folder(target.parent)) as scratch:
         for name, file in base_files(source).items():
-            # Small files are copied, since people edit those in place.
-            share = link_or_copy if name.endswith(".safetensors") else _copy
-            share(file, Path(scratch, "base", name))
+            if name.endswith(".safetensors"):
+                link_or_copy(file, Path(scratch, "base", name))
+            else:
+                # Small files are copied, since people edit those in place.
+                companions.copy({name: file}, Path(scratch, "base"))
         # Another rank may be quicker, and an unfinished save may be in the way.
         if stored_digest(target) is None:
             shutil.rmtree(target, ignore_errors=True)
             Path(scratch, "base").rename(target)
-
-
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)

@@ -17,9 +17,8 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.base_source import source_entry
 from optlinear.checkpoint.calibrated_base import is_checkpoint, live_digest
 from optlinear.checkpoint.files import write_json
-from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.overrides import changes_of, set_later
-from optlinear.checkpoint.same_base import base_dtype
+from optlinear.checkpoint.same_base import base_dtype, live_fingerprint
 from optlinear.checkpoint.writers.own_base import place_for_base
 from optlinear.checkpoint.writers.peft_extras import has_rows_beside_a_copy
 from optlinear.checkpoint.writers.shards import write_tensors
@@ -164,7 +163,7 @@ def base_notes(
         # A calibrated base is saved with its blocks as they are.
         notes[names.BLOCKS] = arrangement
     if state is not None and state.base_sketches:
-        notes |= Fingerprint(marks=state.base_marks, sketches=state.base_sketches).entries()
+        notes |= live_fingerprint(model).entries()
     if state is not None and (changes := changes_of(model, state.stored_settings)):
         notes["overrides"] = changes
         notes[names.SET_LATER] = set_later(model.config, state.built_settings)

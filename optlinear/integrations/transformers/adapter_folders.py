@@ -81,7 +81,7 @@ def _open(path: Any, kwargs: dict[str, Any], settings: Settings) -> Opened | Non
     if given.get("revision", named.revision or "main") != (named.revision or "main"):
         named = dataclasses.replace(named, commit=None)
     named = dataclasses.replace(named, **given, cache_dir=kwargs.get("cache_dir"))
-    own_base = stored.own_base() if _takes_own_base(stored, settings, kwargs) else None
+    own_base = stored.own_base() if _takes_own_base(stored, settings) else None
     if own_base is None:
         hub = {name: kwargs[name] for name in HUB_OPTIONS & kwargs.keys()}
         where = {
@@ -119,7 +119,7 @@ def _find(path: str, kwargs: dict[str, Any]) -> StoredAdapter | None:
     return StoredAdapter.open(path, **where)
 
 
-def _takes_own_base(stored: StoredAdapter, settings: Settings, kwargs: dict[str, Any]) -> bool:
+def _takes_own_base(stored: StoredAdapter, settings: Settings) -> bool:
     """False if the user calibrates again, or asks for another format."""
     if settings.calibration is not None or settings.stays_unquantized:
         return False

@@ -93,9 +93,8 @@ def _write_live_companions(
             base = own if state.source is None else files_of(state.source, companions.ALL)
         if (tokenizer := state.tokenizer if tokenizer is None else tokenizer) is not None:
             tokenizer.save_pretrained(own)
-        for name, data in state.tokenizer_files.items() if tokenizer is None else ():
-            (own / name).parent.mkdir(parents=True, exist_ok=True)
-            (own / name).write_bytes(data)
+        else:
+            companions.write(state.tokenizer_files, own)
         chosen = companions.for_merged(base, companions.tokenizer_files(own), companions.processor_files(own))
         companions.copy(chosen, folder)
     config, keys = copy.deepcopy(model.config), {weight.key for weight in weights}
@@ -124,11 +123,8 @@ def from_files(stored: StoredAdapter, request: BaseRequest, merge: bool) -> Iter
             site.key: site for site in find_sites(model) if site.key in frozen or site.key in files.formats
         }
         # A head that was packed as a token table is written unquantized, as the embedding is.
-        sites = {
-            key: site
-            for key, site in sites.items()
-            if key not in {*files.tables, *files.copied, *files.unfrozen}
-        }
+        stay_dense = {*files.tables, *files.copied, *files.unfrozen}
+        sites = {key: site for key, site in sites.items() if key not in stay_dense}
         weights, terms = [], []
         for key, shape in files.shapes.items():
             if key not in keys:
