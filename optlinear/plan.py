@@ -12,7 +12,6 @@ from torch import nn
 
 from optlinear.adapters.method import method_for
 from optlinear.calibration_memory import calibration_bytes
-from optlinear.checkpoint.readers import StoredLayer
 from optlinear.checks import check_int
 from optlinear.config import ActivationConfig, Settings, Sharding
 from optlinear.errors import ConfigError
@@ -55,7 +54,7 @@ class Plan:
 
     Attributes:
         model: The model's class.
-        format: The format of the base.
+        format: The format of the base. Several are joined, as in "fp8+nvfp4".
         world_size: The number of ranks.
         shards: How many ranks share one copy of the base.
         zero_stage: DeepSpeed's ZeRO stage, or 0.
@@ -170,7 +169,11 @@ class Planner:
         trust_remote_code: bool = False,
     ) -> None:
         from optlinear.integrations.transformers.construction import skeleton
-        from optlinear.integrations.transformers.inspection import stored_names, take_reader
+        from optlinear.integrations.transformers.inspection import (
+            check_same_format,
+            planned_formats,
+            take_reader,
+        )
         from optlinear.integrations.transformers.model_config import read_config
 
         self.settings, self.checkpointing = settings, gradient_checkpointing
@@ -179,6 +182,7 @@ class Planner:
         self.batch_size = check_int("batch_size", batch_size, 1)
         self.tokens = self.batch_size * check_int("seq_len", seq_len, 1)
         config = read_config(model_or_config, trust_remote_code)
+        is_nested = getattr(config, "quantization_config", None) is None
         self.reader = take_reader(config)
         stored_dtype = config.dtype or torch.bfloat16
         live = isinstance(model_or_config, nn.Module)
@@ -191,13 +195,13 @@ class Planner:
         skipped.check()
         self.decision: Decision = decide(self.model, settings, task_heads(self.model))
         self.step_memory = StepMemory(self.model, self.decision.frozen, self.dtype)
-        self.stored_formats = {
-            site.key: self.reader.planned_format(
-                StoredLayer(stored_names(self.model, site), site.matrix[1], site.is_experts, stored_dtype)
-            )
-            for site in self.decision.frozen
-            if self.reader is not None
-        }
+        self.stored_formats: dict[str, Format | None] = {}
+        frozen = self.decision.frozen
+        if self.reader is not None:
+            self.stored_formats = planned_formats(self.model, frozen, self.reader, is_nested, stored_dtype)
+        for site in frozen:
+            if (stored := self.stored_formats.get(site.key)) is not None:
+                check_same_format(site, stored, settings)
 
     def _format(self, site: Site, settings: Settings) -> Format:
         """A layer's format.
@@ -294,7 +298,7 @@ class Planner:
         in_host_memory = activations is not None and offloads and activations.offload_dir is None
         fixed = Plan(
             model=self.model.config.name_or_path or type(self.model).__name__,
-            format=next((f for f in formats if not f.is_dense), dense_format(self.dtype)).name,
+            format="+".join(dict.fromkeys(f.name for f in formats if not f.is_dense)) or "dense",
             world_size=world,
             shards=shards,
             zero_stage=stage,

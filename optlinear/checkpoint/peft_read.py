@@ -19,6 +19,7 @@ from optlinear.checkpoint.adapter_tensors import AdapterTensors
 from optlinear.errors import CheckpointError, NotOursFileError
 from optlinear.foreign import ON_TOP
 from optlinear.integrations.internals.engines import full_shape, whole
+from optlinear.integrations.internals.expert_forwards import has_gate_before_up
 from optlinear.integrations.internals.peft_targets import matched_modules, matched_parameters
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import plain_modules
@@ -162,7 +163,7 @@ class _Builder:
             if (site := by_key.get(key)) is None:
                 continue
             experts, outputs, inputs = site.shape
-            if parts is not None and (not parts or site.transposed or outputs % parts or expert >= experts):
+            if parts is not None and (not _is_stacked(site, parts) or expert >= experts):
                 raise CheckpointError(
                     f"The adapter is for {path}, which transformers now rearranges into {key} in a way that "
                     "an adapter cannot follow. Merge it with the versions that it was trained with."
@@ -334,6 +335,15 @@ class _Builder:
             raise CheckpointError(f"The adapter adds {growth} tokens, past the limit of {MAX_NEW_TOKENS}.")
         self.built.vocab_size = present + growth if growth else None
         return growth
+
+
+def _is_stacked(site: Site, parts: int) -> bool:
+    """Whether each of the site's matrices is `parts` older layers, one below the other."""
+    if not parts or site.shape[1] % parts:
+        return False
+    if not site.transposed:
+        return True
+    return site.is_experts and (parts == 1 or has_gate_before_up(site.module))
 
 
 def _adds_the_same(first: Adapter, second: Adapter) -> bool:

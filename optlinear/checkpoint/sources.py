@@ -274,5 +274,5 @@ _LAZY: dict[Any, Callable[..., Any]] = {
     torch.stack: lambda parts, dim=0: Joined(parts, dim, stack=True),
     torch.chunk: Source.chunk,
     torch.split: Source.split,
-    torch.transpose: Source.transpose,
+    torch.transpose: lambda source, dim0, dim1: source.transpose(dim0, dim1),
 }

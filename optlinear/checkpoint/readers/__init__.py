@@ -2,6 +2,7 @@
 
 # Importing a layout's file registers it.
 from optlinear.checkpoint.readers import (  # noqa: F401
+    auto_round,
     awq,
     bitsandbytes,
     bitsandbytes_int8,

@@ -15,6 +15,7 @@ from optlinear.checkpoint.readers.parts import (
     rows_of,
     take_matrix,
 )
+from optlinear.checkpoint.readers.quantized import Quantized, take
 from optlinear.checkpoint.readers.reader import Reader, StoredLayer, register_reader
 from optlinear.checkpoint.sources import Source
 from optlinear.formats import FLOAT_DTYPES, Format, get_format
@@ -42,16 +43,27 @@ class BlockFP8(Reader):
         data, stem = take_matrix(sources, key, E4M3, torch.int8), key.removesuffix("weight")
         names = (f"{key}_scale_inv", f"{key}_scale", f"{stem}scale", f"{stem}qscale_weight")
         name = next((name for name in names if name in sources), names[0])
-        if data.dtype == E4M3:
-            shape, fmt = tuple(data.shape), self._format(data.shape[-1])
-            scales = Grid(sources, name, shape, self.block or shape[-2:], (*FLOAT_DTYPES, E8M0), E8M0)
-        else:
-            shape, fmt = (*data.shape[:-1], 2 * data.shape[-1]), _MXFP4
-            scales = Grid(sources, name, shape, (1, fmt.group_size), (E8M0,), E8M0)
-        return from_parts(fmt, shape, dtype, stream=rows_of(as_stream(data)), scales=scales)
+        if data.dtype != E4M3:
+            shape = (*data.shape[:-1], 2 * data.shape[-1])
+            scales = Grid(sources, name, shape, (1, _MXFP4.group_size), (E8M0,), E8M0)
+            return from_parts(_MXFP4, shape, dtype, stream=rows_of(as_stream(data)), scales=scales)
+        stored_scales = take(sources, name)
 
-    def _format(self, width: int) -> Format:
-        return Format("fp8", self.block[1] if self.block else width, torch.float32)
+        def packed(transposed: bool) -> Quantized:
+            codes = as_stream(data).transpose(1, 2) if transposed else as_stream(data)
+            block = self.block or data.shape[-2:]
+            block = block[::-1] if transposed else block
+            allowed = (*FLOAT_DTYPES, E8M0)
+            scales = Grid({name: stored_scales}, name, codes.shape, block, allowed, E8M0, transposed)
+            fmt = Format("fp8", block[1], torch.float32)
+            return from_parts(fmt, codes.shape, dtype, stream=rows_of(codes), scales=scales)
+
+        weight = packed(transposed=False)
+        # Some models store fused experts as `[experts, in, out]`. Only the model can tell.
+        if data.ndim == 3:
+            weight.other_way = packed(transposed=True)
+            weight.other_way.other_way = weight
+        return weight
 
     def planned_format(self, layer: StoredLayer) -> Format | None:
         spared = NAMES.read(self.config, "modules_to_not_convert") or NAMES.read(
@@ -59,8 +71,6 @@ class BlockFP8(Reader):
         )
         if layer.is_among(spared):
             return None
-        return (
-            _MXFP4
-            if layer.is_experts and self.config.get("expert_dtype") == "fp4"
-            else self._format(layer.width)
-        )
+        if layer.is_experts and self.config.get("expert_dtype") == "fp4":
+            return _MXFP4
+        return Format("fp8", self.block[1] if self.block else layer.width, torch.float32)

@@ -173,8 +173,10 @@ class GPTQ(Reader):
             NAME_LISTS.read(self.config, "modules_in_block_to_quantize"),
         )
         is_listed = not listed or layer.is_among(name for names in listed for name in names)
+        # GPTQ's makers quantize the language model alone.
         if (
             settings is None
+            or layer.is_in_tower
             or not is_listed
             or layer.is_among(NAMES.read(self.config, "modules_to_not_convert"))
         ):

@@ -83,6 +83,7 @@ class Grid:
         block: Its rows and columns that share a value.
         dtypes: Those that the tensor may have.
         bytes_as: What a tensor of plain bytes stands for.
+        transposed: Whether the file has the tensor's last two dimensions the other way round.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class Grid:
         block: Sequence[int],
         dtypes: Sequence[torch.dtype] = FLOAT_DTYPES,
         bytes_as: torch.dtype = torch.uint8,
+        transposed: bool = False,
     ) -> None:
         source, (*stack, rows, width) = take(sources, key), shape
         grid = (*stack, -(-rows // block[0]), -(-width // block[1]))
@@ -100,14 +102,17 @@ class Grid:
             grid = (1, 1)
         # With one value a row, libraries differ in where they put dimensions of 1.
         is_column = grid[-1] == 1 and [n for n in source.shape if n != 1] == [n for n in grid if n != 1]
-        if tuple(source.shape) != grid and not is_column:
-            raise CheckpointError(f"{key} has shape {tuple(source.shape)}, but {grid} is needed.")
+        stored = (*grid[:-2], grid[-1], grid[-2]) if transposed else grid
+        if tuple(source.shape) != stored and not is_column:
+            raise CheckpointError(f"{key} has shape {tuple(source.shape)}, but {stored} is needed.")
         check_group(key, block[0], rows)
         check_group(key, block[1], width)
         self.dtype = bytes_as if source.dtype == torch.uint8 else source.dtype
         if self.dtype not in dtypes:
             raise CheckpointError(f"{key} is {source.dtype}, but {' or '.join(map(str, dtypes))} is needed.")
-        self.key, self.block_rows, self.read = key, block[0], rows_of(source.viewed(grid, self.dtype))
+        values = source.viewed(stored, self.dtype)
+        self.key, self.block_rows = key, block[0]
+        self.read = rows_of(values.transpose(-1, -2) if transposed else values)
 
     def __call__(self, matrix: int, start: int, stop: int) -> Tensor:
         first = start // self.block_rows

@@ -17,7 +17,10 @@ class Quantized(Source):
 
     Attributes:
         is_matrix: True if it is `[out, in]` even for a layer whose dense weight is stored transposed.
+        other_way: For a stack whose scales fit its columns as well as its rows, its packed transpose.
     """
+
+    other_way: "Quantized | None" = None
 
     def __init__(self, fmt: Format, rows: Source, width: int, dtype: torch.dtype, is_matrix: bool) -> None:
         self.format, self.rows, self.dtype, self.is_matrix = fmt, rows, dtype, is_matrix
@@ -28,6 +31,11 @@ class Quantized(Source):
 
     def packed(self) -> tuple[Format, Source]:
         return self.format, self.rows
+
+    def transpose(self, dim0: int, dim1: int) -> Source:
+        if self.other_way is not None and {dim0 % self.ndim, dim1 % self.ndim} == {1, 2}:
+            return self.other_way
+        return super().transpose(dim0, dim1)
 
     def read_into(self, out: Tensor, starts: Starts) -> None:
         packed = torch.empty(*out.shape[:-1], self.rows.shape[-1], dtype=torch.uint8, device="cpu")

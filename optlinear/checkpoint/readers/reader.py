@@ -17,6 +17,7 @@ from optlinear.integrations.internals.architectures import is_spared
 _OTHER_SCALES = (
     *(".weight_scale", ".weight_scale_2", ".weight_global_scale", ".weight_zero_point", ".weight_g_idx"),
     *(".input_scale", "activation_scale", ".pre_quant_scale", ".scales", "_proj_scales", "_proj_scale"),
+    *("_proj_weight_scale", "_proj_weight_scale_2"),
 )
 
 
@@ -26,12 +27,14 @@ class StoredLayer(NamedTuple):
     Attributes:
         names: Its path in the checkpoint, and in the model. For fused experts, the first expert's.
         dtype: The one that the checkpoint's config names.
+        is_in_tower: Whether it is outside the language model, in a model that also reads images or sound.
     """
 
     names: tuple[str, ...]
     width: int
     is_experts: bool
     dtype: torch.dtype
+    is_in_tower: bool = False
 
     def is_among(self, skip_list: Iterable[str] | None) -> bool:
         """Whether transformers would leave it unquantized for such a list."""

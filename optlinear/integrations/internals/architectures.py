@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -68,6 +68,25 @@ def saved_tensors(model: "PreTrainedModel", tensors: dict[str, Tensor]) -> dict[
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
+
+
+def language_path(model: "PreTrainedModel") -> str:
+    """The path of the language model inside a model that also reads images or sound. Otherwise ""."""
+    if model.config.is_encoder_decoder or model.config.get_text_config() is model.config:
+        return ""
+    decoder = model.get_decoder()
+    return next((path for path, module in model.named_modules() if module is decoder), "")
+
+
+def towers(model: "PreTrainedModel") -> Callable[[str], bool]:
+    """A function that tells whether a key or a path is outside the language model and its head."""
+    language = language_path(model)
+    if not language:
+        return lambda name: False
+    head = output_embedding(model)
+    heads = [path for path, module in model.named_modules() if module is head]
+    inside = tuple(f"{path}." for path in (language, *heads))
+    return lambda name: not f"{name}.".startswith(inside)
 
 
 def scaled_frequencies(config: Any) -> Tensor:

@@ -8,6 +8,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
+# Quantizers take fused experts apart into linear layers, in one of these two ways.
+_ONE_EXPERT = (
+    re.compile(r"(?P<path>.*experts)\.(?P<name>\w+_proj)s\.(?P<expert>\d+)\.weight"),
+    re.compile(r"(?P<path>.*experts)\.(?P<expert>\d+)\.(?P<name>\w+_proj)\.weight"),
+)
+_HALVES = ("gate_proj", "up_proj")
+
+
 class Place(NamedTuple):
     """A tensor's present key.
 
@@ -36,7 +44,7 @@ def locator(model: "PreTrainedModel", keys: Collection[str]) -> Callable[[str], 
     def locate(old: str) -> Place | None:
         key, pattern = loading.rename_source_key(old, renamings, converters, model.base_model_prefix, present)
         if key not in present:
-            return None
+            return _among_fused_experts(key, present)
         if pattern is None:
             return Place(key)
         converter = by_pattern[pattern]
@@ -48,3 +56,15 @@ def locator(model: "PreTrainedModel", keys: Collection[str]) -> Callable[[str], 
         return Place(key, expert, converter.source_patterns.index(pattern), len(converter.source_patterns))
 
     return locate
+
+
+def _among_fused_experts(old: str, present: Collection[str]) -> Place | None:
+    match = next(filter(None, (pattern.fullmatch(old) for pattern in _ONE_EXPERT)), None)
+    if match is None:
+        return None
+    path, name, expert = match["path"], match["name"], int(match["expert"])
+    if f"{path}.{name}" in present:
+        return Place(f"{path}.{name}", expert, 0, 1)
+    if name in _HALVES and f"{path}.gate_up_proj" in present:
+        return Place(f"{path}.gate_up_proj", expert, _HALVES.index(name), len(_HALVES))
+    return None

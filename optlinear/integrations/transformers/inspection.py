@@ -9,11 +9,23 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, revert_weight_conversion
+from transformers.utils import cached_file
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from optlinear.checkpoint.readers.reader import Reader, check_combined, reader_for
+from optlinear.checkpoint.files import read_typed_config
+from optlinear.checkpoint.readers.modelopt import SETTINGS_FILE
+from optlinear.checkpoint.readers.reader import (
+    Reader,
+    StoredLayer,
+    check_combined,
+    reader_by_keys,
+    reader_for,
+)
 from optlinear.checkpoint.sources import Source
-from optlinear.errors import CheckpointError
+from optlinear.config import Settings
+from optlinear.errors import CheckpointError, ConfigError
+from optlinear.formats import Format
+from optlinear.integrations.internals.architectures import language_path, towers
 from optlinear.integrations.transformers.routing import Routes, route
 from optlinear.layers.sites import Site
 from optlinear.weight.finite_checks import non_finite_error
@@ -29,6 +41,22 @@ def take_reader(config: PreTrainedConfig) -> Reader | None:
     if found is not None and "expert_dtype" not in found and hasattr(config, "expert_dtype"):
         found = found | {"expert_dtype": config.expert_dtype}
     return None if found is None else reader_for(found)
+
+
+def side_settings(name: str, **where: Any) -> dict[str, Any] | None:
+    """The contents of ModelOpt's own file of settings, if the checkpoint has one. `where` is for the hub."""
+    try:
+        file = cached_file(name, SETTINGS_FILE, **where)
+    except OSError:
+        return None
+    return None if file is None else read_typed_config(file)
+
+
+def reader_without_config(sources: Mapping[str, Source], name: str | None, **where: Any) -> Reader | None:
+    """The reader of a checkpoint that has no `quantization_config`, if it is quantized all the same."""
+    has_codes = any(source.dtype.itemsize == 1 and source.ndim > 1 for source in sources.values())
+    settings = side_settings(name, **where) if name and has_codes else None
+    return reader_by_keys(sources) if settings is None else reader_for(settings)
 
 
 def route_checkpoint(
@@ -48,7 +76,27 @@ def route_checkpoint(
     return routes
 
 
-def stored_names(model: PreTrainedModel, site: Site) -> tuple[str, ...]:
+def planned_formats(
+    model: PreTrainedModel, sites: Sequence[Site], reader: Reader, is_nested: bool, dtype: torch.dtype
+) -> dict[str, Format | None]:
+    """The format in which the checkpoint has each site, by key, as far as its config tells.
+
+    Args:
+        is_nested: Whether that config is the language model's own. It then says nothing of the towers, and
+            knows the layers by the names that they have in the language model alone.
+    """
+    is_in_tower, language = towers(model), language_path(model)
+    formats = {}
+    for site in sites:
+        names = _stored_names(model, site)
+        if is_nested and language:
+            names += (f"model{site.name.removeprefix(language)}",)
+        layer = StoredLayer(names, site.matrix[1], site.is_experts, dtype, is_in_tower(site.path))
+        formats[site.key] = None if is_nested and layer.is_in_tower else reader.planned_format(layer)
+    return formats
+
+
+def _stored_names(model: PreTrainedModel, site: Site) -> tuple[str, ...]:
     """A layer's path in a checkpoint, and in the model. Of fused experts, that of the first part."""
     try:
         keys = list(revert_weight_conversion(model, {site.key: site.without_values()}))
@@ -56,6 +104,22 @@ def stored_names(model: PreTrainedModel, site: Site) -> tuple[str, ...]:
         # It is stored as one with other layers.
         keys = []
     return tuple(dict.fromkeys([*(key.removesuffix(".weight") for key in keys[:1]), site.name]))
+
+
+def check_same_format(site: Site, stored: Format, settings: Settings) -> None:
+    """Refuse settings that cannot go with a weight that the checkpoint has quantized already."""
+    wanted = settings.quant
+    if settings.adapter is not None and (start := settings.adapter.start_from_error()) is not None:
+        raise ConfigError(
+            f"{start} needs the original weights, and {site.key} is quantized already. Leave that out. An "
+            "adapter that is loaded or resumed brings its own start."
+        )
+    if wanted is not None and not wanted.accepts(stored):
+        raise ConfigError(
+            f"{site.key} is stored as {stored.name} in groups of {stored.group_size}, but quant_config asks "
+            f"for {wanted.format} with group_size={wanted.group_size}. That would quantize it twice: leave "
+            "quant_config out, or load the unquantized checkpoint."
+        )
 
 
 def check_finite(key: str, tensor: Tensor) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
 
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import read_typed_config
@@ -21,13 +20,13 @@ from optlinear.checkpoint.overrides import (
     set_labels,
 )
 from optlinear.checkpoint.peft_keys import SET_LATER
-from optlinear.checkpoint.readers.modelopt import SETTINGS_FILE
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.integrations.transformers.config_limits import (
     check_sizes,
     check_stored_config,
     check_stored_fields,
 )
+from optlinear.integrations.transformers.inspection import side_settings
 from optlinear.tokens.settings import nested_configs
 
 
@@ -41,21 +40,15 @@ def read_config(source: object, trust_remote_code: bool = False) -> PreTrainedCo
     check_sizes(config.to_dict(), source)
     config = copy.deepcopy(config)
     if isinstance(source, str | os.PathLike) and not hasattr(config, "quantization_config"):
-        if (file := _settings_file(os.fspath(source))) is not None:
-            config.quantization_config = read_typed_config(file)
+        path = os.fspath(source)
+        settings = side_settings(os.path.dirname(path) or "." if os.path.isfile(path) else path)
+        if settings is not None:
+            config.quantization_config = settings
     for inner in nested_configs(config):
         # `save_pretrained` leaves the dtype's name in place of the dtype.
         if isinstance(inner.dtype, str):
             inner.dtype = getattr(torch, inner.dtype)
     return config
-
-
-def _settings_file(path: str) -> str | None:
-    """ModelOpt's own file of settings, if the checkpoint has one."""
-    folder = os.path.dirname(path) or "." if os.path.isfile(path) else path
-    with suppress(OSError):
-        return cached_file(folder, SETTINGS_FILE)
-    return None
 
 
 def stored_settings(model: PreTrainedModel, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -22,6 +22,7 @@ from optlinear.integrations.transformers.as_trained import AsTrained
 from optlinear.integrations.transformers.construction import take_values
 from optlinear.integrations.transformers.inspection import (
     check_finite,
+    check_same_format,
     find_missing,
     loading_info,
     missing_error,
@@ -184,7 +185,7 @@ class Pretrained(Origin):
         source = site_rows(site, self.found[site.key])
         packed = source.packed()
         if packed is not None and not packed[0].is_dense:
-            _check_same_format(site, packed[0], settings)
+            check_same_format(site, packed[0], settings)
             return Rows(packed[1].row_reader(self.staging), packed[0], True, self.found[site.key].calibrated)
         if source.is_quantized():
             raise UnsupportedError(
@@ -280,18 +281,3 @@ class Pretrained(Origin):
                 tensor.data = tensor.data.to(self.load.device_for(key))
         places = {"": self.load.device, **self.load.elsewhere}
         self.model.hf_device_map = {path: device.index for path, device in places.items()}
-
-
-def _check_same_format(site: Site, stored: Format, settings: Settings) -> None:
-    wanted = settings.quant
-    if settings.adapter is not None and (start := settings.adapter.start_from_error()) is not None:
-        raise ConfigError(
-            f"{start} needs the original weights, and {site.key} is quantized already. Leave that out. An "
-            "adapter that is loaded or resumed brings its own start."
-        )
-    if wanted is not None and not wanted.accepts(stored):
-        raise ConfigError(
-            f"{site.key} is stored as {stored.name} in groups of {stored.group_size}, but quant_config asks "
-            f"for {wanted.format} with group_size={wanted.group_size}. That would quantize it twice: leave "
-            "quant_config out, or load the unquantized checkpoint."
-        )

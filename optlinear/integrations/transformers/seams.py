@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, initialization, mode
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import WeightFiles, check_index, read_header
 from optlinear.checkpoint.readers.packed_base import INDEX_FILE, STOP_FILE
-from optlinear.checkpoint.readers.reader import Reader, reader_by_keys
+from optlinear.checkpoint.readers.reader import Reader
 from optlinear.checkpoint.sources import InMemory
 from optlinear.checkpoint.writers.to_compressed_tensors import SERVERS_ONLY_FILE
 from optlinear.errors import CheckpointError
@@ -27,7 +27,7 @@ from optlinear.integrations.transformers import methods
 from optlinear.integrations.transformers.adapter_folders import plain_lookups
 from optlinear.integrations.transformers.config_limits import check_sizes, check_stored_fields
 from optlinear.integrations.transformers.construction import is_custom, weights_on_meta
-from optlinear.integrations.transformers.inspection import take_reader
+from optlinear.integrations.transformers.inspection import reader_without_config, take_reader
 from optlinear.integrations.transformers.model_config import prepare_config
 from optlinear.integrations.transformers.pretrained import Pretrained
 from optlinear.integrations.transformers.unloaded import seeded_rng
@@ -101,8 +101,11 @@ def _load(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
         del model.config.transformers_weights
     with WeightFiles(arguments["checkpoint_files"] if given is None else ()) as files:
         sources = files.sources | {key: InMemory(tensor) for key, tensor in (given or {}).items()}
-        job.reader = job.reader or reader_by_keys(sources)
-        origin = Pretrained(model, sources, job.reader, arguments["load_config"], job.load, job.adapter)
+        config = arguments["load_config"]
+        if job.reader is None:
+            where = config.download_kwargs or {}
+            job.reader = reader_without_config(sources, config.pretrained_model_name_or_path, **where)
+        origin = Pretrained(model, sources, job.reader, config, job.load, job.adapter)
         job.load.run(origin)
     job.files = arguments["checkpoint_files"] or ()
     methods.mark_models(model)

@@ -26,7 +26,6 @@ from optlinear.checkpoint.calibrated_base import check_calibrated_base
 from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_json
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes, set_labels
-from optlinear.checkpoint.readers.reader import reader_by_keys
 from optlinear.checkpoint.same_base import check_same_base
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import ConfigError, UnsupportedError
@@ -37,7 +36,11 @@ from optlinear.integrations.transformers.adapted_files import AdaptedFiles
 from optlinear.integrations.transformers.arguments import check_config_file
 from optlinear.integrations.transformers.config_limits import check_stored_config
 from optlinear.integrations.transformers.construction import skeleton
-from optlinear.integrations.transformers.inspection import route_checkpoint, take_reader
+from optlinear.integrations.transformers.inspection import (
+    reader_without_config,
+    route_checkpoint,
+    take_reader,
+)
 from optlinear.integrations.transformers.model_config import prepare_config
 from optlinear.integrations.transformers.seams import resolve_files
 from optlinear.layers.arrangement import describe_arrangement
@@ -107,7 +110,7 @@ def open_adapted(
     dtype = DTYPES_BY_NAME.get(str(stored.notes.get("dtype"))) if request.as_trained else None
     model = skeleton(config, dtype, _model_class(config, stored), request.trust_remote_code)
     with WeightFiles(paths) as files:
-        reader = reader or reader_by_keys(files.sources)
+        reader = reader or reader_without_config(files.sources, base.name, **where)
         routes = route_checkpoint(model, files.sources, get_model_conversion_mapping(model), reader, metadata)
         found = routes.sources()
         if not request.as_trained and any(source.is_quantized() for source in found.values()):

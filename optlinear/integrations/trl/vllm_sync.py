@@ -14,6 +14,7 @@ from optlinear.integrations.internals.engines import full_shape, gathered, unsha
 from optlinear.integrations.internals.stock_peft import has_stock_adapters, inner_model, is_adapted_layer
 from optlinear.integrations.patching import Function, Patch, given_arguments
 from optlinear.integrations.peft.recognition import passing_as_plain
+from optlinear.integrations.transformers.inspection import side_settings
 from optlinear.layers.host import plain_modules, selected_names
 from optlinear.layers.overlays import acting_on, base_weight, identity
 from optlinear.layers.sites import is_prepared, packed_sites
@@ -49,12 +50,14 @@ def _check_model(outer: nn.Module) -> None:
 def _check_base_files(model: Any) -> None:
     """In colocate mode vLLM builds its model from the base's own files, and ours must have those shapes."""
     stored = type(model.config).get_config_dict(model.name_or_path)[0]
-    if stored.get("quantization_config") or Path(model.name_or_path, INDEX_FILE).exists():
+    text = stored.get("text_config") or stored
+    has_entry = stored.get("quantization_config") or text.get("quantization_config")
+    if has_entry or side_settings(model.name_or_path) or Path(model.name_or_path, INDEX_FILE).exists():
         raise UnsupportedError(
             f"vLLM would open {model.name_or_path}, which is stored quantized, and could not take decoded "
             f"weights. Use vllm_mode='server' with an unquantized copy. {_MERGE_FIRST}"
         )
-    size = (stored.get("text_config") or stored).get("vocab_size")
+    size = text.get("vocab_size")
     tables = [input_embedding(model), output_embedding(model)]
     rows = min(full_shape(base_weight(table))[0] for table in tables if table is not None)
     if size is not None and rows > size:
