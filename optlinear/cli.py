@@ -194,7 +194,7 @@ def _merge(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     names = ("target", "base", "merge", "merge_format", "overwrite", "max_shard_size", "trust_remote_code")
     options = {name: getattr(args, name) for name in (*names, "allow_other_base")}
-    print(f"Wrote {export(args.adapter, args.output, quant_config=_named_format(args.format), **options)}")
+    export(args.adapter, args.output, quant_config=_named_format(args.format), **options)
 
 
 def _version(package: str) -> str:

@@ -16,6 +16,7 @@ from optlinear.adapter_loading import load_active
 from optlinear.checkpoint.base_source import source_of_load
 from optlinear.checkpoint.calibrated_base import live_digest
 from optlinear.checkpoint.overrides import fields_of
+from optlinear.checkpoint.peft_keys import NEEDS_BASE_FILES
 from optlinear.checkpoint.writers.base_files import stored_digest
 from optlinear.checks import check_names
 from optlinear.config import ActivationConfig, Settings, Sharding
@@ -265,6 +266,7 @@ def _note_origin(
     state.source = state.named_source = source
     if opened is not None and opened.path != opened.named_base.name:
         state.named_source = opened.named_base
+        state.needs_base_files = bool(opened.adapter.notes.get(NEEDS_BASE_FILES))
     elif opened is not None and not is_local:
         # The commit was asked for on the adapter's behalf.
         state.source = state.named_source = dataclasses.replace(source, revision=opened.named_base.revision)

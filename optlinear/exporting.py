@@ -6,13 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from optlinear import kernels
 from optlinear.checkpoint import companions
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.atomic import replacing
@@ -20,22 +18,20 @@ from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.peft_keys import NOTES_FILE
 from optlinear.checkpoint.saving import wrapped_model
 from optlinear.checkpoint.writers.destination import check_output, replaced_by_export
-from optlinear.checkpoint.writers.target import ExportTarget, Trained, Weight
+from optlinear.checkpoint.writers.target import ExportTarget
 from optlinear.checkpoint.writers.to_bitsandbytes import BitsAndBytesTarget
-from optlinear.checkpoint.writers.to_compressed_tensors import CompressedTensorsTarget
+from optlinear.checkpoint.writers.to_compressed_tensors import CompressedTensorsTarget, VLLMTarget
 from optlinear.checkpoint.writers.to_gguf import GGUFTarget
+from optlinear.checkpoint.writers.trained import Layer, Trained, Weight
 from optlinear.context import check_transformers
 from optlinear.errors import ConfigError, NonFiniteError, StateError
-from optlinear.formats import Format, pack
 from optlinear.integrations.internals.architectures import is_transformers_model
 from optlinear.integrations.internals.engines import is_partitioned, unwrap
 from optlinear.integrations.internals.stock_peft import has_stock_adapters
-from optlinear.layers.frozen_host import as_rows
 from optlinear.layers.sites import frozen_weights
 from optlinear.log import warn
 from optlinear.sizes import parse_size
 from optlinear.weight import ranks
-from optlinear.weight.frozen import row_chunks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -43,7 +39,7 @@ if TYPE_CHECKING:
     from optlinear.layers.record import AnyTokenizer
 
 TARGETS: dict[str, type[ExportTarget]] = {
-    t.name: t for t in (BitsAndBytesTarget, CompressedTensorsTarget, GGUFTarget)
+    t.name: t for t in (BitsAndBytesTarget, CompressedTensorsTarget, VLLMTarget, GGUFTarget)
 }
 
 
@@ -129,15 +125,14 @@ def export(
         if leads:
             job.check(overwrite, **({"base": Path(live.name_or_path)} if live.name_or_path else {}))
         task.meet()
-        trained = from_live(live, merge, tokenizer)
-        reads = _InStep(trained.weights)
-        try:
-            if leads:
-                job.write(dataclasses.replace(trained, weights=reads.weights))
-        finally:
-            # If writing fails, the other ranks are still waiting to gather the rest.
-            if shared:
-                reads.skip_to(len(trained.weights))
+        with from_live(live, merge, tokenizer) as trained:
+            reads = _InStep(trained.tensors, shared)
+            try:
+                if leads:
+                    job.write(dataclasses.replace(trained, tensors=reads.tensors))
+            finally:
+                # If writing fails, the other ranks are still waiting to gather the rest.
+                reads.skip_to(len(trained.tensors))
     return job.output
 
 
@@ -154,19 +149,23 @@ def _exportable(model: nn.Module) -> "PreTrainedModel":
 
 
 class _InStep:
-    """Makes sure that each weight is read once and in order, since all ranks gather them together."""
+    """Makes sure that each tensor is read once and in order, if all ranks gather them together."""
 
-    def __init__(self, weights: list[Weight]) -> None:
-        self._reads, self._next = [weight.read for weight in weights], 0
-        self.weights = [dataclasses.replace(w, read=partial(self._read, i)) for i, w in enumerate(weights)]
+    def __init__(self, tensors: list[Weight | Layer], is_shared: bool) -> None:
+        self._reads, self._next, self._is_shared = [tensor.read for tensor in tensors], 0, is_shared
+        self.tensors: list[Weight | Layer] = []
+        for index, tensor in enumerate(tensors):
+            in_step: Any = partial(self._read, index)
+            self.tensors.append(dataclasses.replace(tensor, read=in_step))
 
-    def _read(self, index: int) -> Tensor:
-        assert index == self._next
-        self._next += 1
+    def _read(self, index: int) -> Any:
+        assert index >= self._next
+        self.skip_to(index)
+        self._next = index + 1
         return self._reads[index]()
 
     def skip_to(self, stop: int) -> None:
-        while self._next < stop:
+        while self._is_shared and self._next < stop:
             # All ranks see the same non-finite weight. The rank that writes reports it.
             with suppress(NonFiniteError):
                 self._read(self._next)
@@ -216,9 +215,7 @@ class _Job:
         trained = dataclasses.replace(
             trained, write_companions=partial(_with_tokenizer, trained.write_companions)
         )
-        if self.merge_format is not None:
-            trained.weights = [self._quantized(weight, self.merge_format) for weight in trained.weights]
-        writer = self.target(trained)
+        writer = self.target(trained, self.merge_format)
         key_file = "config.json" if self.merge_format else "base/config.json"
         with replacing(self.output, key_file, lambda name: name in outdated) as new:
             if self.merge_format is None:
@@ -226,37 +223,7 @@ class _Job:
             else:
                 writer.write_merged(new, self.shard_bytes)
             outdated = replaced_by_export(self.output, new)
-
-    def _quantized(self, weight: Weight, name: str) -> Weight:
-        if (site := weight.site) is None or not self.target.packs(site):
-            return weight
-        fmt = self.target.merged_format(name, weight.width, weight.like.dtype)
-
-        def read() -> Tensor:
-            matrix = as_rows(weight.read(), site.transposed)
-            generator = torch.Generator().manual_seed(0)
-            encode = partial(_to_int8, generator=generator) if name == "int8" else kernels.encode
-            return torch.cat(
-                [encode(matrix[a:b], fmt) for a, b in row_chunks(range(len(matrix)), weight.width)]
-            )
-
-        return dataclasses.replace(weight, read=read, format=fmt)
-
-
-def _to_int8(rows: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
-    """Quantize to a server's own 8-bit format, for which the kernels have no encoder.
-
-    It rounds up or down by chance, in proportion. Many values of a quantized base lie on the 8-bit grid.
-    Rounding to nearest would take those back to the base, unless the adapter moved them half a step.
-    """
-    width, size = rows.shape[1], fmt.group_width(rows.shape[1])
-    groups = F.pad(rows.float(), (0, -width % size)).unflatten(1, (-1, size))
-    peaks = groups.abs().amax(dim=2)
-    scales = (peaks if fmt.over_127 else peaks / 127).to(fmt.scale_dtype).float()
-    steps = (scales / 127 if fmt.over_127 else scales)[:, :, None]
-    chance = torch.rand(groups.shape, generator=generator, dtype=torch.float32, device="cpu")
-    codes = ((groups / steps).nan_to_num() + chance).floor().clamp(-127, 127).to(torch.int8)
-    return pack(codes.view(torch.uint8).flatten(1)[:, :width], scales, fmt)
+        print(f"Wrote {self.output}. To serve it:", *writer.advice(self.output), sep="\n")
 
 
 def _with_tokenizer(write_companions: Callable[[Path], None], folder: Path) -> None:

@@ -183,7 +183,7 @@ def test_an_adapter_method_is_known_to_its_own_file_and_the_front_doors_alone():
         if name[:2] == ["optlinear", "adapters"] and methods & {*name[2:3]}
     }
     # An export is plain LoRA, whatever was trained.
-    doors = {"__init__.py", "cli.py", "foreign.py", "checkpoint/writers/model_folder.py"}
+    doors = {"__init__.py", "cli.py", "foreign.py", "checkpoint/writers/served_lora.py"}
     assert users == doors | {"adapters/__init__.py", "adapters/dora.py"}
 
 

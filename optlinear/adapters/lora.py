@@ -280,6 +280,12 @@ class LoRA(Adapter):
             a = a * F.dropout(torch.ones_like(a[:, :1]), self.dropout)
         return torch.baddbmm(weight.unflatten(0, (self.experts, -1)), b, a).flatten(0, 1)
 
+    def repair(self) -> RowUpdate | None:
+        if self.start is None:
+            return None
+        a, b = self.start
+        return LowRank([(b.float() * self.scale, a.float())])
+
     def is_neutral(self) -> bool:
         return not (self.lora_A.any() and self.lora_B.any())
 

@@ -155,6 +155,10 @@ class Adapter(nn.Module):
             )
         return torch.addmm(weight, *factors)
 
+    def repair(self) -> RowUpdate | None:
+        """The part of `row_update` that only repairs the base's quantization error, if it began as one."""
+        return None
+
     def is_neutral(self) -> bool:
         """Whether the adapter is known to have no effect yet, as before its first training step."""
         factors = self.term_factors()

@@ -19,6 +19,7 @@ from optlinear.checkpoint.files import PathLike, WeightFiles, check_version, rea
 from optlinear.checkpoint.hub import local_folder
 from optlinear.checkpoint.overrides import check_changes
 from optlinear.checkpoint.readers.packed_base import INDEX_FILE
+from optlinear.checkpoint.renaming import renamed_fields, renamed_key
 from optlinear.checkpoint.same_model import trained_formats
 from optlinear.checkpoint.sources import InMemory, Source
 from optlinear.checkpoint.writers.adapter_companions import unchanged_files
@@ -83,6 +84,8 @@ class StoredAdapter:
         stamp: The state of the files before the first of them was read.
         has_given_fields: Whether `fields` are the caller's, and not the file's.
         group: Set if it is at the top of a folder that says which adapters were active.
+        own_paths: The model's path of each module that the files name otherwise. `fields` and `sources`
+            have the model's.
         arrangement: The lists of blocks that were not as the checkpoint has them.
     """
 
@@ -94,6 +97,13 @@ class StoredAdapter:
     address: Address | None = None
 
     def __post_init__(self) -> None:
+        self.own_paths = self.notes.get(names.OWN_PATHS, {})
+        if not isinstance(self.own_paths, dict) or not all(
+            isinstance(p, str) for p in self.own_paths.values()
+        ):
+            raise CheckpointError(f"{names.OWN_PATHS} in {self.describe(names.NOTES_FILE)} is damaged.")
+        if self.own_paths:
+            self.fields = renamed_fields(self.fields, self.own_paths)
         try:
             for name in ("vocab_size", "pad_token_id"):
                 check_int(name, self.notes.get(name) or 0, 0)
@@ -201,13 +211,13 @@ class StoredAdapter:
         if isinstance(self.weights, Path):
             try:
                 with WeightFiles([self.weights]) as files:
-                    yield files.sources
+                    yield {renamed_key(key, self.own_paths): source for key, source in files.sources.items()}
             finally:
                 if self.stamp not in (None, _stamp(self.folder)):
                     raise OverlapError(f"{self.folder} was saved to while it was being read. Try again.")
         else:
-            given = self.weights.items()
-            yield {k if k.startswith("base_model.") else names.key(k): InMemory(t.detach()) for k, t in given}
+            given = {k if k.startswith("base_model.") else names.key(k): t for k, t in self.weights.items()}
+            yield {renamed_key(key, self.own_paths): InMemory(t.detach()) for key, t in given.items()}
 
     def apply_pad(self, model: "PreTrainedModel") -> None:
         """Give the model the pad id that training used: a classifier finds its last token by it."""

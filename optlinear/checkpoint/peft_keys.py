@@ -16,8 +16,8 @@ NOTES_FILE = "optlinear.json"
 # The trained parameters of a module that wraps the model.
 WRAPPER_FILE = "adapter_wrapper.safetensors"
 # Notes are written in the oldest version that holds them, so an earlier release refuses only what it would
-# misread. Version 2 adds calibrated bases. Version 3 adds what `version_for` lists.
-FORMAT_VERSION = 3
+# misread. Version 2 adds calibrated bases. Versions 3 and 4 add what `version_for` lists.
+FORMAT_VERSION = 4
 # In the notes: the digest of that base.
 CALIBRATED_BASE = "calibrated_base"
 # Set in the notes beside an adapter that stock PEFT has written.
@@ -39,6 +39,10 @@ WRITTEN, STALE = "written_files", "stale_files"
 SET_LATER = "set_later"
 # In a checkpoint's notes: the folder of the calibrated base that the run's checkpoints share.
 SHARED_BASE = "calibrated_base_folder"
+# In the notes: for each module that the files name as the published checkpoint does, its path in the model.
+OWN_PATHS = "own_paths"
+# Set in the notes of a calibrated base whose original checkpoint has more, which a merge must keep.
+NEEDS_BASE_FILES = "needs_base_files"
 
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
@@ -62,6 +66,8 @@ def group_entry(adapters: Mapping[str, str | None], in_use: Sequence[str]) -> di
 
 
 def version_for(notes: Mapping[str, Any]) -> int:
+    if OWN_PATHS in notes:
+        return 4
     source, group = notes.get(SOURCE, {}), notes.get(GROUP)
     if "subfolder" in source or "variant" in source or notes.keys() & {BLOCKS, UNFROZEN, HIDDEN_FROM_PEFT}:
         return 3

@@ -15,6 +15,7 @@ from optlinear.checkpoint.writers.adapter_companions import AdapterCompanions
 from optlinear.checkpoint.writers.own_base import keep_base, needs_all_ranks
 from optlinear.checkpoint.writers.peft_adapter import export_adapter, place_notes, write_adapter
 from optlinear.checkpoint.writers.peft_extras import add_frozen_for_peft, add_unfrozen, hide_from_peft
+from optlinear.checkpoint.writers.published_adapter import publish_names
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.checks import unhonoured
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
@@ -184,6 +185,8 @@ def _write(
     for place, name in adapters.items():
         if not add_frozen_for_peft(exported[place], model, name):
             hide_from_peft(exported[place])
+        if is_transformers_model(model):
+            publish_names(exported[place], model)
         exported[place].notes |= place_notes(model, folder, place)
     state = find_state(model) or ModelState()
     with replacing(folder, names.CONFIG_FILE, lambda name: name in outdated) as new:

@@ -49,6 +49,25 @@ class BaseSource:
     is_packed_on_hub: bool = False
 
 
+@dataclass(frozen=True)
+class StoredLayout:
+    """How a checkpoint differs from its model, in ways that transformers does not undo when it saves.
+
+    Attributes:
+        prefix: What its keys begin with, and the model's do not.
+        transposed: The model's keys of the fused experts that it has transposed.
+        has_unbuilt: Whether it has tensors with no place in the model, which a merge must keep.
+    """
+
+    prefix: str = ""
+    transposed: frozenset[str] = frozenset()
+    has_unbuilt: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return self == StoredLayout()
+
+
 @dataclass
 class ModelState:
     """What the post-init step decided about a model. Adapters themselves live in the layers.
@@ -63,6 +82,8 @@ class ModelState:
         built_settings: The fields of the config when the model had just been built.
         source: Where the weights were loaded from.
         named_source: The base that a saved adapter names. It differs for an adapter's own calibrated base.
+        layout: That of the checkpoint.
+        needs_base_files: Whether an export must open the named base again, since its layout is not plain.
         loaded_name: The model's `name_or_path` after the load, to tell whether the user has changed it.
         loaded_at: The time of the load.
         encoded_dtype: The dtype of a quantized base when it was loaded.
@@ -90,6 +111,8 @@ class ModelState:
     built_settings: dict[str, Any] = field(default_factory=dict)
     source: BaseSource | None = None
     named_source: BaseSource | None = None
+    layout: StoredLayout = StoredLayout()
+    needs_base_files: bool = False
     loaded_name: str = ""
     loaded_at: float = field(default_factory=time.time)
     encoded_dtype: torch.dtype | None = None

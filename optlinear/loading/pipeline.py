@@ -16,6 +16,7 @@ from optlinear.integrations.internals.progress import progress_bar
 from optlinear.kernels import compute_dtype
 from optlinear.layers.frozen_host import as_rows, draw_seed
 from optlinear.layers.overlays import hold_table
+from optlinear.layers.record import StoredLayout
 from optlinear.layers.sites import Site
 from optlinear.loading.calibration import Fitted, calibrate_block
 from optlinear.loading.rehearsal import Rehearsal
@@ -106,6 +107,7 @@ class Load:
         starts: For each target, what its adapter method kept from the original weight.
         elsewhere: The device of each block that is not on `device`.
         fingerprint: That of the checkpoint, if the weights come from one.
+        layout: That of the checkpoint too.
         uploads: The route of the weights, if they go to a GPU.
     """
 
@@ -118,6 +120,7 @@ class Load:
     tables: dict[str, SlicedWeight] = field(default_factory=dict)
     starts: dict[str, tuple[Tensor, ...] | None] = field(default_factory=dict)
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    layout: StoredLayout = field(default_factory=StoredLayout)
     elsewhere: dict[str, torch.device] = field(default_factory=dict)
     uploads: Uploads | None = field(init=False)
 

@@ -38,6 +38,7 @@ def finish(model: nn.Module, load: Load) -> None:
     state.task_heads = decision.task_heads or state.task_heads
     if load.fingerprint.exact:
         keep_fingerprint(state, load.fingerprint)
+        state.layout, state.needs_base_files = load.layout, not load.layout.is_plain
     elif decision.frozen and not state.base_sketches:
         keep_fingerprint(state, fingerprint_of_packed(model))
     if any(not base.format.is_dense for base in load.bases.values()):

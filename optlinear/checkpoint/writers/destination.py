@@ -10,11 +10,12 @@ from optlinear.checkpoint.files import read_json
 from optlinear.checkpoint.peft_keys import CONFIG_FILE, WEIGHTS_FILE
 from optlinear.checkpoint.sentence_modules import MODULES_FILE
 from optlinear.checkpoint.writers.model_folder import MARK
-from optlinear.checkpoint.writers.to_gguf import is_our_gguf
+from optlinear.checkpoint.writers.modelfile import MODELFILE
+from optlinear.checkpoint.writers.to_gguf import is_our_file
 from optlinear.errors import CheckpointError, ConfigError
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_GGUF_FILES = ("base.gguf", "adapter.gguf", "model.gguf")
+_GGUF_FILES = ("base.gguf", "adapter.gguf", "model.gguf", MODELFILE)
 
 
 def check_output(output: Path, overwrite: bool, **inputs: Path) -> None:
@@ -47,7 +48,9 @@ def replaced_by_export(output: Path, new: Path) -> set[str]:
 
     These are an earlier export's, and those that would change how one of the new models loads.
     """
-    names = {file.name for file in output.glob("*.gguf") if file.name in _GGUF_FILES and is_our_gguf(file)}
+    names = {name for name in _GGUF_FILES if (output / name).is_file() and is_our_file(output / name)}
+    if (new / MODELFILE).exists() and (output / MODELFILE).exists() and MODELFILE not in names:
+        raise ConfigError(f"{output / MODELFILE} is not an export's, and would be lost. Move it away.")
     for part in ("", "base", "adapter"):
         is_ours = _is_our_export(output / ("base" if part == "adapter" else part))
         if is_ours or (new / part / "config.json").exists():

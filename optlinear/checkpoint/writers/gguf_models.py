@@ -1,21 +1,19 @@
-"""What GGUF says about a model's architecture: its sizes, its rotary positions and its tensors' names."""
+"""What GGUF says about a model like Llama: its sizes, its rotary positions and its tensors' names."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from optlinear.errors import UnsupportedError
-from optlinear.integrations.internals.architectures import scaled_frequencies
 from optlinear.log import warn
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
     from transformers import PreTrainedConfig
 
-# llama.cpp's name for each `model_type`.
-_NAMES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 # The rotary settings that are written, for each `rope_type`.
 _ROPE_FIELDS = {
     "default": (),
@@ -23,74 +21,157 @@ _ROPE_FIELDS = {
     "yarn": ("factor", "original_max_position_embeddings"),
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
 }
+# Other settings may stand in a config with the values that llama.cpp has built in.
+_ROPE_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "partial_rotary_factor": 1}
+_BLOCK_KEY = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
 
 def no_gguf(what: str) -> UnsupportedError:
     return UnsupportedError(
-        f"GGUF cannot be written for {what}. It can for causal language models of {', '.join(_NAMES)}. For "
-        "others, run `optlinear merge ADAPTER MERGED`, and then llama.cpp's `convert_hf_to_gguf.py MERGED "
-        "--outtype q8_0`."
+        f"GGUF cannot be written for {what}. To try llama.cpp's own converter, run `optlinear merge ADAPTER "
+        "MERGED`, and then `convert_hf_to_gguf.py MERGED --outtype q8_0`."
     )
 
 
-class Architecture:
-    """Raises `UnsupportedError` for a model that llama.cpp would not run as transformers does."""
+class Piece(NamedTuple):
+    """One of GGUF's tensors, as a part of one of the model's.
 
-    def __init__(self, config: "PreTrainedConfig", keys: Iterable[str]) -> None:
+    Attributes:
+        rows, columns: Those of each matrix that it has, in its own order. None stands for all, as they are.
+        convert: What is done to the fp32 values after that. Such a tensor cannot stay quantized.
+    """
+
+    name: str
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+    convert: Callable[[Tensor], Tensor] | None = None
+
+
+def places(count: int) -> Tensor:
+    return torch.arange(count, device="cpu")
+
+
+class Architecture:
+    """One of llama.cpp's kinds of model. It raises `UnsupportedError` for one that would run differently.
+
+    Keys are those of the language model alone, such as `model.norm.weight`.
+
+    Attributes:
+        name: llama.cpp's.
+        rope_types: Those that it has.
+        more_rope_fields: The rotary settings that a subclass writes itself.
+        activation: The config's field for the MLP's activation, and the one value that it may have.
+        biases: The layers that llama.cpp gives a bias.
+        renamed: GGUF's names for the tensors of a block that the gguf package does not know.
+        not_adapted: The layers that llama.cpp multiplies by without their LoRA.
+    """
+
+    name: ClassVar[str]
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
+    more_rope_fields: ClassVar[tuple[str, ...]] = ()
+    activation: ClassVar[tuple[str, str]] = ("hidden_act", "silu")
+    biases: ClassVar[tuple[str, ...]] = ()
+    renamed: ClassVar[Mapping[str, str]] = {}
+    not_adapted: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, config: "PreTrainedConfig") -> None:
         import gguf
 
-        if config.model_type not in _NAMES:
-            raise no_gguf(f"the model type {config.model_type}")
-        self.config, self.name = config, _NAMES[config.model_type]
+        self.config = config
         self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self.rope: dict[str, Any] = dict(config.rope_parameters)
+        self.rope = self.rotary_settings()
         self.rope_type = self.rope.get("rope_type", "default")
-        known = {"rope_type", "type", "rope_theta", *_ROPE_FIELDS.get(self.rope_type, ())}
-        unknown = [name for name, value in self.rope.items() if name not in known and value is not None]
-        if (
-            self.rope_type not in _ROPE_FIELDS
-            or unknown
-            or (self.rope_type == "llama3" and self.name != "llama")
-        ):
+        known = {
+            "rope_type",
+            "type",
+            "rope_theta",
+            *_ROPE_FIELDS.get(self.rope_type, ()),
+            *self.more_rope_fields,
+        }
+        others = {name: value for name, value in self.rope.items() if name not in known and value is not None}
+        is_built_in = all(_ROPE_DEFAULTS.get(name) == value for name, value in others.items())
+        if self.rope_type not in self.rope_types or not is_built_in:
             raise no_gguf(f"rope_parameters={self.rope}")
-        if config.hidden_act != "silu":
-            raise no_gguf(f"hidden_act={config.hidden_act!r}")
+        self.require(*self.activation)
         self.names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[self.name.upper()], config.num_hidden_layers)
-        for key in keys:
-            is_known = key.startswith(("model.", "lm_head.")) and self.names.get_name(
-                key, (".weight", ".bias")
-            )
-            if not is_known or (self.name == "qwen3" and key.endswith(".bias")):
-                raise no_gguf(f"a model that has {key}")
 
-    def tensor_name(self, key: str) -> str:
-        return str(self.names.get_name(key, (".weight", ".bias")))
+    def require(self, field: str, needed: object) -> None:
+        """Refuse a config whose field is not what llama.cpp has built in."""
+        value = getattr(self.config, field, needed)
+        if value != needed:
+            raise no_gguf(f"{field}={value!r}")
 
-    def reordered(self, key: str, rows: Tensor) -> Tensor:
-        """Reorder rows for llama.cpp's Llama, which rotates adjacent values and not a head's halves."""
-        if self.name != "llama" or key.split(".")[-2] not in ("q_proj", "k_proj"):
-            return rows
-        return rows.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)
+    def rotary_settings(self) -> dict[str, Any]:
+        return dict(self.config.rope_parameters)
 
-    def describe(self, writer: "GGUFWriter") -> dict[str, Tensor]:
-        """Add the sizes to `writer`. Returns the tensors that llama.cpp needs beside the weights."""
+    # Tensors
+
+    def pieces(self, key: str, shape: torch.Size) -> list[Piece]:
+        """What one of the model's tensors becomes."""
+        if key.endswith(".experts.gate_up_proj"):
+            gate, up = places(shape[1]).chunk(2)
+            return [
+                Piece(self.in_block(key, "ffn_gate_exps"), gate),
+                Piece(self.in_block(key, "ffn_up_exps"), up),
+            ]
+        if key.endswith(".experts.down_proj"):
+            return [Piece(self.in_block(key, "ffn_down_exps"))]
+        return [self.adjusted(key, shape, Piece(self._tensor_name(key)))]
+
+    def adjusted(self, key: str, shape: torch.Size, piece: Piece) -> Piece:
+        """`piece`, with what llama.cpp needs done to it."""
+        return piece
+
+    def applies(self, key: str) -> bool:
+        return key.split(".")[-2] not in self.not_adapted
+
+    @staticmethod
+    def in_block(key: str, name: str) -> str:
+        return f"blk.{key.split('.')[2]}.{name}.weight"
+
+    def _tensor_name(self, key: str) -> str:
+        in_block = _BLOCK_KEY.fullmatch(key)
+        if in_block is not None and in_block[2] in self.renamed:
+            return f"blk.{in_block[1]}.{self.renamed[in_block[2]]}"
+        name = self.names.get_name(key, (".weight", ".bias"))
+        has_place = not key.endswith(".bias") or key.split(".")[-2] in self.biases
+        if name is None or not has_place or not key.startswith(("model.", "lm_head.")):
+            raise no_gguf(f"a model that has {key}")
+        return name
+
+    def more_tensors(self) -> dict[str, Tensor]:
+        """Those that llama.cpp needs beside the weights."""
+        return {}
+
+    # Settings
+
+    def describe(self, writer: "GGUFWriter") -> None:
         config = self.config
-        writer.add_name(config.name_or_path.rstrip("/").rpartition("/")[2] or config.model_type)
         writer.add_vocab_size(config.vocab_size)
-        writer.add_context_length(self._context_length())
+        writer.add_context_length(self.context_length())
         writer.add_block_count(config.num_hidden_layers)
         writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_feed_forward_length(self.mlp_size())
         writer.add_head_count(config.num_attention_heads)
-        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        self.describe_heads(writer)
+        self._describe_rope(writer)
+
+    def mlp_size(self) -> int:
+        return self.config.intermediate_size
+
+    def describe_heads(self, writer: "GGUFWriter") -> None:
+        writer.add_head_count_kv(self.config.num_key_value_heads)
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_dimension_count(self.head_size)
-        writer.add_rope_freq_base(float(self.rope["rope_theta"]))
-        return self._describe_scaling(writer)
+        writer.add_rope_dimension_count(int(self.head_size * self.rope.get("partial_rotary_factor", 1)))
 
-    def _context_length(self) -> int:
+    def describe_experts(self, writer: "GGUFWriter", count: int, size: int) -> None:
+        writer.add_expert_count(count)
+        writer.add_expert_used_count(self.config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(size)
+
+    def context_length(self) -> int:
         length, window = self.config.max_position_embeddings, getattr(self.config, "sliding_window", None)
         slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
         if self.config.model_type == "llama" or not (window and slides and window < length):
@@ -101,16 +182,12 @@ class Architecture:
         )
         return window
 
-    def _describe_scaling(self, writer: "GGUFWriter") -> dict[str, Tensor]:
+    def _describe_rope(self, writer: "GGUFWriter") -> None:
         from gguf import RopeScalingType
 
-        if self.rope_type == "llama3":
-            exponents = torch.arange(0, self.head_size, 2, device="cpu") / self.head_size
-            scaled = scaled_frequencies(self.config).cpu()
-            return {"rope_freqs.weight": (self.rope["rope_theta"] ** -exponents / scaled).float()}
-        if self.rope_type != "default":
+        writer.add_rope_freq_base(float(self.rope["rope_theta"]))
+        if self.rope_type in ("linear", "yarn"):
             writer.add_rope_scaling_type(RopeScalingType(self.rope_type))
             writer.add_rope_scaling_factor(float(self.rope["factor"]))
         if self.rope_type == "yarn":
             writer.add_rope_scaling_orig_ctx_len(self.rope["original_max_position_embeddings"])
-        return {}

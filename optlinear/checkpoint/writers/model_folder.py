@@ -4,20 +4,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from optlinear.adapters.lora import LoRA, LoRAConfig
-from optlinear.adapters.stored import AdapterFiles
-from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.files import read_json, write_json
-from optlinear.checkpoint.writers.peft_adapter import target_fields
-from optlinear.checkpoint.writers.shards import write_model, write_tensors
-from optlinear.checkpoint.writers.target import ExportTarget, Trained, Weight
+from optlinear.checkpoint.writers.shards import write_model
+from optlinear.checkpoint.writers.target import ExportTarget
+from optlinear.checkpoint.writers.trained import Layer, Trained
 from optlinear.formats import Fields, Format
-from optlinear.integrations.internals.architectures import peft_task_type, saved_tensors
 from optlinear.layers.sites import find_sites
-from optlinear.log import warn
-from optlinear.selection.candidates import find_candidates
 
 # In an export's config.json. A later export deletes only what has it.
 MARK = "exported_by_optlinear"
@@ -36,24 +31,15 @@ class ModelFolder(ExportTarget):
     """A subclass gives the tensors that stand for each quantized matrix, and the config that describes them.
 
     Attributes:
-        weights: The model's. Those that the layout has no place for are decoded, which is still exact.
-        quantized: The others that have a format.
         more_config: Further entries for `config.json`.
     """
 
-    def __init__(self, trained: Trained) -> None:
-        super().__init__(trained)
+    def __init__(self, trained: Trained, merge_format: str | None) -> None:
         self.more_config: dict[str, object] = {}
-        self.keeps_names = not self._can_rename()
-        self.weights = [w if self._stays_packed(w) else w.decoded() for w in trained.weights]
+        self.published = trained.open_published()
+        self.keeps_names = not self._can_rename(trained)
+        super().__init__(trained, merge_format)
         self.quantized = [weight for weight in self.weights if weight.format is not None]
-        if not self.quantized:
-            raise self.inexact("this model", "it has no quantized layer of a kind that the target packs")
-        if lost := [w.key for w in trained.weights if w.format is not None and not self._stays_packed(w)]:
-            warn(
-                f"{self.name} has no packed layout for {len(lost)} weight(s), such as {lost[0]}. They are "
-                "written unquantized, with the values that they decode to, and take more room."
-            )
 
     def tensors(self, matrices: list[Matrix]) -> Iterable[tuple[str, Tensor]]:
         """The tensors to write for one module's matrices, which a server may fuse."""
@@ -63,90 +49,81 @@ class ModelFolder(ExportTarget):
         """`dense` has the paths of the matrices that are not quantized, in the files and in the model."""
         raise NotImplementedError
 
+    def write_lora(self, folder: Path) -> None:
+        raise NotImplementedError
+
     # Names
 
-    def _renamed(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
-        """Rename to the keys in the model's checkpoints, which servers expect. This splits fused experts."""
-        return {key: tensor} if self.keeps_names else saved_tensors(self.trained.model, {key: tensor})
+    def renamed(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        """Rename to the keys in the published checkpoint, which servers expect. This splits fused experts."""
+        return {key: tensor} if self.keeps_names else self.published.tensors({key: tensor})
 
-    def _can_rename(self) -> bool:
-        """False if the checkpoints join several of the model's tensors. transformers opens either naming."""
-        model = self.trained.model
+    def _can_rename(self, trained: Trained) -> bool:
+        """False if the checkpoint joins several of the model's tensors. transformers opens either naming."""
         try:
-            keys = [key for w in self.trained.weights for key in saved_tensors(model, {w.key: w.like})]
+            keys = [key for own in trained.tensors for key in self.published.tensors({own.key: own.like})]
         except (IndexError, KeyError, RuntimeError, ValueError):
             return False
         return len(keys) == len(set(keys))
 
-    def _stays_packed(self, weight: Weight) -> bool:
-        site = weight.site
-        if site is None or weight.format is None or not self.packs(site):
-            return False
-        parts = self._renamed(weight.key, weight.like.mT if site.transposed else weight.like)
+    def is_linear_in_files(self, layer: Layer) -> bool:
+        """Whether the files have it as plain linear layers, with its rows whole."""
+        parts = self.renamed(layer.key, layer.like.mT if layer.site.transposed else layer.like)
         return all(
-            key.endswith(".weight") and part.shape[1:] == (weight.width,) for key, part in parts.items()
+            key.endswith(".weight") and part.shape[1:] == (layer.width,) for key, part in parts.items()
         )
 
+    def paths_of(self, key: str, like: Tensor) -> list[str]:
+        """A matrix's paths in the files and in the model. A reader may know it by either."""
+        return [name.removesuffix(".weight") for name in dict.fromkeys((*self.renamed(key, like), key))]
+
     # Writing
+
+    def dense_tensors(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
+        """What to write for a tensor that is not quantized."""
+        return self.renamed(key, tensor)
 
     def _all_tensors(self) -> Iterator[tuple[str, Tensor]]:
         held: list[Matrix] = []
         for weight in self.weights:
             site, fmt = weight.site, weight.format
             if site is None or fmt is None:
-                for key, part in self._renamed(weight.key, weight.read()).items():
-                    yield key, part.clone()
+                for key, part in self.dense_tensors(weight.key, weight.read()).items():
+                    yield key, part.clone(memory_format=torch.contiguous_format)
                 continue
             rows = weight.read().view(*site.stored_shape[:-2], site.shape[1], -1)
-            for key, part in self._renamed(weight.key, rows).items():
+            for key, part in self.renamed(weight.key, rows).items():
                 path = key.removesuffix(".weight")
                 if held and held[0].path.rpartition(".")[0] != path.rpartition(".")[0]:
                     yield from self.tensors(held)
                     held = []
                 held.append(Matrix(path, Fields.of(part, fmt, weight.width), fmt, weight.width))
         yield from self.tensors(held)
+        yield from self.published.read_unbuilt()
 
-    def write_merged(self, folder: Path, shard_bytes: int) -> None:
-        self.trained.write_companions(folder)
-        write_model(folder, self._all_tensors(), shard_bytes)
-        packed = {weight.key for weight in self.quantized}
+    def _dense_paths(self) -> list[str]:
         # A tied head is a linear layer that is not among the weights.
         likes = {site.key: site.without_values() for site in find_sites(self.trained.model)}
         likes |= {weight.key: weight.like for weight in self.weights}
-        dense = (
-            key.removesuffix(".weight")
-            for own, like in likes.items()
-            if own not in packed and like.dim() > 1
-            for key in (*self._renamed(own, like), own)
-        )
-        quantization = self.quantization_config(list(dict.fromkeys(dense)))
-        added = {"quantization_config": quantization, MARK: True, **self.more_config}
+        for weight in self.quantized:
+            del likes[weight.key]
+        own = [path for key, like in likes.items() if like.dim() > 1 for path in self.paths_of(key, like)]
+        unbuilt = [
+            key.removesuffix(".weight") for key, source in self.published.unbuilt.items() if source.ndim > 1
+        ]
+        return list(dict.fromkeys(own + unbuilt))
+
+    def write_merged(self, folder: Path, shard_bytes: int) -> None:
+        self.trained.write_companions(folder)
+        self.published.complete_config(folder)
+        write_model(folder, self._all_tensors(), shard_bytes)
+        added = {MARK: True, **self.more_config}
+        if self.quantized:
+            added["quantization_config"] = self.quantization_config(self._dense_paths())
         write_json(folder / "config.json", read_json(folder / "config.json") | added)
 
     def write_apart(self, folder: Path, shard_bytes: int) -> None:
         (folder / "base").mkdir()
         self.write_merged(folder / "base", shard_bytes)
-        if self.trained.terms:
-            _write_lora(self.trained, folder / "adapter")
-
-
-def _write_lora(trained: Trained, folder: Path) -> None:
-    model, rank, sites = trained.model, trained.rank, [site for site, _ in trained.terms]
-    adapters = {}
-    for slot, (site, factors) in zip(names.slots(sites), trained.terms, strict=True):
-        left, right = trained.padded(factors)
-        a, b = right.flatten(0, 1), left.permute(1, 2, 0).flatten(1)
-        adapters[slot] = LoRA(LoRAConfig(rank, rank), site.name, a, b, len(factors))
-    config = target_fields(model, find_candidates(model), sites) | {
-        "peft_type": LoRA.peft_type,
-        "task_type": peft_task_type(model, False),
-        # Any path would lead nowhere, or to another base, once the export has been moved.
-        "base_model_name_or_path": None,
-        "inference_mode": True,
-        "bias": "none",
-    }
-    files = AdapterFiles(config, {}, {})
-    LoRA.save(adapters, files, Tensor.detach)
-    folder.mkdir()
-    write_tensors(folder / names.WEIGHTS_FILE, files.tensors)
-    write_json(folder / names.CONFIG_FILE, files.config)
+        if self.lora:
+            self.write_lora(folder / "adapter")

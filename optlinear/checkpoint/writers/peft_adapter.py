@@ -159,6 +159,7 @@ def base_notes(
     state = find_state(model)
     if (calibrated := live_digest(model)) is not None:
         notes[names.CALIBRATED_BASE] = calibrated
+        notes |= {names.NEEDS_BASE_FILES: True} if state is not None and state.needs_base_files else {}
     elif arrangement := arrangement_of(model):
         # A calibrated base is saved with its blocks as they are.
         notes[names.BLOCKS] = arrangement

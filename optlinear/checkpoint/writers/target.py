@@ -1,84 +1,18 @@
-"""What is exported, and what the writer for one kind of server provides."""
+"""What the writer for one kind of server provides, and how it settles the form of each layer."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from optlinear import kernels
+from optlinear.checkpoint.writers import merged_layers
+from optlinear.checkpoint.writers.trained import Layer, Trained, Weight
 from optlinear.errors import UnsupportedError
 from optlinear.formats import Fields, Format, get_format
-from optlinear.layers.frozen_host import as_stored
-from optlinear.layers.sites import Site
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-# `(left [out, r], right [r, in])` in fp32, for each expert.
-Factors = Sequence[tuple[Tensor, Tensor]]
-
-
-@dataclass(frozen=True)
-class Weight:
-    """One tensor of the base, not yet read.
-
-    Attributes:
-        like: Its shape and dtype in a plain model, on the meta device.
-        read: Gives its packed rows if it has a `format`, and otherwise its values, on the CPU.
-        site: Set for a frozen layer.
-    """
-
-    key: str
-    like: Tensor
-    read: Callable[[], Tensor]
-    site: Site | None = None
-    format: Format | None = None
-
-    @property
-    def width(self) -> int:
-        return self.like.shape[-1] if self.site is None else self.site.matrix[1]
-
-    def decoded(self) -> "Weight":
-        """The same values, unquantized."""
-        site, fmt = self.site, self.format
-        if site is None or fmt is None:
-            return self
-
-        def read() -> Tensor:
-            matrix = kernels.decode(self.read(), fmt, self.width, self.like.dtype)
-            return as_stored(matrix, site.stored_shape, site.transposed)
-
-        return Weight(self.key, self.like, read, site)
-
-
-@dataclass
-class Trained:
-    """A fine-tuned model, as a base and plain LoRA.
-
-    Attributes:
-        model: Gives the config and the names. Its tensors are not read.
-        weights: A writer reads each once, in this order: other ranks may be gathering them in step.
-        terms: What the adapter adds to each layer that has one.
-        write_companions: Writes all of a model's folder but the weights.
-    """
-
-    model: "PreTrainedModel"
-    weights: list[Weight]
-    terms: list[tuple[Site, Factors]]
-    write_companions: Callable[[Path], None]
-
-    @property
-    def rank(self) -> int:
-        return max(len(factors[0][1]) for _, factors in self.terms)
-
-    def padded(self, factors: Factors) -> tuple[Tensor, Tensor]:
-        """`[experts, out, rank]` and `[experts, rank, in]`. Servers take one rank for the whole adapter."""
-        left, right = (torch.stack(side).cpu() for side in zip(*factors, strict=True))
-        extra = self.rank - right.shape[1]
-        return torch.nn.functional.pad(left, (0, extra)), torch.nn.functional.pad(right, (0, 0, 0, extra))
+from optlinear.log import warn
 
 
 class ExportTarget:
@@ -87,23 +21,62 @@ class ExportTarget:
     Attributes:
         name: What `export` calls it.
         formats: Those that it can hold exactly.
+        merge_format: What the merged model is quantized to. None if the adapter stays apart.
+        lora: The layers whose adapters the server is to apply. Those of the others go into the base.
+        weights: The base's tensors, in the form in which they are written.
     """
 
     name: ClassVar[str]
     formats: ClassVar[tuple[str, ...]]
 
-    def __init__(self, trained: Trained) -> None:
-        self.trained = trained
+    def __init__(self, trained: Trained, merge_format: str | None) -> None:
+        self.trained, self.merge_format = trained, merge_format
+        layers = trained.layers
+        self.lora = [layer for layer in layers if layer.factors is not None and self.applies(layer)]
+        apart = {layer.key for layer in self.lora}
+        # The base is no longer on its grid where an adapter goes into it.
+        packable = [layer for layer in layers if layer.factors is None or layer.key in apart]
+        is_quantized = any(not layer.format.is_dense for layer in layers)
+        wanted = {layer.key: self._format_for(layer, is_quantized) for layer in packable}
+        wanted = {key: fmt for key, fmt in wanted.items() if not fmt.is_dense}
+        packed = self.choose_packed([layer for layer in layers if layer.key in wanted], wanted)
+        unpacked = wanted.keys() - packed
+        self.warn_of_unpacked([layer for layer in layers if layer.key in unpacked])
+        self.weights = []
+        for tensor in trained.tensors:
+            if isinstance(tensor, Weight):
+                self.weights.append(tensor)
+            elif tensor.key not in packed:
+                self.weights.append(merged_layers.unquantized(tensor, merge=tensor.key not in apart))
+            elif merge_format is None:
+                self.weights.append(merged_layers.as_trained(tensor))
+            else:
+                self.weights.append(self._requantized(tensor, wanted[tensor.key]))
 
-    @classmethod
-    def merged_format(cls, name: str, width: int, dtype: torch.dtype) -> Format:
+    # What a subclass says of its server
+
+    def obstacle(self, fmt: Format, width: int) -> str | None:
+        """Why the target cannot hold this format, if it cannot."""
+        raise NotImplementedError
+
+    def merged_format(self, name: str, width: int, dtype: torch.dtype) -> Format:
         """What a merged layer is quantized to. `name` is "int8" or one of `formats`."""
         return get_format(name)
 
-    @classmethod
-    def packs(cls, site: Site) -> bool:
-        """Whether its layout has a quantized form for this kind of layer."""
+    def choose_packed(self, layers: Sequence[Layer], formats: dict[str, Format]) -> set[str]:
+        """The keys of those of these quantized layers that its layout can pack. The others are decoded."""
+        raise NotImplementedError
+
+    def applies(self, layer: Layer) -> bool:
+        """Whether the server applies LoRA to this layer."""
         return True
+
+    def warn_of_unpacked(self, layers: Sequence[Layer]) -> None:
+        if layers:
+            warn(
+                f"{self.name} has no packed form for {len(layers)} weight(s), such as {layers[0].key}. They "
+                "are written unquantized, which is exact and takes more room."
+            )
 
     def write_merged(self, folder: Path, shard_bytes: int) -> None:
         raise NotImplementedError
@@ -112,11 +85,35 @@ class ExportTarget:
         """Write the base, and the adapter if there is one, into `folder`."""
         raise NotImplementedError
 
+    def advice(self, folder: Path) -> list[str]:
+        """The lines that say how to serve the export, once it is in `folder`."""
+        raise NotImplementedError
+
+    # What subclasses share
+
+    @property
+    def rank(self) -> int:
+        """Servers take one rank for the whole adapter."""
+        return max(len(layer.factors[0][1]) for layer in self.lora if layer.factors is not None)
+
+    def padded(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        """A layer's factors as `[experts, out, rank]` and `[experts, rank, in]`. Zeros if it has none."""
+        experts, outputs, inputs = layer.site.shape
+        if layer.factors is None:
+            left = torch.zeros(experts, outputs, 0, dtype=torch.float32, device="cpu")
+            right = left.new_zeros(experts, 0, inputs)
+        else:
+            left, right = (torch.stack(side) for side in zip(*layer.factors, strict=True))
+        extra = self.rank - right.shape[1]
+        return F.pad(left, (0, extra)), F.pad(right, (0, 0, 0, extra))
+
     def inexact(self, key: str, why: str) -> UnsupportedError:
+        remedy = "pass merge=True (--merge), which quantizes the merged weights again"
+        if self.merge_format is not None:
+            remedy = "leave merge_format out, which keeps 8 bits"
         return UnsupportedError(
             f"{self.name} cannot hold {key} exactly: {why}. It holds the formats {', '.join(self.formats)}. "
-            "Train on one of those, choose another target, or pass merge=True (--merge), which quantizes "
-            "the merged weights again."
+            f"Train on one of those, choose another target, or {remedy}."
         )
 
     def exactly(self, key: str, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -124,6 +121,34 @@ class ExportTarget:
         if not torch.equal(converted.float(), scales.float()):
             raise self.inexact(key, f"one of its {scales.dtype} scales would be rounded to {dtype}")
         return converted
+
+    def _format_for(self, layer: Layer, is_quantized: bool) -> Format:
+        """`is_quantized` is whether the model has layers that are."""
+        own = layer.format
+        obstacle = None if own.is_dense else self.obstacle(own, layer.width)
+        if self.merge_format is None:
+            if obstacle is not None:
+                raise self.inexact(layer.key, obstacle)
+            return own
+        merged = self.merged_format(self.merge_format, layer.width, layer.like.dtype)
+        if merged.bits == 8:
+            return merged
+        # A layer that was spared in training stays so, and one in the very format keeps its scales.
+        is_kept = is_quantized if own.is_dense else own.name == merged.name and obstacle is None
+        return own if is_kept else merged
+
+    def _requantized(self, layer: Layer, fmt: Format) -> Weight:
+        if not merged_layers.needs_originals(layer, fmt):
+            return merged_layers.requantized(layer, fmt)
+        read_original = None if layer.is_calibrated else self.trained.read_original(layer)
+        if read_original is None:
+            why = "it was calibrated" if layer.is_calibrated else "its checkpoint has no unquantized weights"
+            raise UnsupportedError(
+                f"{layer.key} was trained as {layer.format.spec}, and {why}. Quantizing it again, to "
+                f"{fmt.spec}, would lose much of the fine-tune. Merge into the format of training, if a "
+                f"target holds that. {merged_layers.KEEP_8_BITS}"
+            )
+        return merged_layers.requantized(layer, fmt, read_original)
 
 
 def regrouped(fields: Fields, fmt: Format, width: int, group_size: int) -> Fields:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ from optlinear.checkpoint.atomic import link_or_copy
 from optlinear.checkpoint.companions import GENERATION_FILE
 from optlinear.checkpoint.readers.bitsandbytes_int8 import row_format
 from optlinear.checkpoint.writers.model_folder import Matrix, ModelFolder
-from optlinear.checkpoint.writers.target import Trained, regrouped
+from optlinear.checkpoint.writers.served_lora import Term, write_for_transformers
+from optlinear.checkpoint.writers.target import regrouped
+from optlinear.checkpoint.writers.trained import Layer, Trained
 from optlinear.formats import Format, code_values, get_format
 from optlinear.formats.format import dtype_name
-from optlinear.layers.sites import Site
+from optlinear.integrations.internals.architectures import auto_class
 
 _QUANT_TYPES = {"nf4": "nf4", "bnb_fp4": "fp4"}
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 4096
@@ -26,40 +28,50 @@ class BitsAndBytesTarget(ModelFolder):
     name = "bitsandbytes"
     formats = ("nf4", "bnb_fp4")
 
-    def __init__(self, trained: Trained) -> None:
-        super().__init__(trained)
-        kinds = set()
-        for weight in self.quantized:
-            assert weight.format is not None
-            fmt, width = weight.format, weight.width
-            if fmt.name not in self.formats and fmt != row_format(width):
-                raise self.inexact(weight.key, f"it is {fmt.name}")
-            if fmt.bits == 4 and _block(fmt, width) < _SMALLEST_BLOCK:
-                why = f"its width {width} and its group size {fmt.group_size} must be multiples of 32"
-                raise self.inexact(weight.key, why)
-            kinds.add(_QUANT_TYPES.get(fmt.name))
+    def __init__(self, trained: Trained, merge_format: str | None) -> None:
+        super().__init__(trained, merge_format)
+        if not self.quantized:
+            raise self.inexact(
+                "this model", "it has no quantized linear layer whose width is a multiple of 32"
+            )
+        kinds = {
+            _QUANT_TYPES.get(weight.format.name) for weight in self.quantized if weight.format is not None
+        }
         if len(kinds) > 1:
             raise self.inexact("this model", "its layers are in several formats")
         self.quant_type, self.dtype = kinds.pop(), dtype_name(self.quantized[0].like.dtype)
 
-    @classmethod
-    def merged_format(cls, name: str, width: int, dtype: torch.dtype) -> Format:
+    def obstacle(self, fmt: Format, width: int) -> str | None:
+        if fmt.name not in self.formats:
+            return None if fmt == row_format(width) else f"it is {fmt.name}"
+        if fmt.group_size < width and fmt.group_size % _SMALLEST_BLOCK:
+            return f"its group size {fmt.group_size} must be a multiple of {_SMALLEST_BLOCK}"
+        return None
+
+    def merged_format(self, name: str, width: int, dtype: torch.dtype) -> Format:
         return row_format(width) if name == "int8" else get_format(name)
 
-    @classmethod
-    def packs(cls, site: Site) -> bool:
-        return not site.is_experts
+    def choose_packed(self, layers: Sequence[Layer], formats: dict[str, Format]) -> set[str]:
+        def fits(layer: Layer) -> bool:
+            has_whole_blocks = formats[layer.key].bits == 8 or layer.width % _SMALLEST_BLOCK == 0
+            return has_whole_blocks and not layer.site.is_experts and self.is_linear_in_files(layer)
 
-    def write_apart(self, folder: Path, shard_bytes: int) -> None:
+        return {layer.key for layer in layers if fits(layer)}
+
+    def write_lora(self, folder: Path) -> None:
         """transformers opens an adapter's folder on the model that lies in it, wherever it is moved."""
-        super().write_apart(folder, shard_bytes)
-        for file in (folder / "base").iterdir() if self.trained.terms else ():
-            if (
-                file.name.startswith("model")
-                or file.name in ("config.json", GENERATION_FILE)
-                or file.suffix == ".py"
-            ):
-                link_or_copy(file, folder / "adapter" / file.name)
+        terms = [Term(layer.site, *self.padded(layer)) for layer in self.lora]
+        write_for_transformers(self.trained.model, terms, folder, self.published.paths())
+        for file in (folder.parent / "base").iterdir():
+            is_config = file.name in ("config.json", GENERATION_FILE)
+            if is_config or file.name.startswith("model") or file.suffix == ".py":
+                link_or_copy(file, folder / file.name)
+
+    def advice(self, folder: Path) -> list[str]:
+        if self.merge_format is None:
+            folder = folder / ("adapter" if self.lora else "base")
+        name = auto_class(self.trained.model, self.published.outer_config is not None)
+        return [f"  model = transformers.{name}.from_pretrained({str(folder)!r})"]
 
     def tensors(self, matrices: list[Matrix]) -> Iterator[tuple[str, Tensor]]:
         for path, fields, fmt, width in matrices:

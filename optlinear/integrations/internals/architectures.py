@@ -145,6 +145,16 @@ def peft_task_type(model: "PreTrainedModel", has_task_head: bool) -> str | None:
     return None
 
 
+def auto_class(model: "PreTrainedModel", has_towers: bool) -> str:
+    """The name of the `Auto` class that opens the model, or with `has_towers` the one that it is part of."""
+    if has_towers or (language_path(model) and model.can_generate()):
+        return "AutoModelForImageTextToText"
+    if model.can_generate():
+        return "AutoModelForSeq2SeqLM" if model.config.is_encoder_decoder else "AutoModelForCausalLM"
+    task = re.search(r"For[A-Z]\w+$", type(model).__name__)
+    return "AutoModel" + (task[0] if task else "")
+
+
 def is_router(module: nn.Module) -> bool:
     return bool(_ROUTER_CLASS.search(type(module).__name__))
 

@@ -58,6 +58,27 @@ def locator(model: "PreTrainedModel", keys: Collection[str]) -> Callable[[str], 
     return locate
 
 
+def published_paths(model: "PreTrainedModel", prefix: str) -> Callable[[str], str]:
+    """A function from a module's path to the one in the model's checkpoint, whose keys have this prefix."""
+    from transformers import core_model_loading as loading
+
+    used = getattr(model, "_weight_conversions", None) or ()
+    undone = [t.reverse_transform() for t in reversed(used) if isinstance(t, loading.WeightRenaming)]
+
+    def publish(path: str) -> str:
+        key, _ = loading.rename_source_key(f"{path}.weight", undone, [])
+        return prefix + key.removesuffix(".weight").removeprefix(prefix)
+
+    return publish
+
+
+def peft_renames(model: "PreTrainedModel") -> bool:
+    """Whether PEFT applies transformers' renamings to an adapter that it loads into this model."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    return get_checkpoint_conversion_mapping(model.config.model_type) is not None
+
+
 def _among_fused_experts(old: str, present: Collection[str]) -> Place | None:
     match = next(filter(None, (pattern.fullmatch(old) for pattern in _ONE_EXPERT)), None)
     if match is None:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from optlinear import kernels
 from optlinear.adapters.method import Adapter, merge_into
@@ -13,8 +12,9 @@ from optlinear.adapters.rows import TokenRows
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.peft_read import BuiltAdapter, build_adapter
 from optlinear.checkpoint.sources import Source, Staging
+from optlinear.checkpoint.writers.published import Published
 from optlinear.errors import CheckpointError
-from optlinear.formats import Format
+from optlinear.formats import Format, dense_format
 from optlinear.integrations.internals.architectures import break_ties
 from optlinear.integrations.transformers.as_trained import encodable
 from optlinear.integrations.transformers.inspection import (
@@ -88,7 +88,7 @@ class AdaptedFiles:
 
     def adapters(self, key: str) -> list[Adapter]:
         """Those on one layer, in the order in which they are applied."""
-        name = self.targets[key].name
+        name = self.targets[key].name if key in self.targets else None
         return [built.linear[name] for built in self.built if name in built.linear]
 
     def packed(self, key: str) -> tuple[Format, Source] | None:
@@ -128,24 +128,22 @@ class AdaptedFiles:
         new = [[key] for key in self.copied if key not in self.found and self.tied.get(key) not in self.found]
         return [*self.routes.groups, *new]
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The tensors, under the names that the model's own `save_pretrained` would give them."""
+    def tensors(self, published: Published) -> Iterator[tuple[str, Tensor]]:
+        """The merged tensors, as the published checkpoint has them."""
         for keys in self.groups():
-            merged = {key: self.dense(key) for key in keys}
-            for key, tensor in revert_weight_conversion(self.model, merged).items():
-                yield (
-                    key,
-                    tensor if tensor._base is None else tensor.clone(memory_format=torch.contiguous_format),
-                )
+            for key, tensor in published.tensors({key: self.dense(key) for key in keys}).items():
+                # A part of a tensor would keep the whole in memory.
+                is_whole = tensor._base is None
+                yield key, tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)
 
     def dtype(self, key: str) -> torch.dtype:
         return planned_dtype(self.model._get_dtype_plan(self.model.config.dtype), key, self.expected[key])
 
-    def dense(self, key: str, merged: bool = True) -> Tensor:
-        """One tensor's values. Unless `merged`, the adapter's term on a layer is left out."""
+    def dense(self, key: str) -> Tensor:
+        """One tensor's values, with the adapters merged in."""
         dtype = self.dtype(key)
         tensor = self.copied[key].to(dtype, copy=True) if key in self.copied else self._base(key, dtype)
-        if merged and (target := self.targets.get(key)) is not None:
+        if (target := self.targets.get(key)) is not None:
             # For fused experts that are stored transposed, this is a copy.
             matrix = merge_into(as_rows(tensor, target.transposed), self.adapters(key))
             tensor = as_stored(matrix, target.stored_shape, target.transposed).contiguous()
@@ -153,10 +151,19 @@ class AdaptedFiles:
             check_finite(f"The merged {key}", tensor)
         return tensor
 
+    def format(self, key: str) -> Format:
+        """A layer's format in training. Stock PEFT does not record it, so it may be the checkpoint's."""
+        if key in self.formats:
+            return self.formats[key]
+        packed = self.packed(key)
+        return dense_format(self.dtype(key)) if packed is None else packed[0]
+
     def rows(self, key: str) -> Tensor:
-        """The packed rows of a layer that was quantized in training, as they were then."""
-        site, fmt, packed = self.sites[key], self.formats[key], self.packed(key)
-        base = FrozenWeight(key, site.matrix, fmt, self.dtype(key), torch.device("cpu"), Placement())
+        """The packed rows of a layer, as they were in training."""
+        site, packed = self.sites[key], self.packed(key)
+        base = FrozenWeight(
+            key, site.matrix, self.format(key), self.dtype(key), torch.device("cpu"), Placement()
+        )
         if packed is None:
             base.fill(site_rows(site, self.found[key]).row_reader(self.staging))
         else:

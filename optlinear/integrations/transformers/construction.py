@@ -92,6 +92,20 @@ def take_values(model: nn.Module) -> dict[str, Tensor]:
     return values
 
 
+def is_text_class(config: PreTrainedConfig, class_name: str | None) -> bool:
+    """Whether that class of transformers is only the language model inside the model of `config`."""
+    cls: Any = getattr(transformers, class_name, None) if isinstance(class_name, str) else None
+    return hasattr(cls, "config_class") and cls.config_class is config.sub_configs.get("text_config")
+
+
+def skeleton_of_class(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """As `skeleton`, for a class that is at hand. That may be the user's own."""
+    with suspended(), torch.random.fork_rng([]), without_weights(keep_small=is_custom(cls)):
+        model = cls._from_config(config, dtype=config.dtype or torch.float32)
+    take_values(model)
+    return model
+
+
 def skeleton(
     config: PreTrainedConfig,
     dtype: torch.dtype | None = None,
@@ -105,8 +119,9 @@ def skeleton(
     cls: Any = getattr(transformers, name, None) if isinstance(name, str) else None
     with suspended(), torch.random.fork_rng([]), without_weights(keep_small=trust_remote_code):
         if PreTrainedModel in getattr(cls, "__mro__", ()) and not trust_remote_code:
-            wants_text = cls.config_class is config.sub_configs.get("text_config")
-            return cls._from_config(config.get_text_config() if wants_text else config, **options)
+            return cls._from_config(
+                config.get_text_config() if is_text_class(config, name) else config, **options
+            )
         try:
             model = transformers.AutoModelForCausalLM.from_config(
                 config, trust_remote_code=trust_remote_code, **options

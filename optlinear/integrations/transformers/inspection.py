@@ -25,11 +25,17 @@ from optlinear.checkpoint.sources import Source
 from optlinear.config import Settings
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.formats import Format
-from optlinear.integrations.internals.architectures import language_path, towers
+from optlinear.integrations.internals.architectures import language_path, task_heads, towers
 from optlinear.integrations.transformers.routing import Routes, route
-from optlinear.layers.sites import Site
+from optlinear.layers.record import StoredLayout
+from optlinear.layers.sites import Site, find_sites
 from optlinear.weight.finite_checks import non_finite_error
 from optlinear.weight.frozen import CHUNK_ELEMENTS
+
+# transformers drops this from the keys when it loads Llama 4's language model alone.
+_LANGUAGE_PREFIX = "language_model."
+# Buffers that older checkpoints have, and that every reader now computes.
+_COMPUTED = re.compile(r"\.(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)$")
 
 
 def take_reader(config: PreTrainedConfig) -> Reader | None:
@@ -74,6 +80,43 @@ def route_checkpoint(
     routes = route(model, sources, transforms)
     model._weight_conversions = [transform for transform in transforms if transform.was_used()]
     return routes
+
+
+def unbuilt_tensors(
+    model: PreTrainedModel, routes: Routes, sources: Mapping[str, Source]
+) -> dict[str, Source]:
+    """The checkpoint's tensors that belong to the whole model, though transformers does not build them."""
+    saved_as = model.config.architectures
+    if task_heads(model) and not saved_as:
+        return {}
+    # For another class than the checkpoint's, what is left over is the old class's head.
+    if saved_as and type(model).__name__ not in saved_as:
+        return {}
+    if not saved_as and model.base_model is model:
+        return {}
+    # AutoGPTQ stores a bias for layers that have none. Training did not add it, so no server may.
+    strays = {f"{site.path}.bias" for site in find_sites(model)} if routes.unplaced else set()
+    kept = (originals for key, originals in routes.unplaced.items() if key not in strays)
+    return {key: sources[key] for originals in kept for key in originals if not _COMPUTED.search(key)}
+
+
+def stored_layout(model: PreTrainedModel, routes: Routes, sources: Mapping[str, Source]) -> StoredLayout:
+    prefix, transposed = "", set()
+    for key, source in routes.sources().items():
+        first, *others = routes.origins[key]
+        if first == _LANGUAGE_PREFIX + key:
+            prefix = _LANGUAGE_PREFIX
+        shape, stored = tuple(source.shape), tuple(sources[first].shape)
+        if not others and len(shape) == 3 and shape != stored and stored == (shape[0], shape[2], shape[1]):
+            transposed.add(key)
+    # A conversion that always transposes is undone by transformers itself.
+    transposed = {key for key in transposed if _is_saved_as_it_is(model, key)}
+    return StoredLayout(prefix, frozenset(transposed), bool(unbuilt_tensors(model, routes, sources)))
+
+
+def _is_saved_as_it_is(model: PreTrainedModel, key: str) -> bool:
+    like = model.get_parameter_or_buffer(key).detach().to("meta")
+    return [part.shape for part in revert_weight_conversion(model, {key: like}).values()] == [like.shape]
 
 
 def planned_formats(

@@ -28,6 +28,7 @@ from optlinear.integrations.transformers.inspection import (
     missing_error,
     planned_dtype,
     route_checkpoint,
+    stored_layout,
 )
 from optlinear.integrations.transformers.routing import in_plain_layout, needed_shape, read_dense, site_rows
 from optlinear.integrations.transformers.stored_tables import StoredTables
@@ -71,6 +72,7 @@ class Pretrained(Origin):
             model, sources, config.weight_mapping or [], reader, config.sharded_metadata
         )
         self.found, self.info = self.routes.sources(), loading_info(set(), self.routes.unexpected)
+        load.layout = stored_layout(model, self.routes, sources)
         self.rows: dict[str, Rows] = {}
         self.trained = AsTrained(model, adapter, load.settings)
 

@@ -36,11 +36,13 @@ class Routes:
     Attributes:
         groups: The model's tensors. Those that one conversion makes share a group.
         origins: For each of the model's keys, the checkpoint's keys that it is made from.
+        unplaced: The checkpoint's keys that have no place in the model, by the names that they would have.
     """
 
     groups: list[dict[str, Source]] = field(default_factory=list)
     origins: dict[str, list[str]] = field(default_factory=dict)
     unexpected: set[str] = field(default_factory=set)
+    unplaced: dict[str, list[str]] = field(default_factory=dict)
 
     def sources(self) -> dict[str, Source]:
         return {key: source for group in self.groups for key, source in group.items()}
@@ -88,14 +90,14 @@ def route(
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     routes = Routes()
     pending: dict[str, Inputs] = {}
-    unplaced: dict[str, str] = {}
+    unplaced = routes.unplaced
     for original in sorted(sources, key=dot_natural_key):
         key, pattern = rename_source_key(original, renamings, converters, model.base_model_prefix, expected)
         if key not in expected and original in expected:
             key, pattern = original, None
         if key not in expected:
             routes.unexpected.add(key)
-            unplaced[key] = original
+            unplaced.setdefault(key, []).append(original)
         elif pattern is not None:
             pending.setdefault(key, []).append((original, pattern, sources[original]))
         elif key not in routes.origins:
@@ -115,25 +117,24 @@ def route(
         routes.origins |= dict.fromkeys(group, originals)
     for site in find_sites(model) if unplaced else ():
         if site.is_experts and site.key not in routes.origins:
-            _fuse_experts(site, routes, unplaced, sources)
+            _fuse_experts(site, routes, sources)
     return routes
 
 
-def _fuse_experts(
-    site: Site, routes: Routes, unplaced: Mapping[str, str], sources: Mapping[str, Source]
-) -> None:
+def _fuse_experts(site: Site, routes: Routes, sources: Mapping[str, Source]) -> None:
     """Quantizers take fused experts apart into linear layers, under names that transformers may not know."""
     names = ("gate_proj", "up_proj") if site.parameter == "gate_up_proj" else (site.parameter,)
     keys = [[f"{site.path}.{expert}.{name}.weight" for name in names] for expert in range(site.shape[0])]
     flat = [key for own in keys for key in own]
-    if not all(key in unplaced for key in flat) or not has_gate_before_up(site.module):
+    if not all(key in routes.unplaced for key in flat) or not has_gate_before_up(site.module):
         return
+    originals = {key: routes.unplaced.pop(key)[0] for key in flat}
     try:
-        stack = Joined([Joined([sources[unplaced[key]] for key in own]) for own in keys], stack=True)
+        stack = Joined([Joined([sources[originals[key]] for key in own]) for own in keys], stack=True)
     except RuntimeError as error:
         raise CheckpointError(f"{site.key} cannot be put together from its experts: {error}") from None
     routes.groups.append({site.key: stack.transpose(1, 2) if site.transposed else stack})
-    routes.origins[site.key] = [unplaced[key] for key in flat]
+    routes.origins[site.key] = list(originals.values())
     routes.unexpected -= set(flat)
 
 

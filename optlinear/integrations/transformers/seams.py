@@ -192,7 +192,11 @@ def resolve_files(
         "use_safetensors": None,
         "user_agent": None,
         "is_remote_code": False,
-        "download_kwargs": {"revision": revision, "subfolder": source.subfolder},
+        "download_kwargs": {
+            "revision": revision,
+            "subfolder": source.subfolder,
+            "cache_dir": source.cache_dir,
+        },
         "transformers_explicit_filename": vars(config).pop("transformers_weights", None),
     }
     for index in Path(source.name, source.subfolder).glob("*.index*.json"):

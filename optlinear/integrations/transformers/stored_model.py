@@ -3,11 +3,13 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_QUESTION_ANSWERING_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
@@ -27,7 +29,7 @@ from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_j
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes, set_labels
 from optlinear.checkpoint.same_base import check_same_base
-from optlinear.checkpoint.sources import Source
+from optlinear.checkpoint.writers.published import Published
 from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.foreign import make_settings
 from optlinear.formats.format import DTYPES_BY_NAME
@@ -35,13 +37,15 @@ from optlinear.integrations.internals.architectures import task_heads
 from optlinear.integrations.transformers.adapted_files import AdaptedFiles
 from optlinear.integrations.transformers.arguments import check_config_file
 from optlinear.integrations.transformers.config_limits import check_stored_config
-from optlinear.integrations.transformers.construction import skeleton
+from optlinear.integrations.transformers.construction import is_text_class, skeleton
 from optlinear.integrations.transformers.inspection import (
     reader_without_config,
     route_checkpoint,
+    stored_layout,
     take_reader,
 )
 from optlinear.integrations.transformers.model_config import prepare_config
+from optlinear.integrations.transformers.published_files import open_published
 from optlinear.integrations.transformers.seams import resolve_files
 from optlinear.layers.arrangement import describe_arrangement
 from optlinear.layers.record import BaseSource
@@ -94,25 +98,22 @@ class BaseRequest:
 @contextmanager
 def open_adapted(
     stored: StoredAdapter, request: BaseRequest
-) -> Iterator[tuple[AdaptedFiles, dict[str, Source]]]:
-    """The model, with the adapters that were active, and the checkpoint's own tensors."""
+) -> Iterator[tuple[AdaptedFiles, Callable[[], Published]]]:
+    """The model, with the adapters that were active, and a function that opens its published checkpoint."""
     _check_has_all_blocks(stored)
     base, active = request.source_for(stored), list(stored.active().values())
-    where = {"revision": revision_to_load(base), "subfolder": base.subfolder}
+    where: dict[str, Any] = {"revision": revision_to_load(base), "subfolder": base.subfolder}
     check_config_file(base.name, base.subfolder)
     check_stored_config(base.name, **where)
     config = AutoConfig.from_pretrained(base.name, trust_remote_code=request.trust_remote_code, **where)
     reader = take_reader(config)
     paths, metadata = resolve_files(base, where["revision"], config)
-    prepare_config(config, stored)
-    if stored.notes.get("id2label"):
-        set_labels(config, stored.notes["id2label"])
-    dtype = DTYPES_BY_NAME.get(str(stored.notes.get("dtype"))) if request.as_trained else None
-    model = skeleton(config, dtype, _model_class(config, stored), request.trust_remote_code)
-    with WeightFiles(paths) as files:
-        reader = reader or reader_without_config(files.sources, base.name, **where)
-        routes = route_checkpoint(model, files.sources, get_model_conversion_mapping(model), reader, metadata)
-        found = routes.sources()
+    model = _trained_model(config, stored, request)
+    with ExitStack() as stack:
+        sources = stack.enter_context(WeightFiles(paths)).sources
+        reader = reader or reader_without_config(sources, base.name, **where)
+        routes = route_checkpoint(model, sources, get_model_conversion_mapping(model), reader, metadata)
+        found, layout = routes.sources(), stored_layout(model, routes, sources)
         if not request.as_trained and any(source.is_quantized() for source in found.values()):
             raise ConfigError(f"weights='original' needs an unquantized base, and {base.name} is quantized.")
         calibrated = base_digest(source.calibrated for source in found.values())
@@ -120,14 +121,35 @@ def open_adapted(
             calibrated, stored.notes, request.allow_other_base
         )
         specs = _training_formats(model, stored, request.quant) if request.as_trained else {}
-        sites = {site.key: site for site in find_sites(model)}
+        fingerprint = Fingerprint.of(found, {site.key: site for site in find_sites(model)}, metadata)
         adapted = AdaptedFiles(model, routes, active, specs, is_same)
         if not request.allow_other_base:
             trained_on = stored.fields.get("base_model_name_or_path")
-            check_same_base(Fingerprint.of(found, sites, metadata), stored.notes, trained_on, base.name)
+            check_same_base(fingerprint, stored.notes, trained_on, base.name)
         apply_changes(model.config, stored.changes(CONFIG))
         stored.apply_pad(model)
-        yield adapted, files.sources
+
+        def published() -> Published:
+            if not layout.is_plain:
+                return stack.enter_context(open_published(model, base, fingerprint))
+            if calibrated is not None and stored.notes.get(names.NEEDS_BASE_FILES):
+                return stack.enter_context(open_published(model, stored.named_base(), fingerprint))
+            return Published(model)
+
+        yield adapted, published
+
+
+def _trained_model(config: PreTrainedConfig, stored: StoredAdapter, request: BaseRequest) -> PreTrainedModel:
+    """The model that the adapter was trained on, without weights."""
+    dtype = DTYPES_BY_NAME.get(str(stored.notes.get("dtype"))) if request.as_trained else None
+    class_name = _model_class(config, stored)
+    if is_text_class(config, class_name):
+        whole, config = config, config.get_text_config()
+        config.name_or_path, config.dtype = whole.name_or_path, whole.dtype or config.dtype
+    prepare_config(config, stored)
+    if stored.notes.get("id2label"):
+        set_labels(config, stored.notes["id2label"])
+    return skeleton(config, dtype, class_name, request.trust_remote_code)
 
 
 def _check_has_all_blocks(stored: StoredAdapter) -> None:
@@ -141,6 +163,8 @@ def _check_has_all_blocks(stored: StoredAdapter) -> None:
 
 def _model_class(config: PreTrainedConfig, stored: StoredAdapter) -> str | None:
     """The class that was trained. For a classifier that PEFT saved, `config` also gets its label count."""
+    if not stored.notes.get("model_class") and (text_class := _text_class(config, stored)) is not None:
+        return text_class
     mapping = _TASK_CLASSES.get(stored.fields.get("task_type"))  # type: ignore[arg-type]
     if mapping is not None and not stored.notes.get("id2label"):
         with stored.sources() as sources:
@@ -149,6 +173,18 @@ def _model_class(config: PreTrainedConfig, stored: StoredAdapter) -> str | None:
     if stored.notes.get("model_class") or mapping is None or type(config) not in mapping:
         return stored.notes.get("model_class")
     return mapping[type(config)].__name__
+
+
+def _text_class(config: PreTrainedConfig, stored: StoredAdapter) -> str | None:
+    """The class of the language model alone, if the adapter's keys show that stock PEFT trained that."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or stored.fields.get("task_type") in _TASK_CLASSES:
+        return None
+    name = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+    if not is_text_class(config, name):
+        return None
+    with stored.sources() as sources:
+        is_alone = any(key.startswith(names.key("model.layers.")) for key in sources)
+    return name if is_alone else None
 
 
 def _training_formats(model: PreTrainedModel, stored: StoredAdapter, quant: object) -> dict[str, str]:
