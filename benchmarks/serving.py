@@ -1,11 +1,14 @@
-"""From a fine-tune to llama.cpp: how much of it each kind of export keeps.
+"""From a fine-tune to a server: how much of it each kind of export keeps.
 
     python -m benchmarks.serving --train gsm8k-train.jsonl --test gsm8k-test.jsonl
 
-Each line of the data has a "question" and an "answer". llama.cpp's programs must be on the PATH.
+Each line of the data has a "question" and an "answer". llama.cpp runs the GGUF exports, so its programs must
+be on the PATH. transformers runs the others.
 """
 
 import argparse
+import contextlib
+import io
 import json
 import tempfile
 from pathlib import Path
@@ -16,9 +19,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optlinear
 from benchmarks.common import machine, print_table
+from optlinear import kernels
+from optlinear.layers.sites import packed_sites
 from tests.serving import llama_cpp
 
-LONGEST = 256
+TARGETS = {"iq4_nl": "gguf", "int4": "compressed-tensors", "nf4": "bitsandbytes"}
+CALIBRATION_SAMPLES = 64
 
 
 def conversations(path, count, tokenizer, spelled_out=False):
@@ -67,44 +73,78 @@ def from_llama_cpp(folder):
     return logits_of
 
 
-def stops(model, tokenizer, question):
-    asked = tokenizer.apply_chat_template(
-        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
-    )
-    return model.generate(**asked, max_new_tokens=LONGEST, do_sample=False)[0, -1] == tokenizer.eos_token_id
+def from_model(model):
+    return lambda _, ids: model.eval()(input_ids=ids[None]).logits[0]
+
+
+def exported(model, folder, fmt, merge_format):
+    """The size of an export in MB, and a function that gives its logits."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        options = {"merge": merge_format is not None, "merge_format": merge_format}
+        optlinear.export(model, folder, target=TARGETS[fmt], overwrite=True, **options)
+    files = [file for kind in ("*.gguf", "*.safetensors") for file in folder.glob(kind)]
+    size = f"{sum(file.stat().st_size for file in files) / 1e6:.0f}"
+    if TARGETS[fmt] == "gguf":
+        return size, from_llama_cpp(folder)
+    return size, from_model(AutoModelForCausalLM.from_pretrained(folder, device_map="cpu"))
+
+
+def rounded_to_nearest(model, name, from_originals):
+    """As `exported`, for a 4-bit merge in a way that `export` does not take."""
+    dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for site in packed_sites(model):
+        weight, adapter, fmt = dense.get_parameter(site.key), site.adapters["default"], site.base.format
+        merged = adapter.row_update(()).apply(weight if from_originals else site.base.dense().float(), 0)
+        if from_originals and adapter.repair() is not None:
+            merged = adapter.repair().revert(merged, 0)
+        weight.copy_(kernels.decode(kernels.encode(merged, fmt), fmt, merged.shape[1], torch.float32))
+    return "", from_model(dense)
 
 
 @torch.no_grad()
-def compare(model, tokenizer, samples, folder, fmt):
-    def from_model(model):
-        return lambda _, ids: model.eval()(input_ids=ids[None]).logits[0]
-
-    answers, live = (
-        torch.cat([ids[start:] for _, _, ids, start in samples]),
-        predictions(samples, from_model(model)),
-    )
+def compare(model, samples, folder, args):
+    answers = torch.cat([ids[start:] for _, _, ids, start in samples])
+    live = predictions(samples, from_model(model))
     with optlinear.adapters_disabled(model):
         before = F.nll_loss(predictions(samples, from_model(model)), answers).item()
-    after, rows = F.nll_loss(live, answers).item(), []
+    after = F.nll_loss(live, answers).item()
     print(f"Loss on {len(answers)} held-out tokens: {before:.3f} before the fine-tune, {after:.3f} after")
-    print(
-        f"The live model stops by itself in {sum(stops(model, tokenizer, q) for q, *_ in samples[:3])} of 3"
-    )
-    for name, options in (
-        ("Base and adapter", {}),
-        ("Merged, 8 bits", {"merge": True}),
-        ("Merged, 4 bits", {"merge": True, "merge_format": fmt}),
-    ):
-        out = optlinear.export(model, folder, target="gguf", overwrite=True, **options)
-        served = predictions(samples, from_llama_cpp(out))
+    fmt = args.format
+    ways = {
+        "apart": ("Base and adapter", lambda: exported(model, folder, fmt, None)),
+        "8": ("Merged, 8 bits", lambda: exported(model, folder, fmt, "int8")),
+        "4": ("Merged, 4 bits", lambda: exported(model, folder, fmt, fmt)),
+        "gguf": ("Merged into iq4_nl", lambda: exported(model, folder, "iq4_nl", "iq4_nl")),
+        "originals": ("Not taken: original weights", lambda: rounded_to_nearest(model, args.model, True)),
+        "nearest": ("Not taken: nearest code", lambda: rounded_to_nearest(model, args.model, False)),
+    }
+    rows = []
+    for title, make in (ways[name] for name in args.ways):
+        size, logits_of = make()
+        served = predictions(samples, logits_of)
         kl = F.kl_div(served, live, reduction="batchmean", log_target=True).item()
         kept = (before - F.nll_loss(served, answers).item()) / (before - after)
-        stopped = sum(
-            "[end of text]" in llama_cpp.reply(out, question, LONGEST) for question, *_ in samples[:3]
-        )
-        size = sum(file.stat().st_size for file in out.glob("*.gguf")) / 1e6
-        rows.append([name, f"{size:.0f}", f"{kl:.4f}", f"{kept:.0%}", f"{stopped} of 3"])
-    print_table(["In llama.cpp", "MB", "KL from the live model", "Gain kept", "Stops by itself"], rows)
+        rows.append([title, size, f"{kl:.4f}", f"{kept:.1%}"])
+    print_table([f"{fmt} to {TARGETS[fmt]}", "MB", "KL from the live model", "Gain kept"], rows)
+
+
+def fine_tuned(args, tokenizer):
+    if args.adapter is not None and args.adapter.exists():
+        with optlinear.Init(device="cpu"):
+            return AutoModelForCausalLM.from_pretrained(args.adapter)
+    torch.manual_seed(0)
+    samples = list(conversations(args.train, args.steps, tokenizer))
+    calibration = [ids for _, _, ids, _ in samples[:CALIBRATION_SAMPLES]] if args.calibrate else None
+    lora, quant = (
+        optlinear.LoRAConfig(16, 32, init=args.init),
+        optlinear.QuantizationConfig(format=args.format),
+    )
+    with optlinear.Init(lora, quant, device="cpu", calibration=calibration):
+        model = AutoModelForCausalLM.from_pretrained(args.model)
+    train(model, samples, args.learning_rate)
+    if args.adapter is not None:
+        model.save_pretrained(args.adapter)
+    return model
 
 
 def main():
@@ -114,25 +154,29 @@ def main():
     parser.add_argument("--train", type=Path, required=True)
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--format", default="iq4_nl", choices=("iq4_nl", "int4"))
+    parser.add_argument("--format", default="iq4_nl", choices=TARGETS, help="it also chooses the target")
+    parser.add_argument("--calibrate", action="store_true", help="calibrate the base on the training data")
+    parser.add_argument("--init", default="zero", choices=("zero", "loftq", "residual"))
     parser.add_argument("--steps", type=int, default=150, help="each on one conversation")
-    parser.add_argument("--held-out", type=int, default=12, help="conversations to measure on")
+    parser.add_argument("--held-out", type=int, default=24, help="conversations to measure on")
     parser.add_argument("--learning-rate", type=float, default=2e-4)
-    parser.add_argument("--save", type=Path, help="a folder for the adapter")
+    parser.add_argument("--adapter", type=Path, help="a folder for the adapter; one that exists is measured")
+    parser.add_argument(
+        "--ways",
+        nargs="+",
+        choices=("apart", "8", "4", "gguf", "originals", "nearest"),
+        default=("8", "4", "originals", "nearest"),
+        help="apart needs iq4_nl; gguf merges any format into iq4_nl",
+    )
     args = parser.parse_args()
+    if "apart" in args.ways and TARGETS[args.format] != "gguf":
+        parser.error("--ways apart is measured in llama.cpp, so it needs --format iq4_nl.")
     print(machine())
-    torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    with optlinear.Init(
-        optlinear.LoRAConfig(16, 32), optlinear.QuantizationConfig(format=args.format), device="cpu"
-    ):
-        model = AutoModelForCausalLM.from_pretrained(args.model)
-    train(model, list(conversations(args.train, args.steps, tokenizer)), args.learning_rate)
-    if args.save is not None:
-        model.save_pretrained(args.save)
+    model = fine_tuned(args, tokenizer)
     held_out = list(conversations(args.test, args.held_out, tokenizer, spelled_out=True))
     with tempfile.TemporaryDirectory() as folder:
-        compare(model, tokenizer, held_out, Path(folder), args.format)
+        compare(model, held_out, Path(folder), args)
 
 
 if __name__ == "__main__":

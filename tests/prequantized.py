@@ -296,7 +296,7 @@ def digests(model):
     }
     found = {}
     for key, weight in revert_weight_conversion(model, weights).items():
-        if weight.dim() == 2 or model.config.model_type == "gpt_oss":
+        if weight.dim() == 2 or model.config.model_type in ("gpt_oss", "llama4_text"):
             found[key] = sha256(weight)
             continue
         # GPTQModel's own names for the experts.

@@ -6,10 +6,13 @@ A folder may hold the user's other files too, so each is found by its exact name
 import shutil
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from optlinear.checkpoint.files import read_json
-from optlinear.integrations.internals.tokenizer_files import code_files, declared_files
+from optlinear.checkpoint.files import read_json, write_json
+from optlinear.integrations.internals.tokenizer_files import code_files, declared_files, unsaved_settings
+
+if TYPE_CHECKING:
+    from optlinear.layers.record import AnyTokenizer
 
 # Files by their names in a folder.
 Files = dict[str, Path]
@@ -82,6 +85,14 @@ def of_model(folder: Path) -> Files:
 
 def model_code(folder: Path) -> Files:
     return _code(folder, "config.json")
+
+
+def save_tokenizer(tokenizer: "AnyTokenizer", folder: Path) -> None:
+    """Save a tokenizer or a processor, so that it splits text in the same way when it is opened again."""
+    tokenizer.save_pretrained(folder)
+    file = folder / "tokenizer_config.json"
+    if (forgotten := unsaved_settings(getattr(tokenizer, "tokenizer", tokenizer))) and file.exists():
+        write_json(file, read_json(file) | forgotten)
 
 
 def copy(files: Files, folder: Path) -> None:

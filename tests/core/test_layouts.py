@@ -8,13 +8,26 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import optlinear
-from optlinear import CheckpointError, ConfigError, LoRAConfig, report
-from optlinear.layers.sites import frozen_weights
+from optlinear import CheckpointError, ConfigError, LoRAConfig, QuantizationConfig, report
+from optlinear.layers.sites import frozen_weights, packed_sites
 from optlinear.weight import frozen
-from tests.prequantized import LAYOUTS, SHAPE, digests, save_layout
-from tests.support import LORA, VOCAB, close, gradients, layers, load, logits, perturb, plain, save_random
+from tests.prequantized import LAYOUTS, SHAPE, digests, save_block_fp8, save_layout, sha256
+from tests.support import (
+    LORA,
+    NF4,
+    VOCAB,
+    close,
+    gradients,
+    layers,
+    load,
+    logits,
+    perturb,
+    plain,
+    save_random,
+)
 
 
 @pytest.fixture(scope="module")
@@ -199,3 +212,114 @@ def test_llama_4s_fp8_experts_are_scaled_by_their_outputs(tmp_path):
     dense = optlinear.merge_and_dequantize_lora(model).state_dict()
     assert len(expected) == 2
     close({key: dense[key] for key in expected}, expected, 0)
+
+
+def with_config(folder, **fields):
+    config = json.loads((folder / "config.json").read_text()) | fields
+    (folder / "config.json").write_text(json.dumps({name: v for name, v in config.items() if v is not None}))
+    return folder
+
+
+def assert_planned(folder, model):
+    assert optlinear.plan(folder, LORA).base_bytes == report(model).base_bytes
+
+
+def test_modelopts_fp8_is_known_by_its_side_file(shipped, tmp_path):
+    folder, expected = shipped("modelopt_fp8")
+    base = with_config(shutil.copytree(folder, tmp_path / "base"), quantization_config=None)
+    model = load(base)
+    assert digests(model) == expected
+    assert_planned(base, model)
+    model.save_pretrained(tmp_path / "adapter")
+    merged = optlinear.merge_and_overwrite_lora(None, tmp_path / "adapter", tmp_path / "merged")
+    close(logits(plain(merged)), logits(model), 5e-3)
+
+
+@pytest.mark.parametrize("block", [(32, 32), (16, 64)])
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama4_text"])
+def test_block_fp8_experts_that_are_stored_transposed_stay_packed(family, block, tmp_path):
+    text = SHAPE | {
+        "vocab_size": VOCAB,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "pad_token_id": 0,
+    }
+    if family == "llama4_text":
+        config, auto = transformers.Llama4TextConfig(**text, num_local_experts=2), AutoModelForCausalLM
+    else:
+        text |= {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 128}
+        vision = {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 1,
+            "out_hidden_size": 64,
+        }
+        config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+        auto = transformers.AutoModelForImageTextToText
+    source = save_random(config, tmp_path / "dense", auto)
+    if family == "qwen3_vl_moe":
+        stored = load_file(source / "model.safetensors")
+        turned = {key: (t.mT if ".experts." in key else t).contiguous().clone() for key, t in stored.items()}
+        save_file(turned, source / "model.safetensors")
+    dense = save_block_fp8(source, tmp_path / "fp8", block)
+    save_file({key: tensor.clone() for key, tensor in dense.items()}, source / "model.safetensors")
+    model = load(tmp_path / "fp8", auto=auto)
+    assert {site.base.format.name for site in packed_sites(model) if site.is_experts} == {"fp8"}
+    close(logits(model), logits(auto.from_pretrained(source)))
+
+
+def test_nvfp4_experts_beside_block_fp8_load_and_are_planned(shipped, tmp_path):
+    folder, expected = shipped("modelopt_nvfp4_experts")
+    base, generator = shutil.copytree(folder, tmp_path / "base"), torch.Generator().manual_seed(0)
+    tensors = {key: tensor.clone() for key, tensor in load_file(base / "model.safetensors").items()}
+    expected = {key: digest for key, digest in expected.items() if "experts" in key}
+    for key in [key for key in tensors if "self_attn" in key and key.endswith(".weight")]:
+        rows = len(tensors[key])
+        tensors = {name: t for name, t in tensors.items() if not name.startswith(key.removesuffix("weight"))}
+        tensors[key] = torch.randn(rows, 64, generator=generator).to(torch.float8_e4m3fn)
+        tensors[f"{key}_scale_inv"] = torch.full((rows // 32, 2), 0.25)
+        expected[key] = sha256(tensors[key].float() / 4)
+    save_file(tensors, base / "model.safetensors")
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32], "quant_algo": "MIXED_PRECISION"}
+    settings |= {"quantized_layers": {"layers.0.block_sparse_moe.experts": {"quant_algo": "NVFP4"}}}
+    model = load(with_config(base, quantization_config=settings | {"ignore": ["*.self_attn.*"]}))
+    assert digests(model) == expected
+    assert_planned(base, model)
+    assert optlinear.plan(base, LORA).format == "fp8+nvfp4"
+
+
+@pytest.mark.parametrize(("name", "is_nested"), [("ct_int4_zeros", True), ("gptq8", False)])
+def test_the_tower_of_a_quantized_language_model_is_planned_as_it_loads(shipped, name, is_nested, tmp_path):
+    folder = shipped(name)[0]
+    text = json.loads((folder / "config.json").read_text())
+    settings = text.pop("quantization_config")
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(text_config=dict(text), vision_config=vision, dtype=text["dtype"])
+    base = save_random(config, tmp_path / "base", transformers.AutoModelForImageTextToText)
+    tensors = {
+        k: t.clone() for k, t in load_file(base / "model.safetensors").items() if "language_model" not in k
+    }
+    tensors |= {f"language_model.{key}": t for key, t in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, base / "model.safetensors")
+    text["quantization_config"] = settings if is_nested else None
+    with_config(base, text_config=text, quantization_config=None if is_nested else settings)
+    assert_planned(base, load(base, auto=transformers.AutoModelForImageTextToText))
+
+
+def test_the_plan_refuses_what_the_load_does(shipped):
+    for lora, quant in ((LORA, NF4), (LoRAConfig(init="loftq"), QuantizationConfig(format="int4"))):
+        for run in (load, optlinear.plan):
+            with pytest.raises(ConfigError, match=r"quantize it twice|original weights"):
+                run(shipped("awq")[0], lora, quant)
+
+
+def test_auto_round_in_awqs_layout_is_read_as_awq_and_its_floats_are_refused(shipped, tmp_path):
+    folder, expected = shipped("awq")
+    settings = {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq", "group_size": 32}
+    base = with_config(shutil.copytree(folder, tmp_path / "base"), quantization_config=settings)
+    assert digests(load(base)) == expected
+    with_config(base, quantization_config=settings | {"data_type": "mx_fp"})
+    for run in (load, optlinear.plan):
+        with pytest.raises(optlinear.UnsupportedError, match="mx_fp"):
+            run(base, LORA)

@@ -17,8 +17,8 @@ EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 64}
 LINEAR_ATTENTION = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 64,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
     "linear_num_key_heads": 8,
     "linear_num_value_heads": 16,
     "rope_parameters": {
@@ -82,7 +82,7 @@ FAMILIES = {
     "gemma3": (_gemma3, tiny_tokenizers.gemma),
     "mixtral": (
         lambda: transformers.MixtralConfig(**SIZES, num_local_experts=4, num_experts_per_tok=4),
-        lambda: tiny_tokenizers.sentencepiece(legacy=True),
+        tiny_tokenizers.sentencepiece,
     ),
     "qwen3-moe": (
         lambda: transformers.Qwen3MoeConfig(**SIZES | EXPERTS, num_experts=4, norm_topk_prob=True),
@@ -121,7 +121,10 @@ def save_checkpoint(config, folder, dtype=torch.float32):
 def save_family(name, folder, dtype=torch.float32):
     make_config, make_tokenizer = FAMILIES[name]
     save_checkpoint(make_config(), folder, dtype)
-    make_tokenizer().save_pretrained(folder)
+    tokenizer = make_tokenizer()
+    # vLLM fails on a log-probability whose token has no text.
+    tokenizer.add_tokens([f"<spare{number}>" for number in range(len(tokenizer), SIZES["vocab_size"])])
+    tokenizer.save_pretrained(folder)
     if name in UNBUILT:
         add_tensors(folder, {UNBUILT[name]: torch.randn(128, 256, dtype=dtype)})
     return folder

@@ -176,9 +176,13 @@ def test_a_shipped_base_is_exported_as_it_came(layout, tmp_path):
         assert_same_base(model, tmp_path / "out/base")
 
 
-def test_nvfp4_experts_are_exact_in_the_files_and_transformers_stops_where_it_would_misread_them(tmp_path):
+def test_nvfp4_experts_are_packed_only_where_transformers_will_not_misread_them(tmp_path):
     save_layout("ct_nvfp4", tmp_path / "shipped")
-    optlinear.export(model := load(tmp_path / "shipped", None), tmp_path / "out", target=CT)
+    model = load(tmp_path / "shipped", None)
+    with pytest.warns(UserWarning, match="target='vllm'"):
+        optlinear.export(model, tmp_path / "for-all", target=CT)
+    assert_same_base(model, tmp_path / "for-all/base")
+    optlinear.export(model, tmp_path / "out", target="vllm")
     with pytest.raises(OSError, match="transformers-misreads-these-experts"):
         plain(tmp_path / "out/base")
     close(logits(load(tmp_path / "out/base", None)), logits(model), 0)
@@ -318,7 +322,7 @@ def test_what_cannot_be_honoured_is_refused_and_nothing_is_lost(bases, llama, tm
     ):
         with pytest.raises(ConfigError, match=message):
             optlinear.export(model, out, **{"target": BNB} | options)
-    with pytest.raises(UnsupportedError, match="multiples of 32"):
+    with pytest.raises(UnsupportedError, match="multiple of 32"):
         optlinear.export(load(llama, LORA, NF4), out, target=BNB)
     with pytest.raises(UnsupportedError, match="merge=True"):
         optlinear.export(load(bases["llama"], LoRAConfig(use_dora=True), NF4), out, target=BNB)

@@ -1,21 +1,18 @@
 """GGUF exports, opened by the gguf package, by transformers and by llama.cpp."""
 
-import json
-
 import gguf
 import pytest
 import torch
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig, QuantizationConfig, UnsupportedError
 from optlinear.layers.sites import packed_sites
 from tests.prequantized import save_layout
-from tests.serving import llama_cpp
-from tests.support import LORA, ROOT, load, logits, perturb, plain, save_random, tokens, word_tokenizer
+from tests.serving import families, llama_cpp, tiny_tokenizers
+from tests.serving.tiny_tokenizers import TEXT
+from tests.support import LORA, load, logits, perturb, plain, save_random, tokens, word_tokenizer
 
-TEXT = "It's 12345 o'clock,  and WE'LL train a café's\n\n model: naïve 模型 🙂 (x+=1)/2\tEnd"
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {
     "num_key_value_heads": 2,
@@ -23,46 +20,6 @@ SIZES |= {
     "initializer_range": 0.1,
     "max_position_embeddings": 256,
 }
-TEKKEN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?"
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
-
-
-def train_tokenizer(kind):
-    """A small one that splits text as that family's does."""
-    from transformers.convert_slow_tokenizer import TikTokenConverter
-
-    texts, special = (
-        [*(ROOT / "README.md").read_text().splitlines(), *[TEXT[:44]] * 20],
-        ["<unk>", "<s>", "</s>"],
-    )
-    if kind == "qwen2":
-        return transformers.Qwen2Tokenizer().train_new_from_iterator(texts, 600)
-    backend = Tokenizer(models.BPE())
-    if kind == "sentencepiece":
-        backend.pre_tokenizer = pre_tokenizers.Metaspace()
-        first = special + [f"<0x{byte:02X}>" for byte in range(256)]
-        backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=600, special_tokens=first))
-        learned = json.loads(backend.to_str())["model"]
-        return transformers.LlamaTokenizer(
-            learned["vocab"], list(map(tuple, learned["merges"])), add_bos_token=True
-        )
-    pattern = {"llama3": TikTokenConverter().pattern, "tekken": TEKKEN}.get(kind)
-    first = pre_tokenizers.Split(Regex(pattern), "isolated") if pattern else pre_tokenizers.Digits(True)
-    bytes_step = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
-    backend.pre_tokenizer, backend.decoder = (
-        pre_tokenizers.Sequence([first, bytes_step]),
-        decoders.ByteLevel(),
-    )
-    trainer = trainers.BpeTrainer(
-        vocab_size=600, special_tokens=special, initial_alphabet=bytes_step.alphabet()
-    )
-    backend.train_from_iterator(texts, trainer)
-    if pattern:
-        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 
 def rope(kind, **fields):
@@ -73,7 +30,7 @@ LLAMA3 = rope("llama3", original_max_position_embeddings=32, low_freq_factor=1.0
 YARN = rope("yarn", original_max_position_embeddings=64)
 MODELS = {
     "llama 3": (transformers.LlamaConfig, LLAMA3 | {"tie_word_embeddings": True}, "llama3", "iq4_nl"),
-    "llama": (transformers.LlamaConfig, rope("linear") | {"attention_bias": True}, "digits", "int4"),
+    "llama": (transformers.LlamaConfig, rope("linear") | {"attention_bias": True}, "smollm", "int4"),
     "mistral": (transformers.MistralConfig, {"head_dim": 32}, "sentencepiece", "int4"),
     "mistral nemo": (transformers.MistralConfig, {"sliding_window": None}, "tekken", "iq4_nl"),
     "qwen2": (transformers.Qwen2Config, YARN, "qwen2", "iq4_nl"),
@@ -83,7 +40,7 @@ MODELS = {
 
 def make(name, folder, adapter=LORA, **options):
     config, fields, kind, fmt = MODELS[name]
-    tokenizer = train_tokenizer(kind)
+    tokenizer = getattr(tiny_tokenizers, kind)()
     save_random(config(**SIZES | fields), folder)
     tokenizer.save_pretrained(folder)
     model = load(folder, adapter, QuantizationConfig(format=fmt), **options)
@@ -98,6 +55,50 @@ def assert_llama_cpp_agrees(folder, model, tokenizer, text=TEXT):
     with optlinear.adapters_disabled(model):
         effect = ours - logits(model, ids[None])[0]
     assert (theirs - ours).norm() < 0.08 * effect.norm()
+
+
+def test_a_token_goes_to_the_experts_that_transformers_chooses(tmp_path):
+    """Rounding changes the choice for a few tokens, so the middle one of the errors counts."""
+    sizes = families.SIZES | families.EXPERTS | {"num_experts_per_tok": 2}
+    configs = [
+        transformers.DeepseekV3Config(**sizes | families.DEEPSEEK | {"n_routed_experts": 8, "n_group": 2}),
+        transformers.Qwen3_5MoeTextConfig(
+            **sizes | families.LINEAR_ATTENTION, num_experts=4, shared_expert_intermediate_size=96
+        ),
+    ]
+    for config in configs:
+        source = families.save_checkpoint(config, tmp_path / config.model_type)
+        tiny_tokenizers.qwen2().save_pretrained(source)
+        model = families.fine_tuned(source, "int4", target_mods=r".*\.layers\..*(proj\w*|gate)")
+        ids, served = llama_cpp.ids_and_logits(optlinear.export(model, source / "out", target="gguf"), TEXT)
+        tuned, base = families.log_probabilities(model, ids)
+        missed = (served.log_softmax(-1) - tuned).norm(dim=1) / (base - tuned).norm(dim=1)
+        assert missed.quantile(0.75) < 0.08
+
+
+def test_one_odd_width_is_written_unquantized_and_the_rest_stays_packed(tmp_path):
+    source = save_random(transformers.LlamaConfig(**SIZES | {"intermediate_size": 80}), tmp_path / "source")
+    (tokenizer := tiny_tokenizers.smollm()).save_pretrained(source)
+    model = perturb(load(source, LORA, QuantizationConfig(format="int4")), std=0.05)
+    with pytest.warns(UserWarning, match="2 weight.*down_proj"):
+        out = optlinear.export(model, tmp_path / "out", target="gguf")
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(out / "base.gguf").tensors}
+    assert (kinds["blk.0.ffn_down.weight"], kinds["blk.0.ffn_up.weight"]) == ("F32", "Q4_0")
+    assert_llama_cpp_agrees(out, model, tokenizer)
+
+
+def test_a_trained_vision_tower_is_refused_and_an_untouched_adapter_on_it_is_not(tmp_path):
+    source = families.save_family("gemma3", tmp_path / "source")
+    model = load(source, LORA, QuantizationConfig(format="int4"))
+    for folder in ("untouched", "trained"):
+        model.save_pretrained(tmp_path / folder)
+        perturb(model)
+    assert (
+        optlinear.export(tmp_path / "untouched", tmp_path / "out", target="gguf") / "adapter.gguf"
+    ).exists()
+    for trained in (model, tmp_path / "trained"):
+        with pytest.raises(UnsupportedError, match=r"vision_tower.* was trained"):
+            optlinear.export(trained, tmp_path / "other", target="gguf", merge=True)
 
 
 @pytest.mark.parametrize("name", ["llama 3", "qwen3"])
@@ -129,7 +130,8 @@ def test_the_base_is_exact_and_llama_cpp_runs_the_trained_model(name, tmp_path):
     optlinear.export(tmp_path / "adapter", tmp_path / "files", target="gguf")
     for file in ("base.gguf", "adapter.gguf"):
         assert (out / file).read_bytes() == (tmp_path / "files" / file).read_bytes()
-    assert_llama_cpp_agrees(out, model, tokenizer)
+    # Mistral's tokenizer gives a text a first space, and llama.cpp leaves that to the user.
+    assert_llama_cpp_agrees(out, model, tokenizer, f" {TEXT}")
 
 
 @pytest.mark.parametrize(
@@ -202,6 +204,11 @@ def test_symmetric_gptq_is_q4_0_and_zero_points_are_refused(tmp_path):
         (transformers.LlamaConfig(**SIZES, **rope("dynamic")), "dynamic"),
         (transformers.Qwen3Config(**SIZES, attention_bias=True), "q_proj.bias"),
         (transformers.LlamaConfig(**SIZES), "WordLevel"),
+        (transformers.Qwen3MoeConfig(**SIZES, num_experts=2, num_experts_per_tok=1), "norm_topk_prob"),
+        (
+            transformers.Gemma3TextConfig(**SIZES, layer_types=["full_attention", "sliding_attention"]),
+            "layer_t",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -14,7 +14,7 @@ STEPS = 8
 def served(words, log, tokenizer, text):
     """The server's tokens for the text, and its log-probabilities after each of the last few."""
     server = Server()
-    with server.running([*words, "--host", HOST, "--port", str(server.port), "--threads", "1"], log):
+    with server.running([*words, "--host", HOST, "--port", server.port, "--threads", "1"], log):
         ids = server.ask("/tokenize", content=text, add_special=True)["tokens"]
         # It reports nothing after a token that is only part of a character.
         options = {

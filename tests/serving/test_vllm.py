@@ -37,7 +37,7 @@ STEPS = 8
 def assert_serves(words, name, model, source, log):
     """It generates a few tokens, since some layers are then computed in another way than for a prompt."""
     server, tokenizer = Server(), transformers.AutoTokenizer.from_pretrained(source)
-    words = [*words, "--host", HOST, "--port", str(server.port), *OPTIONS]
+    words = [*words, "--host", HOST, "--port", server.port, *OPTIONS]
     if (source / "config.json").read_text().count("vision_config"):
         words.append("--language-model-only")
     options = {"max_tokens": STEPS, "temperature": 0, "logprobs": 640, "ignore_eos": True}

@@ -49,7 +49,7 @@ class AdapterCompanions:
         """Write them into the empty folder `new`. Returns the entries for the adapter's notes."""
         state, is_adapter = self.state, (self.folder / names.CONFIG_FILE).exists()
         if state.tokenizer is not None:
-            state.tokenizer.save_pretrained(new)
+            companions.save_tokenizer(state.tokenizer, new)
         elif not self.others or (is_adapter and not self.has_newer):
             companions.write(state.tokenizer_files, new)
         has_tokenizer = any(new.iterdir())

@@ -68,7 +68,7 @@ def requantized(layer: Layer, fmt: Format, read_original: RowReader | None = Non
     def encode(held: Held, rows: slice, base: Tensor, merged: Tensor, generator: torch.Generator) -> Tensor:
         if fmt.name == "int8":
             return round_to_int8(merged, fmt, generator)
-        if fmt.bits == 8:
+        if fmt.name == layer.format.name == "fp8":
             return round_on_grid(merged, kernels.encode(merged, fmt), fmt, generator)[0]
         if fmt == layer.format or read_original is not None:
             # A repair is finer than a step, so rounding it would add more error than it takes away.

@@ -1,5 +1,6 @@
 """The files that transformers' tokenizers, and a checkpoint's own code, are known to read."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,12 @@ def declared_files(class_name: object, model_type: object) -> list[str] | None:
     with suppress(AttributeError, ImportError):
         return list(getattr(transformers, str(name).removesuffix("Fast")).vocab_files_names.values())
     return None
+
+
+def unsaved_settings(tokenizer: object) -> dict[str, Any]:
+    """What `save_pretrained` leaves out. Without `legacy`, Llama's tokenizer adds no space after `<s>`."""
+    takes_it = "legacy" in inspect.signature(type(tokenizer)).parameters
+    return {"legacy": True} if takes_it and getattr(tokenizer, "legacy", False) else {}
 
 
 def code_files(folder: Path, configs: Iterable[Mapping[str, Any]]) -> list[Path]:

@@ -25,7 +25,7 @@ from optlinear.checkpoint.sources import Source
 from optlinear.config import Settings
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.formats import Format
-from optlinear.integrations.internals.architectures import language_path, task_heads, towers
+from optlinear.integrations.internals.architectures import language_path, towers
 from optlinear.integrations.transformers.routing import Routes, route
 from optlinear.layers.record import StoredLayout
 from optlinear.layers.sites import Site, find_sites
@@ -87,12 +87,9 @@ def unbuilt_tensors(
 ) -> dict[str, Source]:
     """The checkpoint's tensors that belong to the whole model, though transformers does not build them."""
     saved_as = model.config.architectures
-    if task_heads(model) and not saved_as:
-        return {}
+    is_same_class = type(model).__name__ in saved_as if saved_as else model.can_generate()
     # For another class than the checkpoint's, what is left over is the old class's head.
-    if saved_as and type(model).__name__ not in saved_as:
-        return {}
-    if not saved_as and model.base_model is model:
+    if not is_same_class:
         return {}
     # AutoGPTQ stores a bias for layers that have none. Training did not add it, so no server may.
     strays = {f"{site.path}.bias" for site in find_sites(model)} if routes.unplaced else set()

@@ -179,7 +179,7 @@ def _write_live_companions(
         with suppress(CheckpointError):
             base = own if state.source is None else files_of(state.source, companions.ALL)
         if (tokenizer := state.tokenizer if tokenizer is None else tokenizer) is not None:
-            tokenizer.save_pretrained(own)
+            companions.save_tokenizer(tokenizer, own)
         else:
             companions.write(state.tokenizer_files, own)
         chosen = companions.for_merged(base, companions.tokenizer_files(own), companions.processor_files(own))

@@ -1,0 +1,78 @@
+"""The Modelfile of a GGUF export, in Ollama."""
+
+import os
+import subprocess
+
+import pytest
+import torch
+import transformers
+
+from tests.serving import tiny_tokenizers
+from tests.serving.chats import CHATS, TEMPLATES
+from tests.serving.families import FAMILIES, fine_tuned, log_probabilities, save_family
+from tests.serving.servers import HOST, Server, export, share_missed
+
+pytestmark = pytest.mark.servers
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """The server, and a function that runs a printed command against it."""
+    server, home = Server(), tmp_path_factory.mktemp("ollama")
+    environment = {"OLLAMA_HOST": f"{HOST}:{server.port}", "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
+
+    def run(words):
+        done = subprocess.run(words, env=os.environ | environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+    with server.running(["ollama", "serve"], home / "log", "/api/version", **environment):
+        yield server, run
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_its_template_makes_the_prompts_that_the_tokenizers_does(ollama, template, tmp_path):
+    server, run = ollama
+    tokenizer = tiny_tokenizers.smollm()
+    tokenizer.chat_template = TEMPLATES[template]
+    model = fine_tuned(save_family("llama", tmp_path / "source"), "iq4_nl")
+    run(export(model, tmp_path / "out", target="gguf", tokenizer=tokenizer)[1])
+    assert "</s>" in server.ask("/api/show", model="tuned")["parameters"]
+    for chat in CHATS:
+        reply = server.ask("/api/chat", model="tuned", messages=chat, stream=False, _debug_render_only=True)
+        expected = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        assert reply["_debug_info"]["rendered_template"] == expected
+
+
+@pytest.mark.parametrize("merge", [False, True], ids=["apart", "merged"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_serves_the_trained_model(ollama, family, merge, tmp_path):
+    server, run = ollama
+    source = save_family(family, tmp_path / "source")
+    model, tokenizer = fine_tuned(source, "iq4_nl"), transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer.chat_template = (
+        f"{(tokenizer('').input_ids and tokenizer.bos_token) or ''}{TEMPLATES['zephyr']}"
+    )
+    run(export(model, tmp_path / "out", target="gguf", tokenizer=tokenizer, merge=merge)[1])
+    found, tuned, base = [], [], []
+    for chat in CHATS:
+        options = {"num_predict": 4, "temperature": 0, "num_ctx": 256, "num_thread": 1}
+        reply = server.ask(
+            "/api/chat",
+            model="tuned",
+            messages=chat,
+            stream=False,
+            logprobs=True,
+            top_logprobs=20,
+            options=options,
+        )
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        assert reply["prompt_eval_count"] == len(ids)
+        # Ollama names tokens by their text alone, so the values are compared in their order.
+        found += [entry["logprob"] for entry in reply["logprobs"][0]["top_logprobs"]]
+        with_adapter, without = (rows[-1] for rows in log_probabilities(model, torch.tensor(ids)))
+        best = with_adapter.topk(20).indices
+        tuned.append(with_adapter[best])
+        base.append(without.topk(20).values)
+    missed = share_missed(torch.tensor(found), torch.cat(tuned), torch.cat(base))
+    print(family, merge, missed)
+    assert missed < 0.3
