@@ -34,7 +34,7 @@ GEMMA_TEXT = {
     "head_dim": 64,
     "query_pre_attn_scalar": 32,
     "sliding_window": 16,
-    "layer_types": ["sliding_attention", "full_attention"],
+    "num_hidden_layers": 6,
     "rope_parameters": {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},

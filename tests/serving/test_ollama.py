@@ -43,36 +43,38 @@ def test_its_template_makes_the_prompts_that_the_tokenizers_does(ollama, templat
         assert reply["_debug_info"]["rendered_template"] == expected
 
 
-@pytest.mark.parametrize("merge", [False, True], ids=["apart", "merged"])
-@pytest.mark.parametrize("family", FAMILIES)
+# For the other families Ollama has no LoRA, and says so.
+@pytest.mark.parametrize(
+    ("family", "merge"),
+    [
+        ("llama", False),
+        ("mixtral", False),
+        *((family, True) for family in FAMILIES if family != "deepseek-v3"),
+    ],
+)
 def test_it_serves_the_trained_model(ollama, family, merge, tmp_path):
     server, run = ollama
     source = save_family(family, tmp_path / "source")
     model, tokenizer = fine_tuned(source, "iq4_nl"), transformers.AutoTokenizer.from_pretrained(source)
-    tokenizer.chat_template = (
-        f"{(tokenizer('').input_ids and tokenizer.bos_token) or ''}{TEMPLATES['zephyr']}"
-    )
+    first = tokenizer.bos_token if tokenizer("").input_ids else ""
+    tokenizer.chat_template = first + TEMPLATES["zephyr"]
     run(export(model, tmp_path / "out", target="gguf", tokenizer=tokenizer, merge=merge)[1])
-    found, tuned, base = [], [], []
+    # Ollama names a token by its text, may drop a first space, and shows a byte as its letter.
+    # So only some can be told apart.
+    known = tokenizer.get_vocab()
+    words = {
+        word: known[word] for word in known if word.isascii() and len(word) > 1 and f"▁{word}" not in known
+    }
+    # It reports nothing for an answer that is only part of a character, and JSON begins with a whole one.
+    fields = {"stream": False, "logprobs": True, "top_logprobs": 20, "format": "json"}
+    options = {"num_predict": 1, "temperature": 0, "num_ctx": 256, "num_thread": 1}
+    compared = []
     for chat in CHATS:
-        options = {"num_predict": 4, "temperature": 0, "num_ctx": 256, "num_thread": 1}
-        reply = server.ask(
-            "/api/chat",
-            model="tuned",
-            messages=chat,
-            stream=False,
-            logprobs=True,
-            top_logprobs=20,
-            options=options,
-        )
+        reply = server.ask("/api/chat", model="tuned", messages=chat, options=options, **fields)
         ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         assert reply["prompt_eval_count"] == len(ids)
-        # Ollama names tokens by their text alone, so the values are compared in their order.
-        found += [entry["logprob"] for entry in reply["logprobs"][0]["top_logprobs"]]
-        with_adapter, without = (rows[-1] for rows in log_probabilities(model, torch.tensor(ids)))
-        best = with_adapter.topk(20).indices
-        tuned.append(with_adapter[best])
-        base.append(without.topk(20).values)
-    missed = share_missed(torch.tensor(found), torch.cat(tuned), torch.cat(base))
-    print(family, merge, missed)
-    assert missed < 0.3
+        tuned, base = (rows[-1] for rows in log_probabilities(model, torch.tensor(ids)))
+        for entry in reply["logprobs"][0]["top_logprobs"]:
+            if (number := words.get(entry["token"])) is not None:
+                compared.append([entry["logprob"], tuned[number], base[number]])
+    assert len(compared) > 8 and share_missed(*torch.tensor(compared).T) < 0.15

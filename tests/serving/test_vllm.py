@@ -54,9 +54,8 @@ def assert_serves(words, name, model, source, log):
     found = [[step[f"token_id:{n}"] for n in range(640)] for step in reply["logprobs"]["top_logprobs"]]
     ids = torch.tensor(reply["prompt_token_ids"] + reply["token_ids"][:-1])
     tuned, base = (rows[-STEPS:] for rows in log_probabilities(model, ids))
-    print(source, share_missed(torch.tensor(found), tuned, base))
     # Both compute in bf16.
-    assert share_missed(torch.tensor(found), tuned, base) < 0.15
+    assert share_missed(torch.tensor(found), tuned, base) < 0.1
 
 
 @pytest.mark.parametrize("family", FAMILIES)

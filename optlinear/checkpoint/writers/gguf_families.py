@@ -140,12 +140,16 @@ class _Gemma3(Architecture):
     activation = ("hidden_activation", "gelu_pytorch_tanh")
     # llama.cpp knows Gemma 3 27B by its number of layers.
     _LAYERS_OF_27B = 62
+    # Ollama takes every sixth layer for one with full attention.
+    _PERIOD = 6
 
     def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__(config)
         self.require("attn_logit_softcapping", None)
         self.require("use_bidirectional_attention", False)
-        self.local_rope, self.period = config.rope_parameters["sliding_attention"], _period(config)
+        self.local_rope = config.rope_parameters["sliding_attention"]
+        if _period(config) != min(self._PERIOD, config.num_hidden_layers + 1):
+            raise no_gguf(f"layer_types={config.layer_types}")
         if self.local_rope.get("rope_type", "default") != "default":
             raise no_gguf(f"rope_parameters={config.rope_parameters}")
 
@@ -171,8 +175,9 @@ class _Gemma3(Architecture):
     def describe(self, writer: "GGUFWriter") -> None:
         super().describe(writer)
         writer.add_sliding_window(self.config.sliding_window)
-        writer.add_sliding_window_pattern(self.period)
         writer.add_rope_freq_base_swa(float(self.local_rope["rope_theta"]))
+        # Ollama's name for the same.
+        writer.add_float32(f"{self.name}.rope.local.freq_base", float(self.local_rope["rope_theta"]))
         if self.config.final_logit_softcapping:
             writer.add_final_logit_softcapping(self.config.final_logit_softcapping)
 
@@ -185,6 +190,7 @@ class _DeepSeek3(Architecture):
     more_rope_fields = ("mscale", "mscale_all_dim")
     renamed: ClassVar = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
     not_adapted = ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+    is_right_in_ollama = False
 
     def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__(config)

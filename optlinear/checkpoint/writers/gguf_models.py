@@ -64,6 +64,7 @@ class Architecture:
         biases: The layers that llama.cpp gives a bias.
         renamed: GGUF's names for the tensors of a block that the gguf package does not know.
         not_adapted: The layers that llama.cpp multiplies by without their LoRA.
+        is_right_in_ollama: Whether Ollama, which has engines of its own, gives the same results.
     """
 
     name: ClassVar[str]
@@ -73,6 +74,7 @@ class Architecture:
     biases: ClassVar[tuple[str, ...]] = ()
     renamed: ClassVar[Mapping[str, str]] = {}
     not_adapted: ClassVar[tuple[str, ...]] = ()
+    is_right_in_ollama: ClassVar[bool] = True
 
     def __init__(self, config: "PreTrainedConfig") -> None:
         import gguf

@@ -40,6 +40,8 @@ _MARK = "optlinear export"
 _MARKED_BYTES = 512
 # llama.cpp strips the spaces after special tokens in a model whose name has this.
 _SPECIAL_NAME = re.compile(r"phi-?3", re.IGNORECASE)
+# Ollama 0.24 runs the other families in an engine of its own, which has no LoRA.
+_LORA_IN_OLLAMA = ("llama", "qwen2")
 
 
 def is_our_file(file: Path) -> bool:
@@ -124,6 +126,10 @@ class GGUFTarget(ExportTarget):
         if self.has_modelfile:
             create = command("ollama", "create", "tuned", "-f", folder / MODELFILE)
             lines += ["Or with Ollama:", create, command("ollama", "run", "tuned")]
+            if self.lora and self.architecture.name not in _LORA_IN_OLLAMA:
+                lines.append(
+                    "If Ollama says that LoRAs are not implemented, export with merge=True (--merge)."
+                )
         return lines + self.notes
 
     @contextmanager
@@ -153,6 +159,9 @@ class GGUFTarget(ExportTarget):
             self._write_modelfile(vocabulary, path, adapter)
 
     def _write_modelfile(self, vocabulary: Vocabulary, model: Path, adapter: Path | None) -> None:
+        if not self.architecture.is_right_in_ollama:
+            self.notes.append("There is no Modelfile, since Ollama computes this family in another way.")
+            return
         text = modelfile_for(vocabulary, model.name, None if adapter is None else adapter.name)
         self.has_modelfile = text is not None
         if text is None:
