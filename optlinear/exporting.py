@@ -22,7 +22,7 @@ from optlinear.checkpoint.writers.target import ExportTarget
 from optlinear.checkpoint.writers.to_bitsandbytes import BitsAndBytesTarget
 from optlinear.checkpoint.writers.to_compressed_tensors import CompressedTensorsTarget, VLLMTarget
 from optlinear.checkpoint.writers.to_gguf import GGUFTarget
-from optlinear.checkpoint.writers.trained import Layer, Trained, Weight
+from optlinear.checkpoint.writers.trained import Trained, TrainedLayer, Weight
 from optlinear.context import check_transformers
 from optlinear.errors import ConfigError, NonFiniteError, StateError
 from optlinear.integrations.internals.architectures import is_transformers_model
@@ -61,15 +61,18 @@ def export(
 ) -> Path:
     """Write a fine-tuned model for a server: the base exactly as it was trained on, and the adapter as LoRA.
 
-    Trained token rows, biases and whole modules go into the base. The output appears whole or not at all.
-    With a sharded or partitioned model every rank must call this, and rank 0 writes.
+    Trained token rows, biases and whole modules go into the base, and so does LoRA that the server would not
+    apply. The output appears whole or not at all, and the command that serves it is printed. With a sharded
+    or partitioned model every rank must call this, and rank 0 writes.
 
     Args:
         model: A model that `Init` made, or the folder or hub id of a saved adapter.
         path: The folder to write.
-        target: "bitsandbytes" for transformers, "compressed-tensors" for vLLM, or "gguf" for llama.cpp.
+        target: "bitsandbytes" for transformers, "compressed-tensors" for vLLM, or "gguf" for llama.cpp
+            and Ollama. "vllm" is compressed-tensors that transformers need not open.
         merge: Write one model with the adapter merged in. That quantizes the weights again.
         merge_format: The format of that merged model: "int8" (the default), or one that the target holds.
+            The format of training keeps the most of a fine-tune.
         overwrite: Replace an export in a folder that is not empty.
         max_shard_size: The largest size of a safetensors file. The default is 2GB.
         tokenizer: For a live model. The default is the one that `Init` was given, or else the base's.
@@ -82,12 +85,15 @@ def export(
         The folder that was written.
 
     Raises:
-        UnsupportedError: The target cannot hold the base exactly, or does not know the model's type.
+        UnsupportedError: The target cannot hold the base exactly, or does not know the model's type or its
+            tokenizer, or `merge_format` would lose the fine-tune.
         ConfigError: An argument is wrong or does not apply, or the folder is not empty.
         CheckpointError: A saved adapter is damaged, does not fit its base, or was trained on another.
 
     Examples:
         >>> folder = optlinear.export(model, "served", target="bitsandbytes")
+        Wrote served. To serve it:
+          model = transformers.AutoModelForCausalLM.from_pretrained('served/adapter')
         >>> sorted(part.name for part in folder.iterdir())
         ['adapter', 'base']
     """
@@ -151,9 +157,9 @@ def _exportable(model: nn.Module) -> "PreTrainedModel":
 class _InStep:
     """Makes sure that each tensor is read once and in order, if all ranks gather them together."""
 
-    def __init__(self, tensors: list[Weight | Layer], is_shared: bool) -> None:
+    def __init__(self, tensors: list[Weight | TrainedLayer], is_shared: bool) -> None:
         self._reads, self._next, self._is_shared = [tensor.read for tensor in tensors], 0, is_shared
-        self.tensors: list[Weight | Layer] = []
+        self.tensors: list[Weight | TrainedLayer] = []
         for index, tensor in enumerate(tensors):
             in_step: Any = partial(self._read, index)
             self.tensors.append(dataclasses.replace(tensor, read=in_step))

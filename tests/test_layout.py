@@ -87,7 +87,7 @@ def own_private_names():
     found = {"_optlinear", "_target_", "_fields_", "_scale_inv", "_token_id", "_token_index"}
     # The ends of keys in quantized checkpoints.
     found |= {"_blocks", "_packed", "_shape", "_scale", "_scale_2", "_global_scale", "_zero_point", "_g_idx"}
-    found |= {"_proj_scale", "_proj_scales"}
+    found |= {"_proj_scale", "_proj_scales", "_proj_weight_scale", "_proj_weight_scale_2", "_weight_scale"}
     found |= {
         ast.unparse(n.targets[0]) for t in OUTSIDE.values() for n in t.body if isinstance(n, ast.Assign)
     }

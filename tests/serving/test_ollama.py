@@ -59,6 +59,9 @@ def test_it_serves_the_trained_model(ollama, family, merge, tmp_path):
     first = tokenizer.bos_token if tokenizer("").input_ids else ""
     tokenizer.chat_template = first + TEMPLATES["zephyr"]
     run(export(model, tmp_path / "out", target="gguf", tokenizer=tokenizer, merge=merge)[1])
+    if family == "gemma3":
+        # Ollama's sliding window is one token longer than that of transformers and llama.cpp.
+        model.config.text_config.sliding_window += 1
     # Ollama names a token by its text, may drop a first space, and shows a byte as its letter.
     # So only some can be told apart.
     known = tokenizer.get_vocab()

@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from gguf import GGUFWriter
     from transformers import PreTrainedConfig
 
+# llama.cpp knows Gemma 3 27B by its number of layers.
+_LAYERS_OF_GEMMA_27B = 62
+# Ollama takes every sixth layer of Gemma 3 for one with full attention.
+_GEMMA_PERIOD = 6
+
 
 def _period(config: "PreTrainedConfig") -> int:
     """llama.cpp knows one pattern of layers: every so-manyth has full attention."""
@@ -138,17 +143,13 @@ class _Gemma3(Architecture):
     name = "gemma3"
     rope_types = ("default", "linear")
     activation = ("hidden_activation", "gelu_pytorch_tanh")
-    # llama.cpp knows Gemma 3 27B by its number of layers.
-    _LAYERS_OF_27B = 62
-    # Ollama takes every sixth layer for one with full attention.
-    _PERIOD = 6
 
     def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__(config)
         self.require("attn_logit_softcapping", None)
         self.require("use_bidirectional_attention", False)
         self.local_rope = config.rope_parameters["sliding_attention"]
-        if _period(config) != min(self._PERIOD, config.num_hidden_layers + 1):
+        if _period(config) != min(_GEMMA_PERIOD, config.num_hidden_layers + 1):
             raise no_gguf(f"layer_types={config.layer_types}")
         if self.local_rope.get("rope_type", "default") != "default":
             raise no_gguf(f"rope_parameters={config.rope_parameters}")
@@ -165,7 +166,7 @@ class _Gemma3(Architecture):
     def _query_factor(self) -> float:
         """llama.cpp does not read the scale of the queries, so their norm makes up the difference."""
         config = self.config
-        is_27b = config.num_hidden_layers == self._LAYERS_OF_27B
+        is_27b = config.num_hidden_layers == _LAYERS_OF_GEMMA_27B
         assumed = config.hidden_size // config.num_attention_heads if is_27b else self.head_size
         return math.sqrt(assumed / config.query_pre_attn_scalar)
 

@@ -104,9 +104,8 @@ def choose_spaces(tokenizer: "PreTrainedTokenizerBase", steps: Sequence[Step]) -
 
 def _check_step(step: Step) -> None:
     """Refuse what does more than to mark spaces and to add one."""
-    is_on_spaces = step.get("pattern") == {"String": " "}
-    # Gemma's splits at spaces after it has replaced them all.
-    if step["type"] in ("Replace", "Split") and is_on_spaces:
+    # This step replaces the spaces, or it is Gemma's, which splits at them once they have all been replaced.
+    if step.get("pattern") == {"String": " "}:
         return
     if step["type"] == "Prepend" or (step["type"] == "Metaspace" and not step.get("split")):
         return

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optlinear import kernels
 from optlinear.adapters.updates import apply_all
-from optlinear.checkpoint.writers.trained import Held, Layer, Weight
+from optlinear.checkpoint.writers.trained import Held, TrainedLayer, Weight
 from optlinear.errors import UnsupportedError
 from optlinear.formats import Format
 from optlinear.formats.chance import round_on_grid, round_to_int8
@@ -24,7 +24,7 @@ _LARGE_CHANGE = 0.5
 KEEP_8_BITS = "With no merge_format the merge keeps 8 bits, which is always safe."
 
 
-def _chunks(layer: Layer, held: Held, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _chunks(layer: TrainedLayer, held: Held, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Runs of rows, with their values in `dtype` before and after the merge."""
     for start, stop in row_chunks(range(len(held.rows)), layer.width):
         base = kernels.decode(held.rows[start:stop], layer.format, layer.width, dtype)
@@ -34,12 +34,12 @@ def _chunks(layer: Layer, held: Held, dtype: torch.dtype) -> Iterator[tuple[slic
         yield slice(start, stop), base, merged
 
 
-def as_trained(layer: Layer) -> Weight:
+def as_trained(layer: TrainedLayer) -> Weight:
     """The base's own packed rows."""
     return Weight(layer.key, layer.like, lambda: layer.read().rows, layer.site, layer.format)
 
 
-def unquantized(layer: Layer, merge: bool) -> Weight:
+def unquantized(layer: TrainedLayer, merge: bool) -> Weight:
     """The values that the base decodes to, with the adapters if `merge` is set."""
     site = layer.site
 
@@ -53,12 +53,12 @@ def unquantized(layer: Layer, merge: bool) -> Weight:
     return Weight(layer.key, layer.like, read, site)
 
 
-def needs_originals(layer: Layer, fmt: Format) -> bool:
+def needs_originals(layer: TrainedLayer, fmt: Format) -> bool:
     """Whether quantizing the layer's own values to `fmt` would add one coarse rounding to another."""
     return fmt != layer.format and fmt.bits < 8 and layer.format.bits < 6
 
 
-def requantized(layer: Layer, fmt: Format, read_original: RowReader | None = None) -> Weight:
+def requantized(layer: TrainedLayer, fmt: Format, read_original: RowReader | None = None) -> Weight:
     """The merged layer in `fmt`. The same layer always gives the same bytes.
 
     Args:
@@ -94,7 +94,7 @@ def requantized(layer: Layer, fmt: Format, read_original: RowReader | None = Non
     return Weight(layer.key, layer.like, read, layer.site, fmt)
 
 
-def _checked(layer: Layer, originals: Tensor, packed: Tensor) -> Tensor:
+def _checked(layer: TrainedLayer, originals: Tensor, packed: Tensor) -> Tensor:
     """The original rows in fp32, if they are those that the base's were made of."""
     if not torch.equal(kernels.encode(originals, layer.format), packed):
         raise UnsupportedError(
@@ -105,7 +105,7 @@ def _checked(layer: Layer, originals: Tensor, packed: Tensor) -> Tensor:
 
 
 def _on_own_grid(
-    layer: Layer, packed: Tensor, base: Tensor, merged: Tensor, generator: torch.Generator
+    layer: TrainedLayer, packed: Tensor, base: Tensor, merged: Tensor, generator: torch.Generator
 ) -> Tensor:
     """Keep the scales of training, and most of its codes. A row that has changed much is encoded anew."""
     fmt = layer.format

@@ -10,7 +10,7 @@ from torch import Tensor
 from optlinear.checkpoint.files import read_json, write_json
 from optlinear.checkpoint.writers.shards import write_model
 from optlinear.checkpoint.writers.target import ExportTarget
-from optlinear.checkpoint.writers.trained import Layer, Trained
+from optlinear.checkpoint.writers.trained import Trained, TrainedLayer
 from optlinear.formats import Fields, Format
 from optlinear.layers.sites import find_sites
 
@@ -66,7 +66,7 @@ class ModelFolder(ExportTarget):
             return False
         return len(keys) == len(set(keys))
 
-    def is_linear_in_files(self, layer: Layer) -> bool:
+    def is_linear_in_files(self, layer: TrainedLayer) -> bool:
         """Whether the files have it as plain linear layers, with its rows whole."""
         parts = self.renamed(layer.key, layer.like.mT if layer.site.transposed else layer.like)
         return all(

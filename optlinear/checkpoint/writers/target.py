@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear.checkpoint.writers import merged_layers
-from optlinear.checkpoint.writers.trained import Layer, Trained, Weight
+from optlinear.checkpoint.writers.trained import Trained, TrainedLayer, Weight
 from optlinear.errors import UnsupportedError
 from optlinear.formats import Fields, Format, get_format
 from optlinear.log import warn
@@ -63,15 +63,15 @@ class ExportTarget:
         """What a merged layer is quantized to. `name` is "int8" or one of `formats`."""
         return get_format(name)
 
-    def choose_packed(self, layers: Sequence[Layer], formats: dict[str, Format]) -> set[str]:
+    def choose_packed(self, layers: Sequence[TrainedLayer], formats: dict[str, Format]) -> set[str]:
         """The keys of those of these quantized layers that its layout can pack. The others are decoded."""
         raise NotImplementedError
 
-    def applies(self, layer: Layer) -> bool:
+    def applies(self, layer: TrainedLayer) -> bool:
         """Whether the server applies LoRA to this layer."""
         return True
 
-    def warn_of_unpacked(self, layers: Sequence[Layer]) -> None:
+    def warn_of_unpacked(self, layers: Sequence[TrainedLayer]) -> None:
         if layers:
             warn(
                 f"{self.name} has no packed form for {len(layers)} weight(s), such as {layers[0].key}. They "
@@ -96,7 +96,7 @@ class ExportTarget:
         """Servers take one rank for the whole adapter."""
         return max(len(layer.factors[0][1]) for layer in self.lora if layer.factors is not None)
 
-    def padded(self, layer: Layer) -> tuple[Tensor, Tensor]:
+    def padded(self, layer: TrainedLayer) -> tuple[Tensor, Tensor]:
         """A layer's factors as `[experts, out, rank]` and `[experts, rank, in]`. Zeros if it has none."""
         experts, outputs, inputs = layer.site.shape
         if layer.factors is None:
@@ -122,7 +122,7 @@ class ExportTarget:
             raise self.inexact(key, f"one of its {scales.dtype} scales would be rounded to {dtype}")
         return converted
 
-    def _format_for(self, layer: Layer, is_quantized: bool) -> Format:
+    def _format_for(self, layer: TrainedLayer, is_quantized: bool) -> Format:
         """`is_quantized` is whether the model has layers that are."""
         own = layer.format
         obstacle = None if own.is_dense else self.obstacle(own, layer.width)
@@ -137,7 +137,7 @@ class ExportTarget:
         is_kept = is_quantized if own.is_dense else own.name == merged.name and obstacle is None
         return own if is_kept else merged
 
-    def _requantized(self, layer: Layer, fmt: Format) -> Weight:
+    def _requantized(self, layer: TrainedLayer, fmt: Format) -> Weight:
         if not merged_layers.needs_originals(layer, fmt):
             return merged_layers.requantized(layer, fmt)
         read_original = None if layer.is_calibrated else self.trained.read_original(layer)

@@ -15,7 +15,7 @@ from optlinear.checkpoint.readers.bitsandbytes_int8 import row_format
 from optlinear.checkpoint.writers.model_folder import Matrix, ModelFolder
 from optlinear.checkpoint.writers.served_lora import Term, write_for_transformers
 from optlinear.checkpoint.writers.target import regrouped
-from optlinear.checkpoint.writers.trained import Layer, Trained
+from optlinear.checkpoint.writers.trained import Trained, TrainedLayer
 from optlinear.formats import Format, code_values, get_format
 from optlinear.formats.format import dtype_name
 from optlinear.integrations.internals.architectures import auto_class
@@ -51,8 +51,8 @@ class BitsAndBytesTarget(ModelFolder):
     def merged_format(self, name: str, width: int, dtype: torch.dtype) -> Format:
         return row_format(width) if name == "int8" else get_format(name)
 
-    def choose_packed(self, layers: Sequence[Layer], formats: dict[str, Format]) -> set[str]:
-        def fits(layer: Layer) -> bool:
+    def choose_packed(self, layers: Sequence[TrainedLayer], formats: dict[str, Format]) -> set[str]:
+        def fits(layer: TrainedLayer) -> bool:
             has_whole_blocks = formats[layer.key].bits == 8 or layer.width % _SMALLEST_BLOCK == 0
             return has_whole_blocks and not layer.site.is_experts and self.is_linear_in_files(layer)
 

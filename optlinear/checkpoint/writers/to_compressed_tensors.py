@@ -16,7 +16,7 @@ from optlinear.checkpoint.writers.commands import argument, command
 from optlinear.checkpoint.writers.model_folder import Matrix, ModelFolder
 from optlinear.checkpoint.writers.served_lora import Term, write_for_servers
 from optlinear.checkpoint.writers.target import regrouped
-from optlinear.checkpoint.writers.trained import Layer, Trained
+from optlinear.checkpoint.writers.trained import Trained, TrainedLayer
 from optlinear.errors import UnsupportedError
 from optlinear.formats import Fields, Format, get_format
 from optlinear.formats.format import E4M3
@@ -125,14 +125,14 @@ class CompressedTensorsTarget(ModelFolder):
             return Format(name, width, torch.float32 if dtype == torch.float16 else dtype)
         return Format(name, 64, dtype) if name == "int8" else get_format(name)
 
-    def applies(self, layer: Layer) -> bool:
+    def applies(self, layer: TrainedLayer) -> bool:
         site = layer.site
         # vLLM applies no LoRA to a tower, unless it is asked to, and then only in some models.
         if self.is_in_tower(site.path) or site.path.endswith(_READ_DIRECTLY):
             return False
         return not (site.is_experts and site.transposed) and self.is_linear_in_files(layer)
 
-    def choose_packed(self, layers: Sequence[Layer], formats: dict[str, Format]) -> set[str]:
+    def choose_packed(self, layers: Sequence[TrainedLayer], formats: dict[str, Format]) -> set[str]:
         linear = {layer.key for layer in layers if self._can_pack(layer, formats[layer.key])}
         units: dict[tuple[str, ...], list[Site]] = defaultdict(list)
         for site in find_sites(self.trained.model):
@@ -147,13 +147,13 @@ class CompressedTensorsTarget(ModelFolder):
             self._choose_for_transformers([site for sites in whole for site in sites], formats)
         return set(self.group_sizes)
 
-    def _can_pack(self, layer: Layer, fmt: Format) -> bool:
+    def _can_pack(self, layer: TrainedLayer, fmt: Format) -> bool:
         # transformers sets up some towers by their `weight`, which a packed layer does not have.
         if self.is_in_tower(layer.key) or layer.site.transposed or not self.is_linear_in_files(layer):
             return False
         return self.is_for_servers_only or not _is_misread(layer.site, fmt)
 
-    def warn_of_unpacked(self, layers: Sequence[Layer]) -> None:
+    def warn_of_unpacked(self, layers: Sequence[TrainedLayer]) -> None:
         super().warn_of_unpacked([layer for layer in layers if not self.is_in_tower(layer.key)])
         if not self.is_for_servers_only and any(_is_misread(own.site, own.format) for own in layers):
             warn("transformers would misread those experts if they were packed. target='vllm' packs them.")

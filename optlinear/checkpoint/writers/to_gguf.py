@@ -18,7 +18,7 @@ from optlinear.checkpoint.writers.gguf_models import Piece, no_gguf
 from optlinear.checkpoint.writers.gguf_vocabulary import Vocabulary
 from optlinear.checkpoint.writers.modelfile import MODELFILE, modelfile_for
 from optlinear.checkpoint.writers.target import ExportTarget, regrouped
-from optlinear.checkpoint.writers.trained import Layer, Trained, Weight
+from optlinear.checkpoint.writers.trained import Trained, TrainedLayer, Weight
 from optlinear.errors import UnsupportedError
 from optlinear.formats import Fields, Format, get_format
 from optlinear.formats.packing import as_bytes, unpack_bits
@@ -92,7 +92,7 @@ class GGUFTarget(ExportTarget):
     def merged_format(self, name: str, width: int, dtype: torch.dtype) -> Format:
         return _Q8_0 if name == "int8" else get_format(name)
 
-    def choose_packed(self, layers: Sequence[Layer], formats: dict[str, Format]) -> set[str]:
+    def choose_packed(self, layers: Sequence[TrainedLayer], formats: dict[str, Format]) -> set[str]:
         packed = {
             layer.key
             for layer in layers
@@ -102,7 +102,7 @@ class GGUFTarget(ExportTarget):
             raise self.inexact("this model", f"none of its widths are multiples of {_BLOCK}")
         return packed
 
-    def applies(self, layer: Layer) -> bool:
+    def applies(self, layer: TrainedLayer) -> bool:
         return self.architecture.applies(layer.key)
 
     # Writing

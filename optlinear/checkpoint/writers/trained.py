@@ -54,7 +54,7 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
+class TrainedLayer:
     """A frozen layer as it was trained, not yet read.
 
     Attributes:
@@ -93,15 +93,15 @@ class Trained:
     """
 
     model: "PreTrainedModel"
-    tensors: list[Weight | Layer]
+    tensors: list[Weight | TrainedLayer]
     changed_in_towers: list[str]
     open_published: Callable[[], Published]
-    read_original: Callable[[Layer], RowReader | None]
+    read_original: Callable[[TrainedLayer], RowReader | None]
     write_companions: Callable[[Path], None]
 
     @property
-    def layers(self) -> list[Layer]:
-        return [tensor for tensor in self.tensors if isinstance(tensor, Layer)]
+    def layers(self) -> list[TrainedLayer]:
+        return [tensor for tensor in self.tensors if isinstance(tensor, TrainedLayer)]
 
     def without(self, is_left_out: Callable[[str], bool]) -> "Trained":
         return replace(self, tensors=[tensor for tensor in self.tensors if not is_left_out(tensor.key)])

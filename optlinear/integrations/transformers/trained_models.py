@@ -22,7 +22,7 @@ from optlinear.checkpoint.same_base import live_fingerprint
 from optlinear.checkpoint.saving import trained_state
 from optlinear.checkpoint.sources import Source, Staging
 from optlinear.checkpoint.writers.published import Published
-from optlinear.checkpoint.writers.trained import Factors, Held, Layer, Trained, Weight
+from optlinear.checkpoint.writers.trained import Factors, Held, Trained, TrainedLayer, Weight
 from optlinear.errors import CheckpointError, NonFiniteError, UnsupportedError
 from optlinear.foreign import make_settings
 from optlinear.formats import Format
@@ -71,7 +71,7 @@ def _layer(
     adapters: Sequence[Adapter],
     merge: bool,
     is_calibrated: bool,
-) -> Layer:
+) -> TrainedLayer:
     """`read_rows` gives the packed rows, on the device of the adapters."""
 
     def read() -> Held:
@@ -86,7 +86,7 @@ def _layer(
         return Held(rows.cpu(), updates, [repair for repair in repairs if repair is not None])
 
     factors = _factors(site, adapters) if adapters and not merge else None
-    return Layer(site, like, fmt, read, factors, is_calibrated)
+    return TrainedLayer(site, like, fmt, read, factors, is_calibrated)
 
 
 def _original_reader(site: Site, source: Source | None, dtype: torch.dtype) -> RowReader | None:
@@ -108,7 +108,7 @@ def _has_moved(adapter: Adapter) -> bool:
 @contextmanager
 def from_live(model: PreTrainedModel, merge: bool, tokenizer: "AnyTokenizer | None") -> Iterator[Trained]:
     """Every rank must call this. The tensors can be read until the block ends."""
-    tensors: list[Weight | Layer] = []
+    tensors: list[Weight | TrainedLayer] = []
     parameters = {key for key, _ in model.named_parameters()}
     for key, like, read, site in plain_tensors(model, buffers=True):
         if site is None:
@@ -154,7 +154,7 @@ class _BaseFiles:
     def published(self) -> Published:
         return self._open() if self.state.needs_base_files else Published(self.model)
 
-    def read_original(self, layer: Layer) -> RowReader | None:
+    def read_original(self, layer: TrainedLayer) -> RowReader | None:
         if self.state.named_source is None:
             return None
         originals = self._open(why="A merge into another format starts from the original weights").originals
@@ -170,7 +170,10 @@ def _on_cpu(key: str, read: Callable[[], Tensor], must_be_finite: bool) -> Tenso
 
 
 def _write_live_companions(
-    model: PreTrainedModel, tensors: list[Weight | Layer], tokenizer: "AnyTokenizer | None", folder: Path
+    model: PreTrainedModel,
+    tensors: list[Weight | TrainedLayer],
+    tokenizer: "AnyTokenizer | None",
+    folder: Path,
 ) -> None:
     state = state_of(model) or ModelState()
     with tempfile.TemporaryDirectory() as scratch:
@@ -211,7 +214,7 @@ def from_files(stored: StoredAdapter, request: BaseRequest, merge: bool) -> Iter
         frozen = {site.key for site in decide(model, make_settings(None, None), task_heads(model)).frozen}
         # A head that was packed as a token table is written unquantized, as the embedding is.
         frozen = (frozen | files.formats.keys()) - {*files.tables, *files.copied, *files.unfrozen}
-        tensors: list[Weight | Layer] = []
+        tensors: list[Weight | TrainedLayer] = []
         for key, shape in files.shapes.items():
             if key not in keys:
                 continue
@@ -225,7 +228,7 @@ def from_files(stored: StoredAdapter, request: BaseRequest, merge: bool) -> Iter
                 _layer(files.sites[key], like, files.format(key), read_rows, adapters, merge, is_calibrated)
             )
 
-        def read_original(layer: Layer) -> RowReader | None:
+        def read_original(layer: TrainedLayer) -> RowReader | None:
             return _original_reader(layer.site, files.found[layer.key], layer.like.dtype)
 
         adapted = [key for key in files.targets if any(map(_has_moved, files.adapters(key)))]
