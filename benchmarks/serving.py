@@ -86,7 +86,9 @@ def exported(model, folder, fmt, merge_format):
     size = f"{sum(file.stat().st_size for file in files) / 1e6:.0f}"
     if TARGETS[fmt] == "gguf":
         return size, from_llama_cpp(folder)
-    return size, from_model(AutoModelForCausalLM.from_pretrained(folder, device_map="cpu"))
+    # Most CPUs multiply bf16 very slowly, so the target's own library decodes the weights to fp32.
+    served = AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", dtype=torch.float32)
+    return size, from_model(served.dequantize().float() if TARGETS[fmt] == "bitsandbytes" else served)
 
 
 def rounded_to_nearest(model, name, from_originals):

@@ -1,7 +1,7 @@
 """An export's adapter as a PEFT folder, with the names that the base beside it has."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -52,32 +52,41 @@ def write_for_transformers(
 
 def write_for_servers(model: "PreTrainedModel", terms: Sequence[Term], folder: Path, rename: Renamer) -> None:
     """Each matrix of the base, and so each expert's, has a pair of tensors under its own name."""
-    adapters = {}
-    own_targets: dict[str, None] = {}
-    published_targets: dict[str, None] = {}
+    adapters, paths = {}, defaultdict(list)
     for term in terms:
-        site = term.site
         for path, left, right in _matrices(term, rename):
-            slot = Slot(path, (1, len(left), right.shape[1]), site.dtype, names.key(path))
+            slot = Slot(path, (1, len(left), right.shape[1]), term.site.dtype, names.key(path))
             adapters[slot] = _lora(slot, right.clone(), left)
-            # PEFT fuses the experts again, and takes a projection's name for all of theirs.
-            own_targets[f"{site.path}.{path.rpartition('.')[2]}" if site.is_experts else site.path] = None
-            published_targets[re.sub(r"\.\d+(?=\.\w+$)", "", path) if site.is_experts else path] = None
-    # Where PEFT would not find its way from the keys to the model's layers, the targets must make it stop.
-    is_alone = any(map(is_text_part, own_targets, published_targets))
-    is_found = peft_renames(model) and not is_alone
-    targets = {
-        "target_modules": list(own_targets if is_found else published_targets),
-        "fan_in_fan_out": False,
-    }
-    _write(_files(model, adapters, targets), folder)
+            paths[term.site].append(path)
+    transposed = any(site.transposed for site in paths)
+    files = _files(model, adapters, {"fan_in_fan_out": transposed})
+    is_alone = any(is_text_part(site.path, published[0]) for site, published in paths.items())
+    if peft_renames(model) and not is_alone:
+        _target_for_peft(files.config, paths)
+    else:
+        # PEFT would not find its way from these keys to other names. It stops if it finds no target.
+        files.config["target_modules"] = [path for published in paths.values() for path in published]
+    _write(files, folder)
+
+
+def _target_for_peft(config: dict[str, Any], paths: Mapping[Site, Sequence[str]]) -> None:
+    """Name the layers as the model has them. PEFT renames the keys, and fuses the experts' factors."""
+    config["target_modules"] = [site.path for site in paths if not site.is_experts]
+    experts = [site for site in paths if site.is_experts]
+    if experts:
+        config["target_parameters"] = [site.key for site in experts]
+    for site in experts:
+        # The ranks of a gate and an up projection add up.
+        parts = len(paths[site]) // site.shape[0]
+        for field in ("rank_pattern", "alpha_pattern") if parts > 1 else ():
+            config[field][site.parameter] = parts * config["r"]
 
 
 def _matrices(term: Term, rename: Renamer) -> Iterator[tuple[str, Tensor, Tensor]]:
     """The path and the factors of each matrix that the files have for a site."""
     site, (experts, outputs, _) = term.site, term.site.shape
     # Renaming the rows' numbers shows where each row goes.
-    numbers = torch.arange(experts * outputs, device="cpu").view(*site.stored_shape[:-1], 1)
+    numbers = torch.arange(experts * outputs, device="cpu").view(*site.stored_shape[:-2], outputs, 1)
     for key, part in rename(site.key, numbers).items():
         expert, rows = int(part[0]) // outputs, part.flatten() % outputs
         yield key.removesuffix(".weight"), term.left[expert, rows], term.right[expert]

@@ -98,11 +98,12 @@ def unbuilt_tensors(
 
 
 def stored_layout(model: PreTrainedModel, routes: Routes, sources: Mapping[str, Source]) -> StoredLayout:
-    prefix, transposed = "", set()
-    for key, source in routes.sources().items():
+    found, transposed = routes.sources(), set()
+    has_prefix = all(routes.origins[key][0].startswith(_LANGUAGE_PREFIX) for key in found)
+    is_dropped = any(routes.origins[key] == [_LANGUAGE_PREFIX + key] for key in found)
+    prefix = _LANGUAGE_PREFIX if has_prefix and is_dropped else ""
+    for key, source in found.items():
         first, *others = routes.origins[key]
-        if first == _LANGUAGE_PREFIX + key:
-            prefix = _LANGUAGE_PREFIX
         shape, stored = tuple(source.shape), tuple(sources[first].shape)
         if not others and len(shape) == 3 and shape != stored and stored == (shape[0], shape[2], shape[1]):
             transposed.add(key)
