@@ -2,16 +2,19 @@
 
 A quantized weight lies exactly on its grid, and a fine-tune moves it by a small part of a step. Rounding to
 the nearest code takes it back. Rounding by chance moves the right share of the weights by a whole step, so
-the change is kept on average.
+the change is kept on average. Whole steps are noise, so the scales carry what they can of a small change.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from optlinear.formats.format import Format
-from optlinear.formats.packing import Fields, pack, pack_bits
+from optlinear.formats.format import FLOAT_DTYPES, Format
+from optlinear.formats.packing import Fields, pack, pack_bits, unpack_bits
 from optlinear.formats.tables import tables
+
+# The most of a change that the scales carry. With more, a fine-tune measures worse than with whole steps.
+_MOST_IN_SCALES = 0.65
 
 
 def _chances(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -57,3 +60,51 @@ def round_on_grid(
     goes_down = (levels[above] - wanted) / steps > _chances(rows, generator)
     stream = pack_bits(codes[above - goes_down.int()], fmt.bits)
     return fields._replace(stream=stream).joined(), steps * scales.abs()
+
+
+def add_on_grid(
+    change: Tensor, packed: Tensor, fmt: Format, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Add a small fp32 `change` to `packed`, keeping all of it on average. Returns as `round_on_grid`."""
+    width, values = change.shape[1], tables(fmt, change.device).values
+    size, fields = fmt.group_width(width), Fields.of(packed, fmt, width)
+
+    def grouped(matrix: Tensor) -> Tensor:
+        return F.pad(matrix, (0, -width % size)).unflatten(1, (-1, size))
+
+    levels = values[unpack_bits(fields.stream, fmt.bits, width).int()]
+    usable = values[values.isfinite()]
+    at_top, at_bottom = grouped(levels == usable.max()), grouped(levels == usable.min())
+    if fields.zeros is not None:
+        levels = levels - values[fields.zeros.int()].repeat_interleave(size, dim=1)[:, :width]
+    levels, change = grouped(levels), grouped(change)
+    old_scales = fields.full_scales()
+    if fmt.scale_dtype in FLOAT_DTYPES:
+        step = (usable.max() - usable.min()) / (len(usable) - 1)
+        fields = fields._replace(scales=_scales_towards(change, levels, fields.scales, step))
+    scales = fields.full_scales()[:, :, None]
+    in_scales = levels * (scales - old_scales[:, :, None])
+    # A weight at the end of its range cannot move outwards, so the others move more often.
+    is_stuck = torch.where(change * scales > 0, at_top, at_bottom) | (scales == 0)
+    free = change.masked_fill(is_stuck, 0)
+    missing = (change.square().sum() - (in_scales * change).sum()) / free.square().sum()
+    wanted = levels * scales + free * missing.nan_to_num().clamp(0, 2)
+    return round_on_grid(wanted.flatten(1)[:, :width], fields.joined(), fmt, generator)
+
+
+def _scales_towards(change: Tensor, levels: Tensor, scales: Tensor, step: Tensor) -> Tensor:
+    """Scales that move each group along its own levels, by as much as carries a share of `change` on average.
+
+    That moves the group's other weights too, which is noise. It grows with the square of the change, and the
+    noise of whole steps grows with the change. A row's share is where their sum is least.
+    """
+    old, size = scales.float(), levels.shape[2]
+    of_steps = (change.abs() * old.abs()[:, :, None] * step).sum(dim=(1, 2))
+    of_scales = size * change.square().sum(dim=(1, 2))
+    share = (of_steps / (2 * of_scales)).clamp(max=_MOST_IN_SCALES)
+    shift = share[:, None] * (levels * change).sum(dim=2) / levels.square().mean(dim=2)
+    new = (old + shift).to(scales.dtype).float()
+    # A target that could hold the old scale must be able to hold the new one.
+    for dtype in (torch.bfloat16, torch.float16):
+        new = torch.where(old.to(dtype) == old, new.to(dtype).float(), new)
+    return torch.where((new - old).abs() < old.abs() / 2, new, old).to(scales.dtype)

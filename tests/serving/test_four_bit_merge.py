@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import optlinear
-from optlinear import CheckpointError, LoRAConfig, QuantizationConfig, UnsupportedError
+from optlinear import CheckpointError, LoRAConfig, QuantizationConfig, UnsupportedError, kernels
+from optlinear.formats import Format
+from optlinear.formats.chance import add_on_grid, round_on_grid
 from optlinear.layers.sites import packed_sites
 from tests.prequantized import save_layout
 from tests.serving.families import save_family
@@ -29,7 +31,7 @@ def merged_weights(trained, folder, target, fmt):
 
 
 def share_kept(model, folder, target, fmt, std=0.02):
-    """Train a little. How much of that change is in the merged weights, and what share of them has moved."""
+    """Train a little. How much of that change is in the merged weights, and how much noise, by its size."""
     before = {site.key: site.host.get_delta_weight() for site in packed_sites(model)}
     untrained = merged_weights(model, folder / "untrained", target, fmt)
     trained = merged_weights(perturb(model, std=std), folder / "trained", target, fmt)
@@ -38,17 +40,32 @@ def share_kept(model, folder, target, fmt, std=0.02):
     )
     moved = torch.cat([(trained[key] - untrained[key]).flatten() for key in before]).float()
     change = change.float()
-    return float(moved @ change / (change @ change)), float((moved != 0).float().mean())
+    return float(moved @ change / (change @ change)), float((moved - change).norm() / change.norm())
 
 
 @pytest.mark.parametrize(
     ("target", "fmt"), [("gguf", "iq4_nl"), (CT, "int4"), (BNB, "nf4"), (CT, "mxfp4"), (CT, "nvfp4")]
 )
-def test_in_the_format_of_training_few_codes_move_and_the_change_is_kept(source, target, fmt, tmp_path):
+def test_in_the_format_of_training_the_change_is_kept(source, target, fmt, tmp_path):
     model = load(source, LoRAConfig(4, 2), QuantizationConfig(format=fmt))
-    kept, moved = share_kept(model, tmp_path, target, fmt)
-    # A weight at the end of its group's range cannot move outwards.
-    assert kept == pytest.approx(0.97, abs=0.06) and moved < 0.15
+    kept, noise = share_kept(model, tmp_path, target, fmt)
+    assert kept == pytest.approx(1, abs=0.04) and noise < 4
+
+
+def test_the_scales_carry_a_tiny_change_with_less_noise_than_whole_steps():
+    generator, fmt = torch.Generator().manual_seed(0), Format("nf4", 32, torch.bfloat16)
+    packed = kernels.encode(torch.randn(512, 250, generator=generator), fmt)
+    base = kernels.decode(packed, fmt, 250, torch.float32)
+    change = 0.002 * torch.randn(base.shape, generator=generator)
+    added, rounded = (
+        kernels.decode(rows, fmt, 250, torch.float32) - base
+        for rows, _ in (
+            add_on_grid(change, packed, fmt, generator),
+            round_on_grid(base + change, packed, fmt, generator),
+        )
+    )
+    assert float((added * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.05)
+    assert (added - change).square().sum() < 0.7 * (rounded - change).square().sum()
 
 
 def test_fp8_keeps_it_too(source, tmp_path):

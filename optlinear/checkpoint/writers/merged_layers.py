@@ -14,7 +14,7 @@ from optlinear.adapters.updates import apply_all
 from optlinear.checkpoint.writers.trained import Held, TrainedLayer, Weight
 from optlinear.errors import UnsupportedError
 from optlinear.formats import Format
-from optlinear.formats.chance import round_on_grid, round_to_int8
+from optlinear.formats.chance import add_on_grid, round_on_grid, round_to_int8
 from optlinear.layers.frozen_host import as_stored
 from optlinear.weight.finite_checks import non_finite_error
 from optlinear.weight.frozen import RowReader, row_chunks
@@ -75,7 +75,7 @@ def requantized(layer: TrainedLayer, fmt: Format, read_original: RowReader | Non
             for repair in held.repairs:
                 merged = repair.revert(merged, rows.start)
         if fmt == layer.format:
-            return _on_own_grid(layer, held.rows[rows], base, merged, generator)
+            return _on_own_grid(layer, held.rows[rows], merged - base, merged, generator)
         if read_original is not None:
             # An original weight lies anywhere within a step, so a small change moves the right share.
             merged = _checked(layer, read_original(rows.start, rows.stop), held.rows[rows]) + (merged - base)
@@ -105,12 +105,12 @@ def _checked(layer: TrainedLayer, originals: Tensor, packed: Tensor) -> Tensor:
 
 
 def _on_own_grid(
-    layer: TrainedLayer, packed: Tensor, base: Tensor, merged: Tensor, generator: torch.Generator
+    layer: TrainedLayer, packed: Tensor, change: Tensor, merged: Tensor, generator: torch.Generator
 ) -> Tensor:
-    """Keep the scales of training, and most of its codes. A row that has changed much is encoded anew."""
+    """Keep most of the codes of training. A row that has changed much is encoded anew."""
     fmt = layer.format
-    rounded, steps = round_on_grid(merged, packed, fmt, generator)
-    is_large = (merged - base).norm(dim=1) > _LARGE_CHANGE * steps.norm(dim=1)
+    rounded, steps = add_on_grid(change, packed, fmt, generator)
+    is_large = change.norm(dim=1) > _LARGE_CHANGE * steps.norm(dim=1)
     if not is_large.any():
         return rounded
     if not fmt.is_encodable:

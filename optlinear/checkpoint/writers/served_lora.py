@@ -1,7 +1,7 @@
 """An export's adapter as a PEFT folder, with the names that the base beside it has."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -61,12 +61,18 @@ def write_for_servers(model: "PreTrainedModel", terms: Sequence[Term], folder: P
     transposed = any(site.transposed for site in paths)
     files = _files(model, adapters, {"fan_in_fan_out": transposed})
     is_alone = any(is_text_part(site.path, published[0]) for site, published in paths.items())
-    if peft_renames(model) and not is_alone:
+    if peft_renames(model) and _peft_fuses(paths) and not is_alone:
         _target_for_peft(files.config, paths)
     else:
         # PEFT would not find its way from these keys to other names. It stops if it finds no target.
         files.config["target_modules"] = [path for published in paths.values() for path in published]
     _write(files, folder)
+
+
+def _peft_fuses(sites: Iterable[Site]) -> bool:
+    """Whether PEFT would make one adapter of all the experts' own. It does so only for gated experts."""
+    parameters = {site.parameter for site in sites if site.is_experts}
+    return "up_proj" not in parameters
 
 
 def _target_for_peft(config: dict[str, Any], paths: Mapping[Site, Sequence[str]]) -> None:
