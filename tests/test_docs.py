@@ -6,7 +6,6 @@ import re
 import runpy
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ import transformers
 from safetensors.torch import load_file
 
 from optlinear import cli
+from tests.distributed.harness import free_port
 from tests.kernels.toolchain import require
 from tests.prequantized import save_mxfp4
 from tests.support import ROOT, llama_config, save_random
@@ -60,12 +60,6 @@ def follow(text):
                 else:
                     others.append(command)
     return names, others
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def test_the_tutorial_leads_to_a_server_that_answers_as_the_trained_model(tmp_path, monkeypatch):

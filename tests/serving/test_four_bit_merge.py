@@ -91,7 +91,8 @@ def test_another_format_is_made_of_the_original_weights(source, start, tmp_path)
         load(source, None, QuantizationConfig(format="int4")),
     )
     assert all((untrained[s.key] != s.base.dense()).float().mean() < 0.002 for s in packed_sites(direct))
-    assert share_kept(model, tmp_path, CT, "int4")[0] == pytest.approx(1, abs=0.08)
+    with pytest.warns(UserWarning, match="trained on nf4.*int4.*has others"):
+        assert share_kept(model, tmp_path, CT, "int4")[0] == pytest.approx(1, abs=0.08)
     model.save_pretrained(tmp_path / "adapter")
     merged_weights(tmp_path / "adapter", tmp_path / "files", CT, "int4")
     assert_same_files(tmp_path / "trained", tmp_path / "files")

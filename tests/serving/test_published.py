@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 import optlinear
+from benchmarks.sweep.checks import save_tiny
+from benchmarks.sweep.tasks import TASKS
 from optlinear import CheckpointError, LoRAConfig, QuantizationConfig
 from tests.prequantized import save_layout
 from tests.serving import families
@@ -243,6 +245,15 @@ def test_a_saved_adapter_has_mixtrals_published_name_for_the_experts(tmp_path):
     assert not [name for name in adapted_layers(adapter) if ".mlp." in name]
     close(logits(load(adapter, None)), logits(model), 0)
     close(logits(peft.PeftModel.from_pretrained(plain(source), adapter)), logits(model), 1e-4)
+
+
+def test_peft_stops_at_exported_experts_that_it_would_leave_out(tmp_path):
+    save_tiny(TASKS["causal-lm"], "nemotron_h", source := tmp_path / "source")
+    model = perturb(load(source, LoRAConfig(4, target_mods=["q_proj", "up_proj", "down_proj"]), None))
+    out = optlinear.export(model, tmp_path / "out", target=CT)
+    assert adapted_layers(out / "adapter") <= layers_of(source)
+    with pytest.raises(ValueError, match="not found in the base model"):
+        peft.PeftModel.from_pretrained(plain(out / "base"), out / "adapter")
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama4"])

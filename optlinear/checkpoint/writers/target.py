@@ -52,6 +52,7 @@ class ExportTarget:
                 self.weights.append(merged_layers.as_trained(tensor))
             else:
                 self.weights.append(self._requantized(tensor, wanted[tensor.key]))
+        _warn_of_other_errors([layer for layer in layers if layer.key in packed], wanted)
 
     # What a subclass says of its server
 
@@ -149,6 +150,16 @@ class ExportTarget:
                 f"target holds that. {merged_layers.KEEP_8_BITS}"
             )
         return merged_layers.requantized(layer, fmt, read_original)
+
+
+def _warn_of_other_errors(layers: Sequence[TrainedLayer], formats: dict[str, Format]) -> None:
+    moved = [layer for layer in layers if merged_layers.needs_originals(layer, formats[layer.key])]
+    if moved:
+        warn(
+            f"The adapter was trained on {moved[0].format.spec}, and has partly learned its errors. "
+            f"{formats[moved[0].key].spec} has others, so this merge may lose a fifth of the fine-tune's "
+            f"gain. Train on the format that you serve. {merged_layers.KEEP_8_BITS}"
+        )
 
 
 def regrouped(fields: Fields, fmt: Format, width: int, group_size: int) -> Fields:
