@@ -1,7 +1,7 @@
 """Adding tiles and offloaded inputs to a model's gradient checkpointing, whoever switches that on."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -22,20 +22,37 @@ from optlinear.selection.structure import caller_of, find_blocks
 from optlinear.training.checkpointing import track_embeddings
 from optlinear.training.hand_over import device_of
 from optlinear.training.heap import trim_heap
+from optlinear.training.modes import Modes
 from optlinear.training.reentrance import is_self_contained, refusing_losses
 from optlinear.training.stowing import Trail
-from optlinear.training.tiling import DEFAULTS, Tiled, is_replaceable, tiling
+from optlinear.training.tiling import DEFAULTS, BlockTiles, Tiled, is_replaceable, tiling
 from optlinear.training.token_parts import candidates, is_norm
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.passes import in_backward
 from optlinear.weight.spill import SpillFolder
 
 
-def _in_tiles(config: ActivationConfig, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if args and isinstance(args[0], torch.Tensor) and args[0].is_cpu:
-        trim_heap()
-    with tiling(config):
-        return function(*args, **kwargs)
+class _BlockCall:
+    """One call of a checkpointed block. It runs in the same way when it is recomputed."""
+
+    def __init__(self, function: Callable[..., Any], block: nn.Module, config: ActivationConfig) -> None:
+        self.function, self.modes, self.tiles = function, Modes(block), BlockTiles(config)
+        forwards = ((part, vars(part).get("forward")) for part in block.modules())
+        self.forwards = [(part, forward) for part, forward in forwards if isinstance(forward, Tiled)]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.Tensor) and args[0].is_cpu:
+            trim_heap()
+        _give_forwards(self.forwards)
+        with self.modes.restored(), tiling(self.tiles):
+            return self.function(*args, **kwargs)
+
+
+def _give_forwards(forwards: Iterable[tuple[nn.Module, Tiled]]) -> None:
+    """transformers may set a part's `forward` anew at each `train()` and `eval()`."""
+    for part, forward in forwards:
+        if is_replaceable(part):
+            vars(part)["forward"] = forward
 
 
 class _Checkpoint:
@@ -44,14 +61,15 @@ class _Checkpoint:
     A reentrant one is run in the other mode wherever it might lose a gradient.
 
     Attributes:
-        block: Gives the block, or None if it must not be reentrant whatever it does.
+        block: Gives the block, once a pass has begun.
+        may_reenter: False if the block must not be reentrant, whatever it does.
     """
 
     def __init__(self, stock: Callable[..., Any], config: ActivationConfig | None) -> None:
         self.stock, self.config = stock, config
         self.trail: Trail | None = None
         self.block: Callable[[], nn.Module | None] = lambda: None
-        self._is_reentrant = is_reentrant(stock)
+        self.may_reenter, self._is_reentrant = False, is_reentrant(stock)
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_reentrant and not self._may_reenter(function, args):
@@ -60,11 +78,13 @@ class _Checkpoint:
             return self.stock(function, *args, **kwargs)
         if self._is_reentrant is None:
             function = refusing_losses(function)
+        if (block := self.block()) is not None:
+            function = _BlockCall(function, block, self.config or DEFAULTS)
         with self.trail.stowing(args[0]) if self.trail and args else nullcontext():
-            return self.stock(partial(_in_tiles, self.config or DEFAULTS, function), *args, **kwargs)
+            return self.stock(function, *args, **kwargs)
 
     def _may_reenter(self, function: Callable[..., Any], args: tuple[object, ...]) -> bool:
-        block = None if torch.compiler.is_compiling() else self.block()
+        block = self.block() if self.may_reenter and not torch.compiler.is_compiling() else None
         return block is not None and is_self_contained(block, function, args)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -114,7 +134,7 @@ class _BeforeBlocks:
                 if not isinstance(function := vars(module)[name], _Checkpoint):
                     function = vars(module)[name] = _Checkpoint(function, config)
                 function.config, function.trail, is_on = config, trail, True
-                function.block = weakref.ref(module) if self.may_reenter else lambda: None
+                function.block, function.may_reenter = weakref.ref(module), self.may_reenter
         if is_on:
             self._tile(caller)
         for forward in self._outside:
@@ -126,10 +146,7 @@ class _BeforeBlocks:
             inside = [part for block in find_blocks(caller).values() for part in candidates(block)]
             self._forwards = weakref.WeakKeyDictionary({part: Tiled(part) for part in (*outside, *inside)})
             self._outside = [self._forwards[part] for part in outside]
-        # transformers sets `forward` anew at each `train()` when it uses kernels from the hub.
-        for part, forward in self._forwards.items():
-            if is_replaceable(part):
-                vars(part)["forward"] = forward
+        _give_forwards(self._forwards.items())
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
         return _BeforeBlocks, (self.config,)

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -21,36 +22,50 @@ from torch.utils.checkpoint import checkpoint
 from optlinear.config import ActivationConfig
 from optlinear.integrations.internals.checkpoints import has_inner_hooks, is_selective
 from optlinear.integrations.internals.engines import is_under_zero3
+from optlinear.integrations.internals.own_code import has_global_hooks, runs_own_code
 from optlinear.integrations.internals.transforms import may_be_transformed
 from optlinear.layers.host import WeaklyBound
 from optlinear.layers.sites import find_sites, frozen_weights
 from optlinear.log import warn
+from optlinear.training.modes import Modes
 from optlinear.training.token_parts import in_one_row, keeps_tokens_apart, token_dims
 from optlinear.weight.tiles import Shared, Tile, current_tile, working_on
 
 DEFAULTS = ActivationConfig()
 
 
+@dataclass
+class BlockTiles:
+    """How one call of a block is tiled. Its recomputation must do the same, whatever has changed since.
+
+    Attributes:
+        obstacles: For each part that has been called, what `_obstacle` said then.
+    """
+
+    config: ActivationConfig
+    obstacles: dict[nn.Module, str | None] = field(default_factory=dict)
+
+
 class _Scope(threading.local):
-    config: ActivationConfig | None = None
+    block: BlockTiles | None = None
 
 
 _scope = _Scope()
 
 
 @contextmanager
-def tiling(config: ActivationConfig) -> Iterator[None]:
+def tiling(block: BlockTiles) -> Iterator[None]:
     """Parts that are called inside the block are tiled."""
-    outer, _scope.config = _scope.config, config
+    outer, _scope.block = _scope.block, block
     try:
         yield
     finally:
-        _scope.config = outer
+        _scope.block = outer
 
 
 def is_tiled(tokens: int) -> bool:
     """Whether a block's parts would now take so many tokens on a CPU in several tiles."""
-    size = None if _scope.config is None else _scope.config.tile_size(on_gpu=False)
+    size = None if _scope.block is None else _scope.block.config.tile_size(on_gpu=False)
     return size is not None and tokens > size
 
 
@@ -80,8 +95,8 @@ class _Split(torch.autograd.Function):
 class _Call:
     """One call of a part, in tiles of `sizes` along `dim`."""
 
-    def __init__(self, function: Callable[..., Tensor], sizes: list[int], dim: int) -> None:
-        self.function, self.sizes, self.dim = function, sizes, dim
+    def __init__(self, function: Callable[..., Tensor], sizes: list[int], dim: int, modes: Modes) -> None:
+        self.function, self.sizes, self.dim, self.modes = function, sizes, dim, modes
         self.starts, self.shared = [0, *itertools.accumulate(sizes)], Shared(sum(sizes))
         self.tiles: Sequence[Tensor] = ()
         self.node: Any = None
@@ -111,7 +126,7 @@ class _Call:
             node.unpacked = node.unpacked or [whole.detach() for whole in node.saved_tensors]
             pairs = zip(node.unpacked, node.needs_input_grad[2:], strict=True)
             inputs = [whole.narrow(self.dim, start, size).requires_grad_(needs) for whole, needs in pairs]
-        with working_on(Tile(start, size, self.shared, self.is_done)):
+        with working_on(Tile(start, size, self.shared, self.is_done)), self.modes.restored():
             return self.function(*inputs)
 
 
@@ -129,6 +144,10 @@ def _obstacle(module: nn.Module) -> str | None:
     inner = [m for m in module.modules() if m is not module]
     if has_inner_hooks(inner) or not all(is_replaceable(m) for m in inner):
         return "a module inside it has a hook or a forward of its own, which would see single tiles"
+    if inner and has_global_hooks():
+        return "a hook on all modules would see single tiles"
+    if not all(map(runs_own_code, {type(m) for m in module.modules()})):
+        return "its code has been patched, and the patch would see single tiles"
     spans = {w.bucket.span if w.bucket else w.tag for w in frozen_weights(module) if w.placement.shards > 1}
     return "its sharded weights are too many to hold at once" if len(spans) > 1 else None
 
@@ -163,15 +182,17 @@ class Tiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         if module.training and not torch.compiler.is_compiling() and current_tile() is None:
-            config = _scope.config or (self.config if torch.is_grad_enabled() else None)
-            if config is not None and (y := self._in_tiles(module, config, args, kwargs)) is not None:
+            block = _scope.block
+            if block is None and self.config is not None and torch.is_grad_enabled():
+                block = BlockTiles(self.config)
+            if block is not None and (y := self._in_tiles(module, block, args, kwargs)) is not None:
                 return y
         return type(module).forward(module, *args, **kwargs)
 
     def _in_tiles(
-        self, module: nn.Module, config: ActivationConfig, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, module: nn.Module, block: BlockTiles, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor | None:
-        given = [*args, *kwargs.values()]
+        config, given = block.config, [*args, *kwargs.values()]
         tensors = [value for value in given if not isinstance(value, bool | None)]
         if not tensors or any(type(value) is not Tensor for value in tensors) or may_be_transformed():
             return None
@@ -187,7 +208,9 @@ class Tiled:
         values = [... if isinstance(value, Tensor) else value for value in given]
         kinds = [(t.shape[dims:], t.is_floating_point()) for t in tensors]
         key = (*values, *kwargs, dims, *kinds, *map(type, module.modules()))
-        if (obstacle := _obstacle(module)) is not None:
+        if module not in block.obstacles:
+            block.obstacles[module] = _obstacle(module)
+        if (obstacle := block.obstacles[module]) is not None:
             if config is not DEFAULTS:
                 warn(f"{type(module).__name__} is not tiled, since {obstacle}.")
             return None
@@ -197,7 +220,7 @@ class Tiled:
             return None
         count = -(-leading.numel() // size)
         sizes = [len(range(index, leading.numel(), count)) for index in range(count)]
-        call = _Call(partial(_with_tensors, module, values, list(kwargs)), sizes, dims - 1)
+        call = _Call(partial(_with_tensors, module, values, list(kwargs)), sizes, dims - 1, Modes(module))
         y = call.run([in_one_row(tensor, dims) for tensor in tensors])
         return y.view(*leading, *y.shape[dims:])
 

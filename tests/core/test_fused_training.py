@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
 import optlinear
@@ -98,6 +99,13 @@ def test_each_pass_is_recomputed_by_the_route_that_it_took(family_folder, fused_
     assert sorted(shape[1] for shape in fused_steps) == [9, 9, 12, 12, 12, 12]
 
 
+@pytest.mark.parametrize("length", [12, 40], ids=["fused", "tiled"])
+def test_eval_before_backward_changes_no_bit(family_folder, length):
+    model = trained(family_folder("llama"), init={"activations": ActivationConfig(tile_tokens=30)}).train()
+    expected, loss = gradients(model, loss_of(model, length)), loss_of(model, length)
+    assert all(map(torch.equal, gradients(model.eval(), loss), expected))
+
+
 @pytest.mark.parametrize("what", ["input_layernorm.weight", "self_attn.k_norm.weight", "mlp.up_proj.bias"])
 def test_a_norm_or_bias_that_the_user_unfreezes_gets_its_gradient(family_folder, what, fused_steps):
     model = trained(family_folder("llama" if "bias" in what else "qwen3")).train()
@@ -122,9 +130,28 @@ def test_a_hook_on_any_module_runs(family_folder, kind):
         assert calls == [1], module
 
 
-def test_patched_code_runs(family_folder, monkeypatch, fused_steps):
+PATCHES = {
+    "a function": (modeling_llama, "rotate_half", lambda x: x.flip(-1)),
+    "another family's function": (modeling_llama, "rotate_half", modeling_cohere.rotate_half),
+    "another family's kernel": (modeling_llama, "apply_rotary_pos_emb", modeling_cohere.apply_rotary_pos_emb),
+    "another family's norm": (
+        modeling_llama.LlamaRMSNorm,
+        "forward",
+        modeling_cohere.CohereLayerNorm.forward,
+    ),
+    "a call": (modeling_llama.LlamaMLP, "__call__", lambda mlp, x: mlp.forward(x) / 2),
+    "torch's activation": (nn.functional, "silu", torch.relu),
+    "torch's root": (torch, "rsqrt", lambda x: x**-0.4),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_code_that_is_patched_after_a_first_step_runs(family_folder, name, monkeypatch, fused_steps):
     model = trained(family_folder("llama")).train()
-    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    gradients(model)
+    assert fused_steps
+    fused_steps.clear()
+    monkeypatch.setattr(*PATCHES[name])
     assert all(map(torch.equal, gradients(model), gradients(unfused(model))))
     assert not fused_steps
 

@@ -157,7 +157,7 @@ def test_code_that_is_patched_after_a_first_generate_runs(family_folder, monkeyp
 
 def test_a_block_that_has_changed_is_noticed_at_first_use(family_folder, monkeypatch, fused_steps):
     monkeypatch.setattr(fused_blocks, "_verdicts", {})
-    monkeypatch.setattr(fused_blocks, "_is_original", lambda *_: True)
+    monkeypatch.setattr(fused_blocks, "is_written_in", lambda *_: True)
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
     model = trained(family_folder("llama"))
     with pytest.warns(UserWarning, match="LlamaDecoderLayer has changed in this transformers"):

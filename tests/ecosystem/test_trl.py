@@ -47,6 +47,14 @@ def test_the_reference_is_the_one_that_peft_gives(kind, is_trained, llama, tmp_p
     assert abs(first.get("kl", first.get("rewards/chosen"))) < 1e-5
 
 
+@pytest.mark.parametrize("kind", ["DPO", "GRPO"])
+def test_a_trl_that_loads_a_second_model_as_the_reference_is_refused(kind, llama, tmp_path, monkeypatch):
+    model = load(llama, quant=NF4)
+    monkeypatch.setattr(f"{getattr(trl, f'{kind}Trainer').__module__}.is_peft_model", lambda model: False)
+    with pytest.raises(optlinear.UnsupportedError, match=r"second, unquantized model.*reference_model"):
+        trl_trainer(kind, model, tmp_path)
+
+
 @pytest.mark.parametrize("kind", ["SFT", "Reward", "Distillation"])
 def test_trainers_without_a_reference_train_as_with_peft(kind, llama, tmp_path):
     options = {"auto": transformers.AutoModelForSequenceClassification, "num_labels": 1}

@@ -251,6 +251,46 @@ def test_a_hook_inside_a_part_sees_all_tokens(llama):
     assert set(shapes) == {(2, 9)}
 
 
+def test_a_hook_on_all_modules_sees_all_tokens_and_may_go_before_backward(llama):
+    model, shapes = trainee(llama, TILES).train(), set()
+
+    def watch(module, args, y):
+        if module is model.model.layers[0].mlp.act_fn:
+            shapes.add(y.shape[:2])
+
+    with nn.modules.module.register_module_forward_hook(watch), pytest.warns(match="hook on all modules"):
+        loss = model(input_ids=tokens(), labels=tokens()).loss
+    loss.backward()
+    assert shapes == {(2, 9)}
+    close(
+        {n: p.grad for n, p in model.named_parameters() if p.requires_grad}, gradients(trainee(llama, None))
+    )
+
+
+def test_a_patch_that_comes_after_the_first_step_sees_all_tokens(llama, monkeypatch):
+    model = trainee(llama, TILES)
+    gradients(model)
+    mlp = type(model.model.layers[0].mlp)
+    stock = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda module, x: stock(module, x.cumsum(1)))
+    with pytest.warns(UserWarning, match="LlamaMLP is not tiled, since its code has been patched"):
+        close(gradients(model), gradients(trainee(llama, None)), 1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_is_recomputed_even_after_eval(llama, reentrant):
+    model = trainee(llama, TILES, LoRAConfig(4, 8, lora_dropout=0.4))
+    enable_checkpointing(model, reentrant)
+    expected = seeded(model)
+    model.zero_grad()
+    torch.manual_seed(3)
+    loss = model(input_ids=tokens(), labels=tokens()).loss
+    model.eval()
+    loss.backward()
+    close({n: p.grad for n, p in model.named_parameters() if p.requires_grad}, expected, 0)
+    assert not any(module.training for module in model.modules())
+
+
 def test_other_ways_of_checkpointing(llama):
     expected = gradients(trainee(llama, None), tokens(2, 300), use_cache=False)
     wrapped, selective = trainee(llama, None), trainee(llama, None)

@@ -9,18 +9,19 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.activations import SiLUActivation
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from optlinear import kernels
 from optlinear.integrations.internals import checkpoints
+from optlinear.integrations.internals.own_code import has_global_hooks, is_written_in, runs_own_code
 from optlinear.integrations.internals.transforms import may_be_transformed
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.decoder_block import BlockLayer, BlockNorm, FusedBlock
@@ -49,20 +50,6 @@ _verdicts: dict[type, bool] = {}
 _routes = WeakIdKeyDictionary()
 
 
-def _package_of(function: Any) -> str:
-    """The package that defines a function. It uses the globals, which `functools.wraps` does not copy."""
-    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
-
-
-def _is_original(function: Any) -> bool:
-    """Whether the function and all its wrappers come from optlinear, transformers or `kernels`."""
-    function = function.forward if isinstance(function, nn.Module) else function
-    while _package_of(function) in ("optlinear", "transformers", "kernels"):
-        if (function := getattr(function, "__wrapped__", None)) is None:
-            return True
-    return False
-
-
 def is_known(cls: type) -> bool:
     return cls.__module__ in _FAMILIES and cls.__name__ == f"{_FAMILIES[cls.__module__]}DecoderLayer"
 
@@ -72,12 +59,15 @@ def is_unchanged(cls: type) -> bool:
     if not is_known(cls):
         return False
     family, home = _FAMILIES[cls.__module__], sys.modules[cls.__module__]
-    parts = (
-        getattr(home, f"{family}{part}", None) for part in ("DecoderLayer", "Attention", "MLP", "RMSNorm")
+    names = (f"{family}{part}" for part in ("DecoderLayer", "Attention", "MLP", "RMSNorm"))
+    classes = [*(getattr(home, name, object) for name in names), SiLUActivation, nn.SiLU, OptimizedLinear]
+    rotary = (getattr(home, name, None) for name in ("apply_rotary_pos_emb", "rotate_half"))
+    return (
+        all(map(runs_own_code, classes))
+        and all(is_written_in(function, home.__name__) for function in rotary)
+        and is_written_in(F.silu, F.__name__)
+        and isinstance(torch.rsqrt, BuiltinFunctionType)
     )
-    functions = [getattr(part, "forward", None) for part in (*parts, SiLUActivation, OptimizedLinear)]
-    functions += [getattr(home, name, None) for name in ("apply_rotary_pos_emb", "rotate_half")]
-    return all(map(_is_original, functions))
 
 
 def _are_quiet(modules: Iterable[nn.Module]) -> bool:
@@ -95,7 +85,7 @@ def _are_quiet(modules: Iterable[nn.Module]) -> bool:
         if "forward" in own and getattr(own["forward"], "function", None) is not attention_forward:
             if not is_replaceable(module):
                 return False
-    return not torch_modules._has_any_global_hook()
+    return not has_global_hooks()
 
 
 def _layer(module: Any, skipped: list[nn.Module]) -> BlockLayer | None:
@@ -158,7 +148,7 @@ def _fuse(
 
 def _is_plain_sdpa(attend: Any, mask: Any, keys: Tensor, options: dict[str, Any]) -> bool:
     """Whether `attend` would only call torch's attention, with one mask for all heads."""
-    if attend is not sdpa_attention_forward or not _is_original(attend):
+    if attend is not sdpa_attention_forward or not is_written_in(attend, attend.__module__):
         return False
     has_extras = any(options.get(name) is not None for name in ("position_bias", "softcap"))
     return not has_extras and (mask is None or mask.shape[1:] == (1, 1, keys.shape[2]))

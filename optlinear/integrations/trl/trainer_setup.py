@@ -49,6 +49,20 @@ def _require_weight_sync(trainer: type) -> None:
         )
 
 
+def _check_reference(trainer: Any, policy: object) -> None:
+    """Raise if TRL has loaded the checkpoint a second time, where it should have used the policy's base."""
+    reference = getattr(trainer, "ref_model", None)
+    if not isinstance(reference, nn.Module) or not isinstance(policy, nn.Module) or frozen_weights(reference):
+        return
+    is_quantized = any(not weight.format.is_dense for weight in frozen_weights(policy))
+    if is_quantized or adapter_model(policy) is not None:
+        raise UnsupportedError(
+            f"{type(trainer).__name__} has loaded a second, unquantized model as its reference, which is not "
+            "the model that training starts from. Pass ref_model=optlinear.reference_model(model) if it "
+            "takes one. Otherwise give the model an adapter, or install an earlier version of TRL."
+        )
+
+
 def _building(trainer: type, stock: Function) -> Function:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         given = given_arguments(stock, self, *args, **kwargs)
@@ -65,6 +79,8 @@ def _building(trainer: type, stock: Function) -> Function:
             plain.append(own)
         with passing_as_plain(*plain), references.making():
             stock(self, *args, **kwargs)
+        if given.get("ref_model") is None:
+            _check_reference(self, model)
         if (own := adapter_model(getattr(self, "model", None))) is not None:
             references.drop_if_idle(own)
 

@@ -1,0 +1,50 @@
+"""Telling whether code is still as its own module wrote it, or has been patched.
+
+A faster route may stand in for code, or call it in another way, only while it is.
+"""
+
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_modules
+
+# Their wrappers pass a call on, and do not change what it computes.
+_WRAPPING_PACKAGES = ("optlinear", "transformers", "kernels", "torch")
+
+
+def _home(function: object) -> str:
+    """The module that has its code. `functools.wraps` copies `__module__`, but not the globals."""
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def _wrapped(function: Any) -> object:
+    """The function inside a wrapper, or None."""
+    if not isinstance(function, nn.Module):
+        return getattr(function, "__wrapped__", None)
+    # `kernels` makes a module of a function, whose `forward` has it in its closure.
+    inside = (cell.cell_contents for cell in getattr(function.forward, "__closure__", None) or ())
+    return next((value for value in inside if isinstance(value, FunctionType)), None)
+
+
+def is_written_in(function: object, home: str) -> bool:
+    """Whether the function's code is in the module of this name, and nobody else has wrapped it."""
+    inner = _wrapped(function)
+    if inner is None:
+        return _home(function) == home
+    wrapper = _home(function.forward if isinstance(function, nn.Module) else function)
+    is_trusted = wrapper == home or wrapper.partition(".")[0] in _WRAPPING_PACKAGES
+    return is_trusted and is_written_in(inner, home)
+
+
+def runs_own_code(cls: type) -> bool:
+    """Whether a call of such a module runs the `forward` that its class, or a base class, came with."""
+    for name in ("__call__", "forward"):
+        owner = next((base for base in cls.__mro__ if name in vars(base)), None)
+        if owner is None or not is_written_in(vars(owner)[name], owner.__module__):
+            return False
+    return True
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_modules._has_any_global_hook())
