@@ -41,7 +41,11 @@ def runs_own_code(cls: type) -> bool:
     """Whether a call of such a module runs the `forward` that its class, or a base class, came with."""
     for name in ("__call__", "forward"):
         owner = next((base for base in cls.__mro__ if name in vars(base)), None)
-        if owner is None or not is_written_in(vars(owner)[name], owner.__module__):
+        if owner is None:
+            return False
+        method = vars(owner)[name]
+        # A class that `kernels` makes of a function claims that function's module.
+        if not is_written_in(method, owner.__module__) and not _home(method).startswith("kernels."):
             return False
     return True
 
