@@ -11,6 +11,7 @@ from torch import Tensor
 
 from optlinear.formats.format import FLOAT_DTYPES, Format
 from optlinear.formats.packing import Fields, pack, pack_bits, unpack_bits
+from optlinear.formats.reference import by_column, in_groups
 from optlinear.formats.tables import tables
 
 # The most of a change that the scales carry. With more, a fine-tune measures worse than with whole steps.
@@ -23,8 +24,7 @@ def _chances(like: Tensor, generator: torch.Generator) -> Tensor:
 
 def round_to_int8(rows: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
     """Pack fp32 `rows` in a server's own 8-bit format, for which the kernels have no encoder."""
-    width, size = rows.shape[1], fmt.group_width(rows.shape[1])
-    groups = F.pad(rows, (0, -width % size)).unflatten(1, (-1, size))
+    width, groups = rows.shape[1], in_groups(rows, fmt)
     peaks = groups.abs().amax(dim=2)
     scales = (peaks if fmt.over_127 else peaks / 127).to(fmt.scale_dtype).float()
     steps = (scales / 127 if fmt.over_127 else scales)[:, :, None]
@@ -42,19 +42,15 @@ def round_on_grid(
     """
     width, constants = rows.shape[1], tables(fmt, rows.device)
     fields = Fields.of(packed, fmt, width)
-
-    def spread(by_group: Tensor) -> Tensor:
-        return by_group.repeat_interleave(fmt.group_width(width), dim=1)[:, :width]
-
     (usable,) = constants.values.isfinite().nonzero(as_tuple=True)
     levels, order = constants.values[usable].sort(stable=True)
     # Small floats have a zero of each sign.
     is_new = F.pad(levels.diff() > 0, (1, 0), value=True)
     levels, codes = levels[is_new], usable[order][is_new]
-    scales = spread(fields.full_scales())
+    scales = by_column(fields.full_scales(), fmt, width)
     wanted = torch.where(scales == 0, 0, rows / scales)
     if fields.zeros is not None:
-        wanted += spread(constants.values[fields.zeros.int()])
+        wanted += by_column(constants.values[fields.zeros.int()], fmt, width)
     above = torch.bucketize(wanted, levels).clamp(1, len(levels) - 1)
     steps = levels[above] - levels[above - 1]
     goes_down = (levels[above] - wanted) / steps > _chances(rows, generator)
@@ -67,17 +63,13 @@ def add_on_grid(
 ) -> tuple[Tensor, Tensor]:
     """Add a small fp32 `change` to `packed`, keeping all of it on average. Returns as `round_on_grid`."""
     width, values = change.shape[1], tables(fmt, change.device).values
-    size, fields = fmt.group_width(width), Fields.of(packed, fmt, width)
-
-    def grouped(matrix: Tensor) -> Tensor:
-        return F.pad(matrix, (0, -width % size)).unflatten(1, (-1, size))
-
+    fields = Fields.of(packed, fmt, width)
     levels = values[unpack_bits(fields.stream, fmt.bits, width).int()]
     usable = values[values.isfinite()]
-    at_top, at_bottom = grouped(levels == usable.max()), grouped(levels == usable.min())
+    at_top, at_bottom = in_groups(levels == usable.max(), fmt), in_groups(levels == usable.min(), fmt)
     if fields.zeros is not None:
-        levels = levels - values[fields.zeros.int()].repeat_interleave(size, dim=1)[:, :width]
-    levels, change = grouped(levels), grouped(change)
+        levels = levels - by_column(values[fields.zeros.int()], fmt, width)
+    levels, change = in_groups(levels, fmt), in_groups(change, fmt)
     old_scales = fields.full_scales()
     if fmt.scale_dtype in FLOAT_DTYPES:
         step = (usable.max() - usable.min()) / (len(usable) - 1)

@@ -11,13 +11,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.format import Format
 from optlinear.formats.packing import Fields, pack_bits
-from optlinear.formats.reference import choose_scales, factors_for
+from optlinear.formats.reference import choose_scales, factors_for, in_groups
 from optlinear.formats.tables import tables
 
 _LONGEST_SEARCHED_GROUP = 256
@@ -103,7 +102,7 @@ class _Encoder:
 
     def _fix_scales(self, own: slice) -> None:
         width, factors = self.rows.shape[1], None if self.factors is None else self.factors[own]
-        grouped = F.pad(self.rows[own].float(), (0, -width % self.size)).unflatten(1, (-1, self.size))
+        grouped = in_groups(self.rows[own].float(), self.format)
         self.scales[:, own] = choose_scales(grouped, width, self.format, factors).scales.float().T
 
     def encode_span(self, span: Feedback) -> None:

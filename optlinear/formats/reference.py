@@ -22,13 +22,23 @@ _EXACT_FP32_GROUP = 8192
 _LEAST_E4M3 = 2.0**-9
 
 
+def in_groups(rows: Tensor, fmt: Format) -> Tensor:
+    """`[n, width]` as `[n, groups, size]`. A short last group is padded with zeros."""
+    count, width = rows.shape
+    size, groups = fmt.group_width(width), fmt.groups(width)
+    return F.pad(rows, (0, groups * size - width)).reshape(count, groups, size)
+
+
+def by_column(by_group: Tensor, fmt: Format, width: int) -> Tensor:
+    """Each group's value for each of its columns, `[n, width]`, where the groups are runs of columns."""
+    return by_group.repeat_interleave(fmt.group_width(width), dim=1)[:, :width]
+
+
 def encode(rows: Tensor, fmt: Format) -> Tensor:
     """Packs finite `rows` `[n, width]` into `[n, row_bytes]`."""
     if fmt.is_dense:
         return as_bytes(rows.to(fmt.scale_dtype))
-    count, width = rows.shape
-    size, groups = fmt.group_width(width), fmt.groups(width)
-    grouped = F.pad(rows.float(), (0, groups * size - width)).reshape(count, groups, size)
+    width, grouped = rows.shape[1], in_groups(rows.float(), fmt)
     constants = tables(fmt, rows.device)
     fields = choose_scales(grouped, width, fmt, factors_for(rows, fmt))
     codes = _nearest_codes(_divide(grouped, fields.full_scales()), CODEBOOKS[fmt.name], constants)
@@ -43,7 +53,7 @@ def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tenso
 
     def spread(by_group: Tensor) -> Tensor:
         if fmt.orders is None or fields.order is None:
-            return by_group.repeat_interleave(fmt.group_width(width), dim=1)[:, :width]
+            return by_column(by_group, fmt, width)
         return by_group.gather(1, fmt.orders.on(packed.device)[fields.order[:, 0]].long())
 
     values = table[unpack_bits(fields.stream, fmt.bits, width).int()]
