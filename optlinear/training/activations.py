@@ -36,8 +36,9 @@ class _BlockCall:
     """One call of a checkpointed block. It runs in the same way when it is recomputed."""
 
     def __init__(self, function: Callable[..., Any], block: nn.Module, config: ActivationConfig) -> None:
-        self.function, self.modes, self.tiles = function, Modes(block), BlockTiles(config)
-        forwards = ((part, vars(part).get("forward")) for part in block.modules())
+        parts = list(block.modules())
+        self.function, self.modes, self.tiles = function, Modes(parts), BlockTiles(config)
+        forwards = ((part, vars(part).get("forward")) for part in parts)
         self.forwards = [(part, forward) for part, forward in forwards if isinstance(forward, Tiled)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,16 +1,16 @@
 """Recomputing a module in the mode of its forward pass, even if `eval()` has been called since."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
 
 class Modes:
-    """Which of a module's parts are in training mode now."""
+    """Which of these modules are in training mode now."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._modes = [(part, part.training) for part in module.modules()]
+    def __init__(self, parts: Iterable[nn.Module]) -> None:
+        self._modes = [(part, part.training) for part in parts]
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -220,7 +220,9 @@ class Tiled:
             return None
         count = -(-leading.numel() // size)
         sizes = [len(range(index, leading.numel(), count)) for index in range(count)]
-        call = _Call(partial(_with_tensors, module, values, list(kwargs)), sizes, dims - 1, Modes(module))
+        call = _Call(
+            partial(_with_tensors, module, values, list(kwargs)), sizes, dims - 1, Modes(module.modules())
+        )
         y = call.run([in_one_row(tensor, dims) for tensor in tensors])
         return y.view(*leading, *y.shape[dims:])
 
