@@ -25,20 +25,20 @@ docs: .venv-test/installed
 	PATH=$(CURDIR)/.venv-test/bin:$$PATH mkdocs build --strict
 
 test-quick: .venv-test/installed
-	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/core/test_plugins.py \
-		tests/core/test_layouts.py tests/kernels/test_formats.py tests/test_docstrings.py tests/test_layout.py
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/test_plugins.py \
+		tests/checkpoint/test_layouts.py tests/formats/test_formats.py tests/test_docstrings.py tests/test_layout.py
 
 test: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5 -m "not builds and not servers"
 
 test-builds: .venv-test/installed
-	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 -m builds tests/kernels tests/core/test_layer.py \
-		tests/training/test_reentrance.py
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 -m builds tests/kernels tests/layers/test_layer.py \
+		tests/routes/test_reentrance.py
 
 test-servers: .venv-test/installed .venv-vllm/bin/vllm .venv-llama/bin/llama-server .venv-ollama/bin/ollama
 	PATH=$$PATH:$(CURDIR)/.venv-llama/bin:$(CURDIR)/.venv-ollama/bin:$(CURDIR)/.venv-vllm/bin CI=true \
-		OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q tests/serving/test_llama_server.py \
-		tests/serving/test_ollama.py tests/serving/test_vllm.py
+		OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q tests/exporting/test_llama_server.py \
+		tests/exporting/test_ollama.py tests/exporting/test_vllm.py
 
 # vLLM needs other versions of our dependencies. PyPI's builds of its sound libraries need CUDA.
 .venv-vllm/bin/vllm:
@@ -58,7 +58,7 @@ test-oldest: .venv-test/transformers-$(OLDEST)
 	export PYTHONPATH=$(CURDIR)/$< OMP_NUM_THREADS=1 && \
 	.venv-test/bin/python -c "import transformers; assert transformers.__version__ == '$(OLDEST)'" && \
 	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile tests/core tests/ecosystem tests/tokens \
-		tests/faults/test_files.py tests/test_architectures.py tests/test_examples.py
+		tests/checkpoint/test_files.py tests/loading/test_architectures.py tests/test_examples.py
 
 .venv-test/transformers-$(OLDEST): | .venv-test/installed
 	.venv-test/bin/python -m pip install -q --no-deps --target $@ transformers==$(OLDEST)

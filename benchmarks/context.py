@@ -28,7 +28,7 @@ from benchmarks.common import (
     seconds,
 )
 from optlinear import ActivationConfig, LoRAConfig, QuantizationConfig
-from optlinear.integrations.internals.checkpoints import enable_checkpointing
+from optlinear.interop.checkpoints import enable_checkpointing
 
 NF4 = QuantizationConfig(format="nf4")
 LENGTH, BATCHES = 512, (8, 16)
@@ -63,7 +63,7 @@ def stepper(path, way):
         with ExitStack() as stack:
             if way == WAYS[0]:
                 stack.enter_context(patch("optlinear.adapters.lora_products.may_be_last", lambda *_: False))
-                stack.enter_context(patch("optlinear.training.activations.trim_heap", lambda: None))
+                stack.enter_context(patch("optlinear.routes.activations.trim_heap", lambda: None))
             model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
 

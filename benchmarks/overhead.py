@@ -23,8 +23,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import optlinear
 from benchmarks.load_waits import block_load_counts
 from optlinear import Init, LoRAConfig, PVeRAConfig
+from optlinear.basics.sizes import format_size, format_table
 from optlinear.layers.sites import frozen_weights
-from optlinear.sizes import format_size, format_table
 from tests.emulated_gpu import native
 from tests.emulated_gpu.launches import shapes_only
 from tests.support import NF4, enable_checkpointing, word_tokenizer

@@ -21,7 +21,7 @@ import optlinear
 from benchmarks.common import machine, print_table
 from optlinear import kernels
 from optlinear.layers.sites import packed_sites
-from tests.serving import llama_cpp
+from tests.exporting import llama_cpp
 
 TARGETS = {"iq4_nl": "gguf", "int4": "compressed-tensors", "nf4": "bitsandbytes"}
 CALIBRATION_SAMPLES = 64

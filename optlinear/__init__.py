@@ -1,6 +1,5 @@
 """Sharded, quantized linear layers with LoRA, DoRA and PVeRA adapters. Importing this patches nothing."""
 
-from optlinear.adapter_loading import load_adapter
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.pvera import PVeRAConfig
 from optlinear.checkpoint.saving import save_adapter
@@ -17,22 +16,19 @@ from optlinear.errors import (
     StateError,
     UnsupportedError,
 )
-from optlinear.exporting import export
+from optlinear.exporting.export import export
+from optlinear.exporting.merge import merge_and_overwrite_lora
 from optlinear.formats import QuantizationConfig
-from optlinear.integrations.internals.stock_peft import get_lora_layer_modules
-from optlinear.integrations.peft import as_peft
+from optlinear.interop.stock_peft import get_lora_layer_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.merge import merge_adapters, unmerge_adapters
-from optlinear.manage import (
-    adapters_disabled,
-    add_adapter,
-    delete_adapter,
-    set_adapter,
-)
-from optlinear.merging import merge_and_dequantize_lora, merge_and_overwrite_lora
-from optlinear.plan import Plan, plan
-from optlinear.references import reference_model
-from optlinear.report import Report, report
+from optlinear.model.adapter_loading import load_adapter
+from optlinear.model.manage import adapters_disabled, add_adapter, delete_adapter, set_adapter
+from optlinear.model.merging import merge_and_dequantize_lora
+from optlinear.model.references import reference_model
+from optlinear.model.report import Report, report
+from optlinear.patches.peft import as_peft
+from optlinear.planning.plan import Plan, plan
 from optlinear.selection.regions import get_peft_regex
 from optlinear.selection.sensitive import SKIP_QUANTIZATION_MODULES
 from optlinear.tokens import (

@@ -13,15 +13,15 @@ import torch
 from optlinear import kernels
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.pvera import PVeRAConfig
+from optlinear.basics.sizes import format_size, format_table
 from optlinear.config import ActivationConfig, CalibrationConfig
 from optlinear.errors import OptlinearError
-from optlinear.exporting import TARGETS, export
+from optlinear.exporting.export import TARGETS, export
+from optlinear.exporting.merge import merge_and_overwrite_lora
 from optlinear.foreign import make_settings
 from optlinear.formats import FORMAT_NAMES, QuantizationConfig
-from optlinear.longest import Context, longest_contexts
-from optlinear.merging import merge_and_overwrite_lora
-from optlinear.plan import USABLE, Plan, Planner
-from optlinear.sizes import format_size, format_table
+from optlinear.planning.longest import Context, longest_contexts
+from optlinear.planning.plan import USABLE, Plan, Planner
 from optlinear.tokens.sample import planned_sample
 
 _PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes gguf triton"

@@ -7,8 +7,8 @@ from typing import Literal, Self
 
 import torch
 
-from optlinear.assignable import GIVEN, config_class
-from optlinear.checks import (
+from optlinear.basics.assignable import GIVEN, config_class
+from optlinear.basics.checks import (
     check_flags,
     check_folder,
     check_int,

@@ -12,43 +12,43 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import torch
 from torch import nn
 
-from optlinear.adapter_loading import load_active
+from optlinear.basics.checks import check_names
 from optlinear.checkpoint.base_source import source_of_load
 from optlinear.checkpoint.calibrated_base import live_digest
 from optlinear.checkpoint.overrides import fields_of
 from optlinear.checkpoint.peft_keys import NEEDS_BASE_FILES
 from optlinear.checkpoint.writers.base_files import stored_digest
-from optlinear.checks import check_names
 from optlinear.config import ActivationConfig, Settings, Sharding
 from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import make_settings
-from optlinear.hooks import refresh
-from optlinear.integrations.block import PATCHES
-from optlinear.integrations.internals.engines import unwrap
+from optlinear.interop.engines import unwrap
 from optlinear.layers.arrangement import rearrange
 from optlinear.layers.linear import OptimizedLinear
-from optlinear.layers.record import ModelState, find_state, state_of
 from optlinear.layers.sites import find_sites, frozen_weights
+from optlinear.layers.state import ModelState, find_state, state_of
 from optlinear.layers.token_rows import attach_named_rows, named_rows
 from optlinear.loading import postinit
 from optlinear.loading.existing import freeze_existing, waiting_layers
 from optlinear.loading.pipeline import Load, loading
 from optlinear.loading.scope import blocks, current_block, suspended
 from optlinear.log import warn
-from optlinear.manage import ready_for
+from optlinear.model.adapter_loading import load_active
+from optlinear.model.manage import ready_for
+from optlinear.model.refresh import refresh
+from optlinear.patches.block import PATCHES
+from optlinear.routes.activations import switch_on
 from optlinear.selection.sensitive import BUILT_OUTSIDE
 from optlinear.selection.skip_names import SkipNames
 from optlinear.tokens import repair_tokens
 from optlinear.tokens.sample import take_sample
-from optlinear.training.activations import switch_on
 from optlinear.weight import ranks
 from optlinear.weight.devices import default_device
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-    from optlinear.integrations.transformers.adapter_folders import Opened
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
+    from optlinear.patches.transformers.adapter_folders import Opened
 
 _born_in: "weakref.WeakKeyDictionary[OptimizedLinear, Init]" = weakref.WeakKeyDictionary()
 
@@ -141,10 +141,10 @@ class Init:
         return make_settings(*self._arguments, **self._options)
 
     def __enter__(self) -> Self:
-        from optlinear.integrations import ecosystem
+        from optlinear.patches import table
 
         # Install these first, because the block's own patches restore what they found when it ends.
-        ecosystem.install()
+        table.install()
         PATCHES.acquire()
         blocks.set((*blocks.get(), self))
         return self
@@ -177,7 +177,8 @@ class Init:
         return loading(purpose, settings, settings.device or default_device(), together)
 
     def _from_pretrained(self, stock: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        from optlinear.integrations.transformers import adapter_folders, arguments, seams, version
+        from optlinear.loading.hf import arguments, version
+        from optlinear.patches.transformers import adapter_folders, seams
 
         check_transformers()
         try:
@@ -210,8 +211,8 @@ class Init:
     def _from_config(
         self, stock: Callable[..., Any], cls: type, /, config: "PreTrainedConfig", **kwargs: Any
     ) -> "PreTrainedModel":
-        from optlinear.integrations.transformers.config_limits import check_sizes
-        from optlinear.integrations.transformers.random_weights import RandomWeights
+        from optlinear.loading.hf.config_limits import check_sizes
+        from optlinear.loading.hf.random_weights import RandomWeights
 
         check_transformers()
         settings = self.settings
@@ -251,7 +252,7 @@ def _note_origin(
     model: "PreTrainedModel", options: dict[str, Any], files: Sequence[str], opened: "Opened | None"
 ) -> None:
     """Record where `from_pretrained` has taken the model from, for the adapters that will be saved."""
-    from optlinear.integrations.transformers.model_config import stored_settings
+    from optlinear.loading.hf.model_config import stored_settings
 
     state = state_of(model) or ModelState()
     state.stored_settings, state.built_settings = stored_settings(model, options), fields_of(model.config)
@@ -280,7 +281,7 @@ class _Freezing(Init):
 
 def check_transformers() -> None:
     """Refuse a version of transformers that the tests have not seen, if it loads differently."""
-    from optlinear.integrations.transformers.self_check import check_behaviour
+    from optlinear.loading.hf.self_check import check_behaviour
 
     check_behaviour(lambda: _Freezing(device="cpu", local=True))
 

@@ -8,13 +8,13 @@ import torch
 
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.method import method_for, methods_by_peft_type
-from optlinear.assignable import GIVEN, snapshot
-from optlinear.checks import check_flags, check_names, check_sharding, normalize
+from optlinear.basics.assignable import GIVEN, snapshot
+from optlinear.basics.checks import check_flags, check_names, check_sharding, normalize
 from optlinear.config import LLAMA_TARGETS, ActivationConfig, AdapterConfig, Sample, Settings, Sharding
 from optlinear.errors import ConfigError, NotOursError
 from optlinear.formats import QuantizationConfig
 from optlinear.formats.codebooks import CODEBOOKS
-from optlinear.integrations.internals import configs
+from optlinear.interop import configs
 from optlinear.peft_options import PEFT_DEFAULT
 from optlinear.weight.devices import indexed
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from optlinear.checks import check_flags, check_int, check_names, check_regex, normalize
+from optlinear.basics.checks import check_flags, check_int, check_names, check_regex, normalize
 from optlinear.errors import ConfigError
 
 ALL_LINEAR, PEFT_DEFAULT = "all-linear", "default"

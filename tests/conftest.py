@@ -10,6 +10,8 @@ if os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("USE_HUB_KERNELS", "0")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+pytest_plugins = ["tests.shared_fixtures"]
+
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():

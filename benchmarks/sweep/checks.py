@@ -14,7 +14,7 @@ import optlinear
 from benchmarks.sweep.shrink import tiny_configs
 from benchmarks.sweep.tasks import TASKS
 from optlinear import ActivationConfig, Init, LoRAConfig, QuantizationConfig
-from optlinear.integrations.internals.checkpoints import enable_checkpointing
+from optlinear.interop.checkpoints import enable_checkpointing
 from optlinear.layers.sites import find_sites
 from optlinear.selection.token_tables import find_tables
 from optlinear.weight.frozen import FrozenWeight

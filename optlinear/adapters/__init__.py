@@ -9,7 +9,7 @@ from optlinear.adapters.method import Adapter, Size, Target, register_method
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors
 from optlinear.adapters.updates import LowRank, RowUpdate
 from optlinear.config import AdapterConfig
-from optlinear.integrations.internals.engines import whole
+from optlinear.interop.engines import whole
 
 __all__ = [
     "Adapter",

@@ -21,7 +21,7 @@ from optlinear.adapters.method import Shape, Size, Target, register_method
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, RowUpdate
 from optlinear.config import AdapterConfig
-from optlinear.integrations.internals.engines import unsharded, whole
+from optlinear.interop.engines import unsharded, whole
 from optlinear.weight.derivatives import refuse_transforms
 from optlinear.weight.frozen import FrozenWeight, row_chunks
 from optlinear.weight.matmul import linear

@@ -17,11 +17,18 @@ from optlinear.adapters.lora_products import FusedLoRA, GroupedLoRA
 from optlinear.adapters.method import Adapter, Shape, Size, Target, register_method
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
-from optlinear.assignable import config_class
-from optlinear.checks import check_dropout, check_flags, check_int, check_number, check_regex, normalize
+from optlinear.basics.assignable import config_class
+from optlinear.basics.checks import (
+    check_dropout,
+    check_flags,
+    check_int,
+    check_number,
+    check_regex,
+    normalize,
+)
 from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.engines import unsharded, whole
+from optlinear.interop.engines import unsharded, whole
 from optlinear.kernels.groups import Groups
 from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.matmul import run

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from optlinear.adapters.method import Adapter
 from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
-from optlinear.integrations.internals.engines import within_call
+from optlinear.interop.engines import within_call
 from optlinear.weight.frozen import FrozenWeight
 
 

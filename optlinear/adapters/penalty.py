@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import StateError
-from optlinear.integrations.internals.transforms import is_in_function
+from optlinear.interop.transforms import is_in_function
 from optlinear.weight.passes import in_backward
 from optlinear.weight.tiles import in_replayed_tile
 

@@ -20,11 +20,11 @@ from optlinear.adapters.method import Adapter, Shape, Size, Target, register_met
 from optlinear.adapters.penalty import Call, Penalty, dropped
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
-from optlinear.assignable import config_class
-from optlinear.checks import check_dropout, check_flags, check_int, check_number, normalize
+from optlinear.basics.assignable import config_class
+from optlinear.basics.checks import check_dropout, check_flags, check_int, check_number, normalize
 from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import StateError
-from optlinear.integrations.internals.engines import unsharded, whole
+from optlinear.interop.engines import unsharded, whole
 from optlinear.kernels import gaussian
 from optlinear.weight import ranks, scratch
 from optlinear.weight.derivatives import plain_backward, refuse_tracing, refuse_transforms

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from optlinear.basics.checks import check_int, check_names, check_regex
 from optlinear.checkpoint import companions
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.base_source import recorded_source
@@ -23,11 +24,10 @@ from optlinear.checkpoint.renaming import renamed_fields, renamed_key
 from optlinear.checkpoint.same_model import trained_formats
 from optlinear.checkpoint.sources import InMemory, Source
 from optlinear.checkpoint.writers.adapter_companions import unchanged_files
-from optlinear.checks import check_int, check_names, check_regex
 from optlinear.errors import CheckpointError, ConfigError, NotOursError, NotOursFileError
 from optlinear.foreign import from_adapter_file
 from optlinear.layers.arrangement import Arrangement, BlockPlace
-from optlinear.layers.record import BaseSource
+from optlinear.layers.state import BaseSource
 from optlinear.tokens.settings import generation_configs, text_configs
 
 if TYPE_CHECKING:

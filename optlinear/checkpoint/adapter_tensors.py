@@ -12,8 +12,8 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError, NonFiniteError
-from optlinear.integrations.internals.architectures import is_transformers_model
-from optlinear.integrations.internals.old_names import Place, locator
+from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.old_names import Place, locator
 from optlinear.selection.candidates import outline
 
 # With trained biases or a saved embedding, PEFT also stores tensors from inside its wrappers.

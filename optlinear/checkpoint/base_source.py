@@ -10,7 +10,7 @@ from typing import Any
 
 from optlinear.checkpoint.hub import local_folder
 from optlinear.errors import CheckpointError
-from optlinear.layers.record import BaseSource
+from optlinear.layers.state import BaseSource
 from optlinear.weight.digests import digest
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optlinear.checkpoint.files import read_json, write_json
-from optlinear.integrations.internals.tokenizer_files import code_files, declared_files, unsaved_settings
+from optlinear.interop.tokenizer_files import code_files, declared_files, unsaved_settings
 
 if TYPE_CHECKING:
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 # Files by their names in a folder.
 Files = dict[str, Path]

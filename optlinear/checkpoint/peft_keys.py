@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from optlinear.adapters.stored import Slot
-from optlinear.integrations.internals.expert_forwards import peft_sees_transposed
+from optlinear.interop.expert_forwards import peft_sees_transposed
 from optlinear.layers.sites import Site
 
 CONFIG_FILE = "adapter_config.json"

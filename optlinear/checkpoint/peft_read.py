@@ -18,9 +18,9 @@ from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.adapter_tensors import AdapterTensors
 from optlinear.errors import CheckpointError, NotOursFileError
 from optlinear.foreign import ON_TOP
-from optlinear.integrations.internals.engines import full_shape, whole
-from optlinear.integrations.internals.expert_forwards import has_gate_before_up
-from optlinear.integrations.internals.peft_targets import matched_modules, matched_parameters
+from optlinear.interop.engines import full_shape, whole
+from optlinear.interop.expert_forwards import has_gate_before_up
+from optlinear.interop.peft_targets import matched_modules, matched_parameters
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors, trained_dtype

@@ -11,10 +11,10 @@ from optlinear.checkpoint.fingerprint import Fingerprint, Sketch, outline_of
 from optlinear.checkpoint.sources import InMemory
 from optlinear.errors import CheckpointError
 from optlinear.formats.format import dtype_name
-from optlinear.integrations.internals.engines import is_partitioned, state_dict_key
+from optlinear.interop.engines import is_partitioned, state_dict_key
 from optlinear.layers.arrangement import arrangement_of, original_key
-from optlinear.layers.record import ModelState, find_record, find_state
 from optlinear.layers.sites import Site, find_sites, is_prepared, packed_sites, quantized_formats
+from optlinear.layers.state import ModelState, find_record, find_state
 from optlinear.layers.unfrozen import dense_parameters, mark_trained
 from optlinear.weight import ranks
 

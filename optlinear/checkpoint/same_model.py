@@ -17,7 +17,7 @@ from optlinear.checkpoint.same_base import (
     live_fingerprint,
 )
 from optlinear.errors import CheckpointError
-from optlinear.integrations.internals.architectures import is_transformers_model
+from optlinear.interop.architectures import is_transformers_model
 from optlinear.layers.arrangement import Arrangement, arrangement_of, describe_arrangement
 from optlinear.layers.sites import find_sites, packed_sites, quantized_formats
 from optlinear.log import warn

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from optlinear.adapters.stored import AdapterFiles, Value
+from optlinear.basics.checks import unhonoured
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, read_header
@@ -17,14 +18,13 @@ from optlinear.checkpoint.writers.peft_adapter import export_adapter, place_note
 from optlinear.checkpoint.writers.peft_extras import add_frozen_for_peft, add_unfrozen, hide_from_peft
 from optlinear.checkpoint.writers.published_adapter import publish_names
 from optlinear.checkpoint.writers.shards import write_tensors
-from optlinear.checks import unhonoured
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
-from optlinear.integrations.internals.architectures import is_transformers_model
-from optlinear.integrations.internals.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
-from optlinear.integrations.internals.stock_peft import has_stock_adapters
+from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
+from optlinear.interop.stock_peft import has_stock_adapters
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, selected_names
 from optlinear.layers.merge import resolve_names
-from optlinear.layers.record import ModelState, find_state, state_of
+from optlinear.layers.state import ModelState, find_state, state_of
 from optlinear.layers.unfrozen import outer_parameters, was_trained
 from optlinear.log import warn
 from optlinear.weight import ranks

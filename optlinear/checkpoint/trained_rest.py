@@ -13,8 +13,8 @@ from optlinear.checkpoint.files import MAX_HEADER_BYTES, WeightFiles, read_json
 from optlinear.checkpoint.peft_keys import WRAPPER_FILE
 from optlinear.checkpoint.same_base import OTHER_BASE
 from optlinear.errors import CheckpointError, StateError
-from optlinear.integrations.internals.engines import assign, full_shape, whole
-from optlinear.layers.record import ModelState, find_state
+from optlinear.interop.engines import assign, full_shape, whole
+from optlinear.layers.state import ModelState, find_state
 from optlinear.layers.unfrozen import (
     changed_buffers,
     dense_parameters,
@@ -28,7 +28,7 @@ from optlinear.tokens.settings import text_tokenizer
 if TYPE_CHECKING:
     from transformers import AddedToken
 
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 
 def base_changes(model: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,8 +2,8 @@
 
 import torch
 
-from optlinear.assignable import config_class
-from optlinear.checks import check_int, normalize
+from optlinear.basics.assignable import config_class
+from optlinear.basics.checks import check_int, normalize
 from optlinear.errors import ConfigError
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.format import Format

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from optlinear.errors import ConfigError, NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, reference
 from optlinear.formats.packing import check_packed
-from optlinear.integrations.internals.transforms import may_be_transformed
+from optlinear.interop.transforms import may_be_transformed
 from optlinear.kernels.backend import GPU_FEW_ROWS, Backend, Copies, LoRAFactors
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.dispatch import backend_for

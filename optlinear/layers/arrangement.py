@@ -7,10 +7,10 @@ from typing import NamedTuple
 from torch import nn
 
 from optlinear.errors import CheckpointError
-from optlinear.integrations.internals.engines import wrapped_module
+from optlinear.interop.engines import wrapped_module
 from optlinear.layers.host import plain_modules
-from optlinear.layers.record import ModelState, find_record, find_state, record_of
 from optlinear.layers.sites import frozen_weights
+from optlinear.layers.state import ModelState, find_record, find_state, record_of
 
 
 class BlockPlace(NamedTuple):

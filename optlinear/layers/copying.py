@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from optlinear.adapters.method import Adapter
-from optlinear.integrations.internals.engines import own_class, wrapped_module
-from optlinear.integrations.internals.trainers import own_attributes
+from optlinear.interop.engines import own_class, wrapped_module
+from optlinear.interop.trainers import own_attributes
 from optlinear.layers.host import named_adapters
-from optlinear.layers.record import find_state
 from optlinear.layers.sites import frozen_weights
+from optlinear.layers.state import find_state
 
 
 def copy_modules(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) -> dict[nn.Module, Any]:

@@ -22,8 +22,8 @@ from optlinear.adapters.fused import dropout_mask
 from optlinear.adapters.method import Adapter
 from optlinear.adapters.mirror import Mirror
 from optlinear.errors import UnsupportedError
-from optlinear.integrations.internals.engines import within_call
-from optlinear.integrations.internals.transforms import is_in_function
+from optlinear.interop.engines import within_call
+from optlinear.interop.transforms import is_in_function
 from optlinear.weight.view import MATMULS, is_transpose
 
 _CASTS = (

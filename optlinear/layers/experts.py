@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optlinear.integrations.internals.expert_forwards import expert_layout
+from optlinear.interop.expert_forwards import expert_layout
 from optlinear.kernels.groups import Groups
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import extended_class

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optlinear.adapters.method import merge_into
 from optlinear.errors import NonFiniteError, StateError
-from optlinear.integrations.internals.engines import within_call
+from optlinear.interop.engines import within_call
 from optlinear.layers.host import AdapterHost
 from optlinear.weight import ranks
 from optlinear.weight.frozen import FrozenWeight, row_chunks

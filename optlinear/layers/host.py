@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from optlinear.integrations.internals.engines import plain_name
+from optlinear.interop.engines import plain_name
 
 _Kind = TypeVar("_Kind", bound=nn.Module)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from optlinear.adapters.updates import RowUpdate, apply_all
 from optlinear.errors import ConfigError, NonFiniteError, StateError
-from optlinear.integrations.internals.engines import unwrap, whole
+from optlinear.interop.engines import unwrap, whole
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import AdapterHost, adapter_names, hosts, selected_names
 from optlinear.weight import ranks

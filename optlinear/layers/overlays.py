@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from optlinear.adapters.rows import TokenRows, patch_embeddings, patch_logits
-from optlinear.integrations.internals.architectures import is_conv1d
-from optlinear.integrations.internals.engines import is_under_zero3, unsharded, whole
+from optlinear.interop.architectures import is_conv1d
+from optlinear.interop.engines import is_under_zero3, unsharded, whole
 from optlinear.layers.frozen_host import as_rows, load_rows
 from optlinear.layers.host import AdapterHost, DenseHost, extended_class
 from optlinear.layers.packed_table import ATTRIBUTE, PackedTable, packed_table, table_of, with_table

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optlinear.integrations.internals.engines import whole
+from optlinear.interop.engines import whole
 from optlinear.weight.sliced import SlicedWeight
 from optlinear.weight.view import WeightView
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from optlinear.integrations.internals.engines import is_partitioned, unsharded, whole, within_call
+from optlinear.interop.engines import is_partitioned, unsharded, whole, within_call
 from optlinear.layers.drawn_weight import DrawnWeight, is_random
 from optlinear.layers.frozen_host import as_rows, as_stored
 from optlinear.layers.host import DenseHost

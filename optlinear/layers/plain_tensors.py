@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from optlinear.adapters.method import merge_into
-from optlinear.integrations.internals.architectures import tied_keys
-from optlinear.integrations.internals.engines import whole, without_values
+from optlinear.interop.architectures import tied_keys
+from optlinear.interop.engines import whole, without_values
 from optlinear.layers.frozen_host import as_stored
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import acting_on, identity, own_tensors

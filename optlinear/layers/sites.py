@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from optlinear.adapters.method import Adapter
-from optlinear.integrations.internals.architectures import is_conv1d
-from optlinear.integrations.internals.engines import full_shape, whole
-from optlinear.integrations.internals.expert_forwards import expert_layout
+from optlinear.interop.architectures import is_conv1d
+from optlinear.interop.engines import full_shape, whole
+from optlinear.interop.expert_forwards import expert_layout
 from optlinear.layers.bare_parameters import enable_dropout
 from optlinear.layers.experts import FusedExperts, adopt_experts
 from optlinear.layers.frozen_host import FrozenHost, as_rows

@@ -10,13 +10,13 @@ from torch import nn
 from optlinear.adapters.method import Adapter
 from optlinear.adapters.rows import TokenRows
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.architectures import output_embedding, tied_keys
-from optlinear.integrations.internals.engines import full_shape, unwrap, whole
+from optlinear.interop.architectures import output_embedding, tied_keys
+from optlinear.interop.engines import full_shape, unwrap, whole
 from optlinear.layers.host import named_adapters, plain_modules, selected_names
 from optlinear.layers.overlays import Copy, Overlaid, base_weight, overlay
 from optlinear.layers.packed_table import rows_of
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.record import find_state
+from optlinear.layers.state import find_state
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from optlinear.integrations.internals.engines import is_partitioned
+from optlinear.interop.engines import is_partitioned
 from optlinear.layers.host import plain_modules
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.record import ModelState, find_state
+from optlinear.layers.state import ModelState, find_state
 
 _MARK = "optlinear_trained"
 # Larger buffers are tables and masks, and a copy of them would cost memory.

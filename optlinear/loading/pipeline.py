@@ -12,12 +12,12 @@ from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.config import Sample, Settings
 from optlinear.errors import ConfigError
 from optlinear.formats import Format
-from optlinear.integrations.internals.progress import progress_bar
+from optlinear.interop.progress import progress_bar
 from optlinear.kernels import compute_dtype
 from optlinear.layers.frozen_host import as_rows, draw_seed
 from optlinear.layers.overlays import hold_table
-from optlinear.layers.record import StoredLayout
 from optlinear.layers.sites import Site
+from optlinear.layers.state import StoredLayout
 from optlinear.loading.calibration import Fitted, calibrate_block
 from optlinear.loading.rehearsal import Rehearsal
 from optlinear.log import warn

@@ -8,7 +8,7 @@ from optlinear.adapters.method import Target, method_for
 from optlinear.adapters.mirror import Mirror
 from optlinear.checkpoint.same_base import fingerprint_of_packed, keep_fingerprint
 from optlinear.config import AdapterConfig
-from optlinear.integrations.internals.engines import whole
+from optlinear.interop.engines import whole
 from optlinear.layers.adapter_moves import move_to_gpus
 from optlinear.layers.arrangement import number_blocks
 from optlinear.layers.host import AdapterHost, hosts, named_adapters, plain_modules
@@ -16,8 +16,8 @@ from optlinear.layers.overlays import Copy, adapt_parameter, overlay, own_tensor
 from optlinear.layers.packed_table import packed_table
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.record import ModelState, record_of, state_of
 from optlinear.layers.sites import Site, frozen_weights
+from optlinear.layers.state import ModelState, record_of, state_of
 from optlinear.layers.token_rows import attach_token_rows, tied_to_embedding
 from optlinear.layers.unfrozen import remember_buffers, watch_parameters
 from optlinear.loading.pipeline import Load

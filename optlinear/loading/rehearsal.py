@@ -18,7 +18,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from torch import Tensor, nn
 
 from optlinear.errors import ConfigError, OptlinearError, UnsupportedError
-from optlinear.integrations.internals.architectures import is_transformers_model, output_embedding
+from optlinear.interop.architectures import is_transformers_model, output_embedding
 from optlinear.layers.copying import copy_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import hold_table

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
+from optlinear.basics.sizes import format_size
 from optlinear.config import Spread
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.architectures import tied_keys
+from optlinear.interop.architectures import tied_keys
 from optlinear.selection.structure import block_of, find_blocks, stacks_of
-from optlinear.sizes import format_size
 
 # The share of a GPU's free memory that weights may take before the next GPU is used. A step needs the rest.
 _ROOM_FOR_WEIGHTS = 0.75

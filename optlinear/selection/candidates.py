@@ -4,10 +4,10 @@ import dataclasses
 
 from torch import nn
 
-from optlinear.integrations.internals.architectures import is_conv1d, is_transformers_model, output_embedding
-from optlinear.integrations.internals.engines import full_shape
-from optlinear.integrations.internals.expert_forwards import peft_sees_transposed
-from optlinear.integrations.internals.peft_targets import Outline
+from optlinear.interop.architectures import is_conv1d, is_transformers_model, output_embedding
+from optlinear.interop.engines import full_shape
+from optlinear.interop.expert_forwards import peft_sees_transposed
+from optlinear.interop.peft_targets import Outline
 from optlinear.layers.experts import FusedExperts
 from optlinear.layers.host import plain_modules
 from optlinear.layers.pending import peek_parameters

@@ -7,8 +7,8 @@ from torch import nn
 
 from optlinear.config import AdapterConfig, Settings
 from optlinear.errors import ConfigError, NotOursError
-from optlinear.integrations.internals.architectures import is_spared, is_transformers_model, output_embedding
-from optlinear.integrations.internals.peft_targets import TASK_HEAD_NAMES
+from optlinear.interop.architectures import is_spared, is_transformers_model, output_embedding
+from optlinear.interop.peft_targets import TASK_HEAD_NAMES
 from optlinear.layers.host import plain_modules
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site, find_sites

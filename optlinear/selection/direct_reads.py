@@ -12,7 +12,7 @@ from functools import cache
 
 from torch import nn
 
-from optlinear.integrations.internals.architectures import also_reads
+from optlinear.interop.architectures import also_reads
 from optlinear.layers.sites import Site
 from optlinear.selection.names import ancestors
 

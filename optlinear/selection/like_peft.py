@@ -10,7 +10,7 @@ from optlinear.adapters.method import method_for
 from optlinear.config import AdapterConfig
 from optlinear.errors import ConfigError, NotOursError
 from optlinear.foreign import ON_TOP
-from optlinear.integrations.internals import peft_targets
+from optlinear.interop import peft_targets
 from optlinear.layers.host import plain_modules
 from optlinear.layers.sites import Site, packed_sites
 from optlinear.log import logger

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from optlinear.checks import check_names
+from optlinear.basics.checks import check_names
 from optlinear.config import AdapterConfig
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.engines import unwrap
+from optlinear.interop.engines import unwrap
 from optlinear.layers.host import plain_modules
-from optlinear.layers.record import state_of
 from optlinear.layers.sites import Site, find_sites
+from optlinear.layers.state import state_of
 from optlinear.selection.direct_reads import direct_reader
 from optlinear.selection.names import has_segments
 from optlinear.selection.sensitive import sensitive_sites

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import nn
 
-from optlinear.integrations.internals import architectures
-from optlinear.integrations.internals.engines import own_class
-from optlinear.integrations.internals.expert_forwards import expert_layout
+from optlinear.interop import architectures
+from optlinear.interop.engines import own_class
+from optlinear.interop.expert_forwards import expert_layout
 from optlinear.layers.host import plain_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import Overlaid

@@ -9,7 +9,7 @@ from torch import nn
 from optlinear.adapters.method import method_for
 from optlinear.config import LLAMA_TARGETS, AdapterConfig
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.peft_targets import matched_modules, matched_parameters
+from optlinear.interop.peft_targets import matched_modules, matched_parameters
 from optlinear.layers.host import plain_modules
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site

@@ -6,7 +6,7 @@ from torch import nn
 
 from optlinear.config import Settings
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.architectures import output_embedding, tied_keys
+from optlinear.interop.architectures import output_embedding, tied_keys
 from optlinear.layers.host import plain_modules
 from optlinear.layers.packed_table import packed_table
 from optlinear.layers.pending import peek_parameters

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.peft_tokens import check_trainable
-from optlinear.layers.record import note_tokens
+from optlinear.interop.peft_tokens import check_trainable
+from optlinear.layers.state import note_tokens
 from optlinear.log import logger
 from optlinear.tokens.decoding import plan_protection, protect
 from optlinear.tokens.earlier import earlier_additions
@@ -24,7 +24,7 @@ from optlinear.tokens.untrained import surveys, untrained_in
 if TYPE_CHECKING:
     from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 METHODS = ("mean", "interpolation")
 

@@ -8,19 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.errors import ConfigError, StateError, UnsupportedError
-from optlinear.integrations.internals.engines import (
-    assign,
-    full_shape,
-    has_master_copy,
-    is_partitioned,
-    unwrap,
-    whole,
-)
-from optlinear.integrations.internals.stock_peft import inside_wrappers
+from optlinear.interop.engines import assign, full_shape, has_master_copy, is_partitioned, unwrap, whole
+from optlinear.interop.stock_peft import inside_wrappers
 from optlinear.layers.overlays import base_weight, copies
 from optlinear.layers.packed_table import rows_of, table_of
 from optlinear.layers.parameters import parameter_host
-from optlinear.layers.record import Record, find_record, record_of
+from optlinear.layers.state import Record, find_record, record_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from optlinear.integrations.internals.stock_peft import inner_model
+from optlinear.interop.stock_peft import inner_model
 from optlinear.layers.host import has_hook
 from optlinear.layers.packed_table import rows_of
-from optlinear.layers.record import note_tokens
+from optlinear.layers.state import note_tokens
 from optlinear.tokens.added import lacks_row, plan_addition
 from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.settings import (
@@ -27,7 +27,7 @@ from optlinear.tokens.usage import measure_usage
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 RESERVED = ("<|finetune_right_pad_id|>", "<pad>", "<|vision_pad|>")
 FAMILIES = ("<|reserved", "<|placeholder", "[control", "|<EXTRA_TOKENS_", "<SPECIAL_", "<unused")

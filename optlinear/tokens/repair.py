@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from optlinear.layers.record import note_tokens
+from optlinear.layers.state import note_tokens
 from optlinear.tokens.added import plan_addition
 from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.pad import choose_pad, set_pad
@@ -14,7 +14,7 @@ from optlinear.tokens.usage import measure_usage
 if TYPE_CHECKING:
     from transformers import AddedToken, PreTrainedModel
 
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 
 def repair_tokens(

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from optlinear.adapters.rows import TokenRows
 from optlinear.errors import ConfigError, StateError, UnsupportedError
-from optlinear.integrations.internals.architectures import PER_LAYER_TABLE, PER_LAYER_VOCAB_SIZE, logits_bias
-from optlinear.integrations.internals.engines import is_dtensor, is_under_zero3, succeed, whole
-from optlinear.integrations.internals.stock_peft import is_adapted_layer
+from optlinear.interop.architectures import PER_LAYER_TABLE, PER_LAYER_VOCAB_SIZE, logits_bias
+from optlinear.interop.engines import is_dtensor, is_under_zero3, succeed, whole
+from optlinear.interop.stock_peft import is_adapted_layer
 from optlinear.layers.host import named_adapters
 from optlinear.layers.overlays import base_weight
 from optlinear.layers.packed_table import readable, table_of
 from optlinear.layers.parameters import OwnBias, parameter_host
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.record import find_state
+from optlinear.layers.state import find_state
 from optlinear.tokens.embeddings import Table, TokenTables, write_rows
 from optlinear.tokens.settings import nested_configs, text_configs
 from optlinear.tokens.survey import mean_of_rows

@@ -16,7 +16,7 @@ from optlinear.tokens.usage import ROW_FORMS, chat_templates, row_ids, row_texts
 from optlinear.weight.digests import digest
 
 if TYPE_CHECKING:
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 _TOKENS, _SEQ_LEN, _BATCH_TOKENS = 8192, 512, 2048
 # Reading ends after this many rows for each token that is wanted, so that a stream of empty rows ends too.

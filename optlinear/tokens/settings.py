@@ -8,7 +8,7 @@ from optlinear.errors import ConfigError
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 

@@ -2,9 +2,9 @@
 
 from torch import nn
 
-from optlinear.integrations.internals import peft_tokens
-from optlinear.integrations.internals.engines import full_shape
-from optlinear.integrations.internals.stock_peft import stock_configs
+from optlinear.interop import peft_tokens
+from optlinear.interop.engines import full_shape
+from optlinear.interop.stock_peft import stock_configs
 from optlinear.layers.sites import is_prepared
 from optlinear.layers.token_rows import train_token_rows
 from optlinear.log import logger

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.peft_tokens import check_trainable
-from optlinear.layers.record import note_tokens
+from optlinear.interop.peft_tokens import check_trainable
+from optlinear.layers.state import note_tokens
 from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.resize import check_growth, resize_tables
 from optlinear.tokens.settings import added_ids, configured_ids, listed, role_ids, text_tokenizer
@@ -20,7 +20,7 @@ from optlinear.tokens.usage import Usage, measure_usage
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 _MOST_SPARE = 4096
 

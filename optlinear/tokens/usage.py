@@ -17,7 +17,7 @@ from optlinear.weight import ranks
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from optlinear.layers.record import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer
 
 STREAM_ROWS = 10_000
 

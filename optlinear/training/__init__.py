@@ -1,1 +1,1 @@
-"""Optimizers, gradient checkpointing and the loss."""
+"""What makes training right: gradients through checkpoints, the KL, optimizers, and checks of a run."""

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optlinear.integrations.internals.architectures import is_transformers_model
-from optlinear.integrations.internals.engines import unwrap
+from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.engines import unwrap
 from optlinear.layers.host import has_hook
 from optlinear.layers.token_rows import input_embedding
 

@@ -13,9 +13,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from optlinear.errors import StateError
-from optlinear.integrations.internals.trainers import change_log_probs
+from optlinear.interop.trainers import change_log_probs
 from optlinear.layers.host import AdapterHost, adapter_names, has_hook, hosts, selected_names
-from optlinear.layers.record import record_of
+from optlinear.layers.state import record_of
 from optlinear.training.checkpointing import INPUT_LAYERS
 
 

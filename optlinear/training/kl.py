@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves
 from optlinear.adapters.method import Adapter
 from optlinear.adapters.penalty import Call, Debt, Penalty
 from optlinear.errors import StateError
-from optlinear.integrations.internals.engines import unwrap
-from optlinear.integrations.internals.trainers import change_log_probs
+from optlinear.interop.engines import unwrap
+from optlinear.interop.trainers import change_log_probs
 from optlinear.layers.host import AdapterHost, has_hook, named_adapters
-from optlinear.layers.record import record_of
+from optlinear.layers.state import record_of
 from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optlinear.errors import ConfigError
-from optlinear.integrations.internals.engines import full_shape
+from optlinear.interop.engines import full_shape
 from optlinear.log import logger
 
 Patterns = Iterable[str | re.Pattern[str]]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.errors import StateError
-from optlinear.integrations.internals.architectures import is_transformers_model
-from optlinear.integrations.internals.transforms import may_be_transformed
+from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.transforms import may_be_transformed
 
 _IGNORED_LABEL = -100
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.adapters.method import Adapter
-from optlinear.checks import check_int, check_number
+from optlinear.basics.checks import check_int, check_number
 from optlinear.errors import ConfigError, StateError
-from optlinear.integrations.internals.engines import unwrap
+from optlinear.interop.engines import unwrap
 from optlinear.layers.host import named_adapters
 from optlinear.selection.names import first_match, has_segments
 

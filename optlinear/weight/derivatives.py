@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import UnsupportedError
-from optlinear.integrations.internals.transforms import is_batched, transform_of
+from optlinear.interop.transforms import is_batched, transform_of
 
 # An autograd function's `backward`, which takes its node and the gradients of its outputs.
 Backward = Callable[..., tuple[Tensor | None, ...]]

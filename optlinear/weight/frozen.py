@@ -18,7 +18,7 @@ from optlinear import kernels
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format
 from optlinear.formats.packing import Fields, check_fields
-from optlinear.integrations.internals.engines import whole
+from optlinear.interop.engines import whole
 from optlinear.kernels import grouped
 from optlinear.kernels.groups import Groups
 from optlinear.weight import ranks, scratch

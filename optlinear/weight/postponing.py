@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlinear.integrations.internals.checkpoints import has_saving_hooks, is_selective
+from optlinear.interop.checkpoints import has_saving_hooks, is_selective
 from optlinear.weight.passes import in_backward
 from optlinear.weight.tiles import in_replayed_tile
 

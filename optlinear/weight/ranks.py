@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from optlinear.errors import ConfigError, DistributedError
-from optlinear.integrations.internals.process_groups import groups_meeting_in
+from optlinear.interop.process_groups import groups_meeting_in
 from optlinear.weight.attempts import Attempt
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.digests import digest

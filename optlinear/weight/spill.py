@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optlinear.basics.sizes import format_size
 from optlinear.errors import ConfigError, OffloadError
-from optlinear.sizes import format_size
 from optlinear.weight import forks
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.file_reads import bytes_of, read_runs

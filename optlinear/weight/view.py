@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optlinear.errors import StateError, UnsupportedError
-from optlinear.integrations.internals.architectures import mark_initialized
-from optlinear.integrations.internals.transforms import is_in_function
+from optlinear.interop.architectures import mark_initialized
+from optlinear.interop.transforms import is_in_function
 from optlinear.weight.matmul import Matrix, linear
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm)

@@ -23,7 +23,7 @@ from tests.distributed.engine_cases import (
     zero_config,
 )
 from tests.distributed.harness import run_cases
-from tests.ecosystem.twins import PAIRS, adapter_values, history, peft_twin, trl_trainer, vllm_stream
+from tests.patches.twins import PAIRS, adapter_values, history, peft_twin, trl_trainer, vllm_stream
 from tests.support import (
     LORA,
     NF4,

@@ -13,7 +13,7 @@ from transformers import Trainer
 
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig
-from optlinear.integrations.internals.engines import whole
+from optlinear.interop.engines import whole
 from optlinear.layers.sites import frozen_weights
 from tests.distributed.harness import run_cases
 from tests.support import (
@@ -374,7 +374,7 @@ def untested_version_case(folder, output):
     import pytest
     from transformers.integrations import deepspeed
 
-    from optlinear.integrations.transformers import self_check
+    from optlinear.loading.hf import self_check
 
     deepspeed_module()
     held = deepspeed.HfDeepSpeedConfig(zero_config(3))

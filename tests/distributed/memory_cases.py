@@ -28,6 +28,7 @@ from tests.distributed.engine_cases import (
 )
 from tests.distributed.harness import run_cases
 from tests.distributed.sharding_cases import cost
+from tests.routes.watching import products, sizes, trainee
 from tests.support import (
     LORA,
     NF4,
@@ -41,7 +42,6 @@ from tests.support import (
     tokens,
     word_tokenizer,
 )
-from tests.training.watching import products, sizes, trainee
 
 TILES = ActivationConfig(tile_tokens=5)
 SHARDED = LoRAConfig(4, 8, "auto")

@@ -7,7 +7,6 @@ import torch
 from accelerate.state import AcceleratorState
 
 from tests import emulated_gpu
-from tests.core.conftest import base, gpt2, llama, mixtral, tied  # noqa: F401
 
 
 def pytest_itemcollected(item):

@@ -10,7 +10,7 @@ from optlinear.kernels import cpu_gaussian
 from optlinear.kernels.decoder_block import AFTER, BEFORE, BlockLayer, FusedBlock
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.products import Packed
-from optlinear.training import block_nodes
+from optlinear.routes import block_nodes
 from tests.kernels.cases import gaussian, odd_nans, rounding
 
 F32, BF16, F16 = FLOAT_DTYPES

@@ -246,7 +246,7 @@ assert ["slow" in str(warning.message) for warning in caught] == [True], caught
 
 def test_without_a_compiler_the_build_succeeds_and_first_use_warns_once(tmp_path):
     pytest.importorskip("setuptools", "77")
-    for name in ("csrc", "optlinear/formats", "optlinear/kernels", "optlinear/integrations/internals"):
+    for name in ("csrc", "optlinear/formats", "optlinear/kernels", "optlinear/interop", "optlinear/basics"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE", "optlinear/errors.py"):
         shutil.copy(ROOT / name, tmp_path / name)

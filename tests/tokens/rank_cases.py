@@ -14,7 +14,7 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from optlinear import Init, LoRAConfig, load_adapter, save_adapter
 from optlinear.errors import ConfigError, DistributedError, StateError
-from optlinear.integrations.internals.engines import is_partitioned, whole
+from optlinear.interop.engines import is_partitioned, whole
 from optlinear.tokens import add_new_tokens, fix_untrained_tokens, repair_tokens
 from tests.tokens.tiny import EOS, IDLE
 

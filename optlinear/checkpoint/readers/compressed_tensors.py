@@ -38,6 +38,8 @@ from optlinear.errors import CheckpointError
 from optlinear.formats import FLOAT_DTYPES, ColumnOrders, Format
 from optlinear.formats.format import E4M3, E8M0
 
+# The config names this file, which never exists, so that plain transformers stops and shows the reason.
+SERVERS_ONLY_FILE = "transformers-misreads-these-experts--use-vLLM-SGLang-or-optlinear.Init.safetensors"
 # By the config's `format`, `type` and `num_bits`. An integer that is not packed takes a byte.
 _NAMES = {
     ("pack-quantized", "int", 4): "int4",

@@ -10,7 +10,7 @@ from optlinear.checkpoint.readers.entries import wrong_entry
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError, UnsupportedError
 from optlinear.formats import Format
-from optlinear.integrations.internals.architectures import is_spared
+from optlinear.interop.architectures import is_spared
 
 # A dense model may have keys that end like this too, so an unused one is an error only in a quantized
 # checkpoint.

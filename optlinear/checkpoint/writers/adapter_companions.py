@@ -11,7 +11,7 @@ from optlinear.checkpoint.files import read_json
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.writers.model_card import CARD_FILE, write_card
 from optlinear.errors import CheckpointError
-from optlinear.layers.record import ModelState
+from optlinear.layers.state import ModelState
 from optlinear.weight.digests import digest
 
 

@@ -27,15 +27,15 @@ from optlinear.checkpoint.readers.packed_base import (
 )
 from optlinear.checkpoint.writers.shards import write_shards
 from optlinear.errors import CheckpointError, StateError
-from optlinear.integrations.internals.architectures import copy_model_code, tied_keys
-from optlinear.integrations.internals.engines import is_partitioned, own_class, unwrap, whole
-from optlinear.integrations.internals.stock_peft import stock_configs
+from optlinear.interop.architectures import copy_model_code, tied_keys
+from optlinear.interop.engines import is_partitioned, own_class, unwrap, whole
+from optlinear.interop.stock_peft import stock_configs
 from optlinear.layers.host import plain_modules
 from optlinear.layers.merge import require_unmerged
 from optlinear.layers.overlays import own_tensors
 from optlinear.layers.packed_table import table_of
-from optlinear.layers.record import ModelState, state_of
 from optlinear.layers.sites import packed_sites, packed_tables
+from optlinear.layers.state import ModelState, state_of
 from optlinear.layers.unfrozen import changed_buffers, unfrozen_parameters
 from optlinear.weight import ranks
 from optlinear.weight.calibrated import Calibrated, base_digest

@@ -16,8 +16,8 @@ from optlinear.checkpoint.writers.own_base import keep_base
 from optlinear.checkpoint.writers.peft_adapter import base_notes, named_base, place_notes, write_notes
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import StateError
-from optlinear.integrations.internals.engines import is_partitioned
-from optlinear.integrations.internals.stock_peft import stock_configs
+from optlinear.interop.engines import is_partitioned
+from optlinear.interop.stock_peft import stock_configs
 from optlinear.layers.sites import packed_sites
 from optlinear.layers.unfrozen import changed_buffers, unfrozen_parameters
 

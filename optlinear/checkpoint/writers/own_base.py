@@ -10,10 +10,10 @@ from optlinear.checkpoint import companions
 from optlinear.checkpoint.atomic import link_or_copy, make_folder
 from optlinear.checkpoint.calibrated_base import folder_name, is_checkpoint, live_digest
 from optlinear.checkpoint.writers.base_files import base_files, save_base, stored_digest
-from optlinear.integrations.internals.architectures import is_transformers_model
-from optlinear.integrations.internals.engines import is_partitioned
-from optlinear.layers.record import ModelState, state_of
+from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.engines import is_partitioned
 from optlinear.layers.sites import frozen_weights
+from optlinear.layers.state import ModelState, state_of
 from optlinear.weight import ranks
 
 

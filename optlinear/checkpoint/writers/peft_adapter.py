@@ -23,14 +23,14 @@ from optlinear.checkpoint.writers.own_base import place_for_base
 from optlinear.checkpoint.writers.peft_extras import has_rows_beside_a_copy
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import StateError
-from optlinear.integrations.internals.architectures import peft_task_type
-from optlinear.integrations.internals.engines import full_shape, own_class
+from optlinear.interop.architectures import peft_task_type
+from optlinear.interop.engines import full_shape, own_class
 from optlinear.layers.arrangement import arrangement_of
 from optlinear.layers.host import named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
 from optlinear.layers.parameters import OwnBias
-from optlinear.layers.record import BaseSource, ModelState, ShownConfig, find_state
 from optlinear.layers.sites import Site, quantized_formats
+from optlinear.layers.state import BaseSource, ModelState, ShownConfig, find_state
 from optlinear.layers.token_rows import token_tables
 from optlinear.log import warn
 from optlinear.selection.candidates import find_candidates

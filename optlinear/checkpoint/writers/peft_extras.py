@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from optlinear.adapters.rows import TokenRows
 from optlinear.adapters.stored import AdapterFiles, Value
 from optlinear.checkpoint import peft_keys as names
-from optlinear.integrations.internals.engines import is_partitioned, whole
+from optlinear.interop.engines import is_partitioned, whole
 from optlinear.layers.host import plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
 from optlinear.layers.packed_table import table_of

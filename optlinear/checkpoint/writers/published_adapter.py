@@ -10,8 +10,8 @@ from optlinear.adapters.stored import AdapterFiles
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.adapter_tensors import split_key
 from optlinear.checkpoint.renaming import renamed_fields, renamed_key, renamed_patterns
-from optlinear.integrations.internals.old_names import peft_renames, published_paths
-from optlinear.layers.record import ModelState, find_state
+from optlinear.interop.old_names import peft_renames, published_paths
+from optlinear.layers.state import ModelState, find_state
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

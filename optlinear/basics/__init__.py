@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of models: checking a setting, byte counts, and scoped values."""

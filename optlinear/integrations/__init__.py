@@ -1,1 +1,0 @@
-"""All that knows another library's internals, and every patch."""

@@ -1,0 +1,1 @@
+"""Every change that optlinear makes to another library. `table.py` lists them all."""

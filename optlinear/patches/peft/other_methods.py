@@ -1,0 +1,74 @@
+"""The methods of stock PEFT that take every weight for a parameter: made to work, or refused."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from optlinear.errors import UnsupportedError
+from optlinear.interop import peft_targets
+from optlinear.layers.sites import frozen_weights, packed_sites
+from optlinear.patches.patching import Function, Patch, given_arguments
+from optlinear.selection.candidates import outline
+from optlinear.selection.names import ancestors, last_segment
+
+# By `peft_type`, why a method cannot go on a packed layer.
+_NEED_DENSE = {
+    "GLORA": "takes no subclass of nn.Linear",
+    "LN_TUNING": "trains a copy of the layer's parameters",
+    "PACA": "writes into the weight",
+}
+
+
+def refuse_packed_targets(model: nn.Module, config: Any) -> None:
+    """Refuse a method that needs its targets dense, before PEFT has changed the model."""
+    if config.peft_type not in _NEED_DENSE:
+        return
+    model_config = getattr(model, "config", None)
+    wanted = config.target_modules or peft_targets.default_targets(config.peft_type, model_config)
+    fields = vars(config) | {"target_modules": wanted}
+    targets = peft_targets.select(config.peft_type, fields, outline(model), model_config).modules
+    for site in packed_sites(model):
+        if covering := [path for path in (*ancestors(site.path), site.path) if path in targets]:
+            raise UnsupportedError(
+                f"PEFT's {type(config).__name__} {_NEED_DENSE[config.peft_type]}, and {site.name} is packed. "
+                f"Keep it dense with Init's skip_modules=[{last_segment(covering[0])!r}], or use LoRA."
+            )
+
+
+def _lending_a_parameter(stock: Function) -> Function:
+    """LLaMA-Adapter takes its device from the attention's first parameter, and a packed one may have none."""
+
+    def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        attention = given_arguments(stock, self, *args, **kwargs)["model"]
+        weights = frozen_weights(attention)
+        if not weights:
+            return stock(self, *args, **kwargs)
+        attention.device_marker = nn.Parameter(torch.empty(0, device=weights[0].device), requires_grad=False)
+        try:
+            return stock(self, *args, **kwargs)
+        finally:
+            del attention.device_marker
+
+    return __init__
+
+
+def _sharing_the_base(stock: Function) -> Function:
+    """For `layer_replication`, whose repeated blocks share all that is frozen."""
+
+    def clone_module(module: nn.Module, share_weights: bool = False) -> nn.Module:
+        weights = frozen_weights(module) if share_weights else []
+        if not weights:
+            return stock(module, share_weights)
+        return copy.deepcopy(module, {id(shared): shared for shared in (*weights, *module.parameters())})
+
+    return clone_module
+
+
+def patches(peft: Any) -> list[Patch]:
+    tuners = peft.tuners
+    return [
+        Patch(tuners.adaption_prompt.layer._BaseAdaptedAttention, "__init__", "model", _lending_a_parameter),
+        Patch(tuners.tuners_utils, "clone_module", "module share_weights", _sharing_the_base),
+    ]

@@ -1,0 +1,77 @@
+"""An adapter's PEFT config and state dict, as `peft_config` and `get_peft_model_state_dict` return them."""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from torch import Tensor, nn
+
+from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.saving import given_values
+from optlinear.checkpoint.writers.peft_adapter import export_adapter
+from optlinear.interop.engines import whole, without_values
+from optlinear.layers.host import named_adapters
+from optlinear.layers.merge import resolve_names
+from optlinear.layers.state import ModelState, ShownConfig, find_state
+from optlinear.model.adapter_loading import load_stored
+from optlinear.model.manage import keeping_modes
+
+
+def _config_object(fields: Mapping[str, Any]) -> Any:
+    from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
+
+    if (known := PEFT_TYPE_TO_CONFIG_MAPPING.get(fields["peft_type"])) is not None:
+        return known(**fields)
+    # A method that was registered with optlinear alone.
+    config = PeftConfig()
+    vars(config).update(fields)
+    return config
+
+
+def peft_configs(model: nn.Module) -> dict[str, Any]:
+    """PEFT's config for each adapter: what a save would write. An unchanged adapter gives the same object."""
+    state, parts = find_state(model) or ModelState(), defaultdict(list)
+    for _, _, name, adapter in named_adapters(model, nn.Module):
+        parts[name].append(adapter)
+    for name, adapters in parts.items():
+        ids, shown = tuple(map(id, adapters)), state.shown_configs.get(name)
+        if shown is None or shown.adapter_ids != ids:
+            config = _config_object(export_adapter(model, name, without_values).config)
+            config.inference_mode = not any(p.requires_grad for a in adapters for p in a.parameters())
+            state.shown_configs[name] = ShownConfig(config, ids, copy.deepcopy(vars(config)))
+    return {name: state.shown_configs[name].config for name in parts}
+
+
+def config_fields(config: Any) -> dict[str, Any]:
+    """A PEFT config, or a dict, as `adapter_config.json` would hold it."""
+
+    def as_json(value: object) -> object:
+        return sorted(value) if isinstance(value, set) else value.value if isinstance(value, Enum) else value
+
+    fields = config if isinstance(config, Mapping) else dataclasses.asdict(config)
+    return {name: as_json(value) for name, value in fields.items()}
+
+
+def adapter_state(
+    model: nn.Module, name: str, state_dict: Mapping[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """The tensors under their keys in PEFT's file. Their values are the live ones, or `state_dict`'s."""
+    resolve_names(model, [name])
+    value = whole if state_dict is None else given_values(without_prefix(state_dict), model)
+    return export_adapter(model, name, value).tensors
+
+
+def set_adapter_state(model: nn.Module, name: str, tensors: Mapping[str, Tensor]) -> None:
+    """The inverse of `adapter_state`. Nothing but the values changes."""
+    resolve_names(model, [name])
+    files = export_adapter(model, name, without_values)
+    with keeping_modes(model):
+        load_stored(model, StoredAdapter(files.config, tensors, files.notes), name)
+
+
+def without_prefix(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state dict of a `PeftModel`, under the names of the model inside it."""
+    return {key.removeprefix("base_model.model."): value for key, value in state_dict.items()}

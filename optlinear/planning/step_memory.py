@@ -1,0 +1,93 @@
+"""An estimate of the activations that a training step holds on a GPU at its fullest moment."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from optlinear.config import ActivationConfig
+from optlinear.kernels.backend import GPU_PANEL_WEIGHTS
+from optlinear.layers.sites import Site
+from optlinear.routes.loss import chunk_rows
+from optlinear.routes.sliced_loss import GPU_LOGITS
+from optlinear.routes.token_parts import candidates
+from optlinear.selection.structure import block_of, find_blocks
+from optlinear.weight.sliced import SLICE_WEIGHTS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# A block's backward also holds a few gradients, beside what its forward kept.
+_BACKWARD_SHARE = 1.15
+# With offloaded checkpoints: the model's input, the running block's, and the one that is being copied.
+_INPUTS_HELD = 3
+
+
+class Step(NamedTuple):
+    """What the estimate depends on.
+
+    Attributes:
+        activations: None without gradient checkpointing.
+        slices_head: The head is sharded or offloaded.
+        gather_buffers: Their bytes, which are free during the loss.
+    """
+
+    tokens: int
+    activations: ActivationConfig | None
+    is_quantized: bool
+    slices_head: bool
+    gather_buffers: int
+
+
+class StepMemory:
+    """A block keeps about each projection's input and output, and its norms' inputs in fp32."""
+
+    def __init__(self, model: "PreTrainedModel", frozen: Sequence[Site], dtype: torch.dtype) -> None:
+        text, blocks, self.itemsize = model.config.get_text_config(), find_blocks(model), dtype.itemsize
+        chosen = getattr(text, "num_experts_per_tok", None) or 1
+        self.vocabulary = getattr(text, "vocab_size", 1)
+        try:
+            self.hidden = model.get_input_embeddings().weight.shape[1]
+        except (AttributeError, NotImplementedError):
+            # With no token table to say, the narrowest input is taken for the blocks' width.
+            self.hidden = min((site.shape[2] for site in frozen), default=0)
+        tiled = {m for block in blocks.values() for part in candidates(block) for m in part.modules()}
+        # Each block's bytes for a token: under 0 what is never tiled, and the rest by its number of experts.
+        widths: dict[str | None, Counter[int]] = defaultdict(lambda: Counter({1: 8 * self.hidden}))
+        for site in frozen:
+            width = (site.shape[1] + site.shape[2]) * (chosen if site.is_experts else 1) * self.itemsize
+            widths[block_of(site.path, blocks)][site.shape[0] * (site.module in tiled)] += width
+        self.blocks = list(widths.values())
+        self.largest = max((math.prod(site.shape[1:]) for site in frozen if not site.is_experts), default=0)
+
+    def checkpoint_bytes(self, tokens: int) -> int:
+        return tokens * len(self.blocks) * self.hidden * self.itemsize
+
+    def device_bytes(self, step: Step) -> int:
+        """The peak is in the last block's backward, or else in the loss."""
+        tokens, config = step.tokens, step.activations
+
+        def at_once(experts: int) -> int:
+            size = config.tile_size(True, experts) if config is not None and experts else None
+            return min(tokens, size or tokens)
+
+        held = [sum(at_once(experts) * width for experts, width in own.items()) for own in self.blocks]
+        kept, working = sum(held), (_BACKWARD_SHARE - 1) * max(held, default=0)
+        if config is not None:
+            kept, working = self.checkpoint_bytes(tokens), _BACKWARD_SHARE * max(held, default=0)
+            kept = min(kept, _INPUTS_HELD * tokens * self.hidden * self.itemsize) if config.offload else kept
+        panel = min(self.largest, GPU_PANEL_WEIGHTS) * self.itemsize * step.is_quantized
+        return round(kept + max(working + panel, self._loss_bytes(step) - step.gather_buffers))
+
+    def _loss_bytes(self, step: Step) -> int:
+        states = step.tokens * self.hidden * (4 + 4 * self.itemsize)
+        if step.slices_head:
+            logits = min(step.tokens * self.vocabulary, GPU_LOGITS)
+            piece = min(self.hidden * self.vocabulary, SLICE_WEIGHTS) * self.itemsize
+            return (
+                states + step.tokens * self.hidden * self.itemsize + logits * (4 + 2 * self.itemsize) + piece
+            )
+        rows = min(step.tokens, chunk_rows(self.vocabulary, on_gpu=True))
+        return states + rows * self.vocabulary * (4 + self.itemsize)

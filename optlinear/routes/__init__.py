@@ -1,0 +1,1 @@
+"""Cheaper ways to the same result, and the table that chooses among them."""

@@ -1,0 +1,212 @@
+"""Adding tiles and offloaded inputs to a model's gradient checkpointing, whoever switches that on."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from optlinear.config import ActivationConfig
+from optlinear.errors import ConfigError
+from optlinear.interop import checkpoints
+from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.trainers import is_reentrant
+from optlinear.layers.host import WeaklyBound
+from optlinear.layers.sites import is_prepared
+from optlinear.layers.state import find_record, record_of
+from optlinear.log import warn
+from optlinear.routes.heap import trim_heap
+from optlinear.routes.modes import Modes
+from optlinear.routes.reentrance import is_self_contained, refusing_losses
+from optlinear.routes.stowing import Trail
+from optlinear.routes.tiling import DEFAULTS, BlockTiles, Tiled, is_replaceable, tiling
+from optlinear.routes.token_parts import candidates, is_norm
+from optlinear.selection.structure import caller_of, find_blocks
+from optlinear.training.checkpointing import track_embeddings
+from optlinear.training.hand_over import device_of
+from optlinear.weight.devices import has_own_memory
+from optlinear.weight.passes import in_backward
+from optlinear.weight.spill import SpillFolder
+
+
+class _BlockCall:
+    """One call of a checkpointed block. It runs in the same way when it is recomputed."""
+
+    def __init__(self, function: Callable[..., Any], block: nn.Module, config: ActivationConfig) -> None:
+        parts = list(block.modules())
+        self.function, self.modes, self.tiles = function, Modes(parts), BlockTiles(config)
+        forwards = ((part, vars(part).get("forward")) for part in parts)
+        self.forwards = [(part, forward) for part, forward in forwards if isinstance(forward, Tiled)]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.Tensor) and args[0].is_cpu:
+            trim_heap()
+        _give_forwards(self.forwards)
+        with self.modes.restored(), tiling(self.tiles):
+            return self.function(*args, **kwargs)
+
+
+def _give_forwards(forwards: Iterable[tuple[nn.Module, Tiled]]) -> None:
+    """transformers may set a part's `forward` anew at each `train()` and `eval()`."""
+    for part, forward in forwards:
+        if is_replaceable(part):
+            vars(part)["forward"] = forward
+
+
+class _Checkpoint:
+    """Wraps the function that checkpoints a block, so that forward and recomputation are tiled alike.
+
+    A reentrant one is run in the other mode wherever it might lose a gradient.
+
+    Attributes:
+        block: Gives the block, once a pass has begun.
+        may_reenter: False if the block must not be reentrant, whatever it does.
+    """
+
+    def __init__(self, stock: Callable[..., Any], config: ActivationConfig | None) -> None:
+        self.stock, self.config = stock, config
+        self.trail: Trail | None = None
+        self.block: Callable[[], nn.Module | None] = lambda: None
+        self.may_reenter, self._is_reentrant = False, is_reentrant(stock)
+
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_reentrant and not self._may_reenter(function, args):
+            kwargs["use_reentrant"] = False
+        if torch.compiler.is_compiling():
+            return self.stock(function, *args, **kwargs)
+        if self._is_reentrant is None:
+            function = refusing_losses(function)
+        if (block := self.block()) is not None:
+            function = _BlockCall(function, block, self.config or DEFAULTS)
+        with self.trail.stowing(args[0]) if self.trail and args else nullcontext():
+            return self.stock(function, *args, **kwargs)
+
+    def _may_reenter(self, function: Callable[..., Any], args: tuple[object, ...]) -> bool:
+        block = self.block() if self.may_reenter and not torch.compiler.is_compiling() else None
+        return block is not None and is_self_contained(block, function, args)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return _Checkpoint, (self.stock, self.config)
+
+
+def _before_tracing(caller: nn.Module) -> None:
+    """A block that cannot be traced runs as it is, and would then be reentrant with nothing to check it."""
+    for module in caller.modules():
+        name = checkpoints.checkpoint_attribute(module)
+        if name is not None and is_reentrant(vars(module)[name]):
+            vars(module)[name] = partial(vars(module)[name], use_reentrant=False)
+
+
+# The compiler then calls it on the real modules, and leaves it out of the graph.
+_before_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@torch.compiler.disable
+def _warn_of_compiling() -> None:
+    warn("Under torch.compile, ActivationConfig neither tiles nor offloads. It only checkpoints the blocks.")
+
+
+class _BeforeBlocks:
+    """A hook on the module that calls the blocks. It checks at each call whether checkpointing is on now."""
+
+    def __init__(self, config: ActivationConfig | None) -> None:
+        self.config, self.may_reenter = config, True
+        self._forwards: weakref.WeakKeyDictionary[nn.Module, Tiled] | None = None
+        self._outside: list[Tiled] = []
+
+    def __call__(self, caller: nn.Module, args: object) -> None:
+        if not caller.training or not torch.is_grad_enabled():
+            return
+        if torch.compiler.is_compiling():
+            _before_tracing(caller)
+            if self.config not in (None, DEFAULTS):
+                _warn_of_compiling()
+        elif not in_backward():
+            self._prepare(caller)
+
+    def _prepare(self, caller: nn.Module) -> None:
+        config, is_on = self.config, False
+        trail = Trail(config.offload_dir) if config is not None and config.offload else None
+        for module in caller.modules():
+            if (name := checkpoints.checkpoint_attribute(module)) is not None:
+                if not isinstance(function := vars(module)[name], _Checkpoint):
+                    function = vars(module)[name] = _Checkpoint(function, config)
+                function.config, function.trail, is_on = config, trail, True
+                function.block, function.may_reenter = weakref.ref(module), self.may_reenter
+        if is_on:
+            self._tile(caller)
+        for forward in self._outside:
+            forward.config = (config or DEFAULTS) if is_on else None
+
+    def _tile(self, caller: nn.Module) -> None:
+        if self._forwards is None:
+            outside = [module for module in caller.children() if is_norm(module)]
+            inside = [part for block in find_blocks(caller).values() for part in candidates(block)]
+            self._forwards = weakref.WeakKeyDictionary({part: Tiled(part) for part in (*outside, *inside)})
+            self._outside = [self._forwards[part] for part in outside]
+        _give_forwards(self._forwards.items())
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return _BeforeBlocks, (self.config,)
+
+
+def manage_activations(model: nn.Module) -> None:
+    """Add the hooks to a frozen model, or to one with an `ActivationConfig`.
+
+    A second call changes nothing.
+    """
+    config = next((r.activations for m in model.modules() if (r := find_record(m)) and r.activations), None)
+    if config is None and not is_prepared(model):
+        return
+    modules = dict(model.named_modules())
+    for caller in dict.fromkeys(caller_of(path, modules) for path in find_blocks(model)):
+        hooks = [hook for hook in caller._forward_pre_hooks.values() if isinstance(hook, _BeforeBlocks)]
+        if not hooks:
+            caller.register_forward_pre_hook(_BeforeBlocks(config))
+        elif config is not None:
+            hooks[0].config = config
+
+
+def forgo_reentrance(model: nn.Module) -> None:
+    """From now on, checkpoint the model's blocks in the mode that is not reentrant, whichever is set."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, _BeforeBlocks):
+                hook.may_reenter = False
+
+
+def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    forward, function = partial(type(block).forward, block, **kwargs), checkpoints.checkpoint_function(block)
+    is_due = function is not None and block.training and torch.is_grad_enabled()
+    return function(forward, *args) if is_due else forward(*args)  # type: ignore[misc]
+
+
+def switch_on(model: nn.Module, config: ActivationConfig) -> None:
+    """Start gradient checkpointing: transformers' own, or for another model on each repeated block."""
+    models = [module for module in model.modules() if is_transformers_model(module)]
+    able, blocks = list(filter(checkpoints.can_checkpoint, models)), find_blocks(model)
+    if not (able if models else blocks):
+        lack = (
+            "does not support it" if models else "has no repeated blocks in an nn.ModuleList or nn.Sequential"
+        )
+        raise ConfigError(f"activations= needs gradient checkpointing, and {type(model).__name__} {lack}.")
+    device = device_of(model) or torch.device("meta")
+    if config.offload_dir is not None:
+        # A folder that cannot be written to fails now, and not in the first step.
+        SpillFolder(config.offload_dir)
+    elif config.offload and not has_own_memory(device) and device.type != "meta":
+        warn(
+            f"ActivationConfig(offload=True) saves nothing on {device}, whose memory is the host's. Set "
+            "offload_dir to keep the checkpoints in a file."
+        )
+    track_embeddings(model)
+    inner = {id(m) for outer in able for m in outer.modules() if m is not outer}
+    for outermost in (one for one in able if id(one) not in inner):
+        checkpoints.enable_checkpointing(outermost)
+    for block in () if models else blocks.values():
+        checkpoints.give_checkpoint_function(block)
+        vars(block).setdefault("forward", WeaklyBound(_checkpointed_forward, block))
+    record_of(model).activations = config

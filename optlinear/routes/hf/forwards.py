@@ -1,0 +1,85 @@
+"""Installing the faster head, loss, attention and blocks on a frozen transformers model."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from optlinear.interop.architectures import is_router
+from optlinear.interop.engines import is_under_fsdp2
+from optlinear.layers.host import WeaklyBound, has_hook
+from optlinear.layers.state import record_of
+from optlinear.routes.fused_blocks import is_known, training_forward
+from optlinear.routes.logits import LazyLogits
+from optlinear.routes.loss import chunked_cross_entropy, head_forward
+from optlinear.routes.widening import attention_forward, needs_widening, router_forward
+from optlinear.training.overflow import guard_against_overflow
+
+# Pickles of whole models have this name.
+_Method = WeaklyBound
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """transformers' `ForCausalLMLoss`, in chunks if nobody has read the logits."""
+    if not isinstance(logits, LazyLogits) or not logits.is_pending or logits.shape[-1] != vocab_size:
+        return ForCausalLMLoss(
+            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
+        )
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    return chunked_cross_entropy(logits, shift_labels, ignore_index, num_items_in_batch)
+
+
+def _expect_loss(model: PreTrainedModel, args: object, kwargs: dict[str, Any]) -> None:
+    if not torch.compiler.is_compiling() and (head := model.get_output_embeddings()) is not None:
+        if kwargs.get("labels") is not None and model.loss_function is causal_lm_loss:
+            record_of(head).loss_follows = (
+                "copy" if is_under_fsdp2(model) or is_under_fsdp2(head) else "share"
+            )
+
+
+def _expect_nothing(model: PreTrainedModel, args: object, output: object) -> None:
+    if not torch.compiler.is_compiling() and (head := model.get_output_embeddings()) is not None:
+        record_of(head).loss_follows = None
+
+
+def install_forwards(model: PreTrainedModel) -> None:
+    """Install them, except where the user has set a `forward` or a loss. A second call changes nothing."""
+    guard_against_overflow(model)
+    if needs_widening(model.device):
+        for part in model.modules():
+            if "is_causal" in vars(part):
+                vars(part).setdefault("forward", WeaklyBound(attention_forward, part))
+            elif is_router(part):
+                vars(part).setdefault("forward", WeaklyBound(router_forward, part))
+            elif is_known(type(part)):
+                vars(part).setdefault("forward", WeaklyBound(training_forward, part))
+    head = model.get_output_embeddings() if model.can_generate() else None
+    if head is None or (getattr(head, "original_class", None) or type(head)) is not nn.Linear:
+        return
+    vars(head).setdefault("forward", WeaklyBound(head_forward, head))
+    # Read as transformers does, without its warning for a class that has no loss_type.
+    stock = vars(model).get("_loss_function") or LOSS_MAPPING.get(
+        getattr(model, "loss_type", None), ForCausalLMLoss
+    )
+    if stock is ForCausalLMLoss:
+        model.loss_function = causal_lm_loss
+    if not has_hook(model, _expect_loss):
+        model.register_forward_pre_hook(_expect_loss, with_kwargs=True)
+        model.register_forward_hook(_expect_nothing, always_call=True)
+
+
+def restore_loss(model: PreTrainedModel) -> None:
+    if vars(model).get("_loss_function") is causal_lm_loss:
+        del model._loss_function

@@ -1,0 +1,114 @@
+"""What TRL would send to vLLM. Its own code makes the stream; no vLLM is started, and no socket opened."""
+
+import weakref
+
+import accelerate
+import peft
+import pytest
+import torch
+from trl.generation.vllm_generation import VLLMGeneration
+from trl.trainer import async_grpo_trainer
+
+import optlinear
+from optlinear import LoRAConfig, PVeRAConfig, UnsupportedError
+from tests.patches.twins import peft_twin, vllm_stream, without_vllm
+from tests.support import LORA, NF4, close, load, logits, perturb, plain, word_tokenizer
+
+
+def served(path, weights):
+    """The plain model with these weights, which must be all of its own."""
+    model = plain(path)
+    assert weights.keys() == dict(model.named_parameters()).keys()
+    model.load_state_dict(weights, strict=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("base", "config"),
+    [
+        ("llama", LoRAConfig(4, 8, use_dora=True, bias="all", modules_to_save=["lm_head"])),
+        ("llama", PVeRAConfig(r=4)),
+        ("gpt2", LoRAConfig(4, 8, trainable_token_indices=[5, 7])),
+        ("mixtral", LORA),
+        ("tied", LoRAConfig(4, 8, target_modules=["embed_tokens", "q_proj"], ensure_weight_tying=True)),
+    ],
+    indirect=["base"],
+)
+def test_the_stream_gives_a_plain_model_the_policys_logits(base, config):
+    model = perturb(load(base, config, NF4))
+    close(logits(served(base, dict(vllm_stream(model)))), logits(model), 1e-4)
+
+
+def test_the_stream_is_trls_own_for_peft_on_the_decoded_weights(llama):
+    model = perturb(load(llama, quant=NF4))
+    optlinear.add_adapter(model, LoRAConfig(2, init="random"), "inactive")
+    expected = dict(vllm_stream(peft_twin(model)))
+    for one in (model, optlinear.as_peft(model)):
+        close(dict(vllm_stream(one)), expected)
+    assert [name for name, _ in vllm_stream(model)] == list(expected)
+
+
+def test_one_decoded_weight_exists_at_a_time(llama):
+    sent = []
+    for name, weight in vllm_stream(perturb(load(llama, quant=NF4))):
+        assert all(earlier() is None for earlier in sent)
+        sent += [weakref.ref(weight)] if name.endswith("proj.weight") else []
+    assert len(sent) == 14
+
+
+@pytest.mark.parametrize(("base", "saved"), [("llama", ["o_proj"]), ("gpt2", None)], indirect=["base"])
+def test_stock_peft_on_a_packed_base_is_merged_too(base, saved):
+    targets = ["q_proj", "up_proj"] if saved else ["c_attn", "c_proj"]
+    config = peft.LoraConfig(r=4, target_modules=targets, use_dora=True, modules_to_save=saved)
+    model = perturb(peft.get_peft_model(load(base, None, NF4), config))
+    close(logits(served(base, dict(vllm_stream(model)))), logits(model), 1e-4)
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_the_asynchronous_trainer_sends_what_it_has_announced(is_stock, llama):
+    model = load(llama, None if is_stock else LORA, NF4)
+    model = perturb(peft.get_peft_model(model, peft.LoraConfig(r=4)) if is_stock else model)
+    sent = list(without_vllm(async_grpo_trainer.AsyncGRPOTrainer, model)._streaming_iter())
+    announced = async_grpo_trainer._iter_vllm_named_params(model)
+    assert [(n, w.shape, w.dtype) for n, w in sent] == [(n, w.shape, w.dtype) for n, w in announced]
+    close(logits(served(llama, dict(sent))), logits(model), 1e-4)
+    server = {
+        "lora_config": {"max_lora_rank": 64, "max_loras": 9},
+        "parallel_config": {"data_parallel_size": 1},
+    }
+    assert not async_grpo_trainer.select_adapter_sync(server, model, None)
+
+
+def start(model, mode="colocate"):
+    return VLLMGeneration(model, accelerate.Accelerator(cpu=True), word_tokenizer(), mode=mode)
+
+
+def test_what_vllm_could_not_take_is_refused_before_it_is_started(llama, tied, tmp_path):
+    optlinear.save_base(load(llama, None, NF4), tmp_path)
+    injected = load(llama, None, NF4)
+    injected.add_adapter(peft.IA3Config())
+    for model, message in (
+        (load(tied, LoRAConfig(4, modules_to_save=["lm_head"])), "ensure_weight_tying=True"),
+        (load(llama, init={"tokenizer": word_tokenizer(), "new_tokens": ["<x>"]}), "grown to"),
+        (load(tmp_path), "stored quantized"),
+        (injected, "this model has others"),
+    ):
+        with pytest.raises(UnsupportedError, match=message):
+            start(model)
+
+
+def test_what_vllm_can_take_gets_as_far_as_importing_it(llama, tied):
+    for model in (
+        load(tied, LoRAConfig(4, modules_to_save=["lm_head"], ensure_weight_tying=True)),
+        load(llama, PVeRAConfig(r=4), NF4),
+    ):
+        with pytest.raises(ImportError, match="vLLM"):
+            start(model)
+
+
+def test_a_trainer_with_a_sync_of_its_own_is_refused(llama, tmp_path):
+    from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
+
+    arguments = OnlineDPOConfig(str(tmp_path), use_vllm=True, vllm_mode="colocate", use_cpu=True, bf16=False)
+    with pytest.raises(UnsupportedError, match="use_vllm=False"):
+        OnlineDPOTrainer(load(llama), reward_funcs=torch.nn.Identity(), args=arguments)
