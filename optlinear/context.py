@@ -25,7 +25,7 @@ from optlinear.interop.engines import unwrap
 from optlinear.layers.arrangement import rearrange
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.sites import find_sites, frozen_weights
-from optlinear.layers.state import ModelState, find_state, state_of
+from optlinear.layers.state import loaded_states, state_of
 from optlinear.layers.token_rows import attach_named_rows, named_rows
 from optlinear.loading import postinit
 from optlinear.loading.existing import freeze_existing, waiting_layers
@@ -35,7 +35,7 @@ from optlinear.log import warn
 from optlinear.model.adapter_loading import load_active
 from optlinear.model.manage import ready_for
 from optlinear.model.refresh import refresh
-from optlinear.patches.block import PATCHES
+from optlinear.patches.patch import When
 from optlinear.routes.activations import switch_on
 from optlinear.selection.sensitive import BUILT_OUTSIDE
 from optlinear.selection.skip_names import SkipNames
@@ -49,8 +49,6 @@ if TYPE_CHECKING:
 
     from optlinear.layers.state import AnyTokenizer
     from optlinear.patches.transformers.adapter_folders import Opened
-
-_born_in: "weakref.WeakKeyDictionary[OptimizedLinear, Init]" = weakref.WeakKeyDictionary()
 
 
 class Init:
@@ -133,6 +131,8 @@ class Init:
         self.tokenizer, self.new_tokens, self.train_dataset = tokenizer, tuple(new_tokens), train_dataset
         if tokenizer is None and (self.new_tokens or train_dataset is not None):
             raise ConfigError("new_tokens and train_dataset have no effect without tokenizer=.")
+        # The layers that were built by hand in this block, and those of them that it has not yet warned of.
+        self._layers: weakref.WeakSet[OptimizedLinear] = weakref.WeakSet()
         self._new_layers: weakref.WeakSet[OptimizedLinear] = weakref.WeakSet()
 
     @property
@@ -141,17 +141,19 @@ class Init:
         return make_settings(*self._arguments, **self._options)
 
     def __enter__(self) -> Self:
+        # It imports transformers, which takes seconds, so `import optlinear` leaves it alone.
         from optlinear.patches import table
 
-        # Install these first, because the block's own patches restore what they found when it ends.
-        table.install()
-        PATCHES.acquire()
+        table.install(When.FIRST_INIT)
+        table.install(When.INSIDE_INIT)
         blocks.set((*blocks.get(), self))
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        from optlinear.patches import table
+
         blocks.set(blocks.get()[:-1])
-        PATCHES.release()
+        table.leave_init()
         if self in blocks.get():
             return
         waiting = sum(getattr(layer, "waiting", None) is not None for layer in self._new_layers)
@@ -165,12 +167,12 @@ class Init:
         """Check `skip_modules` if `model` is the last that this block built, and the block has ended."""
         self._skip_names.note(model)
         inside = set(model.modules())
-        others = [layer for layer, block in _born_in.items() if block is self and layer not in inside]
+        others = [layer for layer in self._layers if layer not in inside]
         if self not in blocks.get() and not any(getattr(layer, "waiting", None) for layer in others):
             self._skip_names.check()
 
     def _note_layer(self, layer: OptimizedLinear) -> None:
-        _born_in[layer] = self
+        self._layers.add(layer)
         self._new_layers.add(layer)
 
     def _loading(self, purpose: str, settings: Settings, together: bool) -> AbstractContextManager[Load]:
@@ -180,7 +182,7 @@ class Init:
         from optlinear.loading.hf import arguments, version
         from optlinear.patches.transformers import adapter_folders, seams
 
-        check_transformers()
+        _before_loading(cls)
         try:
             settings, refusal = arguments.apply_arguments(self.settings, kwargs), None
         except ConfigError as error:
@@ -202,7 +204,7 @@ class Init:
         name = kwargs.get("adapter_name", "default")
         if opened is not None:
             rearrange(model, opened.adapter.arrangement)
-            (state_of(model) or ModelState()).tokenizer = self.tokenizer
+            state_of(model).tokens.tokenizer = self.tokenizer
             wanted = settings.adapter if name == "default" else None
             load_active(ready_for(model, name), opened.adapter, name, wanted=wanted)
         self._complete(model, settings, is_fresh=opened is None or name != "default")
@@ -214,7 +216,7 @@ class Init:
         from optlinear.loading.hf.config_limits import check_sizes
         from optlinear.loading.hf.random_weights import RandomWeights
 
-        check_transformers()
+        _before_loading(cls)
         settings = self.settings
         if settings.device is None and torch.get_default_device().type == "meta":
             settings = dataclasses.replace(settings, device=torch.device("meta"))
@@ -248,29 +250,42 @@ class Init:
             postinit.warn_if_mostly_dense(model)
 
 
+def _before_loading(model_class: type) -> None:
+    from optlinear.patches import table
+
+    check_transformers()
+    # transformers asks the model for its device, and ties its weights, before the load has ended.
+    table.install(When.FIRST_MODEL, model_class)
+
+
 def _note_origin(
     model: "PreTrainedModel", options: dict[str, Any], files: Sequence[str], opened: "Opened | None"
 ) -> None:
     """Record where `from_pretrained` has taken the model from, for the adapters that will be saved."""
     from optlinear.loading.hf.model_config import stored_settings
 
-    state = state_of(model) or ModelState()
-    state.stored_settings, state.built_settings = stored_settings(model, options), fields_of(model.config)
-    state.loaded_name = model.name_or_path
+    state = state_of(model)
+    state.base.stored_settings, state.base.built_settings = (
+        stored_settings(model, options),
+        fields_of(model.config),
+    )
+    state.base.loaded_name = model.name_or_path
     if not files:
         return
     source = source_of_load(model.name_or_path, options, files)
     is_local = os.path.isabs(source.name)
     if live_digest(model) is not None and stored_digest(Path(files[0]).parent) is not None:
-        state.saved_base = Path(files[0]).parent.absolute()
+        state.base.saved_in = Path(files[0]).parent.absolute()
         source = dataclasses.replace(source, is_packed_on_hub=not is_local)
-    state.source = state.named_source = source
+    state.base.source = state.base.named_source = source
     if opened is not None and opened.path != opened.named_base.name:
-        state.named_source = opened.named_base
-        state.needs_base_files = bool(opened.adapter.notes.get(NEEDS_BASE_FILES))
+        state.base.named_source = opened.named_base
+        state.base.needs_files = bool(opened.adapter.notes.get(NEEDS_BASE_FILES))
     elif opened is not None and not is_local:
         # The commit was asked for on the adapter's behalf.
-        state.source = state.named_source = dataclasses.replace(source, revision=opened.named_base.revision)
+        state.base.source = state.base.named_source = dataclasses.replace(
+            source, revision=opened.named_base.revision
+        )
 
 
 class _Freezing(Init):
@@ -310,9 +325,11 @@ def init_lora(model: nn.Module) -> nn.Module:
     """
     root = unwrap(model)
     waiting = waiting_layers(root)
-    block = next((_born_in[layer] for layer in waiting.values() if layer in _born_in), None)
+    born_in = dict.fromkeys(layer.born_in for layer in waiting.values())
+    owners = [owner for owner in born_in if isinstance(owner, Init)]
+    block = owners[0] if owners else None
     if not waiting:
-        if frozen_weights(root) or find_state(root) is not None:
+        if frozen_weights(root) or loaded_states(root):
             refresh(root)
             return model
         block = cast("Init | None", current_block())
@@ -326,7 +343,7 @@ def init_lora(model: nn.Module) -> nn.Module:
                 )
             block._complete(root, block.settings)
             return model
-    for owner in dict.fromkeys(_born_in[layer] for layer in waiting.values() if layer in _born_in):
+    for owner in owners:
         owner._check_late_model(root)
     groups = dict.fromkeys(layer.waiting for layer in waiting.values()) or {block.settings: None}  # type: ignore[union-attr]
     with suspended():

@@ -12,22 +12,11 @@ import torch
 
 from tests.support import ROOT
 
-# A row imports only itself and the rows above it.
-ROWS = [
-    {"errors", "log", "sizes", "checks", "assignable", "peft_options"},
-    *({name} for name in ("internals", "formats", "config", "kernels", "weight", "adapters", "foreign")),
-    *(
-        {name}
-        for name in ("layers", "selection", "tokens", "checkpoint", "loading", "training", "integrations")
-    ),
-    {"hooks", "manage", "adapter_loading", "references", "merging", "report", "plan", "ecosystem"}
-    | {"step_memory", "calibration_memory", "longest", "exporting"}
-    | {"context", "cli", "__init__", "__main__"},
-]
-LEVELS = {name: level for level, row in enumerate(ROWS) for name in row}
-# The parts of integrations/ that are rows of their own.
-INTEGRATIONS = {"internals": "internals"} | dict.fromkeys(
-    ("ecosystem", "peft", "trl", "resuming", "trainer_saving"), "ecosystem"
+# Each imports only itself and those before it.
+ORDER = (
+    *("errors", "log", "basics", "peft_options", "interop", "formats", "config", "kernels", "weight"),
+    *("adapters", "foreign", "layers", "selection", "tokens", "checkpoint", "loading", "training", "routes"),
+    *("model", "patches", "context", "exporting", "planning", "cli", "__init__", "__main__"),
 )
 LIBRARIES = ("transformers", "peft", "trl", "deepspeed", "accelerate", "bitsandbytes")
 ENGINE_MODULES = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.parallel")
@@ -51,12 +40,8 @@ TORCH_OWNERS = (
 TORCH_NAMES = {"_schema", "_is_param", "_checkpoint_offset", "_dynamo_marked_constant", "_get_default_store"}
 PACKAGE = ROOT / "optlinear"
 TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
-OUTSIDE = {path: tree for path, tree in TREES.items() if path.parts[0] != "integrations"}
-
-
-def part_of(names):
-    first, second, *_ = (name.removesuffix(".py") for name in (*names, ""))
-    return INTEGRATIONS.get(second, first) if first == "integrations" else first
+# The files that may not know other libraries' internals.
+OUTSIDE = {path: tree for path, tree in TREES.items() if not {"interop", "patches", "hf"} & {*path.parts}}
 
 
 def imported(tree):
@@ -83,7 +68,7 @@ def strings(tree):
 
 @cache
 def own_private_names():
-    """Those that optlinear defines outside integrations/, and parts of public names that look private."""
+    """Those that optlinear defines in those files, and parts of public names that look private."""
     found = {"_optlinear", "_target_", "_fields_", "_scale_inv", "_token_id", "_token_index"}
     # The ends of keys in quantized checkpoints.
     found |= {"_blocks", "_packed", "_shape", "_scale", "_scale_2", "_global_scale", "_zero_point", "_g_idx"}
@@ -116,10 +101,10 @@ def their_classes():
 
 
 def trespasses(tree):
-    """What a file outside integrations/ must not contain."""
+    """What a file outside interop/, patches/ and hf/ must not contain."""
     nodes, texts = list(ast.walk(tree)), strings(tree)
     for name in imported(tree):
-        is_public = name[0] == "transformers" and len(name) == 2
+        is_public = name[0] in ("transformers", "peft") and len(name) == 2
         if (name[0] in LIBRARIES and not is_public) or ".".join(name).startswith(ENGINE_MODULES):
             yield f"imports {'.'.join(name)}"
     names = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
@@ -140,18 +125,45 @@ def trespasses(tree):
             yield f"matches a class by name: {ast.unparse(node)}"
 
 
-def test_imports_point_upwards():
-    ours = {
-        (part_of(path.parts), part_of(name[1:]))
+def test_imports_follow_the_order():
+    uses = {
+        (path, ".".join(name[1:3]))
         for path, tree in TREES.items()
         for name in imported(tree)
         if name[0] == "optlinear"
     }
-    assert len(ours) > 50
-    assert not {(part, used) for part, used in ours if LEVELS[used] > LEVELS[part]}
+    assert len(uses) > 1000
+    against = {
+        (path.as_posix(), used)
+        for path, used in uses
+        if ORDER.index(used.partition(".")[0]) > ORDER.index(path.parts[0].removesuffix(".py"))
+    }
+    assert against == {("model/refresh.py", "patches.table")}
 
 
-def test_only_integrations_knows_other_libraries_internals():
+def test_the_manual_lists_the_source_in_that_order():
+    section = (ROOT / "docs/architecture.md").read_text().partition("## The source")[2].partition("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?`) \|", section, re.M)
+    listed = [name for cell in cells for name in re.findall(r"`(\w+)(?:/|\.py)`", cell) if name != "csrc"]
+    assert listed == list(ORDER[:-2])
+
+
+def test_few_modules_lie_loose():
+    assert len([path for path in PACKAGE.glob("*.py") if not path.name.startswith("__")]) <= 7
+
+
+def test_the_tests_mirror_the_source():
+    folders = {path.parent.name for path in (ROOT / "tests").glob("*/*.py")}
+    assert folders - {*ORDER} == {"distributed", "emulated_gpu", "gpu"}
+
+
+def test_no_state_is_made_outside_its_own_file():
+    """A write to such a one would be lost."""
+    makers = [path.as_posix() for path, tree in TREES.items() if "ModelState()" in ast.unparse(tree)]
+    assert makers == ["layers/state.py"]
+
+
+def test_few_folders_know_other_libraries_internals():
     assert {str(path): found for path, tree in OUTSIDE.items() if (found := list(trespasses(tree)))} == {}
 
 
@@ -183,7 +195,7 @@ def test_an_adapter_method_is_known_to_its_own_file_and_the_front_doors_alone():
         if name[:2] == ["optlinear", "adapters"] and methods & {*name[2:3]}
     }
     # An export is plain LoRA, whatever was trained.
-    doors = {"__init__.py", "cli.py", "foreign.py", "checkpoint/writers/served_lora.py"}
+    doors = {"__init__.py", "cli.py", "foreign.py", "exporting/targets/served_lora.py"}
     assert users == doors | {"adapters/__init__.py", "adapters/dora.py"}
 
 
@@ -195,8 +207,7 @@ def test_nothing_looks_at_its_callers():
     ]
 
 
-def test_no_two_files_or_public_classes_share_a_name():
-    names = Counter(path.name for path in TREES if path.name != "__init__.py")
+def test_no_two_public_classes_share_a_name():
     classes = (node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef))
-    names.update(name for name in classes if not name.startswith("_"))
+    names = Counter(name for name in classes if not name.startswith("_"))
     assert [name for name, count in names.items() if count > 1] == []

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError
 from optlinear.layers.sites import Site
+from optlinear.layers.state import BaseDigests, Sketch
 from optlinear.weight.digests import digest
 
 # The entries that hold a fingerprint, in an adapter's notes and in a packed base's index.
@@ -29,33 +29,8 @@ _UNIT = 2.0**-24
 Exchange = Callable[[Any], list[Any]]
 
 
-class Sketch(NamedTuple):
-    """What is kept of one tensor. A quantized one has only an outline.
-
-    Attributes:
-        outline: "+" or "-" for each of its first values that is large, and "." for the others.
-        signs: A sum over the signs in rows from all its parts. A cast keeps them, and training flips some.
-        size: The sum of those rows' magnitudes.
-    """
-
-    outline: str
-    shape: Sequence[int] = ()
-    signs: int | None = None
-    size: int = 0
-
-
-@dataclass
-class Fingerprint:
-    """Digests of a checkpoint's samples, by the model's keys.
-
-    Attributes:
-        exact: Of each tensor's first values and its sketch. For ranks, which must have the very same files.
-        marks: Of the signs of each unquantized matrix's first values. Older files have only these.
-    """
-
-    exact: dict[str, str] = field(default_factory=dict)
-    marks: dict[str, str] = field(default_factory=dict)
-    sketches: dict[str, Sketch] = field(default_factory=dict)
+class Fingerprint(BaseDigests):
+    """A base's digests, with the ways to take, store and compare them."""
 
     @classmethod
     def of(

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from optlinear.checkpoint import peft_keys as names
-from optlinear.checkpoint.fingerprint import Fingerprint, Sketch, outline_of
+from optlinear.checkpoint.fingerprint import Fingerprint, outline_of
 from optlinear.checkpoint.sources import InMemory
 from optlinear.errors import CheckpointError
 from optlinear.formats.format import dtype_name
 from optlinear.interop.engines import is_partitioned, state_dict_key
 from optlinear.layers.arrangement import arrangement_of, original_key
-from optlinear.layers.sites import Site, find_sites, is_prepared, packed_sites, quantized_formats
-from optlinear.layers.state import ModelState, find_record, find_state
+from optlinear.layers.ownership import ownership
+from optlinear.layers.sites import Site, find_sites, packed_sites, quantized_formats
+from optlinear.layers.state import Sketch, find_marks, find_state, state_of
 from optlinear.layers.unfrozen import dense_parameters, mark_trained
 from optlinear.weight import ranks
 
@@ -22,17 +23,13 @@ OTHER_BASE = "To use it on this base all the same, pass allow_other_base=True (-
 _OUTLINED_SITES = 8
 
 
-def keep_fingerprint(state: ModelState, found: Fingerprint) -> None:
-    state.base_marks |= found.marks
-    state.base_sketches |= found.sketches
-    state.base_samples |= found.exact
-
-
 def live_fingerprint(model: nn.Module) -> Fingerprint:
     """That of the model's checkpoint. A plain model that has none gets that of its present weights."""
-    state = find_state(model) or ModelState()
-    if state.base_sketches or is_prepared(model):
-        return Fingerprint(marks=state.base_marks, sketches=state.base_sketches)
+    state = find_state(model)
+    if state is not None and state.base.digests.sketches:
+        return Fingerprint(marks=state.base.digests.marks, sketches=state.base.digests.sketches)
+    if ownership(model).has_base:
+        return Fingerprint()
     repaired = _repaired_tables(model)
     tensors = {state_dict_key(key): t for key, t in model.named_parameters() if id(t) not in repaired}
     return fingerprint_of_tensors(model, tensors)
@@ -63,12 +60,12 @@ def fingerprint_of_packed(model: nn.Module) -> Fingerprint:
 
 def base_dtype(model: nn.Module, site: Site) -> str:
     """The dtype to load the base in. A later cast does not count, since a load in it gives other codes."""
-    return dtype_name((find_state(model) or ModelState()).encoded_dtype or site.dtype)
+    return dtype_name(state_of(model).base.encoded_dtype or site.dtype)
 
 
 def mark_edited(model: nn.Module) -> None:
     """Take the frozen dense parameters that no longer fit the checkpoint's fingerprint for trained ones."""
-    sketches, blocks = (find_state(model) or ModelState()).base_sketches, arrangement_of(model)
+    sketches, blocks = state_of(model).base.digests.sketches, arrangement_of(model)
     repaired, tensors, originals = _repaired_tables(model), {}, {}
     for key, parameter in dense_parameters(model).items():
         sketch = sketches.get(original_key(names.without_wrappers(key), blocks))
@@ -82,7 +79,7 @@ def mark_edited(model: nn.Module) -> None:
 
 def _repaired_tables(model: nn.Module) -> set[int]:
     """The ids of the token tables into which a repair has written rows."""
-    return {id(m.weight) for m in model.modules() if (own := find_record(m)) and own.written_rows}
+    return {id(m.weight) for m in model.modules() if (own := find_marks(m)) and own.written_rows}
 
 
 def check_same_base(

@@ -21,10 +21,10 @@ from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
-from optlinear.interop.stock_peft import has_stock_adapters
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, selected_names
 from optlinear.layers.merge import resolve_names
-from optlinear.layers.state import ModelState, find_state, state_of
+from optlinear.layers.ownership import ownership
+from optlinear.layers.state import loaded_states, state_of
 from optlinear.layers.unfrozen import outer_parameters, was_trained
 from optlinear.log import warn
 from optlinear.weight import ranks
@@ -100,7 +100,7 @@ def save_pretrained(
 
 
 def require_savable(model: nn.Module) -> None:
-    if has_stock_adapters(model):
+    if ownership(model).has_stock_adapters:
         if selected_names(model):
             raise StateError(STACKED)
         raise StateError("This model's adapters are stock PEFT's. Use the PeftModel's own save_pretrained.")
@@ -113,10 +113,11 @@ def require_savable(model: nn.Module) -> None:
 
 def wrapped_model(model: nn.Module) -> nn.Module:
     """The one transformers model that holds all of a wrapper's adapters, or else `model` itself."""
-    if state_of(model) is not None or is_transformers_model(model):
+    loaded = loaded_states(model)
+    if "" in loaded or is_transformers_model(model):
         return model
     count = len(list(hosts(model)))
-    inner = (m for m in model.modules() if is_transformers_model(m) and state_of(m) is not None)
+    inner = filter(is_transformers_model, map(model.get_submodule, loaded))
     return next((m for m in inner if len(list(hosts(m))) == count), model)
 
 
@@ -188,11 +189,13 @@ def _write(
         if is_transformers_model(model):
             publish_names(exported[place], model)
         exported[place].notes |= place_notes(model, folder, place)
-    state = find_state(model) or ModelState()
+    state = state_of(model)
     with replacing(folder, names.CONFIG_FILE, lambda name: name in outdated) as new:
         outdated = _earlier_weights(folder, adapters)
         if (top := exported.get("")) is not None:
-            top.notes[names.GROUP] = names.group_entry(adapters, state.policy or selected_names(model))
+            top.notes[names.GROUP] = names.group_entry(
+                adapters, state.references.policy or selected_names(model)
+            )
         beside = AdapterCompanions(state, folder)
         described = top or next(iter(exported.values()))
         entries = beside.write(new, described.config, described.notes)

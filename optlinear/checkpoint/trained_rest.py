@@ -14,7 +14,7 @@ from optlinear.checkpoint.peft_keys import WRAPPER_FILE
 from optlinear.checkpoint.same_base import OTHER_BASE
 from optlinear.errors import CheckpointError, StateError
 from optlinear.interop.engines import assign, full_shape, whole
-from optlinear.layers.state import ModelState, find_state
+from optlinear.layers.state import state_of
 from optlinear.layers.unfrozen import (
     changed_buffers,
     dense_parameters,
@@ -33,8 +33,7 @@ if TYPE_CHECKING:
 
 def base_changes(model: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """What makes the base as the adapter knew it: the adapter's own values, and the buffers' first ones."""
-    originals = (find_state(model) or ModelState()).base_buffers
-    return {key: originals[key] for key in changed_buffers(model)} | dict(stored)
+    return {key: state_of(model).base.buffers[key] for key in changed_buffers(model)} | dict(stored)
 
 
 def check_untrained_base(model: nn.Module, stored: Collection[str]) -> None:

@@ -28,7 +28,7 @@ from optlinear.exporting.targets.to_gguf import GGUFTarget
 from optlinear.exporting.trained import Trained, TrainedLayer, Weight
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.engines import is_partitioned, unwrap
-from optlinear.interop.stock_peft import has_stock_adapters
+from optlinear.layers.ownership import ownership
 from optlinear.layers.sites import frozen_weights
 from optlinear.log import warn
 from optlinear.weight import ranks
@@ -146,7 +146,7 @@ def _exportable(model: nn.Module) -> "PreTrainedModel":
     if not isinstance(model, nn.Module):
         raise ConfigError(f"export takes a model or an adapter's folder, not a {type(model).__name__}.")
     model = unwrap(model)
-    if has_stock_adapters(model):
+    if ownership(model).has_stock_adapters:
         raise StateError("This model has stock PEFT's adapters. Save them, and export that folder.")
     model = wrapped_model(model)
     if not is_transformers_model(model) or not frozen_weights(model):

@@ -1,6 +1,6 @@
 """Where transformers and torch keep the function that checkpoints a block, and what torch's one is doing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -64,12 +64,6 @@ def has_saving_hooks() -> bool:
 def is_selective() -> bool:
     """Whether selective checkpointing is counting operations, which must then be the same in both runs."""
     return any(type(mode).__module__ == checkpoint.__name__ for mode in _get_current_dispatch_mode_stack())
-
-
-def has_inner_hooks(modules: Sequence[nn.Module]) -> bool:
-    """Whether calling one of these modules does more than run its `forward`."""
-    tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(getattr(m, name, None) for m in modules for name in (*tables, "_compiled_call_impl"))
 
 
 def is_idle_recorder(hook: object) -> bool:

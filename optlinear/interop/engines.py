@@ -171,3 +171,13 @@ def assign(parameter: Any, value: Tensor) -> None:
         safe_set_full_fp32_param(parameter, value.to(parameter.device, torch.float32))
     with gathered([parameter], write=True):
         parameter.copy_(value)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether `torch.compile` has been given the model, in any of its wrappers."""
+    for module in model.modules():
+        if "_orig_mod" in module._modules or "_compiled_call_impl" in vars(module):
+            return True
+        if module is unwrap(model):
+            return False
+    return False

@@ -3,17 +3,20 @@
 A faster route may stand in for code, or call it in another way, only while it is.
 """
 
+import sys
 from types import FunctionType
 from typing import Any
 
+from packaging.version import Version
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
 # Their wrappers pass a call on, and do not change what it computes.
 _WRAPPING_PACKAGES = ("optlinear", "transformers", "kernels", "torch")
+_MARKING_VERSION = "0.19.1"
 
 
-def _home(function: object) -> str:
+def home_of(function: object) -> str:
     """The module that has its code. `functools.wraps` copies `__module__`, but not the globals."""
     return getattr(function, "__globals__", {}).get("__name__", "")
 
@@ -31,8 +34,8 @@ def is_written_in(function: object, home: str) -> bool:
     """Whether the function's code is in the module of this name, and nobody else has wrapped it."""
     inner = _wrapped(function)
     if inner is None:
-        return _home(function) == home
-    wrapper = _home(function.forward if isinstance(function, nn.Module) else function)
+        return home_of(function) == home
+    wrapper = home_of(function.forward if isinstance(function, nn.Module) else function)
     is_trusted = wrapper == home or wrapper.partition(".")[0] in _WRAPPING_PACKAGES
     return is_trusted and is_written_in(inner, home)
 
@@ -45,10 +48,18 @@ def runs_own_code(cls: type) -> bool:
             return False
         method = vars(owner)[name]
         # A class that `kernels` makes of a function claims that function's module.
-        if not is_written_in(method, owner.__module__) and not _home(method).startswith("kernels."):
+        if not is_written_in(method, owner.__module__) and not home_of(method).startswith("kernels."):
             return False
     return True
 
 
 def has_global_hooks() -> bool:
     return bool(torch_modules._has_any_global_hook())
+
+
+def unmark_hub_kernel(module: nn.Module) -> bool:
+    """Whether the module's own `forward` may be a kernel from the hub. The mark that says so is removed."""
+    # Older versions of `kernels` leave no mark by which to tell their `forward` from one that the user set.
+    version = getattr(sys.modules.get("kernels"), "__version__", _MARKING_VERSION)
+    mark = vars(module).pop("_kernel_repo", None)
+    return mark is not None or Version(version) < Version(_MARKING_VERSION)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from optlinear.interop.checkpoints import is_idle_recorder
 from optlinear.interop.engines import own_class
+from optlinear.interop.own_code import home_of
 
 _HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
@@ -104,7 +105,7 @@ def is_reentrant(function: Callable[..., Any]) -> bool | None:
 def _package(function: object) -> str:
     """Where a callable's code is from. Its `__module__` may be that of the function that it wraps."""
     function = function.func if isinstance(function, partial) else function
-    name = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    name = home_of(function) or type(function).__module__
     return name.partition(".")[0]
 
 

@@ -10,7 +10,7 @@ from optlinear.errors import CheckpointError
 from optlinear.interop.engines import wrapped_module
 from optlinear.layers.host import plain_modules
 from optlinear.layers.sites import frozen_weights
-from optlinear.layers.state import ModelState, find_record, find_state, record_of
+from optlinear.layers.state import ModelState, find_marks, find_state, marks_of
 
 
 class BlockPlace(NamedTuple):
@@ -35,9 +35,9 @@ def number_blocks(model: nn.Module, state: ModelState, paths: Iterable[str]) -> 
     """Give each block of these lists its number, which its copies keep."""
     modules = plain_modules(model)
     for path in paths:
-        state.block_counts[path] = len(modules[path])
+        state.base.block_counts[path] = len(modules[path])
         for number, block in enumerate(modules[path]):
-            record_of(block).origin = number
+            marks_of(block).origin = number
 
 
 def _numbered_parts(block: nn.Module) -> list[nn.Module]:
@@ -45,16 +45,19 @@ def _numbered_parts(block: nn.Module) -> list[nn.Module]:
 
 
 def arrangement_of(model: nn.Module) -> Arrangement:
+    state = find_state(model)
+    if state is None:
+        return {}
     found, modules = {}, plain_modules(model)
-    for path, count in (find_state(model) or ModelState()).block_counts.items():
+    for path, count in state.base.block_counts.items():
         if not isinstance(modules.get(path), nn.ModuleList | nn.Sequential):
             continue
         blocks = [wrapped_module(block) or block for block in modules[path]]
         places = []
         for block in blocks:
-            record, numbered = find_record(block), _numbered_parts(block)
+            marks, numbered = find_marks(block), _numbered_parts(block)
             cache_index = vars(numbered[0])["layer_idx"] if numbered else None
-            places.append(BlockPlace(record.origin if record else None, blocks.index(block), cache_index))
+            places.append(BlockPlace(marks.origin if marks else None, blocks.index(block), cache_index))
         origins = [place.origin for place in places]
         # With as many blocks as before, one that has no number is taken for a wrapper around the original.
         if len(origins) != count or any(origin not in (None, i) for i, origin in enumerate(origins)):

@@ -1,22 +1,18 @@
 """Leaving a layer's adapters out of its `.weight`, for the one reader that must not get them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 from torch import nn
 
+from optlinear.basics.scoped import scoped
+
 _bare: ContextVar[nn.Module | None] = ContextVar("optlinear_bare", default=None)
 
 
-@contextmanager
-def showing_base(layer: nn.Module) -> Iterator[None]:
+def showing_base(layer: nn.Module) -> AbstractContextManager[None]:
     """For the `forward` of a subclass of `nn.Linear`, to whose result the adapters are added afterwards."""
-    token = _bare.set(layer)
-    try:
-        yield
-    finally:
-        _bare.reset(token)
+    return scoped(_bare, layer)
 
 
 def shows_base(layer: nn.Module) -> bool:

@@ -110,7 +110,7 @@ class WeaklyBound:
         return self.function(self.module(), *args, **kwargs)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return WeaklyBound, (self.function, self.module())
+        return type(self), (self.function, self.module())
 
 
 def has_hook(module: nn.Module, hook: Callable[..., object]) -> bool:

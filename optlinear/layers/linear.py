@@ -62,6 +62,8 @@ class OptimizedLinear(FrozenHost, nn.Linear):
     """
 
     waiting: Settings | None = None
+    # While it waits, the `Init` block that it was built in. Copies and pickles leave that out.
+    born_in: object = None
     has_own_forward = False
 
     def __init__(
@@ -89,6 +91,11 @@ class OptimizedLinear(FrozenHost, nn.Linear):
             if settings.adapter is None or not settings.adapter.delay_lora_init:
                 self.init_lora()
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state.pop("born_in", None)
+        return state
+
     def _extend(self, original: type) -> None:
         self.__class__ = extended_class(OptimizedLinear, original)
         self.has_own_forward = original.forward is not nn.Linear.forward  # type: ignore[attr-defined]
@@ -109,23 +116,24 @@ class OptimizedLinear(FrozenHost, nn.Linear):
         module.start_hosting()
         return module
 
-    def wait(self, settings: Settings, rng_state: Tensor) -> None:
+    def wait(self, block: object, settings: Settings, rng_state: Tensor) -> None:
         """Wait for `init_lora`. `rng_state` is the CPU generator's state before the weight was drawn."""
-        self.waiting = settings
+        self.born_in, self.waiting = block, settings
         if self.weight.device.type == "cpu":
             self._parameters = ReplayedParameters(self._parameters, rng_state)
 
     def hold(self, base: FrozenWeight, stored_shape: Sequence[int], transposed: bool) -> None:
         self._parameters = {"bias": dict.get(self._parameters, "bias")}
         self.waiting = None
+        vars(self).pop("born_in", None)
         super().hold(base, stored_shape, transposed)
 
     def release(self, weight: nn.Parameter) -> None:
         """Become the plain module again, with `weight` in that module's layout."""
         original = self.original_class or nn.Linear
         self._parameters = {"weight": weight, "bias": dict.get(self._parameters, "bias")}
-        own = ("base", "waiting", "stored_shape", "transposed", "has_own_forward", "original_class")
-        for name in own:
+        own = ("base", "waiting", "born_in", "stored_shape", "transposed", "has_own_forward")
+        for name in (*own, "original_class"):
             vars(self).pop(name, None)
         self.stop_hosting(original)
 

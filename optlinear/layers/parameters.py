@@ -3,8 +3,7 @@
 Each such parameter has a host of its own, the child `adapted_<parameter>` of its module.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from optlinear.basics.scoped import scoped
 from optlinear.interop.engines import is_partitioned, unsharded, whole, within_call
 from optlinear.layers.drawn_weight import DrawnWeight, is_random
 from optlinear.layers.frozen_host import as_rows, as_stored
@@ -20,14 +20,9 @@ from optlinear.layers.host import DenseHost
 _bookkeeping: ContextVar[bool] = ContextVar("optlinear_bookkeeping", default=False)
 
 
-@contextmanager
-def registered_tensors() -> Iterator[None]:
+def registered_tensors() -> AbstractContextManager[None]:
     """Inside the block `module.weight` is the frozen original, for code that ties, shards or looks it up."""
-    token = _bookkeeping.set(True)
-    try:
-        yield
-    finally:
-        _bookkeeping.reset(token)
+    return scoped(_bookkeeping, True)
 
 
 def wants_registered() -> bool:

@@ -18,7 +18,7 @@ from optlinear.layers.host import AdapterHost, plain_modules
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.overlays import adapt_parameter
 from optlinear.layers.packed_table import packed_table
-from optlinear.layers.parameters import ParameterHost, parameter_host
+from optlinear.layers.parameters import parameter_host
 from optlinear.layers.pending import peek_parameters
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import Matrix
@@ -160,14 +160,6 @@ def find_sites(model: nn.Module) -> list[Site]:
 
 def packed_sites(model: nn.Module) -> list[Site]:
     return [site for site in find_sites(model) if site.host is not None]
-
-
-def is_prepared(model: nn.Module) -> bool:
-    """Whether the model has a frozen weight, or failing that an adapter on a dense one."""
-    return any(
-        isinstance(m, ParameterHost) or (isinstance(m, FrozenHost) and m.base is not None) or packed_table(m)
-        for m in model.modules()
-    )
 
 
 def frozen_weights(model: nn.Module) -> list[FrozenWeight]:

@@ -132,7 +132,7 @@ def train_token_rows(model: nn.Module, ids: Iterable[int]) -> None:
     """Make these rows of the embedding and the head trainable in each of the model's adapters."""
     model, ids = unwrap(model), [int(i) for i in ids]
     if (state := find_state(model)) is not None:
-        state.token_ids = tuple(sorted({*state.token_ids, *ids}))
+        state.tokens.ids = tuple(sorted({*state.tokens.ids, *ids}))
     selected = selected_names(model)
     for name in dict.fromkeys(name for _, _, name, _ in named_adapters(model, Adapter)):
         attach_token_rows(model, name, ids)

@@ -58,12 +58,13 @@ def watch_parameters(model: nn.Module) -> None:
 def remember_buffers(model: nn.Module, state: ModelState) -> None:
     for key, buffer in persistent_buffers(model):
         if buffer.numel() <= _MOST_WATCHED_VALUES:
-            state.base_buffers.setdefault(key, buffer.detach().clone())
+            state.base.buffers.setdefault(key, buffer.detach().clone())
 
 
 def changed_buffers(model: nn.Module) -> dict[str, Tensor]:
     """One whose shape has changed follows the vocabulary, and is left to that."""
-    originals, changed = (find_state(model) or ModelState()).base_buffers, {}
+    state, changed = find_state(model), {}
+    originals = {} if state is None else state.base.buffers
     for key, buffer in persistent_buffers(model):
         original = originals.get(key)
         if original is None or original.shape != buffer.shape:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from optlinear.adapters.method import Target, method_for
 from optlinear.adapters.mirror import Mirror
-from optlinear.checkpoint.same_base import fingerprint_of_packed, keep_fingerprint
+from optlinear.checkpoint.same_base import fingerprint_of_packed
 from optlinear.config import AdapterConfig
 from optlinear.interop.engines import whole
 from optlinear.layers.adapter_moves import move_to_gpus
@@ -17,7 +17,7 @@ from optlinear.layers.packed_table import packed_table
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.sites import Site, frozen_weights
-from optlinear.layers.state import ModelState, record_of, state_of
+from optlinear.layers.state import choices_of, own_state
 from optlinear.layers.token_rows import attach_token_rows, tied_to_embedding
 from optlinear.layers.unfrozen import remember_buffers, watch_parameters
 from optlinear.loading.pipeline import Load
@@ -32,20 +32,21 @@ _MOST_DENSE = 0.1
 def finish(model: nn.Module, load: Load) -> None:
     """For a model whose `load` has run."""
     decision = load.decision
-    state = record_of(model).state = state_of(model) or ModelState()
-    state.dense |= decision.dense
-    state.unadapted |= decision.unadapted
-    state.task_heads = decision.task_heads or state.task_heads
+    state = own_state(model)
+    state.is_loaded = True
+    state.choices.dense |= decision.dense
+    state.choices.unadapted |= decision.unadapted
+    state.choices.task_heads = decision.task_heads or state.choices.task_heads
     if load.fingerprint.exact:
-        keep_fingerprint(state, load.fingerprint)
-        state.layout, state.needs_base_files = load.layout, not load.layout.is_plain
-    elif decision.frozen and not state.base_sketches:
-        keep_fingerprint(state, fingerprint_of_packed(model))
+        state.base.digests.update(load.fingerprint)
+        state.base.layout, state.base.needs_files = load.layout, not load.layout.is_plain
+    elif decision.frozen and not state.base.digests.sketches:
+        state.base.digests.update(fingerprint_of_packed(model))
     if any(not base.format.is_dense for base in load.bases.values()):
-        state.encoded_dtype = next((site.dtype for site in decision.frozen), state.encoded_dtype)
-    state.allows_other_base |= load.settings.allow_other_base
+        state.base.encoded_dtype = next((site.dtype for site in decision.frozen), state.base.encoded_dtype)
+    state.base.allows_other |= load.settings.allow_other_base
     remember_buffers(model, state)
-    if not state.block_counts:
+    if not state.base.block_counts:
         number_blocks(model, state, {path.rpartition(".")[0] for path in find_blocks(model)})
     if not decision.frozen and not decision.tables and not load.settings.freezes:
         return
@@ -67,8 +68,7 @@ def create_adapter(
     seed: int | None,
     starts: Mapping[str, tuple[Tensor, ...] | None],
 ) -> None:
-    state = state_of(model) or ModelState()
-    copied, modules = copied_modules(model, config, state.task_heads), plain_modules(model)
+    copied, modules = copied_modules(model, config, choices_of(model).task_heads), plain_modules(model)
     tied = tied_to_embedding(model) if config.ensure_weight_tying else []
     targets = [
         Target(site.name, site.shape, site.as_frozen(), seed, starts.get(site.name), site.kind == "embedding")
@@ -94,13 +94,14 @@ def create_adapter(
     own = {id(bias): OwnBias(whole(bias)) for bias in biases.values()}
     for path, bias in biases.items():
         adapt_parameter(modules[path], "bias", name, own[id(bias)])
-    if state.token_ids:
-        attach_token_rows(model, name, state.token_ids)
+    token_ids = own_state(model).tokens.ids
+    if token_ids:
+        attach_token_rows(model, name, token_ids)
 
 
 def add_task_heads(model: nn.Module, name: str) -> None:
     """A loaded adapter trains the model's task heads too, even if it was made for a model without them."""
-    heads, modules = (state_of(model) or ModelState()).task_heads, plain_modules(model)
+    heads, modules = choices_of(model).task_heads, plain_modules(model)
     for path, module in modules.items():
         group = next((head for head in heads if f"{path}.".startswith(f"{head}.")), None)
         is_adapted = isinstance(module, AdapterHost) and any(name in h.adapters for _, h in hosts(module))
@@ -119,9 +120,9 @@ def activate(model: nn.Module, names: Sequence[str]) -> None:
 
 
 def warn_if_mostly_dense(model: nn.Module) -> None:
-    weights, state = frozen_weights(model), state_of(model) or ModelState()
-    heads = {name for name, why in state.dense.items() if why in (TASK_HEAD, OUTPUT_EMBEDDING)}
-    heads |= {name for name in state.dense if name.rpartition(".")[2] == "lm_head"}
+    weights, reasons = frozen_weights(model), choices_of(model).dense
+    heads = {name for name, why in reasons.items() if why in (TASK_HEAD, OUTPUT_EMBEDDING)}
+    heads |= {name for name in reasons if name.rpartition(".")[2] == "lm_head"}
     modules = plain_modules(model)
     spared = {
         id(p)

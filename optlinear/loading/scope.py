@@ -1,10 +1,11 @@
 """Which `Init` block, if any, this thread is in."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
+from optlinear.basics.scoped import scoped
 from optlinear.config import Settings
 from optlinear.layers.linear import OptimizedLinear
 
@@ -36,11 +37,6 @@ def current_block() -> Block | None:
     return stack[-1] if stack else None
 
 
-@contextmanager
-def suspended() -> Iterator[None]:
+def suspended() -> AbstractContextManager[None]:
     """Build plain modules, as outside any block."""
-    token = blocks.set((*blocks.get(), None))
-    try:
-        yield
-    finally:
-        blocks.reset(token)
+    return scoped(blocks, (*blocks.get(), None))

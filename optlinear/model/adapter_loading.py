@@ -28,7 +28,7 @@ from optlinear.layers.merge import merged_names, require_unmerged
 from optlinear.layers.overlays import adapt_parameter, overlay, own_tensors
 from optlinear.layers.parameters import parameter_host
 from optlinear.layers.sites import packed_sites
-from optlinear.layers.state import ModelState, find_state
+from optlinear.layers.state import state_of
 from optlinear.layers.token_rows import attach_token_rows
 from optlinear.loading import postinit
 from optlinear.log import warn
@@ -164,7 +164,7 @@ class AdapterLoad:
         check_together(
             model, selected, name, built.overlays | {f"{p}.bias": b for p, b in built.biases.items()}
         )
-        trained_rest.missing_tokens((find_state(model) or ModelState()).tokenizer, self.stored)
+        trained_rest.missing_tokens(state_of(model).tokens.tokenizer, self.stored)
 
     def apply(self, selected: list[str]) -> bool:
         """Returns whether an adapter of that name was filled in place."""
@@ -177,16 +177,16 @@ class AdapterLoad:
         trained_rest.change_base(model, self.base_changes, unfreezes=not self.is_resumed)
         for parameter, value in self.wrapper_values.items():
             assign(parameter, value)
-        state = find_state(model) or ModelState()
-        state.shown_configs.pop(name, None)
-        if tokens := trained_rest.missing_tokens(state.tokenizer, stored):
-            text_tokenizer(state.tokenizer).add_tokens(tokens)
+        state = state_of(model)
+        state.run.shown_configs.pop(name, None)
+        if tokens := trained_rest.missing_tokens(state.tokens.tokenizer, stored):
+            text_tokenizer(state.tokens.tokenizer).add_tokens(tokens)
         files = stored.tokenizer_files()
         if files or (stored.address is not None and adapter_names(model) == [name]):
-            state.tokenizer_files = files
+            state.tokens.files = files
         if not self.is_resumed:
             postinit.add_task_heads(model, name)
-            attach_token_rows(model, name, state.token_ids)
+            attach_token_rows(model, name, state.tokens.ids)
             same_model.warn_of_other_format(model, stored.notes)
         _follow_settings(model, stored)
         postinit.activate(model, selected)
@@ -208,8 +208,8 @@ def read_stored(
     Args:
         along_with: The names of the adapters that are being loaded from the same save.
     """
-    state = find_state(wrapper) or ModelState()
-    allows = (allow_other_base or state.allows_other_base) and not is_resumed
+    state = state_of(wrapper)
+    allows = (allow_other_base or state.base.allows_other) and not is_resumed
     model, stored, built = stored.consistently(partial(_read, wrapper, allows))
     # Tensors that are given in memory are only an adapter's values.
     is_whole = isinstance(stored.weights, Path)
@@ -224,7 +224,7 @@ def read_stored(
         if is_whole:
             trained_rest.check_untrained_base(model, changes)
     if not is_resumed and changes:
-        others = set(adapter_names(model)) - {name, *along_with, *state.reference_copies}
+        others = set(adapter_names(model)) - {name, *along_with, *state.references.copies}
         trained_rest.check_shared_base(model, changes, [n for n in others if not changes_nothing(model, [n])])
     if wanted is not None and (difference := config_difference(model, name, wanted, stored.config, built)):
         raise ConfigError(

@@ -10,12 +10,11 @@ from torch import nn
 
 from optlinear.adapters.method import Adapter, method_for
 from optlinear.adapters.rows import TokenRows
-from optlinear.checkpoint.same_base import keep_fingerprint, live_fingerprint
+from optlinear.checkpoint.same_base import live_fingerprint
 from optlinear.config import AdapterConfig, Settings
 from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import adapter_config
 from optlinear.interop.engines import is_partitioned, unwrap
-from optlinear.interop.stock_peft import has_stock_adapters
 from optlinear.layers.frozen_host import draw_seed
 from optlinear.layers.host import (
     AdapterHost,
@@ -33,9 +32,10 @@ from optlinear.layers.merge import (
     unmerge_adapters,
 )
 from optlinear.layers.overlays import Copy, Overlaid, base_weight, drop_empty_hosts, own_tensors
+from optlinear.layers.ownership import ownership
 from optlinear.layers.parameters import OwnBias, parameter_host
-from optlinear.layers.sites import find_sites, frozen_weights, is_prepared
-from optlinear.layers.state import ModelState, find_state, state_of
+from optlinear.layers.sites import find_sites, frozen_weights
+from optlinear.layers.state import choices_of, own_state, state_of
 from optlinear.layers.token_rows import attach_named_rows, check_named_rows, named_rows
 from optlinear.loading import postinit
 from optlinear.loading.existing import freeze_existing, waiting_layers
@@ -57,26 +57,26 @@ def ready_for(model: nn.Module, name: str) -> nn.Module:
         )
     if waiting_layers(model):
         raise StateError("The model's layers are not ready. Call init_lora(model) first.")
-    if has_stock_adapters(model):
+    if ownership(model).has_stock_adapters:
         raise StateError("This model's adapters are stock PEFT's. Use its own add_adapter and load_adapter.")
     return model
 
 
 def _dense_reasons(model: nn.Module) -> dict[str, str]:
     sites = [site for site in find_sites(model) if site.host is None]
-    if not is_prepared(model):
+    if not ownership(model).has_base:
         return sensitive_sites(model, sites)
-    known = (state_of(model) or ModelState()).dense
+    known = choices_of(model).dense
     return {site.name: known.get(site.name, "not frozen") for site in sites}
 
 
 def freeze_if_plain(model: nn.Module, dense: Iterable[str] = ()) -> None:
     """Turn a plain model into an unquantized frozen base, on the device where it is."""
-    if not is_prepared(model):
+    if not ownership(model).has_base:
         settings = Settings(device=next(model.parameters()).device, local=True, frozen=True)
         fingerprint = live_fingerprint(model)
         freeze_existing(model, settings, dict.fromkeys(dense, "trained whole"), "Freezing")
-        keep_fingerprint(state_of(model) or ModelState(), fingerprint)
+        state_of(model).base.digests.update(fingerprint)
 
 
 def require_no_engine(model: nn.Module, action: str) -> None:
@@ -128,7 +128,7 @@ def add_adapter(model: nn.Module, config: object, name: str) -> None:
     require_no_engine(model, "add an adapter")
     require_original_base(model, checked)
     _check_placement(model, checked)
-    copied = copied_modules(model, checked, (state_of(model) or ModelState()).task_heads)
+    copied = copied_modules(model, checked, choices_of(model).task_heads)
     dense = _dense_reasons(model) | dict.fromkeys(copied, "trained whole")
     choice = choose_targets(model, find_sites(model), dense, checked, copied)
     rows = named_rows(model, checked.tokens_by_table(), checked.ensure_weight_tying)
@@ -138,7 +138,7 @@ def add_adapter(model: nn.Module, config: object, name: str) -> None:
         seed = ranks.exchange("add_adapter", draw_seed())[0]
     postinit.create_adapter(model, name, choice.config, choice.targets, seed, {})
     attach_named_rows(name, rows)
-    (state_of(model) or ModelState()).unadapted.update(choice.unadapted)
+    own_state(model).choices.unadapted.update(choice.unadapted)
     postinit.activate(model, selected_names(model) or [name])
     refresh(model)
 
@@ -189,7 +189,7 @@ def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
     chosen = resolve_names(model, names)
     require_unmerged(model, "switch adapters")
     check_together(model, chosen)
-    (find_state(model) or ModelState()).policy = ()
+    state_of(model).references.policy = ()
     postinit.activate(model, chosen)
 
 
@@ -243,7 +243,7 @@ def remove_adapter(model: nn.Module, name: str) -> None:
             host.select(host.selected)
     for host in everywhere:
         drop_empty_hosts(host)
-    (find_state(model) or ModelState()).shown_configs.pop(name, None)
+    state_of(model).run.shown_configs.pop(name, None)
 
 
 def delete_adapter(model: nn.Module, name: str) -> None:
@@ -265,7 +265,7 @@ def delete_adapter(model: nn.Module, name: str) -> None:
     require_unmerged(model, "delete an adapter")
     require_no_engine(model, "delete an adapter")
     remove_adapter(model, name)
-    (find_state(model) or ModelState()).reference_copies.pop(name, None)
+    state_of(model).references.copies.pop(name, None)
     refresh(model)
 
 
@@ -293,7 +293,7 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
         ...     base_logits = model(ids).logits
     """
     model = unwrap(model)
-    if has_stock_adapters(model):
+    if ownership(model).has_stock_adapters:
         raise StateError("This model's adapters are stock PEFT's. Disable them with its own methods.")
     before, merged = {host: host.disabled for _, host in hosts(model)}, merged_names(model)
     unmerge_adapters(model)

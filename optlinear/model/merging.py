@@ -14,10 +14,11 @@ from optlinear.interop.stock_peft import merged_by_peft
 from optlinear.layers.copying import copy_modules
 from optlinear.layers.host import AdapterHost, hosts, plain_modules
 from optlinear.layers.linear import OptimizedLinear
+from optlinear.layers.ownership import ownership
 from optlinear.layers.packed_table import ATTRIBUTE, with_table
 from optlinear.layers.plain_tensors import merged_weight, plain_tensors, tie_key
-from optlinear.layers.sites import is_prepared, packed_sites
-from optlinear.layers.state import drop_record, find_record
+from optlinear.layers.sites import packed_sites
+from optlinear.layers.state import drop_marks, find_marks
 from optlinear.training.hand_over import connect_devices
 
 
@@ -102,13 +103,13 @@ def _make_plain(model: nn.Module) -> None:
             host.__class__ = own_class(host)  # type: ignore[assignment]
     module: Any
     for module in model.modules():
-        if is_transformers_model(module) and (record := find_record(module)) and record.role == "whole":
+        if is_transformers_model(module) and (record := find_marks(module)) and record.role == "whole":
             from optlinear.routes.hf.forwards import restore_loss
 
             restore_loss(module)
             _settle_ties(module)
     for module in model.modules():
-        drop_record(module)
+        drop_marks(module)
 
 
 @torch.no_grad()
@@ -133,7 +134,7 @@ def merge_and_dequantize_lora(model: nn.Module) -> Any:
         >>> plain.save_pretrained("merged")
     """
     model = unwrap(model)
-    if not is_prepared(model):
+    if not ownership(model).has_base:
         raise StateError("The model has no frozen base to dequantize: it was not made by Init.")
     twins = _dense_twins(model)
     _unpack(model, twins)

@@ -2,19 +2,20 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from torch import Tensor, nn
 
 from optlinear.adapters.method import Adapter
+from optlinear.basics.scoped import scoped
 from optlinear.errors import ConfigError, StateError
 from optlinear.layers.copying import copy_modules
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import adapter_names, hosts, named_adapters, selected_names
 from optlinear.layers.merge import require_unmerged, resolve_names, sharers
-from optlinear.layers.sites import is_prepared
-from optlinear.layers.state import ModelState, find_state
+from optlinear.layers.ownership import ownership
+from optlinear.layers.state import state_of
 from optlinear.model.manage import (
     changes_nothing,
     check_together,
@@ -60,7 +61,7 @@ def reference_model(model: nn.Module, keep: Iterable[str] = ()) -> nn.Module:
         True
     """
     model = ready_for(model, "default")
-    if not is_prepared(model):
+    if not ownership(model).has_base:
         raise StateError("The model's base is not frozen, so training would change the reference too.")
     kept = resolve_names(model, keep)
     check_together(model, kept)
@@ -74,19 +75,14 @@ def reference_model(model: nn.Module, keep: Iterable[str] = ()) -> nn.Module:
     for _, host in hosts(reference):
         host.disabled = False
         host.select(kept)
-    (find_state(reference) or ModelState()).is_reference = True
+    state_of(reference).references.is_reference = True
     refresh(reference)
     return reference.eval()
 
 
-@contextmanager
-def making() -> Iterator[None]:
+def making() -> AbstractContextManager[None]:
     """Inside the block, a trainer's call to add the adapter "ref" runs `add_reference`."""
-    token = _making.set(True)
-    try:
-        yield
-    finally:
-        _making.reset(token)
+    return scoped(_making, True)
 
 
 def is_being_made() -> bool:
@@ -98,8 +94,8 @@ def add_reference(model: nn.Module) -> None:
 
     The adapter "default" is always copied, as "ref": TRL fills that from it, even if it is not active.
     """
-    state, active = find_state(model) or ModelState(), selected_names(model)
-    if REFERENCE in adapter_names(model) and REFERENCE not in state.reference_copies:
+    state, active = state_of(model), selected_names(model)
+    if REFERENCE in adapter_names(model) and REFERENCE not in state.references.copies:
         raise ConfigError(
             f"TRL names its reference adapter {REFERENCE!r}, and the model has one of that name already. "
             "Give yours another name."
@@ -107,7 +103,9 @@ def add_reference(model: nn.Module) -> None:
     require_unmerged(model, "make a reference")
     require_no_engine(model, "make a reference")
     drop_copies(model)
-    sources = list(dict.fromkeys([*({"default"} & {*adapter_names(model)}), *active]))
+    sources = [name for name in active if name != "default"]
+    if "default" in adapter_names(model):
+        sources.insert(0, "default")
     names = {
         source: f"{REFERENCE}-{source}" if position else REFERENCE for position, source in enumerate(sources)
     }
@@ -118,14 +116,14 @@ def add_reference(model: nn.Module) -> None:
     for _, host, name, adapter in list(named_adapters(model, nn.Module)):
         if name in names:
             host.adapters[names[name]] = copy.deepcopy(adapter, memo)
-    state.reference_copies = {copy_name: source for source, copy_name in names.items()}
+    state.references.copies = {copy_name: source for source, copy_name in names.items()}
     refresh(model)
 
 
 def drop_copies(model: nn.Module) -> bool:
     """Make the bare base the reference. Returns whether it was another."""
-    state = find_state(model) or ModelState()
-    copies, state.reference_copies = state.reference_copies, {}
+    state = state_of(model)
+    copies, state.references.copies = state.references.copies, {}
     for name in copies:
         remove_adapter(model, name)
     return bool(copies)
@@ -133,7 +131,7 @@ def drop_copies(model: nn.Module) -> bool:
 
 def drop_if_idle(model: nn.Module) -> None:
     """Remove reference adapters that have no effect. The bare base gives the same results, faster."""
-    copies = (find_state(model) or ModelState()).reference_copies
+    copies = state_of(model).references.copies
     if copies and changes_nothing(model, copies):
         drop_copies(model)
 
@@ -141,18 +139,18 @@ def drop_if_idle(model: nn.Module) -> None:
 def adopt(model: nn.Module, loaded: Sequence[str]) -> None:
     """If these adapters from a checkpoint include a trainer's copies, treat them as such."""
     if REFERENCE in loaded:
-        prefix, state = f"{REFERENCE}-", find_state(model) or ModelState()
+        prefix, state = f"{REFERENCE}-", state_of(model)
         others = {name: name.removeprefix(prefix) for name in loaded if name.startswith(prefix)}
         sources = [name for name in ("default", *selected_names(model)) if name in adapter_names(model)]
-        state.reference_copies = {REFERENCE: next(iter(sources), "default"), **others}
+        state.references.copies = {REFERENCE: next(iter(sources), "default"), **others}
         for _, host, name, adapter in named_adapters(model, Adapter):
-            if (source := state.reference_copies.get(name, "")) in host.adapters:
+            if (source := state.references.copies.get(name, "")) in host.adapters:
                 adapter.dropout = host.adapters[source].dropout  # type: ignore[assignment]
 
 
 def without_copies(model: nn.Module) -> list[str]:
     """The names of the model's adapters, less the copies that a trainer made."""
-    copies = (find_state(model) or ModelState()).reference_copies
+    copies = state_of(model).references.copies
     return [name for name in adapter_names(model) if name not in copies]
 
 
@@ -161,14 +159,14 @@ def switch(model: nn.Module, names: Sequence[str]) -> bool:
 
     Unlike `set_adapter` this leaves alone what is trainable, which engines and optimizers have seen.
     """
-    state = find_state(model) or ModelState()
-    if list(names) == [REFERENCE] and REFERENCE in state.reference_copies:
+    state = state_of(model)
+    if list(names) == [REFERENCE] and REFERENCE in state.references.copies:
         require_unmerged(model, "switch adapters")
-        state.policy = state.policy or tuple(selected_names(model))
-        copies = {source: name for name, source in state.reference_copies.items()}
-        names = [copies[source] for source in state.policy if source in copies] or names
-    elif state.policy and tuple(names) == state.policy:
-        state.policy = ()
+        state.references.policy = state.references.policy or tuple(selected_names(model))
+        copies = {source: name for name, source in state.references.copies.items()}
+        names = [copies[source] for source in state.references.policy if source in copies] or names
+    elif state.references.policy and tuple(names) == state.references.policy:
+        state.references.policy = ()
     else:
         return False
     for _, host in hosts(model):
@@ -179,7 +177,7 @@ def switch(model: nn.Module, names: Sequence[str]) -> bool:
 @contextmanager
 def hidden(model: nn.Module) -> Iterator[None]:
     """Inside the block, the reference adapters are taken off the model."""
-    copies = (find_state(model) or ModelState()).reference_copies
+    copies = state_of(model).references.copies
     held = {host: dict(host.adapters) for _, host in hosts(model)}
     for host, adapters in held.items():
         for name in adapters.keys() & copies:

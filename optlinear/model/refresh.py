@@ -3,15 +3,15 @@
 from torch import nn
 
 from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.engines import own_class
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import has_hook
 from optlinear.layers.overlays import Overlaid
+from optlinear.layers.ownership import ownership
 from optlinear.layers.parameters import ParameterHost
-from optlinear.layers.sites import frozen_weights, is_prepared
-from optlinear.layers.state import record_of
+from optlinear.layers.sites import frozen_weights
+from optlinear.layers.state import marks_of
 from optlinear.model.state_record import install_state_hooks
-from optlinear.patches import bookkeeping
-from optlinear.patches.patching import Installation
 from optlinear.routes.activations import manage_activations
 from optlinear.routes.hub_kernels import guard_against_kernels
 from optlinear.training.checkpointing import requires_grad_for_gradient_checkpointing
@@ -25,7 +25,7 @@ def refresh(model: nn.Module) -> None:
     """Call this after any change to the model's layers or adapters. Idempotent."""
     connect_devices(model)
     manage_activations(model)
-    if not is_prepared(model):
+    if not ownership(model).has_base:
         return
     guard_against_kernels(model)
     install_state_hooks(model)
@@ -36,15 +36,23 @@ def refresh(model: nn.Module) -> None:
         _mark_passes(model, models)
     if models:
         from optlinear.model.hf.marking import prepare_models
-        from optlinear.patches import table
 
         prepare_models(model)
-        guard_against_idling([inner for inner in models if is_prepared(inner)])
-        for inner in models:
-            record_of(inner).ecosystem = Installation(table.install)
-    if any(isinstance(module, Overlaid | ParameterHost) for module in model.modules()):
-        record = record_of(model)
-        record.patches = record.patches or Installation(bookkeeping.install)
+    frozen_models = [inner for inner in models if ownership(inner).has_base]
+    guard_against_idling(frozen_models)
+    for inner in frozen_models:
+        _install_patches(inner, own_class(inner))
+    has_overlays = any(isinstance(module, Overlaid | ParameterHost) for module in model.modules())
+    if has_overlays and model not in frozen_models:
+        _install_patches(model, None)
+
+
+def _install_patches(module: nn.Module, model_class: type | None) -> None:
+    # The one import against the order of the folders: the patches call this folder's functions, and a model
+    # can be frozen without `Init`, by `add_adapter`.
+    from optlinear.patches.table import Installation
+
+    marks_of(module).installation = Installation(model_class)
 
 
 def _mark_passes(root: nn.Module, models: list[nn.Module]) -> None:

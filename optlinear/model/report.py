@@ -13,7 +13,8 @@ from optlinear.checkpoint.calibrated_base import live_digest
 from optlinear.interop.engines import full_shape, held_bytes, unwrap
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, named_adapters, selected_names
 from optlinear.layers.sites import find_sites, frozen_weights, packed_sites, packed_tables
-from optlinear.layers.state import ModelState, find_state
+from optlinear.layers.state import choices_of, find_state
+from optlinear.routes.summary import RouteUse, route_uses
 from optlinear.selection.candidates import find_candidates
 
 
@@ -49,6 +50,8 @@ class Report:
         calibration_tokens: The size of the calibration sample, or 0.
         base_digest: What identifies a calibrated base, or None.
         uncalibrated: In such a base, how many of each quantized layer's matrices the sample did not reach.
+        routes: For each fast route and class of module: the `route`, the `modules`, whether it `is_taken`,
+            and otherwise the `reason` and the `advice`. What depends on a batch shows after a first pass.
     """
 
     layers: tuple[Layer, ...]
@@ -66,6 +69,7 @@ class Report:
     calibration_tokens: int = 0
     base_digest: str | None = None
     uncalibrated: dict[str, int] = field(default_factory=dict, hash=False)
+    routes: tuple[RouteUse, ...] = ()
 
     @property
     def quantized(self) -> list[str]:
@@ -123,11 +127,18 @@ class Report:
             ("Kernel", self.kernel),
             *(("" if line else "Tokens", change) for line, change in enumerate(tokens)),
         ]
-        return (
-            format_table([("Layer", "Count", "Base", "Adapters", "Why"), *rows])
-            + "\n\n"
-            + format_table(summary)
-        )
+        tables = [format_table([("Layer", "Count", "Base", "Adapters", "Why"), *rows])]
+        if self.routes:
+            header = ("Route", "For", "Modules", "Count", "Taken")
+            tables.append(format_table([header, *map(_route_row, self.routes)]))
+        return "\n\n".join([*tables, format_table(summary)])
+
+
+def _route_row(use: RouteUse) -> tuple[object, ...]:
+    verdict = "yes" if use.is_taken else f"no: {use.reason}"
+    if use.advice:
+        verdict += f". {use.advice}"
+    return use.route, use.when, use.kind, len(use.modules), verdict
 
 
 def _with_tables(layers: tuple[Layer, ...], model: nn.Module) -> tuple[Layer, ...]:
@@ -154,25 +165,28 @@ def report(model: nn.Module) -> Report:
         model: Any model, usually one that `Init` made.
 
     Returns:
-        The description, with the bytes held, the kernels and the token repairs. It prints as a table.
+        The description, with the fast routes that are taken, the bytes held, the kernels and the token
+        repairs. It prints as a table.
 
     Examples:
         >>> "model.layers.0.mlp.up_proj" in optlinear.report(model).quantized
         True
     """
-    model = unwrap(model)
-    state = find_state(model) or ModelState()
+    routes, model = route_uses(model), unwrap(model)
+    digest = live_digest(model)
+    state, choices = find_state(model), choices_of(model)
+    token_changes = None if state is None else state.tokens.changes
     sites = find_sites(model)
     known = {site.key for site in sites}
     sites += [site for site in find_candidates(model) if site.adapters and site.key not in known]
     layers = tuple(
-        Layer(site.name, None, tuple(site.adapters), state.dense.get(site.name, "not frozen"))
+        Layer(site.name, None, tuple(site.adapters), choices.dense.get(site.name, "not frozen"))
         if site.host is None
         else Layer(
             site.name,
             site.base.format.name,
             tuple(site.adapters),
-            state.unadapted.get(site.name, ""),
+            choices.unadapted.get(site.name, ""),
         )
         for site in sites
     )
@@ -195,8 +209,9 @@ def report(model: nn.Module) -> Report:
         kernel="none" if device is None or device.type == "meta" else kernels.describe(device),
         adapters=tuple(adapter_names(model)),
         active_adapters=tuple(selected_names(model)),
-        token_changes=None if state.token_changes is None else tuple(state.token_changes),
+        token_changes=None if token_changes is None else tuple(token_changes),
         calibration_tokens=max((w.calibrated.tokens for w in weights if w.calibrated), default=0),
-        base_digest=(digest := live_digest(model)),
+        base_digest=digest,
         uncalibrated={} if digest is None else _uncalibrated(model),
+        routes=routes,
     )

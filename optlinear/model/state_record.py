@@ -5,10 +5,7 @@ It is a tensor of bytes, so that every saver keeps it.
 
 import json
 import math
-import re
 import zlib
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,17 +16,12 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.calibrated_base import check_calibrated_base, live_digest
 from optlinear.checkpoint.files import (
     MAX_HEADER_BYTES,
-    PathLike,
-    WeightFiles,
     check_version,
-    read_json,
-    write_json,
 )
 from optlinear.checkpoint.same_base import (
     check_same_base,
     fingerprint_of_tensors,
     format_difference,
-    keep_fingerprint,
     live_fingerprint,
 )
 from optlinear.errors import CheckpointError
@@ -37,28 +29,20 @@ from optlinear.interop.engines import is_dtensor
 from optlinear.layers.arrangement import arrangement_of
 from optlinear.layers.host import adapter_names, named_adapters, selected_names
 from optlinear.layers.sites import frozen_weights, packed_sites, quantized_formats
-from optlinear.layers.state import ModelState, state_of
+from optlinear.layers.state import loaded_states, state_of
 from optlinear.layers.unfrozen import dense_parameters, mark_trained, unfrozen_parameters
 from optlinear.loading.postinit import activate
-from optlinear.log import is_first_rank
-from optlinear.patches.patching import Function, Patch, given_arguments
 from optlinear.weight.digests import digest
 
 # torch.distributed.checkpoint wants every key to name an attribute, and the model has one of this name.
-_KEY = "_optlinear"
-# The config names this file, which never exists, so that transformers stops and shows the reason.
-_STOP_FILE = (
-    "this-state-dict-has-no-base--give-it-to-load_state_dict-of-a-model-from-optlinear.Init.safetensors"
-)
-# A state dict from FSDP2 has only the adapters to show that it is ours.
-_OUR_KEY = re.compile(rf"^{_KEY}$|\.adapters\.[\w-]+\.(lora_A|pvera_lambda_b)$")
+RECORD_KEY = "_optlinear"
 _ANOTHER = "To load it all the same, give Init allow_other_base=True."
 
 
 def install_state_hooks(model: nn.Module) -> None:
     """For each module that `Init` loaded as a whole. Idempotent."""
-    for module in model.modules():
-        if state_of(module) is not None and _add_record not in module._state_dict_hooks.values():
+    for module in map(model.get_submodule, loaded_states(model)):
+        if _add_record not in module._state_dict_hooks.values():
             module.register_state_dict_post_hook(_add_record)
             module.register_load_state_dict_pre_hook(_check_record)
 
@@ -94,11 +78,11 @@ def _add_record(model: nn.Module, state_dict: dict[str, Any], prefix: str, metad
         names.BLOCKS: _block_origins(model),
         "trained": sorted(unfrozen_parameters(model)),
         "settings": _adapter_settings(model),
-        "active": list((state_of(model) or ModelState()).policy or selected_names(model)),
+        "active": list(state_of(model).references.policy or selected_names(model)),
         **live_fingerprint(model).entries(),
     }
     data = zlib.compress(json.dumps(record, sort_keys=True).encode())
-    state_dict[prefix + _KEY] = torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
+    state_dict[prefix + RECORD_KEY] = torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
 
 
 def _read_record(value: Tensor) -> dict[str, Any]:
@@ -107,8 +91,8 @@ def _read_record(value: Tensor) -> dict[str, Any]:
         record = json.loads(zlib.decompressobj().decompress(data, MAX_HEADER_BYTES))
     except (TypeError, ValueError, zlib.error):
         raise CheckpointError(
-            f"The state dict's entry {_KEY} is damaged. It says which base the state dict belongs to, and "
-            "must not be cast or averaged. Without that entry the state dict loads unchecked."
+            f"The state dict's entry {RECORD_KEY} is damaged. It says which base the state dict belongs to, "
+            "and must not be cast or averaged. Without that entry the state dict loads unchecked."
         ) from None
     check_version(record, names.FORMAT_VERSION, "The state dict")
     return record
@@ -116,14 +100,14 @@ def _read_record(value: Tensor) -> dict[str, Any]:
 
 def _check_record(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
     """It runs before any of the model's tensors is written."""
-    if prefix + _KEY in state_dict:
-        _follow(model, _read_record(state_dict.pop(prefix + _KEY)))
-    state, keys = state_of(model), [site.key for site in packed_sites(model)]
-    if state is not None and any(prefix + key in state_dict for key in keys):
+    if prefix + RECORD_KEY in state_dict:
+        _follow(model, _read_record(state_dict.pop(prefix + RECORD_KEY)))
+    keys = [site.key for site in packed_sites(model)]
+    if any(prefix + key in state_dict for key in keys):
         # The state dict replaces the base.
         given = {key: state_dict.get(prefix + key) for key in (*keys, *dense_parameters(model))}
         tensors = {key: tensor for key, tensor in given.items() if isinstance(tensor, Tensor)}
-        keep_fingerprint(state, fingerprint_of_tensors(model, _fitting(model, tensors)))
+        state_of(model).base.digests.update(fingerprint_of_tensors(model, _fitting(model, tensors)))
 
 
 def _fitting(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -138,7 +122,7 @@ def _fitting(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _follow(model: nn.Module, record: dict[str, Any]) -> None:
-    if not (state_of(model) or ModelState()).allows_other_base:
+    if not state_of(model).base.allows_other:
         check_same_base(live_fingerprint(model), record, None, getattr(model, "name_or_path", None), _ANOTHER)
         check_calibrated_base(live_digest(model), {names.CALIBRATED_BASE: record[names.CALIBRATED_BASE]})
         if (difference := format_difference(model, record["formats"])) is not None:
@@ -162,53 +146,3 @@ def _follow(model: nn.Module, record: dict[str, Any]) -> None:
     active = record["active"]
     if active and active != selected_names(model) and {*active} <= {*adapter_names(model)}:
         activate(model, active)
-
-
-def _stop_plain_loads(folder: PathLike) -> None:
-    """Beside a config, transformers would open our state dict, and make up the packed layers."""
-    config = Path(folder, "config.json")
-    files = [
-        file for stem in ("model*.safetensors", "pytorch_model*.bin") for file in Path(folder).glob(stem)
-    ]
-    for file in files if config.is_file() else ():
-        with suppress(CheckpointError), WeightFiles([file]) as opened:
-            if any(map(_OUR_KEY.search, opened.sources)):
-                write_json(config, read_json(config) | {"transformers_weights": _STOP_FILE})
-                return
-
-
-def _then_stop_plain_loads(stock: Function) -> Function:
-    def save(*args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
-        if is_first_rank():
-            _stop_plain_loads(given_arguments(stock, *args, **kwargs)["save_directory"])
-        return result
-
-    return save
-
-
-def config_patches(module: Any) -> list[Patch]:
-    return [Patch(module.PreTrainedConfig, "save_pretrained", "save_directory", _then_stop_plain_loads)]
-
-
-def accelerate_patches(accelerate: Any) -> list[Patch]:
-    return [Patch(accelerate.Accelerator, "save_model", "save_directory", _then_stop_plain_loads)]
-
-
-def _with_room_for_record(stock: Function) -> Function:
-    """torch.distributed.checkpoint loads into the model's own state dict, so the two must agree."""
-
-    def create_local_plan(self: Any) -> Any:
-        stored = self.metadata.state_dict_metadata
-        for key in [key for key in self.state_dict if str(key).rpartition(".")[2] == _KEY]:
-            if key in stored and math.prod(stored[key].size) <= MAX_HEADER_BYTES:
-                self.state_dict[key].resize_(stored[key].size)
-            elif key not in stored:
-                del self.state_dict[key]
-        return stock(self)
-
-    return create_local_plan
-
-
-def planner_patches(module: Any) -> list[Patch]:
-    return [Patch(module.DefaultLoadPlanner, "create_local_plan", "self", _with_room_for_record)]

@@ -15,15 +15,17 @@ from optlinear.interop import checkpoints
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.trainers import is_reentrant
 from optlinear.layers.host import WeaklyBound
-from optlinear.layers.sites import is_prepared
-from optlinear.layers.state import find_record, record_of
+from optlinear.layers.ownership import ownership
+from optlinear.layers.state import activation_config, own_state
 from optlinear.log import warn
+from optlinear.routes.decisions import PassLog
 from optlinear.routes.heap import trim_heap
 from optlinear.routes.modes import Modes
 from optlinear.routes.reentrance import is_self_contained, refusing_losses
 from optlinear.routes.stowing import Trail
-from optlinear.routes.tiling import DEFAULTS, BlockTiles, Tiled, is_replaceable, tiling
+from optlinear.routes.tiling import DEFAULTS, Tiled
 from optlinear.routes.token_parts import candidates, is_norm
+from optlinear.routes.untouched import has_own_forward
 from optlinear.selection.structure import caller_of, find_blocks
 from optlinear.training.checkpointing import track_embeddings
 from optlinear.training.hand_over import device_of
@@ -37,7 +39,8 @@ class _BlockCall:
 
     def __init__(self, function: Callable[..., Any], block: nn.Module, config: ActivationConfig) -> None:
         parts = list(block.modules())
-        self.function, self.modes, self.tiles = function, Modes(parts), BlockTiles(config)
+        self.function, self.modes, self.log = function, Modes(parts), PassLog(config)
+        self.has_run = False
         forwards = ((part, vars(part).get("forward")) for part in parts)
         self.forwards = [(part, forward) for part, forward in forwards if isinstance(forward, Tiled)]
 
@@ -45,14 +48,15 @@ class _BlockCall:
         if args and isinstance(args[0], torch.Tensor) and args[0].is_cpu:
             trim_heap()
         _give_forwards(self.forwards)
-        with self.modes.restored(), tiling(self.tiles):
+        is_repeat, self.has_run = self.has_run, True
+        with self.modes.restored(), self.log.running(is_repeat):
             return self.function(*args, **kwargs)
 
 
 def _give_forwards(forwards: Iterable[tuple[nn.Module, Tiled]]) -> None:
     """transformers may set a part's `forward` anew at each `train()` and `eval()`."""
     for part, forward in forwards:
-        if is_replaceable(part):
+        if not has_own_forward(part):
             vars(part)["forward"] = forward
 
 
@@ -79,7 +83,8 @@ class _Checkpoint:
             return self.stock(function, *args, **kwargs)
         if self._is_reentrant is None:
             function = refusing_losses(function)
-        if (block := self.block()) is not None:
+        block = self.block()
+        if block is not None:
             function = _BlockCall(function, block, self.config or DEFAULTS)
         with self.trail.stowing(args[0]) if self.trail and args else nullcontext():
             return self.stock(function, *args, **kwargs)
@@ -131,11 +136,15 @@ class _BeforeBlocks:
         config, is_on = self.config, False
         trail = Trail(config.offload_dir) if config is not None and config.offload else None
         for module in caller.modules():
-            if (name := checkpoints.checkpoint_attribute(module)) is not None:
-                if not isinstance(function := vars(module)[name], _Checkpoint):
-                    function = vars(module)[name] = _Checkpoint(function, config)
-                function.config, function.trail, is_on = config, trail, True
-                function.block, function.may_reenter = weakref.ref(module), self.may_reenter
+            name = checkpoints.checkpoint_attribute(module)
+            if name is None:
+                continue
+            is_on = True
+            if not isinstance(vars(module)[name], _Checkpoint):
+                vars(module)[name] = _Checkpoint(vars(module)[name], config)
+            function = vars(module)[name]
+            function.config, function.trail = config, trail
+            function.block, function.may_reenter = weakref.ref(module), self.may_reenter
         if is_on:
             self._tile(caller)
         for forward in self._outside:
@@ -158,8 +167,8 @@ def manage_activations(model: nn.Module) -> None:
 
     A second call changes nothing.
     """
-    config = next((r.activations for m in model.modules() if (r := find_record(m)) and r.activations), None)
-    if config is None and not is_prepared(model):
+    config = activation_config(model)
+    if config is None and not ownership(model).has_base:
         return
     modules = dict(model.named_modules())
     for caller in dict.fromkeys(caller_of(path, modules) for path in find_blocks(model)):
@@ -209,4 +218,4 @@ def switch_on(model: nn.Module, config: ActivationConfig) -> None:
     for block in () if models else blocks.values():
         checkpoints.give_checkpoint_function(block)
         vars(block).setdefault("forward", WeaklyBound(_checkpointed_forward, block))
-    record_of(model).activations = config
+    own_state(model).run.activations = config

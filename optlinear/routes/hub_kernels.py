@@ -4,19 +4,16 @@ Such a kernel replaces a module's `forward`, and may hand the weights of the lay
 Those layers have no dense weight, and their adapters would be left out. Other modules keep their kernels.
 """
 
-import sys
 from types import MethodType
 
 import torch
-from packaging.version import Version
 from torch import nn
 
+from optlinear.interop.own_code import unmark_hub_kernel
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import has_hook
 from optlinear.log import warn
 from optlinear.selection.structure import caller_of
-
-_MARKING_VERSION = "0.19.1"
 
 
 def _is_at_risk(module: nn.Module) -> bool:
@@ -27,9 +24,7 @@ def _is_at_risk(module: nn.Module) -> bool:
 
 @torch.compiler.disable
 def _take_back(module: nn.Module) -> None:
-    # Older versions of `kernels` leave no mark by which to tell their `forward` from one that the user set.
-    version = getattr(sys.modules.get("kernels"), "__version__", _MARKING_VERSION)
-    if vars(module).pop("_kernel_repo", None) is not None or Version(version) < Version(_MARKING_VERSION):
+    if unmark_hub_kernel(module):
         del module.forward
         warn(
             f"{type(module).__name__} runs without its kernel from the hub, which could bypass the packed "

@@ -1,4 +1,4 @@
-"""Head and cross-entropy in chunks of tokens, so that the `[tokens, vocabulary]` logits never exist whole."""
+"""Cross-entropy in chunks of tokens, so that the `[tokens, vocabulary]` logits never exist whole."""
 
 from functools import partial
 from typing import Any
@@ -7,27 +7,16 @@ import torch
 from torch import Tensor
 
 from optlinear import kernels
-from optlinear.formats import FLOAT_DTYPES
-from optlinear.interop.engines import is_dtensor
-from optlinear.interop.transforms import may_be_transformed
-from optlinear.layers.overlays import Overlaid
-from optlinear.layers.packed_table import table_of
-from optlinear.layers.pending import peek_parameters
-from optlinear.layers.state import record_of
-from optlinear.routes.head_stamp import HeadStamp
 from optlinear.routes.logits import (
-    Head,
     LazyGradient,
     LazyLogits,
     Operation,
     Prepared,
-    Project,
     Recipe,
     apply_operations,
 )
 from optlinear.routes.sliced_loss import SlicedSoftmax
 from optlinear.weight.derivatives import apply_node, plain_backward
-from optlinear.weight.matmul import native_backend
 
 _CHUNK_LOGITS = 1 << 23
 # Below this many rows the head's matmul waits for memory.
@@ -36,46 +25,6 @@ _MIN_CPU_ROWS, _MIN_GPU_ROWS = 128, 512
 
 def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
     return max(_MIN_GPU_ROWS if on_gpu else _MIN_CPU_ROWS, _CHUNK_LOGITS // vocabulary)
-
-
-def head_forward(module: Any, input: Tensor) -> Tensor:
-    """The `forward` of an output embedding. It is torch's own unless the head is frozen and training."""
-    stock = type(module).forward
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or may_be_transformed():
-        return stock(module, input)
-    is_recorded = torch.is_grad_enabled() and input.requires_grad
-    # In training mode a pass without gradients, such as DPO's reference, takes the same kernel, so that it
-    # rounds alike.
-    if not is_recorded and not (module.training and native_backend(input, None, False)):
-        return stock(module, input)
-    weight, bias = peek_parameters(module)["weight"], module._parameters["bias"]
-    overlaid = isinstance(module, Overlaid)
-    trains = (
-        weight.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or (overlaid and (module.active_copy() or any(h.active for h in module.added_children().values())))
-    )
-    if trains or is_dtensor(weight) or weight.dtype not in FLOAT_DTYPES or not weight.is_contiguous():
-        return stock(module, input)
-    device = input.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-    defer = record_of(module).loss_follows if is_recorded else None
-    table = table_of(weight)
-    if table is not None and not is_recorded:
-        return stock(module, input)
-    if not defer and table is None and kernels.compute_dtype(input.device, dtype) == dtype:
-        return stock(module, input)
-    ids, rows = (module.active_rows() if overlaid else None) or (None, None)
-    matrix = weight.detach() if table is None else table
-    if table is None and defer == "copy":
-        matrix = weight.detach().clone()
-    if bias is not None:
-        bias = bias.detach().clone() if defer else bias.detach()
-    stamp = HeadStamp(matrix, keeps_sample=defer == "share")
-    head = Head(matrix, bias, ids, exact=not module.training, stamp=stamp)
-    with torch.autocast(device, enabled=False):
-        hidden = input.to(dtype).reshape(-1, input.shape[-1])
-        return apply_node(Project, hidden, rows, head, (*input.shape[:-1], len(weight)), bool(defer))
 
 
 def _log_probs_and_gradient(

@@ -6,13 +6,9 @@ time. The graph is the part's own, so hooks on parameters, engines and `torch.au
 """
 
 import itertools
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -20,53 +16,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from optlinear.config import ActivationConfig
-from optlinear.interop.checkpoints import has_inner_hooks, is_selective
-from optlinear.interop.engines import is_under_zero3
-from optlinear.interop.own_code import has_global_hooks, runs_own_code
-from optlinear.interop.transforms import may_be_transformed
-from optlinear.layers.host import WeaklyBound
-from optlinear.layers.sites import find_sites, frozen_weights
+from optlinear.layers.sites import find_sites
 from optlinear.log import warn
+from optlinear.routes.decisions import CallObstacle, current_log, decide
 from optlinear.routes.modes import Modes
-from optlinear.routes.token_parts import in_one_row, keeps_tokens_apart, token_dims
+from optlinear.routes.table import TILES
+from optlinear.routes.tile_obstacles import PartCall, Trials
+from optlinear.routes.token_parts import in_one_row
+from optlinear.routes.untouched import StandIn, class_forward
 from optlinear.weight.tiles import Shared, Tile, current_tile, working_on
 
 DEFAULTS = ActivationConfig()
-
-
-@dataclass
-class BlockTiles:
-    """How one call of a block is tiled. Its recomputation must do the same, whatever has changed since.
-
-    Attributes:
-        obstacles: For each part that has been called, what `_obstacle` said then.
-    """
-
-    config: ActivationConfig
-    obstacles: dict[nn.Module, str | None] = field(default_factory=dict)
-
-
-class _Scope(threading.local):
-    block: BlockTiles | None = None
-
-
-_scope = _Scope()
-
-
-@contextmanager
-def tiling(block: BlockTiles) -> Iterator[None]:
-    """Parts that are called inside the block are tiled."""
-    outer, _scope.block = _scope.block, block
-    try:
-        yield
-    finally:
-        _scope.block = outer
-
-
-def is_tiled(tokens: int) -> bool:
-    """Whether a block's parts would now take so many tokens on a CPU in several tiles."""
-    size = None if _scope.block is None else _scope.block.config.tile_size(on_gpu=False)
-    return size is not None and tokens > size
 
 
 class _Split(torch.autograd.Function):
@@ -137,96 +97,55 @@ def _with_tensors(module: nn.Module, values: list[Any], names: Sequence[str], *t
     return type(module).forward(module, *values[:count], **dict(zip(names, values[count:], strict=True)))
 
 
-def _obstacle(module: nn.Module) -> str | None:
-    """The reason why the module cannot be called once for each tile, or None."""
-    if is_under_zero3(module):
-        return "ZeRO-3 would gather its parameters for each tile"
-    inner = [m for m in module.modules() if m is not module]
-    if has_inner_hooks(inner) or not all(is_replaceable(m) for m in inner):
-        return "a module inside it has a hook or a forward of its own, which would see single tiles"
-    if inner and has_global_hooks():
-        return "a hook on all modules would see single tiles"
-    if not all(map(runs_own_code, {type(m) for m in module.modules()})):
-        return "its code has been patched, and the patch would see single tiles"
-    spans = {w.bucket.span if w.bucket else w.tag for w in frozen_weights(module) if w.placement.shards > 1}
-    return "its sharded weights are too many to hold at once" if len(spans) > 1 else None
-
-
-def _own_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(module).forward(module, *args, **kwargs)
-
-
-def is_replaceable(module: nn.Module) -> bool:
-    """Whether the module runs its class's `forward`, tiled or not."""
-    forward = module.__dict__.get("forward")
-    is_stock = isinstance(forward, MethodType) and forward.__func__ is type(module).forward
-    is_ours = isinstance(forward, Tiled) or (
-        isinstance(forward, WeaklyBound) and forward.function is _own_forward
-    )
-    return forward is None or is_stock or is_ours
-
-
-class Tiled:
-    """The `forward` of a part. It is the part's own, except in a `tiling` block with more than one tile.
+class Tiled(StandIn):
+    """The `forward` of a part. It is the part's own, except for a long batch in a checkpointed block.
 
     Attributes:
-        config: For a part outside the blocks, what stands in for the `tiling` block while it trains.
+        config: For a part outside the blocks, how it is tiled while it trains.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.module: Callable[[], Any] = weakref.ref(module)
+        super().__init__(class_forward, module)
         self.config: ActivationConfig | None = None
         self._experts = max((site.shape[0] for site in find_sites(module)), default=1)
-        self._verdicts: dict[object, bool] = {}
+        self._trials = Trials()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
-        if module.training and not torch.compiler.is_compiling() and current_tile() is None:
-            block = _scope.block
-            if block is None and self.config is not None and torch.is_grad_enabled():
-                block = BlockTiles(self.config)
-            if block is not None and (y := self._in_tiles(module, block, args, kwargs)) is not None:
-                return y
+        module: Any = self.module()
+        config = self._present_config() if module.training else None
+        if config is None:
+            return type(module).forward(module, *args, **kwargs)
+        call = PartCall(config, args, kwargs, self._experts, self._trials)
+        obstacle = decide(TILES, module, call).obstacle
+        if obstacle is None:
+            return _in_tiles(module, call)
+        # Someone who has asked for tiles should hear that a part cannot have them.
+        if config is not DEFAULTS and not isinstance(obstacle, CallObstacle):
+            warn(f"{type(module).__name__} is not tiled, since {obstacle.reason}.")
         return type(module).forward(module, *args, **kwargs)
 
-    def _in_tiles(
-        self, module: nn.Module, block: BlockTiles, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Tensor | None:
-        config, given = block.config, [*args, *kwargs.values()]
-        tensors = [value for value in given if not isinstance(value, bool | None)]
-        if not tensors or any(type(value) is not Tensor for value in tensors) or may_be_transformed():
+    def _present_config(self) -> ActivationConfig | None:
+        if torch.compiler.is_compiling() or current_tile() is not None:
             return None
-        dims, size = token_dims(tensors[0]), config.tile_size(not tensors[0].is_cpu, self._experts)
-        leading = tensors[0].shape[:dims]
-        if (
-            dims < 1
-            or size is None
-            or leading.numel() <= size
-            or any(t.shape[:dims] != leading for t in tensors)
-        ):
-            return None
-        values = [... if isinstance(value, Tensor) else value for value in given]
-        kinds = [(t.shape[dims:], t.is_floating_point()) for t in tensors]
-        key = (*values, *kwargs, dims, *kinds, *map(type, module.modules()))
-        if module not in block.obstacles:
-            block.obstacles[module] = _obstacle(module)
-        if (obstacle := block.obstacles[module]) is not None:
-            if config is not DEFAULTS:
-                warn(f"{type(module).__name__} is not tiled, since {obstacle}.")
-            return None
-        if key not in self._verdicts:
-            self._verdicts[key] = keeps_tokens_apart(module, args, kwargs)
-        if not self._verdicts[key] or is_selective():
-            return None
-        count = -(-leading.numel() // size)
-        sizes = [len(range(index, leading.numel(), count)) for index in range(count)]
-        call = _Call(
-            partial(_with_tensors, module, values, list(kwargs)), sizes, dims - 1, Modes(module.modules())
-        )
-        y = call.run([in_one_row(tensor, dims) for tensor in tensors])
-        return y.view(*leading, *y.shape[dims:])
+        log = current_log()
+        if log is not None:
+            return log.config
+        return self.config if torch.is_grad_enabled() else None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # While unpickling the module is incomplete, so it gets a plain `forward`. The next checkpointed pass
         # tiles it again.
-        return WeaklyBound, (_own_forward, self.module())
+        return StandIn, (class_forward, self.module())
+
+
+def _in_tiles(module: nn.Module, call: PartCall) -> Tensor:
+    leading, size = call.leading, call.tile_size
+    assert size is not None
+    count = math.ceil(leading.numel() / size)
+    # Even tiles, so that the last is not a tiny one.
+    each, extra = divmod(leading.numel(), count)
+    sizes = [each + 1] * extra + [each] * (count - extra)
+    function = partial(_with_tensors, module, call.values, list(call.kwargs))
+    tiles = _Call(function, sizes, len(leading) - 1, Modes(module.modules()))
+    y = tiles.run([in_one_row(tensor, len(leading)) for tensor in call.tensors])
+    return y.view(*leading, *y.shape[len(leading) :])

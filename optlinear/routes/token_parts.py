@@ -18,6 +18,8 @@ from optlinear.selection.sensitive import ROUTER_NAME, is_plain_linear
 
 _SAMPLE_TOKENS = 8
 _MOST_SAMPLE_VALUES = 1 << 24
+# A long trial stops at this many values for an input, since tiles are there to save memory.
+_MOST_LONG_VALUES = 1 << 22
 _CONTAINERS = (list, dict, set)
 
 
@@ -103,7 +105,9 @@ def _state(twin: nn.Module, inputs: Sequence[Tensor]) -> list[object]:
     return [*counts, *map(id, objects), torch.get_rng_state().numpy().tobytes()]
 
 
-def _gives_equal_rows(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _gives_equal_rows(
+    module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], length: int | None
+) -> bool:
     generator, given = torch.Generator().manual_seed(0), [*args, *kwargs.values()]
     sites = [
         site for site in find_sites(module) if site.host or (not site.is_experts and is_plain_linear(site))
@@ -128,16 +132,33 @@ def _gives_equal_rows(module: nn.Module, args: Sequence[Any], kwargs: Mapping[st
     mixed = [sample[order] for sample in samples]
     for sample in filter(torch.is_floating_point, mixed):
         sample[::2] = torch.nan
-    tolerance = max(1e-4, 2 * torch.finfo(whole.dtype).eps)
     apart = run(mixed, (1, len(order)))[1::2]
-    return torch.allclose(apart, whole[order[1::2]], tolerance, tolerance * float(whole.abs().mean()))
+    if not _are_alike(apart, whole[order[1::2]]):
+        return False
+    if length is None:
+        return True
+    # In a long row too, each token must give what it gave in the short one, wherever it stands.
+    widest = max(sample[0].numel() for sample in samples)
+    length = min(length, max(_SAMPLE_TOKENS, _MOST_LONG_VALUES // widest))
+    order = torch.arange(length, device="cpu") % _SAMPLE_TOKENS
+    return _are_alike(run([sample[order] for sample in samples], (1, length)), whole[order])
 
 
-def keeps_tokens_apart(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _are_alike(found: Tensor, expected: Tensor) -> bool:
+    tolerance = max(1e-4, 2 * torch.finfo(expected.dtype).eps)
+    return torch.allclose(found, expected, tolerance, tolerance * float(expected.abs().mean()))
+
+
+def keeps_tokens_apart(
+    module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], length: int | None = None
+) -> bool:
     """Whether, for inputs like these, each token's output depends on that token alone.
 
     A module that keeps anything from its call, writes to its input, or draws random numbers other than
     dropout's does not pass either.
+
+    Args:
+        length: Try a row of so many tokens too, beside a short one.
     """
     # Hide these operations from modes that count or record the model's.
     unseen = torch._C._DisableTorchDispatch()
@@ -149,7 +170,7 @@ def keeps_tokens_apart(module: nn.Module, args: Sequence[Any], kwargs: Mapping[s
         _NoDropout(),
     ):
         try:
-            return _gives_equal_rows(module, args, kwargs)
+            return _gives_equal_rows(module, args, kwargs, length)
         except Exception:
             # A part that fails when it is given only a list of tokens cannot be tiled.
             return False

@@ -1,6 +1,7 @@
 """fp32 for a few of torch's functions while training on a CPU where the backward of bf16 is emulated."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from optlinear import kernels
+from optlinear.interop.architectures import is_router, is_transformers_model
+from optlinear.interop.decoder_blocks import attention_implementation
+from optlinear.layers.state import Obstacle
+from optlinear.routes.untouched import has_own_forward
+from optlinear.training.hand_over import device_of
 
 
 class Widened(TorchFunctionMode):
@@ -31,21 +37,41 @@ class Widened(TorchFunctionMode):
             return func(*args, **kwargs).to(dtype)
 
 
-def needs_widening(device: torch.device) -> bool:
-    return device.type == "cpu" and kernels.compute_dtype(device, torch.bfloat16) != torch.bfloat16
+def widened_in_training(module: nn.Module, function: Callable[..., Tensor]) -> AbstractContextManager[object]:
+    return Widened(function) if module.training else nullcontext()
 
 
-def widened_forward(function: Callable[..., Tensor], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The module's own `forward`, with `function` widened unless it is in eval mode."""
-    if not module.training or torch.compiler.is_compiling():
+def widened_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The `forward` of an attention or a router. In eval mode it is the class's own."""
+    if torch.compiler.is_compiling():
         return type(module).forward(module, *args, **kwargs)
-    with Widened(function):
+    function = F.scaled_dot_product_attention if _attends(module) else F.linear
+    with widened_in_training(module, function):
         return type(module).forward(module, *args, **kwargs)
 
 
-def router_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return widened_forward(F.linear, module, *args, **kwargs)
+def _attends(module: nn.Module) -> bool:
+    return "is_causal" in vars(module)
 
 
-def attention_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return widened_forward(F.scaled_dot_product_attention, module, *args, **kwargs)
+def needs_widening(model: nn.Module) -> bool:
+    device = device_of(model)
+    if device is None or device.type != "cpu":
+        return False
+    return kernels.compute_dtype(device, torch.bfloat16) != torch.bfloat16
+
+
+def widened_parts(model: nn.Module) -> list[nn.Module]:
+    """The attention modules and routers of a transformers model, on a CPU that needs it."""
+    if not needs_widening(model) or not any(map(is_transformers_model, model.modules())):
+        return []
+    return [part for part in model.modules() if _attends(part) or is_router(part)]
+
+
+def obstacle(part: nn.Module, call: None) -> Obstacle | None:
+    """No call is asked about: the `forward` goes on wherever it can, and then depends on the mode alone."""
+    if has_own_forward(part):
+        return Obstacle("it has a forward of its own", "Remove that")
+    if _attends(part) and attention_implementation(part) == "eager":
+        return Obstacle("only torch's own attention is widened", 'Use attn_implementation="sdpa"')
+    return None

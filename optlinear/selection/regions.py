@@ -13,7 +13,7 @@ from optlinear.errors import ConfigError
 from optlinear.interop.engines import unwrap
 from optlinear.layers.host import plain_modules
 from optlinear.layers.sites import Site, find_sites
-from optlinear.layers.state import state_of
+from optlinear.layers.state import choices_of
 from optlinear.selection.direct_reads import direct_reader
 from optlinear.selection.names import has_segments
 from optlinear.selection.sensitive import sensitive_sites
@@ -123,8 +123,7 @@ def get_peft_regex(
     """
     model = unwrap(model)
     sites = [site for site in find_sites(model) if not site.is_experts]
-    state = state_of(model)
-    dense = sensitive_sites(model, sites) | ({} if state is None else state.dense)
+    dense = sensitive_sites(model, sites) | choices_of(model).dense
     modules, blocks = plain_modules(model), find_blocks(model)
     uses = Counter(site.path.rpartition(".")[2] for site in sites)
     candidates = [

@@ -13,7 +13,7 @@ from optlinear.interop.stock_peft import inside_wrappers
 from optlinear.layers.overlays import base_weight, copies
 from optlinear.layers.packed_table import rows_of, table_of
 from optlinear.layers.parameters import parameter_host
-from optlinear.layers.state import Record, find_record, record_of
+from optlinear.layers.state import find_marks, marks_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -92,7 +92,8 @@ class TokenTables:
     @property
     def written(self) -> frozenset[int]:
         """The rows set through `write`. They may resemble each other without needing another repair."""
-        return (find_record(self.embedding.layer) or Record()).written_rows
+        marks = find_marks(self.embedding.layer)
+        return frozenset() if marks is None else marks.written_rows
 
     def require_values(self) -> None:
         if any(table.weight.is_meta for table in self):
@@ -112,7 +113,7 @@ class TokenTables:
         for copy in (copy for other in sharing for copy in other.copies):
             write_rows(base_weight(copy), ids, rows, only_if=before)
         write_rows(table.weight, ids, rows)
-        record_of(self.embedding.layer).written_rows |= frozenset(ids)
+        marks_of(self.embedding.layer).written_rows |= frozenset(ids)
 
 
 @torch.no_grad()

@@ -62,14 +62,16 @@ def resizing(model: "PreTrainedModel") -> Iterator[None]:
     New bias entries are not trained, so they get the values that reloading the adapter would give them.
     """
     state, before = find_state(model), TokenTables(model).size
-    if state is not None and not state.base_biases:
-        state.base_biases = {name: whole(bias).flatten().clone() for name, bias in _biases(model).items()}
+    if state is not None and not state.tokens.base_biases:
+        state.tokens.base_biases = {
+            name: whole(bias).flatten().clone() for name, bias in _biases(model).items()
+        }
     yield
     if state is None or not (extra := TokenTables(model).size - before):
         return
-    state.is_resized, state.has_shrunk = True, state.has_shrunk or extra < 0
+    state.tokens.is_resized, state.tokens.has_shrunk = True, state.tokens.has_shrunk or extra < 0
     for name, bias in _biases(model).items() if extra > 0 else ():
-        base, size = state.base_biases[name], TokenTables(model).head.size  # type: ignore[union-attr]
+        base, size = state.tokens.base_biases[name], TokenTables(model).head.size  # type: ignore[union-attr]
         values = with_mean_rows(base, size - len(base))[-extra:].to(bias.device)
         if isinstance(bias, nn.Parameter):
             write_rows(bias, list(range(size - extra, size)), values)

@@ -5,7 +5,7 @@ from torch import nn
 from optlinear.interop import peft_tokens
 from optlinear.interop.engines import full_shape
 from optlinear.interop.stock_peft import stock_configs
-from optlinear.layers.sites import is_prepared
+from optlinear.layers.ownership import ownership
 from optlinear.layers.token_rows import train_token_rows
 from optlinear.log import logger
 from optlinear.tokens.embeddings import TokenTables
@@ -34,7 +34,7 @@ def describe_training(tables: TokenTables, grew: bool) -> str:
     if any(p.requires_grad for table in TokenTables(tables.model) for p in table.outer.parameters()):
         return ""
     # A model that Init froze gives the rows to whichever adapter comes.
-    if not is_prepared(tables.model):
+    if not ownership(tables.model).has_base:
         logger.warning(
             "Token rows were changed in a frozen model with no trainable adapter, so they are neither "
             "trained nor saved yet. After `get_peft_model`, call `fix_untrained_tokens(model, tokenizer)`."

@@ -15,7 +15,6 @@ from torch.utils.hooks import RemovableHandle
 from optlinear.errors import StateError
 from optlinear.interop.trainers import change_log_probs
 from optlinear.layers.host import AdapterHost, adapter_names, has_hook, hosts, selected_names
-from optlinear.layers.state import record_of
 from optlinear.training.checkpointing import INPUT_LAYERS
 
 
@@ -138,10 +137,10 @@ class IdleGuard:
 
 def guard_against_idling(models: list[nn.Module]) -> None:
     """For a transformers model and those inside it. Idempotent."""
-    records = [record_of(model) for model in models]
-    guard: Any = next((record.idle for record in records if record.idle is not None), IdleGuard())
-    for model, record in zip(models, records, strict=True):
-        record.idle = guard
+    hooks = [hook for model in models for hook in model._forward_pre_hooks.values()]
+    owners = (getattr(hook, "__self__", None) for hook in hooks)
+    guard = next((owner for owner in owners if isinstance(owner, IdleGuard)), IdleGuard())
+    for model in models:
         if not has_hook(model, guard.enter):
             model.register_forward_pre_hook(guard.enter)
             model.register_forward_hook(guard.leave, always_call=True)

@@ -16,7 +16,7 @@ from optlinear.errors import StateError
 from optlinear.interop.engines import unwrap
 from optlinear.interop.trainers import change_log_probs
 from optlinear.layers.host import AdapterHost, has_hook, named_adapters
-from optlinear.layers.state import record_of
+from optlinear.layers.state import marks_of
 from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
 
@@ -160,7 +160,7 @@ def _begin(module: nn.Module, args: object) -> None:
     if first.opener in (None, id(module)) or has_hook(module, _charge):
         for penalty in _running(module):
             if penalty.anchor is not None:
-                record_of(module).anchor = None
+                marks_of(module).anchor = None
             penalty.begin(id(module))
 
 
@@ -179,7 +179,7 @@ def _anchor(module: nn.Module, penalties: Sequence[Penalty], output: Any) -> Non
     if results := [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]:
         # The blocks' penalties hold the anchor weakly. Its graph refers to those blocks, so a strong
         # reference would make a cycle that is never freed.
-        anchor = record_of(module).anchor = results[0].reshape(-1)[:0].sum()
+        anchor = marks_of(module).anchor = results[0].reshape(-1)[:0].sum()
         for penalty in penalties:
             penalty.anchor = weakref.ref(anchor)
 

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from optlinear.basics.scoped import scoped
 from optlinear.errors import CheckpointError
 
 # One thread copies about 5 GB/s out of the page cache, and a GPU takes ten times that.
@@ -65,11 +66,10 @@ def reading_on_threads() -> Iterator[None]:
         yield
         return
     readers = _Readers(count)
-    token = _readers.set(readers)
     try:
-        yield
+        with scoped(_readers, readers):
+            yield
     finally:
-        _readers.reset(token)
         readers.pool.shutdown()
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
@@ -20,6 +20,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from optlinear.basics.scoped import scoped
 from optlinear.errors import ConfigError, DistributedError
 from optlinear.interop.process_groups import groups_meeting_in
 from optlinear.weight.attempts import Attempt
@@ -83,14 +84,9 @@ def start(device: torch.device) -> None:
     dist.init_process_group(backend, store=attempt.store, rank=own, world_size=count)
 
 
-@contextmanager
-def alone(enabled: bool = True) -> Iterator[None]:
+def alone(enabled: bool = True) -> AbstractContextManager[None]:
     """Inside the block this rank waits for no other."""
-    token = _alone.set(enabled or _alone.get())
-    try:
-        yield
-    finally:
-        _alone.reset(token)
+    return scoped(_alone, enabled or _alone.get())
 
 
 def timeout(default: float = _WAIT_SECONDS) -> float:
@@ -221,15 +217,13 @@ def together(
     require_equal(purpose, [facts for facts, _ in arrivals])
     key = f"{purpose}/task{_rounds[dist.group.WORLD][purpose]}" if has_peers() else None
     task = Task(purpose, key, arrivals[0][1])
-    token = _task.set(task)
     with task.watched():
         try:
-            yield task
+            with scoped(_task, task):
+                yield task
         except BaseException as error:
             task.fail(error)
             raise
-        finally:
-            _task.reset(token)
         task.meet()
 
 

@@ -1,6 +1,7 @@
 """What `layer.weight` returns: a read-only tensor with the logical shape, and no storage of its own."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from optlinear.basics.scoped import scoped
 from optlinear.errors import StateError, UnsupportedError
 from optlinear.interop.architectures import mark_initialized
 from optlinear.interop.transforms import is_in_function
@@ -198,13 +200,8 @@ def _with_adapters(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
     Only `__torch_dispatch__` learns whether the values are needed, and autograd cannot see a read from there.
     """
-    token = _above_autograd.set(True)
-    try:
+    with scoped(_above_autograd, True), suppress(_NeedsValuesError):
         return func(*args, **kwargs)
-    except _NeedsValuesError:
-        pass
-    finally:
-        _above_autograd.reset(token)
     args, kwargs = tree_map_only(WeightView, WeightView._values, (args, kwargs))
     return func(*args, **kwargs)
 

@@ -5,6 +5,7 @@ import datasets
 import peft
 import pytest
 import torch
+import transformers
 import trl
 from transformers import Trainer, TrainingArguments
 
@@ -156,3 +157,19 @@ def test_dpo_runs_against_the_shared_reference(llama, tmp_path):
 def test_a_trainer_whose_loss_cannot_carry_the_kl_says_so(llama, tmp_path):
     with pytest.raises(optlinear.StateError, match="kl_weight"):
         preference_trainer(fresh(llama, PVeRAConfig(r=8, kl_weight=0.1)), tmp_path).train()
+
+
+def test_a_resume_that_has_passed_the_adapters_by_raises(llama, tmp_path, monkeypatch):
+    def trainer():
+        arguments = training_arguments(tmp_path, save_strategy="steps", save_steps=1)
+        return transformers.Trainer(load(llama, quant=NF4), arguments, train_dataset=rows())
+
+    trainer().train()
+
+    def loading_nothing(self, *args):
+        pass
+
+    loading_nothing.__module__ = "transformers.trainer"
+    monkeypatch.setattr(transformers.Trainer, "_load_from_checkpoint", loading_nothing)
+    with pytest.raises(optlinear.UnsupportedError, match="without loading the checkpoint's adapters"):
+        trainer().train(str(tmp_path / "checkpoint-1"))

@@ -55,6 +55,35 @@ def test_a_trl_that_loads_a_second_model_as_the_reference_is_refused(kind, llama
         trl_trainer(kind, model, tmp_path)
 
 
+def test_a_trainer_that_trl_adds_later_is_checked_too(llama, tmp_path):
+    def __init__(self, model, args=None, ref_model=None):
+        transformers.Trainer.__init__(self, model, args)
+        self.ref_model = ref_model or plain(llama)
+
+    new = type("NewTrainer", (transformers.Trainer,), {"__init__": __init__, "__module__": "trl.new"})
+    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
+    new(load(llama, quant=NF4), arguments, plain(llama))
+    new(plain(llama), arguments)
+    with pytest.raises(optlinear.UnsupportedError, match="NewTrainer has loaded a second"):
+        new(load(llama, quant=NF4), arguments)
+
+
+@pytest.mark.parametrize("method", ["_precompute_ref_logps", "renamed"])
+def test_a_second_model_is_refused_though_trl_drops_it_after_precomputing(method, llama, tmp_path):
+    """As `DPOTrainer` does under FSDP."""
+
+    def __init__(self, model, args):
+        transformers.Trainer.__init__(self, model, args)
+        self.ref_model, self.is_fsdp_enabled = plain(llama), True
+        getattr(self, method)()
+        self.ref_model = None
+
+    fields = {"__init__": __init__, "__module__": "trl.new", method: lambda self: None}
+    arguments = trl.DPOConfig(str(tmp_path), precompute_ref_log_probs=True, use_cpu=True, bf16=False)
+    with pytest.raises(optlinear.UnsupportedError, match="a second, unquantized model"):
+        type("NewTrainer", (transformers.Trainer,), fields)(load(llama, quant=NF4), arguments)
+
+
 @pytest.mark.parametrize("kind", ["SFT", "Reward", "Distillation"])
 def test_trainers_without_a_reference_train_as_with_peft(kind, llama, tmp_path):
     options = {"auto": transformers.AutoModelForSequenceClassification, "num_labels": 1}

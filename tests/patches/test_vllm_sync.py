@@ -1,6 +1,7 @@
 """What TRL would send to vLLM. Its own code makes the stream; no vLLM is started, and no socket opened."""
 
 import weakref
+from types import SimpleNamespace
 
 import accelerate
 import peft
@@ -112,3 +113,17 @@ def test_a_trainer_with_a_sync_of_its_own_is_refused(llama, tmp_path):
     arguments = OnlineDPOConfig(str(tmp_path), use_vllm=True, vllm_mode="colocate", use_cpu=True, bf16=False)
     with pytest.raises(UnsupportedError, match="use_vllm=False"):
         OnlineDPOTrainer(load(llama), reward_funcs=torch.nn.Identity(), args=arguments)
+
+
+def test_a_sync_that_passes_our_stream_by_raises(llama):
+    model, sent = load(llama, quant=NF4), []
+    generation = without_vllm(VLLMGeneration, model)
+    generation.mode, generation._weight_metadata = "server", []
+    generation.vllm_client = SimpleNamespace(
+        update_named_params=lambda _, weights: sent.extend(weights), reset_prefix_cache=lambda: None
+    )
+    generation.sync_weights()
+    close(logits(served(llama, dict(sent))), logits(model), 1e-4)
+    generation._iter_named_params = model.named_parameters
+    with pytest.raises(UnsupportedError, match="has not sent vLLM all the packed weights"):
+        generation.sync_weights()

@@ -10,7 +10,8 @@ from transformers.models.llama import modeling_llama
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig, QuantizationConfig
 from optlinear.adapters.lora import LoRA
-from optlinear.routes import fused_blocks
+from optlinear.interop import decoder_blocks
+from optlinear.routes import block_step
 from tests.routes.fused_models import trained
 from tests.support import (
     LORA,
@@ -156,8 +157,8 @@ def test_code_that_is_patched_after_a_first_generate_runs(family_folder, monkeyp
 
 
 def test_a_block_that_has_changed_is_noticed_at_first_use(family_folder, monkeypatch, fused_steps):
-    monkeypatch.setattr(fused_blocks, "_verdicts", {})
-    monkeypatch.setattr(fused_blocks, "is_written_in", lambda *_: True)
+    monkeypatch.setattr(block_step, "_trials", {})
+    monkeypatch.setattr(decoder_blocks, "is_written_in", lambda *_: True)
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
     model = trained(family_folder("llama"))
     with pytest.warns(UserWarning, match="LlamaDecoderLayer has changed in this transformers"):
@@ -166,14 +167,14 @@ def test_a_block_that_has_changed_is_noticed_at_first_use(family_folder, monkeyp
 
 
 def test_a_nan_in_an_adapter_reaches_the_logits_and_is_no_changed_block(family_folder, monkeypatch):
-    monkeypatch.setattr(fused_blocks, "_verdicts", {})
+    monkeypatch.setattr(block_step, "_trials", {})
     model = trained(family_folder("llama"))
     factor = model.model.layers[0].mlp.up_proj.adapters["default"].lora_A
     factor.data.view(torch.int32)[0, 0] = -1
     for _ in range(2):
         assert generate(model)[2].isnan().all()
         generate(trained(family_folder("llama")))
-    assert list(fused_blocks._verdicts.values()) == [True]
+    assert list(block_step._trials.values()) == [True]
 
 
 def test_a_change_between_two_steps_takes_effect(family_folder):

@@ -215,6 +215,8 @@ PARTS = {
     "batch mean": lambda part, x: x - x.mean(0),
     "behind a closed gate": lambda part, x: x + 0 * part.gate * x.roll(1, 1),
     "by position": lambda part, x: x * torch.arange(x.shape[1])[:, None],
+    "by late positions": lambda part, x: torch.cat([x[:, :8], 2 * x[:, 8:]], 1),
+    "by a great length": lambda part, x: x * 2 if x.shape[1] > 8 else x,
     "by length": lambda part, x: x / x.shape[1],
     "by rank among tokens": lambda part, x: x * x.argsort(1),
     "only in training": lambda part, x: x.flip(1) if part.training else x,
@@ -246,7 +248,7 @@ def test_a_hook_inside_a_part_sees_all_tokens(llama):
     model, shapes = trainee(llama, TILES), []
     model.model.layers[0].mlp.act_fn.register_forward_hook(lambda m, args, y: shapes.append(y.shape[:2]))
     model.model.layers[1].mlp.register_forward_hook(lambda m, args, y: shapes.append(y.shape[:2]))
-    with pytest.warns(UserWarning, match="LlamaMLP is not tiled, since a module inside it has a hook"):
+    with pytest.warns(UserWarning, match="LlamaMLP is not tiled, since its SiLUActivation has a hook"):
         close(gradients(model), gradients(trainee(llama, None)))
     assert set(shapes) == {(2, 9)}
 
@@ -273,7 +275,9 @@ def test_a_patch_that_comes_after_the_first_step_sees_all_tokens(llama, monkeypa
     mlp = type(model.model.layers[0].mlp)
     stock = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda module, x: stock(module, x.cumsum(1)))
-    with pytest.warns(UserWarning, match="LlamaMLP is not tiled, since its code has been patched"):
+    with pytest.warns(
+        UserWarning, match="LlamaMLP is not tiled, since the code of LlamaMLP has been patched"
+    ):
         close(gradients(model), gradients(trainee(llama, None)), 1e-4)
 
 

@@ -43,15 +43,15 @@ class AdapterCompanions:
         present = companions.tokenizer_files(folder) | companions.processor_files(folder)
         self.others = {name: file for name, file in present.items() if name not in self.outdated}
         # What the user has saved there since the model was loaded is meant for this adapter.
-        self.has_newer = any(file.stat().st_mtime >= state.loaded_at for file in self.others.values())
+        self.has_newer = any(file.stat().st_mtime >= state.base.loaded_at for file in self.others.values())
 
     def write(self, new: Path, config: Mapping[str, Any], notes: Mapping[str, Any]) -> dict[str, Any]:
         """Write them into the empty folder `new`. Returns the entries for the adapter's notes."""
         state, is_adapter = self.state, (self.folder / names.CONFIG_FILE).exists()
-        if state.tokenizer is not None:
-            companions.save_tokenizer(state.tokenizer, new)
+        if state.tokens.tokenizer is not None:
+            companions.save_tokenizer(state.tokens.tokenizer, new)
         elif not self.others or (is_adapter and not self.has_newer):
-            companions.write(state.tokenizer_files, new)
+            companions.write(state.tokens.files, new)
         has_tokenizer = any(new.iterdir())
         if has_tokenizer and is_adapter and not companions.processor_files(self.folder):
             self.outdated |= companions.matching(self.folder, companions.OUTDATED).keys()

@@ -35,7 +35,7 @@ from optlinear.layers.merge import require_unmerged
 from optlinear.layers.overlays import own_tensors
 from optlinear.layers.packed_table import table_of
 from optlinear.layers.sites import packed_sites, packed_tables
-from optlinear.layers.state import ModelState, state_of
+from optlinear.layers.state import own_state
 from optlinear.layers.unfrozen import changed_buffers, unfrozen_parameters
 from optlinear.weight import ranks
 from optlinear.weight.calibrated import Calibrated, base_digest
@@ -122,7 +122,7 @@ def save_base(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> N
             if records := {site.key: site.base.calibrated for site in sites if site.base.calibrated}:
                 metadata[CALIBRATED] = records
             _write_description(model, folder, metadata, parts)
-    (state_of(model) or ModelState()).saved_base = Path(path).absolute()
+    own_state(model).base.saved_in = Path(path).absolute()
 
 
 def stored_digest(folder: Path) -> str | None:
@@ -196,7 +196,7 @@ def _replacing_base(model: nn.Module, folder: Path, overwrite: bool) -> Iterator
 def _original_companions(model: nn.Module, folder: Path) -> companions.Files:
     """The original's tokenizer and related files, which merges and exports of a calibrated base need."""
     has_users = companions.tokenizer_files(folder) and not (folder / INDEX_FILE).exists()
-    source = (state_of(model) or ModelState()).source
+    source = own_state(model).base.source
     if live_digest(model) is not None and source is not None and not has_users:
         # The files may have gone.
         with suppress(CheckpointError):
@@ -218,10 +218,12 @@ def _write_description(
     config["transformers_weights"] = STOP_FILE
     version = FORMAT_VERSION if CALIBRATED in metadata else 1
     config["quantization_config"] = {"quant_method": PackedBase.method, "format_version": version}
-    state = state_of(model) or ModelState()
+    state = own_state(model)
     # What training has changed is no longer the original's.
     trained = unfrozen_parameters(model) | changed_buffers(model)
-    metadata |= Fingerprint(marks=state.base_marks, sketches=state.base_sketches).entries(without=trained)
+    metadata |= Fingerprint(marks=state.base.digests.marks, sketches=state.base.digests.sketches).entries(
+        without=trained
+    )
     write_json(folder / INDEX_FILE, {"metadata": metadata, "weight_map": weight_map})
     write_json(folder / "config.json", config)
     if config.get("auto_map"):

@@ -13,13 +13,13 @@ from optlinear.checkpoint.writers.base_files import base_files, save_base, store
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.engines import is_partitioned
 from optlinear.layers.sites import frozen_weights
-from optlinear.layers.state import ModelState, state_of
+from optlinear.layers.state import own_state
 from optlinear.weight import ranks
 
 
 def place_for_base(model: nn.Module, adapter_folder: Path) -> Path | None:
     """Where an adapter that is saved in this folder keeps its base, or None if it needs none."""
-    digest, source = live_digest(model), (state_of(model) or ModelState()).named_source
+    digest, source = live_digest(model), own_state(model).base.named_source
     if digest is None or not is_transformers_model(model) or (source is not None and source.is_packed_on_hub):
         return None
     folder = adapter_folder.absolute()
@@ -33,21 +33,21 @@ def needs_all_ranks(model: nn.Module) -> bool:
 
 def keep_base(model: nn.Module, adapter_folder: Path, writes: bool) -> None:
     """Put the base in its place. If it is sharded and no file holds it, every rank must call."""
-    place, state = place_for_base(model, adapter_folder), state_of(model) or ModelState()
+    place, state = place_for_base(model, adapter_folder), own_state(model)
     if place is None:
         return
     digest = live_digest(model)
-    if state.saved_base is None and needs_all_ranks(model):
+    if state.base.saved_in is None and needs_all_ranks(model):
         # One rank decides, since the others may look while it is writing.
         seen = ranks.exchange("Saving a calibrated base", stored_digest(place) == digest, ranks.SAVE_SECONDS)
         if not seen[0]:
             save_base(model, place)
     elif writes and stored_digest(place) != digest:
-        if state.saved_base is not None and stored_digest(state.saved_base) == digest:
-            _share_files(state.saved_base, place)
+        if state.base.saved_in is not None and stored_digest(state.base.saved_in) == digest:
+            _share_files(state.base.saved_in, place)
         else:
             save_base(model, place)
-    state.saved_base = state.saved_base or place
+    state.base.saved_in = state.base.saved_in or place
 
 
 def _share_files(source: Path, target: Path) -> None:

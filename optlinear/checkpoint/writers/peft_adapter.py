@@ -30,7 +30,7 @@ from optlinear.layers.host import named_adapters, plain_modules
 from optlinear.layers.overlays import Copy, base_weight, own_tensors
 from optlinear.layers.parameters import OwnBias
 from optlinear.layers.sites import Site, quantized_formats
-from optlinear.layers.state import BaseSource, ModelState, ShownConfig, find_state
+from optlinear.layers.state import BaseSource, ShownConfig, state_of
 from optlinear.layers.token_rows import token_tables
 from optlinear.log import warn
 from optlinear.selection.candidates import find_candidates
@@ -61,12 +61,9 @@ def write_notes(notes: dict[str, Any], folder: Path) -> None:
 
 def named_base(model: nn.Module) -> BaseSource | None:
     """The base that the model's adapters name."""
-    state, name = (
-        find_state(model) or ModelState(),
-        getattr(getattr(model, "config", None), "name_or_path", ""),
-    )
-    if state.named_source is not None and name == state.loaded_name:
-        return state.named_source
+    base, name = state_of(model).base, getattr(getattr(model, "config", None), "name_or_path", "")
+    if base.named_source is not None and name == base.loaded_name:
+        return base.named_source
     return BaseSource(os.path.abspath(name) if os.path.isdir(name) else name) if name else None
 
 
@@ -94,12 +91,12 @@ def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> Adapter
     if len(methods) != 1:
         raise StateError(f"Adapter {name!r} must use one method throughout to be saved in PEFT's format.")
     (method,) = methods
-    state, base = find_state(model) or ModelState(), named_base(model)
+    state, base = state_of(model), named_base(model)
     files = AdapterFiles(
         config={
             **target_fields(model, sites, targets),
             "peft_type": method.peft_type,
-            "task_type": peft_task_type(model, bool(state.task_heads)),
+            "task_type": peft_task_type(model, bool(state.choices.task_heads)),
             "base_model_name_or_path": base and base.name,
             "revision": base and base.revision,
             "inference_mode": True,
@@ -107,7 +104,7 @@ def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> Adapter
         tensors={},
         notes=base_notes(model, sites, targets),
     )
-    if (shown := state.shown_configs.get(name)) is not None:
+    if (shown := state.run.shown_configs.get(name)) is not None:
         files.config |= _users_changes(shown, name)
     method.save(adapters, files, value)
     is_tied = _add_copies(files, model, name, value) or len(set(adapters.values())) < len(adapters)
@@ -156,24 +153,24 @@ def base_notes(
         "formats": formats,
         "model_class": own_class(model).__name__,
     }
-    state = find_state(model)
+    state = state_of(model)
     if (calibrated := live_digest(model)) is not None:
         notes[names.CALIBRATED_BASE] = calibrated
-        notes |= {names.NEEDS_BASE_FILES: True} if state is not None and state.needs_base_files else {}
+        notes |= {names.NEEDS_BASE_FILES: True} if state.base.needs_files else {}
     elif arrangement := arrangement_of(model):
         # A calibrated base is saved with its blocks as they are.
         notes[names.BLOCKS] = arrangement
-    if state is not None and state.base_sketches:
+    if state.base.digests.sketches:
         notes |= live_fingerprint(model).entries()
-    if state is not None and (changes := changes_of(model, state.stored_settings)):
+    if changes := changes_of(model, state.base.stored_settings):
         notes["overrides"] = changes
-        notes[names.SET_LATER] = set_later(model.config, state.built_settings)
-    if state is not None and has_own_tables and (state.token_changes or state.is_resized):
+        notes[names.SET_LATER] = set_later(model.config, state.base.built_settings)
+    if has_own_tables and (state.tokens.changes or state.tokens.is_resized):
         notes["vocab_size"] = min(full_shape(base_weight(tied[0]))[0] for tied in token_tables(model))
-        notes |= {names.SHRUNK: True} if state.has_shrunk else {}
-    if state is not None and state.token_changes:
+        notes |= {names.SHRUNK: True} if state.tokens.has_shrunk else {}
+    if state.tokens.changes:
         notes["pad_token_id"] = getattr(model.config.get_text_config(), "pad_token_id", None)
-    if state is not None and state.task_heads:
+    if state.choices.task_heads:
         notes["id2label"] = model.config.id2label
         notes["pad_token_id"] = getattr(model.config.get_text_config(), "pad_token_id", None)
     return notes

@@ -11,7 +11,7 @@ from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.adapter_tensors import split_key
 from optlinear.checkpoint.renaming import renamed_fields, renamed_key, renamed_patterns
 from optlinear.interop.old_names import peft_renames, published_paths
-from optlinear.layers.state import ModelState, find_state
+from optlinear.layers.state import state_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -24,7 +24,7 @@ def publish_names(files: AdapterFiles, model: "PreTrainedModel") -> None:
     if files.config["peft_type"] != "LORA":
         # No server takes another method, and PEFT renames no other as it loads.
         return
-    publish = published_paths(model, (find_state(model) or ModelState()).layout.prefix)
+    publish = published_paths(model, state_of(model).base.layout.prefix)
     adapted = _adapted_paths(files)
     if any(is_text_part(path, publish(path)) for path in adapted):
         paths = as_in_the_whole_model(files, publish)

@@ -33,7 +33,7 @@ from optlinear.interop.engines import is_partitioned, own_class
 from optlinear.layers.arrangement import arrangement_of, original_key
 from optlinear.layers.plain_tensors import plain_tensors
 from optlinear.layers.sites import Site
-from optlinear.layers.state import ModelState, state_of
+from optlinear.layers.state import own_state
 from optlinear.loading.hf.inspection import check_finite
 from optlinear.loading.hf.key_names import site_rows
 from optlinear.selection.candidates import find_candidates
@@ -139,27 +139,27 @@ class _BaseFiles:
     """A live model's checkpoint, which is opened only if an export needs it."""
 
     def __init__(self, model: PreTrainedModel, stack: ExitStack) -> None:
-        self.model, self.stack, self.state = model, stack, state_of(model) or ModelState()
+        self.model, self.stack, self.state = model, stack, own_state(model)
         self.arrangement = arrangement_of(model)
         self.opened: Published | None = None
 
     def _open(self, **options: str) -> Published:
         if self.opened is None:
             files = open_published(
-                self.model, self.state.named_source, live_fingerprint(self.model), **options
+                self.model, self.state.base.named_source, live_fingerprint(self.model), **options
             )
             self.opened = self.stack.enter_context(files)
         return self.opened
 
     def published(self) -> Published:
-        return self._open() if self.state.needs_base_files else Published(self.model)
+        return self._open() if self.state.base.needs_files else Published(self.model)
 
     def read_original(self, layer: TrainedLayer) -> RowReader | None:
-        if self.state.named_source is None:
+        if self.state.base.named_source is None:
             return None
         originals = self._open(why="A merge into another format starts from the original weights").originals
         source = originals.get(original_key(layer.key, self.arrangement))
-        return _original_reader(layer.site, source, self.state.encoded_dtype or layer.like.dtype)
+        return _original_reader(layer.site, source, self.state.base.encoded_dtype or layer.like.dtype)
 
 
 def _on_cpu(key: str, read: Callable[[], Tensor], must_be_finite: bool) -> Tensor:
@@ -175,16 +175,16 @@ def _write_live_companions(
     tokenizer: "AnyTokenizer | None",
     folder: Path,
 ) -> None:
-    state = state_of(model) or ModelState()
+    state = own_state(model)
     with tempfile.TemporaryDirectory() as scratch:
         own = base = Path(scratch)
         # A model that was built from a config, or whose files have gone, has none.
         with suppress(CheckpointError):
-            base = own if state.source is None else files_of(state.source, companions.ALL)
-        if (tokenizer := state.tokenizer if tokenizer is None else tokenizer) is not None:
+            base = own if state.base.source is None else files_of(state.base.source, companions.ALL)
+        if (tokenizer := state.tokens.tokenizer if tokenizer is None else tokenizer) is not None:
             companions.save_tokenizer(tokenizer, own)
         else:
-            companions.write(state.tokenizer_files, own)
+            companions.write(state.tokens.files, own)
         chosen = companions.for_merged(base, companions.tokenizer_files(own), companions.processor_files(own))
         companions.copy(chosen, folder)
     config, keys = copy.deepcopy(model.config), {tensor.key for tensor in tensors}

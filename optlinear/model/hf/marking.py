@@ -6,10 +6,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from optlinear.layers.frozen_host import FrozenHost
+from optlinear.layers.ownership import ownership
 from optlinear.layers.packed_table import packed_table
 from optlinear.layers.pending import peek_parameters
-from optlinear.layers.sites import is_prepared
-from optlinear.layers.state import record_of
+from optlinear.layers.state import marks_of
 from optlinear.layers.unfrozen import watch_parameters
 from optlinear.routes.hf.forwards import install_forwards
 from optlinear.weight.frozen import FrozenWeight
@@ -30,7 +30,7 @@ def leading_weight(model: nn.Module) -> FrozenWeight | None:
 def _frozen_models(module: nn.Module, is_inner: bool = False) -> Iterator[tuple[PreTrainedModel, bool]]:
     """Each transformers model that has frozen weights, and whether it is inside another."""
     is_model = isinstance(module, PreTrainedModel)
-    if is_model and is_prepared(module):
+    if is_model and ownership(module).has_base:
         yield module, is_inner
     for child in module.children():
         yield from _frozen_models(child, is_inner or is_model)
@@ -40,7 +40,7 @@ def mark_models(root: nn.Module) -> list[PreTrainedModel]:
     """Switch the patches on for the frozen transformers models in `root`. Returns the outermost ones."""
     models = list(_frozen_models(root))
     for model, is_inner in models:
-        record = record_of(model)
+        record = marks_of(model)
         record.role = "part" if is_inner or record.role == "part" else "whole"
         record.starts_packed = leading_weight(model) is not None
     return [model for model, is_inner in models if not is_inner]

@@ -6,7 +6,7 @@ from torch import nn
 
 from optlinear.errors import StateError
 from optlinear.interop.engines import unwrap
-from optlinear.patches.peft.recognition import has_own_adapters
+from optlinear.layers.ownership import ownership
 
 
 def as_peft(model: nn.Module) -> Any:
@@ -29,7 +29,7 @@ def as_peft(model: nn.Module) -> Any:
     from optlinear.patches.peft.shell import AdaptedModel
 
     model = unwrap(model)
-    if not has_own_adapters(model):
+    if ownership(model).adapters != "ours":
         raise StateError(
             "as_peft needs a model whose adapters are all optlinear's, and at least one. Give Init an "
             "adapter's config, or call optlinear.add_adapter."

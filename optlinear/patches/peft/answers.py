@@ -8,29 +8,33 @@ from collections import UserList
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from optlinear.basics.checks import unhonoured
 from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.hub import HUB_OPTIONS
 from optlinear.checkpoint.writers.model_card import write_card
 from optlinear.errors import ConfigError, NonFiniteError, NotOursError
 from optlinear.interop.engines import full_shape
-from optlinear.interop.stock_peft import has_stock_adapters
 from optlinear.layers.host import adapter_names, hosts, named_adapters, selected_names
 from optlinear.layers.merge import merge_adapters, require_unmerged, resolve_names, unmerge_adapters
+from optlinear.layers.ownership import ownership
 from optlinear.layers.sites import frozen_weights
 from optlinear.layers.unfrozen import was_trained
 from optlinear.model import manage, references
 from optlinear.model.adapter_loading import load_active
 from optlinear.model.merging import merge_and_dequantize_lora
-from optlinear.patches.patching import Patch
 from optlinear.patches.peft import shown
-from optlinear.patches.peft.recognition import has_own_adapters, is_frozen_model, passes_as_plain
+from optlinear.patches.peft.recognition import passes_as_plain
 from optlinear.patches.peft.stock_files import check_stock_load, notes_of
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from transformers import PreTrainedModel
 
 Names = str | Iterable[str]
 # These options have nothing to do: an adapter is always made on its layer's device, in fp32, without a second
@@ -40,10 +44,7 @@ _HONOURED = {"autocast_adapter_dtype": (True,)}
 
 
 class _ActiveAdapters(UserList[str]):
-    """A list that can also be called:
-
-    `active_adapters` is a property in PEFT, and a method in transformers.
-    """
+    """A list that can be called too, since `active_adapters` is PEFT's property and transformers' method."""
 
     def __call__(self) -> list[str]:
         return list(self)
@@ -55,7 +56,10 @@ def _check_options(method: str, options: Mapping[str, object]) -> None:
 
 
 def open_adapter(
-    path: Any, options: dict[str, Any], config: Any = None, tensors: Mapping[str, Tensor] | None = None
+    path: PathLike | None,
+    options: dict[str, Any],
+    config: "PeftConfig | None" = None,
+    tensors: Mapping[str, Tensor] | None = None,
 ) -> StoredAdapter:
     options = {**options, **(options.get("adapter_kwargs") or {}), "adapter_kwargs": None}
     hub = {name: options.pop(name) for name in (*HUB_OPTIONS, "subfolder") if name in options}
@@ -77,7 +81,7 @@ class Answers:
     # Looking
 
     @property
-    def peft_config(self) -> dict[str, Any]:
+    def peft_config(self) -> dict[str, "PeftConfig"]:
         configs = shown.peft_configs(self.model)
         if references.is_being_made():
             # TRL asks for this name, whatever the adapter is called.
@@ -94,7 +98,7 @@ class Answers:
         return names[0] if len(names) == 1 else names
 
     @property
-    def active_peft_config(self) -> Any:
+    def active_peft_config(self) -> "PeftConfig":
         return self.peft_config[self._one_name(None)]
 
     def _one_name(self, name: str | None) -> str:
@@ -142,9 +146,9 @@ class Answers:
 
     def load_adapter(
         self,
-        peft_model_id: Any = None,
+        peft_model_id: PathLike | None = None,
         adapter_name: str | None = None,
-        peft_config: Any = None,
+        peft_config: "PeftConfig | None" = None,
         adapter_state_dict: Mapping[str, Tensor] | None = None,
         low_cpu_mem_usage: bool = False,
         is_trainable: bool = False,
@@ -196,7 +200,8 @@ class Answers:
         """If no adapter is left active, the first that remains becomes so."""
         for name in resolve_names(self.model, adapter_names or adapter_name):
             manage.delete_adapter(self.model, name)
-        if not selected_names(self.model) and (left := references.without_copies(self.model)):
+        left = references.without_copies(self.model)
+        if left and not selected_names(self.model):
             manage.set_adapter(self.model, left[0])
 
     def unload(self) -> nn.Module:
@@ -245,7 +250,8 @@ class _FirstAdapter(Answers):
 
         with suppress(NotOursError):
             return getattr(super(), name)(*args, **kwargs)
-        if name == "load_adapter" and (path := args[0] if args else kwargs.get("peft_model_id")):
+        path = args[0] if args else kwargs.get("peft_model_id")
+        if name == "load_adapter" and path:
             check_stock_load(self.model, notes_of(path, kwargs | (kwargs.get("adapter_kwargs") or {})))
         return getattr(PeftAdapterMixin, name)(self.model, *args, **kwargs)
 
@@ -267,17 +273,24 @@ _WITHOUT_ADAPTERS = (
 )
 
 
-class _Answer:
+class Answer:
     """One name on `PreTrainedModel`. It has no `__set__`, so an attribute of the instance comes first."""
 
     def __init__(self, owner: type, name: str) -> None:
         self.owner, self.name = owner, name
 
-    def __get__(self, model: Any, cls: type) -> Any:
-        if is_frozen_model(model) and not passes_as_plain(model) and not self._is_taken(model):
-            if has_own_adapters(model):
+    def __get__(self, model: "PreTrainedModel | None", cls: type) -> Any:
+        whose = ownership(model)
+        if (
+            model is not None
+            and whose.role == "whole"
+            and not passes_as_plain(model)
+            and not self._is_taken(model)
+        ):
+            adapters = whose.adapters
+            if adapters == "ours":
                 return getattr(Answers(model), self.name)
-            if self.name in _WITHOUT_ADAPTERS and not has_stock_adapters(model):
+            if self.name in _WITHOUT_ADAPTERS and adapters == "none":
                 return getattr(_FirstAdapter(model), self.name)
         return getattr(super(self.owner, cls if model is None else model), self.name)
 
@@ -286,16 +299,3 @@ class _Answer:
         order = type(model).__mro__
         mixins = [vars(cls) for cls in order[order.index(self.owner) :] if cls not in self.owner.__mro__]
         return self.name in {*model._modules, *model._parameters} or any(self.name in own for own in mixins)
-
-
-class _AddedName(Patch):
-    def original(self) -> Any:
-        if self.name in vars(self.owner):
-            raise self.changed()
-
-    def replacement(self) -> object:
-        return _Answer(self.owner, self.name)
-
-
-def patches(modeling: Any) -> list[Patch]:
-    return [_AddedName(modeling.PreTrainedModel, name, "", lambda stock: stock) for name in NAMES]

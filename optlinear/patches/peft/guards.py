@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,29 +12,35 @@ from optlinear.checkpoint.saving import STACKED
 from optlinear.errors import StateError, UnsupportedError
 from optlinear.interop import peft_targets
 from optlinear.interop.checkpoints import can_checkpoint, enable_checkpointing
-from optlinear.interop.engines import Shell
+from optlinear.interop.engines import Shell, unwrap
 from optlinear.layers.host import adapter_names, selected_names
-from optlinear.layers.sites import frozen_weights, is_prepared, packed_sites, packed_tables
-from optlinear.layers.state import ModelState, find_state
+from optlinear.layers.sites import frozen_weights, packed_sites, packed_tables
+from optlinear.layers.state import state_of
 from optlinear.log import warn
 from optlinear.model.manage import changes_nothing, set_adapter
 from optlinear.model.merging import merge_and_dequantize_lora
-from optlinear.patches.patching import Function, Patch, Redirect, given_arguments
+from optlinear.patches.patch import Function, given_arguments
 from optlinear.patches.peft import other_methods, shown
-from optlinear.patches.peft.recognition import adapter_model, passing_as_plain
+from optlinear.patches.peft.recognition import passing_as_plain
 from optlinear.selection.candidates import outline
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+    from peft.tuners.tuners_utils import BaseTuner
+    from peft.utils import ModulesToSaveWrapper
 
 
 def _make_room(model: nn.Module) -> None:
     """Check and switch off our adapters before PEFT adds its own, which would freeze ours."""
     if isinstance(model, Shell):
         raise StateError("The model that as_peft gave is a PeftModel already. Use its add_adapter.")
-    if packed_tables(model) and (find_state(model) or ModelState()).is_resized:
+    if packed_tables(model) and state_of(model).tokens.is_resized:
         raise UnsupportedError(
             "The token tables have been resized, and PEFT cannot save packed ones. Give the adapter's config "
             "to Init, or leave embedding_format out."
         )
-    if not (names := selected_names(model)):
+    names = selected_names(model)
+    if not names:
         return
     if changes_nothing(model, names):
         set_adapter(model, [])
@@ -48,10 +54,8 @@ def _make_room(model: nn.Module) -> None:
         )
 
 
-def _stacking(stock: Function) -> Function:
-    def __init__(self: nn.Module, model: Any, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(model, nn.Module) or not is_prepared(model):
-            return stock(self, model, *args, **kwargs)
+def stacking(stock: Function) -> Function:
+    def __init__(self: nn.Module, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         _make_room(model)
         with passing_as_plain(model):
             stock(self, model, *args, **kwargs)
@@ -59,12 +63,12 @@ def _stacking(stock: Function) -> Function:
     return __init__
 
 
-def _refuse_packed_parameters(model: nn.Module, config: Any) -> None:
+def _refuse_packed_parameters(model: nn.Module, config: "PeftConfig") -> None:
     """Refuse `target_parameters` that are packed.
 
     They are not parameters, so PEFT would skip them silently.
     """
-    if not hasattr(config, "target_parameters") or not is_prepared(model):
+    if not hasattr(config, "target_parameters"):
         return
     packed = {site.key for site in packed_sites(model)}
     wanted: set[str] = set()
@@ -72,7 +76,8 @@ def _refuse_packed_parameters(model: nn.Module, config: Any) -> None:
     with suppress(ValueError):
         fields, model_config = copy.deepcopy(vars(config)), getattr(model, "config", None)
         wanted = peft_targets.select(config.peft_type, fields, outline(model), model_config).parameters
-    if missed := sorted(wanted & packed):
+    missed = sorted(wanted & packed)
+    if missed:
         raise UnsupportedError(
             f"PEFT's config covers {missed[0]}, which is packed, so stock PEFT would leave it out. Give that "
             "config to Init, or load the adapter with optlinear.load_adapter(model, path). To use stock PEFT "
@@ -80,8 +85,10 @@ def _refuse_packed_parameters(model: nn.Module, config: Any) -> None:
         )
 
 
-def _inject_adapter(stock: Function) -> Function:
-    def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+def checking_targets(stock: Function) -> Function:
+    def inject_adapter(
+        self: "BaseTuner", model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
+    ) -> Any:
         _refuse_packed_parameters(model, self.peft_config[adapter_name])
         other_methods.refuse_packed_targets(model, self.peft_config[adapter_name])
         return stock(self, model, adapter_name, *args, **kwargs)
@@ -89,23 +96,21 @@ def _inject_adapter(stock: Function) -> Function:
     return inject_adapter
 
 
-def _dense_copy(stock: Function) -> Function:
+def dense_copy(stock: Function) -> Function:
     """Give `modules_to_save` a dense copy of a packed module, since a packed copy has nothing to train."""
 
-    def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        if adapter_name not in self.modules_to_save and is_prepared(self.original_module):
+    def update(self: "ModulesToSaveWrapper", adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        if adapter_name not in self.modules_to_save:
             self.modules_to_save[adapter_name] = merge_and_dequantize_lora(self.original_module)
         return stock(self, adapter_name, *args, **kwargs)
 
     return update
 
 
-def _prepare_for_kbit_training(stock: Function) -> Function:
+def prepare_for_kbit_training(stock: Function) -> Function:
     """The base is frozen already. PEFT would freeze the adapters too, and widen what is dense to fp32."""
 
-    def prepare(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_prepared(model):
-            return stock(model, *args, **kwargs)
+    def prepare(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         given = given_arguments(stock, model, *args, **kwargs)
         if not adapter_names(model) and any(p.dtype == torch.float16 for p in model.parameters()):
             # PEFT's `modules_to_save` copies these, and a gradient scaler refuses fp16 parameters.
@@ -119,49 +124,22 @@ def _prepare_for_kbit_training(stock: Function) -> Function:
     return prepare
 
 
-def _get_state_dict(stock: Function) -> Function:
-    def get(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if (own := adapter_model(model)) is None:
-            return stock(model, *args, **kwargs)
+def get_state_dict(stock: Function) -> Function:
+    def get(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         given = given_arguments(stock, model, *args, **kwargs)
         if given["save_embedding_layers"] is True:
             raise UnsupportedError(
                 "An adapter holds the token rows that it trains. Leave save_embedding_layers out."
             )
-        return shown.adapter_state(own, given["adapter_name"], given["state_dict"])
+        return shown.adapter_state(unwrap(model), given["adapter_name"], given["state_dict"])
 
     return get
 
 
-def _set_state_dict(stock: Function) -> Function:
-    def set_(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if (own := adapter_model(model)) is None:
-            return stock(model, *args, **kwargs)
+def set_state_dict(stock: Function) -> Function:
+    def set_(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         given = given_arguments(stock, model, *args, **kwargs)
-        shown.set_adapter_state(own, given["adapter_name"], given["peft_model_state_dict"])
+        shown.set_adapter_state(unwrap(model), given["adapter_name"], given["peft_model_state_dict"])
         return _IncompatibleKeys([], [])
 
     return set_
-
-
-def patches(peft: Any) -> list[Patch]:
-    tuner = peft.tuners.tuners_utils.BaseTuner
-    return [
-        Patch(peft.PeftModel, "__init__", "model", _stacking),
-        Patch(tuner, "__init__", "model", _stacking),
-        Patch(tuner, "inject_adapter", "model adapter_name", _inject_adapter),
-        Patch(peft.utils.ModulesToSaveWrapper, "update", "adapter_name", _dense_copy),
-        Redirect(
-            peft,
-            "prepare_model_for_kbit_training",
-            "model use_gradient_checkpointing gradient_checkpointing_kwargs",
-            _prepare_for_kbit_training,
-        ),
-        Redirect(
-            peft,
-            "get_peft_model_state_dict",
-            "state_dict adapter_name save_embedding_layers",
-            _get_state_dict,
-        ),
-        Redirect(peft, "set_peft_model_state_dict", "peft_model_state_dict adapter_name", _set_state_dict),
-    ]

@@ -1,7 +1,7 @@
 """The methods of stock PEFT that take every weight for a parameter: made to work, or refused."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -9,9 +9,12 @@ from torch import nn
 from optlinear.errors import UnsupportedError
 from optlinear.interop import peft_targets
 from optlinear.layers.sites import frozen_weights, packed_sites
-from optlinear.patches.patching import Function, Patch, given_arguments
+from optlinear.patches.patch import Function, given_arguments
 from optlinear.selection.candidates import outline
 from optlinear.selection.names import ancestors, last_segment
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 # By `peft_type`, why a method cannot go on a packed layer.
 _NEED_DENSE = {
@@ -21,7 +24,7 @@ _NEED_DENSE = {
 }
 
 
-def refuse_packed_targets(model: nn.Module, config: Any) -> None:
+def refuse_packed_targets(model: nn.Module, config: "PeftConfig") -> None:
     """Refuse a method that needs its targets dense, before PEFT has changed the model."""
     if config.peft_type not in _NEED_DENSE:
         return
@@ -30,14 +33,15 @@ def refuse_packed_targets(model: nn.Module, config: Any) -> None:
     fields = vars(config) | {"target_modules": wanted}
     targets = peft_targets.select(config.peft_type, fields, outline(model), model_config).modules
     for site in packed_sites(model):
-        if covering := [path for path in (*ancestors(site.path), site.path) if path in targets]:
+        covering = [path for path in (*ancestors(site.path), site.path) if path in targets]
+        if covering:
             raise UnsupportedError(
                 f"PEFT's {type(config).__name__} {_NEED_DENSE[config.peft_type]}, and {site.name} is packed. "
                 f"Keep it dense with Init's skip_modules=[{last_segment(covering[0])!r}], or use LoRA."
             )
 
 
-def _lending_a_parameter(stock: Function) -> Function:
+def lending_a_parameter(stock: Function) -> Function:
     """LLaMA-Adapter takes its device from the attention's first parameter, and a packed one may have none."""
 
     def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -54,7 +58,7 @@ def _lending_a_parameter(stock: Function) -> Function:
     return __init__
 
 
-def _sharing_the_base(stock: Function) -> Function:
+def sharing_the_base(stock: Function) -> Function:
     """For `layer_replication`, whose repeated blocks share all that is frozen."""
 
     def clone_module(module: nn.Module, share_weights: bool = False) -> nn.Module:
@@ -64,11 +68,3 @@ def _sharing_the_base(stock: Function) -> Function:
         return copy.deepcopy(module, {id(shared): shared for shared in (*weights, *module.parameters())})
 
     return clone_module
-
-
-def patches(peft: Any) -> list[Patch]:
-    tuners = peft.tuners
-    return [
-        Patch(tuners.adaption_prompt.layer._BaseAdaptedAttention, "__init__", "model", _lending_a_parameter),
-        Patch(tuners.tuners_utils, "clone_module", "module share_weights", _sharing_the_base),
-    ]

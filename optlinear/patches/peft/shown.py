@@ -5,7 +5,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -15,15 +15,19 @@ from optlinear.checkpoint.writers.peft_adapter import export_adapter
 from optlinear.interop.engines import whole, without_values
 from optlinear.layers.host import named_adapters
 from optlinear.layers.merge import resolve_names
-from optlinear.layers.state import ModelState, ShownConfig, find_state
+from optlinear.layers.state import ShownConfig, state_of
 from optlinear.model.adapter_loading import load_stored
 from optlinear.model.manage import keeping_modes
 
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
-def _config_object(fields: Mapping[str, Any]) -> Any:
+
+def _config_object(fields: Mapping[str, Any]) -> "PeftConfig":
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
 
-    if (known := PEFT_TYPE_TO_CONFIG_MAPPING.get(fields["peft_type"])) is not None:
+    known = PEFT_TYPE_TO_CONFIG_MAPPING.get(fields["peft_type"])
+    if known is not None:
         return known(**fields)
     # A method that was registered with optlinear alone.
     config = PeftConfig()
@@ -31,25 +35,27 @@ def _config_object(fields: Mapping[str, Any]) -> Any:
     return config
 
 
-def peft_configs(model: nn.Module) -> dict[str, Any]:
+def peft_configs(model: nn.Module) -> dict[str, "PeftConfig"]:
     """PEFT's config for each adapter: what a save would write. An unchanged adapter gives the same object."""
-    state, parts = find_state(model) or ModelState(), defaultdict(list)
+    state, parts = state_of(model), defaultdict(list)
     for _, _, name, adapter in named_adapters(model, nn.Module):
         parts[name].append(adapter)
     for name, adapters in parts.items():
-        ids, shown = tuple(map(id, adapters)), state.shown_configs.get(name)
+        ids, shown = tuple(map(id, adapters)), state.run.shown_configs.get(name)
         if shown is None or shown.adapter_ids != ids:
             config = _config_object(export_adapter(model, name, without_values).config)
             config.inference_mode = not any(p.requires_grad for a in adapters for p in a.parameters())
-            state.shown_configs[name] = ShownConfig(config, ids, copy.deepcopy(vars(config)))
-    return {name: state.shown_configs[name].config for name in parts}
+            state.run.shown_configs[name] = ShownConfig(config, ids, copy.deepcopy(vars(config)))
+    return {name: state.run.shown_configs[name].config for name in parts}
 
 
-def config_fields(config: Any) -> dict[str, Any]:
+def config_fields(config: "PeftConfig | Mapping[str, Any]") -> dict[str, Any]:
     """A PEFT config, or a dict, as `adapter_config.json` would hold it."""
 
     def as_json(value: object) -> object:
-        return sorted(value) if isinstance(value, set) else value.value if isinstance(value, Enum) else value
+        if isinstance(value, set):
+            return sorted(value)
+        return value.value if isinstance(value, Enum) else value
 
     fields = config if isinstance(config, Mapping) else dataclasses.asdict(config)
     return {name: as_json(value) for name, value in fields.items()}

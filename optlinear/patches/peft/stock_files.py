@@ -2,14 +2,14 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint import same_model
 from optlinear.checkpoint.adapter_source import Group, read_arrangement, read_group
-from optlinear.checkpoint.files import check_version, read_json
+from optlinear.checkpoint.files import PathLike, check_version, read_json
 from optlinear.checkpoint.hub import HUB_OPTIONS, local_folder
 from optlinear.checkpoint.same_base import format_difference
 from optlinear.checkpoint.saving import STACKED
@@ -17,33 +17,35 @@ from optlinear.checkpoint.writers.beside_peft import complete_stock_save
 from optlinear.errors import CheckpointError, ConfigError, StateError
 from optlinear.interop.stock_peft import inner_model, stock_configs
 from optlinear.layers.host import selected_names
-from optlinear.layers.sites import is_prepared
-from optlinear.layers.state import ModelState, find_state
+from optlinear.layers.ownership import ownership
+from optlinear.layers.state import state_of
 from optlinear.layers.unfrozen import dense_parameters, mark_trained
 from optlinear.loading.scope import current_block
-from optlinear.patches.patching import Function, Patch, given_arguments
-from optlinear.patches.peft.recognition import is_frozen_model
+from optlinear.patches.patch import Function, given_arguments
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 _ADVICE = "To use it on this base all the same, give Init allow_other_base=True."
 
 
-def _save_pretrained(stock: Function) -> Function:
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
+def save_pretrained(stock: Function) -> Function:
+    def save(self: "PeftModel", *args: Any, **kwargs: Any) -> None:
         if selected_names(self):
             raise StateError(STACKED)
         stock(self, *args, **kwargs)
         given, model = given_arguments(stock, self, *args, **kwargs), self.get_base_model()
-        if is_frozen_model(model):
+        if ownership(model).role == "whole":
             adapters = {
                 "" if n == "default" else n: n for n in given["selected_adapters"] or self.peft_config
             }
             folder = Path(given["save_directory"])
             complete_stock_save(model, folder, adapters, given["is_main_process"], self.active_adapters)
 
-    return save_pretrained
+    return save
 
 
-def notes_of(model_id: Any, options: dict[str, Any]) -> dict[str, Any]:
+def notes_of(model_id: PathLike, options: dict[str, Any]) -> dict[str, Any]:
     """The notes of the adapter that PEFT is asked to load. Empty if it has none."""
     hub = {name: options[name] for name in HUB_OPTIONS & options.keys()}
     file = None
@@ -59,7 +61,7 @@ def notes_of(model_id: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 def check_stock_load(model: nn.Module, notes: dict[str, Any], has_own_blocks: bool = True) -> None:
     """Check the frozen model that is about to get one of stock PEFT's adapters."""
-    if not (find_state(model) or ModelState()).allows_other_base:
+    if not state_of(model).base.allows_other:
         same_model.check_base(model, notes, _ADVICE)
         same_model.check_config(model, notes)
         if has_own_blocks:
@@ -67,15 +69,8 @@ def check_stock_load(model: nn.Module, notes: dict[str, Any], has_own_blocks: bo
     same_model.warn_of_other_format(model, notes)
 
 
-def _is_from_init(model: nn.Module) -> bool:
-    """Also true of a model that a bare `Init()` has loaded, and left plain."""
-    return is_prepared(model) or find_state(model) is not None
-
-
-def _load_adapter(stock: Function) -> Function:
-    def load_adapter(self: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_from_init(self):
-            return stock(self, model_id, *args, **kwargs)
+def load_adapter(stock: Function) -> Function:
+    def load(self: "PeftModel", model_id: PathLike, *args: Any, **kwargs: Any) -> Any:
         model, notes = inner_model(self), notes_of(model_id, kwargs)
         replicates = any(
             getattr(config, "layer_replication", None) for config in stock_configs(self).values()
@@ -87,26 +82,25 @@ def _load_adapter(stock: Function) -> Function:
                 mark_trained(parameter)
         return result
 
-    return load_adapter
+    return load
 
 
-def _from_pretrained(stock: Function) -> Function:
-    def from_pretrained(cls: type, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(model, nn.Module) or not _is_from_init(model):
-            return stock(cls, model, model_id, *args, **kwargs)
+def from_pretrained(stock: Function) -> Function:
+    def load(cls: type, model: nn.Module, model_id: PathLike, *args: Any, **kwargs: Any) -> Any:
         notes = notes_of(model_id, kwargs)
         # PEFT changes the model before it reads the adapter.
-        if not (find_state(model) or ModelState()).allows_other_base:
+        if not state_of(model).base.allows_other:
             same_model.check_base(model, notes, _ADVICE)
         result = stock(cls, model, model_id, *args, **kwargs)
-        if (group := read_group(notes)) is not None and group.active != [group.top]:
+        group = read_group(notes)
+        if group is not None and group.active != [group.top]:
             _activate(result, model_id, group, given_arguments(stock, cls, model, model_id, *args, **kwargs))
         return result
 
-    return from_pretrained
+    return load
 
 
-def _activate(model: Any, model_id: Any, group: Group, given: dict[str, Any]) -> None:
+def _activate(model: "PeftModel", model_id: PathLike, group: Group, given: dict[str, Any]) -> None:
     """Load the folder's other adapters that were active, and switch to those."""
     options = {name: given[name] for name in (*HUB_OPTIONS, "is_trainable") if name in given}
     for name in group.active:
@@ -118,10 +112,10 @@ def _activate(model: Any, model_id: Any, group: Group, given: dict[str, Any]) ->
     model.base_model.set_adapter(active, inference_mode=not given["is_trainable"])
 
 
-def _auto_from_pretrained(stock: Function) -> Function:
+def auto_from_pretrained(stock: Function) -> Function:
     """PEFT's auto classes load the base by its name, which has no record."""
 
-    def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(cls: type, pretrained_model_name_or_path: PathLike, *args: Any, **kwargs: Any) -> Any:
         path, block = pretrained_model_name_or_path, current_block()
         notes = {} if block is None else notes_of(path, kwargs)
         if "dtype" in notes and not kwargs.keys() & {"dtype", "torch_dtype"}:
@@ -137,25 +131,4 @@ def _auto_from_pretrained(stock: Function) -> Function:
             )
         return model
 
-    return from_pretrained
-
-
-def patches(peft: Any) -> list[Patch]:
-    return [
-        Patch(
-            peft.PeftModel,
-            "save_pretrained",
-            "save_directory selected_adapters is_main_process",
-            _save_pretrained,
-        ),
-        Patch(
-            peft.auto._BaseAutoPeftModel,
-            "from_pretrained",
-            "pretrained_model_name_or_path",
-            _auto_from_pretrained,
-        ),
-        Patch(peft.PeftModel, "load_adapter", "model_id", _load_adapter),
-        Patch(
-            peft.PeftModel, "from_pretrained", "model model_id adapter_name is_trainable", _from_pretrained
-        ),
-    ]
+    return load

@@ -7,9 +7,8 @@ from torch import nn
 from optlinear.errors import UnsupportedError
 from optlinear.interop.peft_tokens import check_trainable
 from optlinear.layers.host import selected_names
-from optlinear.layers.sites import is_prepared
-from optlinear.layers.state import find_state
-from optlinear.patches.patching import Function, Patch, Redirect
+from optlinear.layers.state import state_of
+from optlinear.patches.patch import Function
 from optlinear.tokens.embeddings import TokenTables
 from optlinear.tokens.settings import text_tokenizer
 from optlinear.tokens.trainable import train_peft_rows
@@ -17,14 +16,14 @@ from optlinear.tokens.trainable import train_peft_rows
 
 def _waiting_ids(model: nn.Module) -> list[int]:
     """The rows that no adapter of ours holds. A new pad alone needs none, since nothing is learned of it."""
-    state = find_state(model)
-    if state is None or not is_prepared(model) or selected_names(model):
+    if selected_names(model):
         return []
-    pad = None if state.tokenizer is None else text_tokenizer(state.tokenizer).pad_token_id
-    return [] if state.token_ids == (pad,) else list(state.token_ids)
+    tokens = state_of(model).tokens
+    pad = None if tokens.tokenizer is None else text_tokenizer(tokens.tokenizer).pad_token_id
+    return [] if tokens.ids == (pad,) else list(tokens.ids)
 
 
-def _get_peft_model(stock: Function) -> Function:
+def training_waiting_rows(stock: Function) -> Function:
     def get_peft_model(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         wrapped = stock(model, *args, **kwargs)
         ids = _waiting_ids(model)
@@ -41,7 +40,3 @@ def _get_peft_model(stock: Function) -> Function:
         return wrapped
 
     return get_peft_model
-
-
-def patches(peft: Any) -> list[Patch]:
-    return [Redirect(peft, "get_peft_model", "model peft_config", _get_peft_model)]

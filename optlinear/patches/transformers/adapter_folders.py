@@ -3,16 +3,15 @@
 import dataclasses
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import modeling_utils
-from transformers.integrations import peft
-from transformers.models.auto import auto_factory, modeling_auto  # noqa: F401
+from transformers.models.auto import modeling_auto  # noqa: F401  It defines the auto classes.
 from transformers.utils import find_adapter_config_file
 
+from optlinear.basics.scoped import scoped
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.base_source import revision_to_load
 from optlinear.checkpoint.hub import HUB_OPTIONS
@@ -23,7 +22,7 @@ from optlinear.formats import Format
 from optlinear.formats.format import DTYPES_BY_NAME
 from optlinear.layers.state import BaseSource
 from optlinear.loading.scope import current_block
-from optlinear.patches.patching import Function, Patch
+from optlinear.patches.patch import Function, subclasses
 
 PATH = "pretrained_model_name_or_path"
 
@@ -58,17 +57,14 @@ def redirected(
     # An auto class has done this already, before it called the model's own class.
     if opened is None or opened.path != path:
         opened = _open(path, kwargs, settings)
-    tokens = _opened.set(opened), _is_looked_up.set(True)
-    try:
+    with scoped(_opened, opened), scoped(_is_looked_up, True):
         yield (path if opened is None else opened.path, *rest), kwargs, opened
-    finally:
-        _opened.reset(tokens[0])
-        _is_looked_up.reset(tokens[1])
 
 
-def _open(path: Any, kwargs: dict[str, Any], settings: Settings) -> Opened | None:
+def _open(path: object, kwargs: dict[str, Any], settings: Settings) -> Opened | None:
     """If `path` is an adapter, change `kwargs` into those for its base."""
-    if not isinstance(path, str | os.PathLike) or (stored := _find(os.fspath(path), kwargs)) is None:
+    stored = _find(os.fspath(path), kwargs) if isinstance(path, str | os.PathLike) else None
+    if stored is None:
         return None
     named = stored.named_base()
     if named is None:
@@ -129,11 +125,11 @@ def _takes_own_base(stored: StoredAdapter, settings: Settings) -> bool:
     )
 
 
-def _auto_from_pretrained(stock: Function) -> Function:
+def auto_from_pretrained(stock: Function) -> Function:
     """An auto class reads the base's config first, to choose the model's class."""
 
     def from_pretrained(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        block: Any = current_block()
+        block = current_block()
         if block is None:
             return stock(cls, *args, **kwargs)
         with redirected(args, kwargs, block.settings) as (args, kwargs, _):
@@ -142,14 +138,14 @@ def _auto_from_pretrained(stock: Function) -> Function:
     return from_pretrained
 
 
-def _unless_looked_up(stock: Function) -> Function:
+def unless_looked_up(stock: Function) -> Function:
     def find(*args: Any, **kwargs: Any) -> str | None:
         return None if _is_looked_up.get() else stock(*args, **kwargs)
 
     return find
 
 
-def _only_outside_init(stock: Function) -> Function:
+def only_outside_init(stock: Function) -> Function:
     """A load through `Init` has suspended the block by now, so one that sees it has passed `Init` by."""
 
     def maybe_load_adapters(*args: Any, **kwargs: Any) -> Any:
@@ -164,30 +160,11 @@ def _only_outside_init(stock: Function) -> Function:
     return maybe_load_adapters
 
 
-@contextmanager
-def plain_lookups() -> Iterator[None]:
+def plain_lookups() -> AbstractContextManager[None]:
     """For a model that is loaded outside optlinear's control, in the middle of one of its loads."""
-    token = _is_looked_up.set(False)
-    try:
-        yield
-    finally:
-        _is_looked_up.reset(token)
+    return scoped(_is_looked_up, False)
 
 
-def patches() -> list[Patch]:
-    # Most auto classes have a copy of the method.
-    classes = [auto_factory._BaseAutoModelClass]
-    for cls in classes:
-        classes += cls.__subclasses__()
-    # Anything else there is another library's wrapper, which takes no class.
-    with_own = [
-        cls for cls in dict.fromkeys(classes) if isinstance(vars(cls).get("from_pretrained"), classmethod)
-    ]
-    return [
-        *(Patch(cls, "from_pretrained", "", _auto_from_pretrained) for cls in with_own),
-        Patch(modeling_utils, "maybe_load_adapters", "", _only_outside_init),
-        *(
-            Patch(owner, "find_adapter_config_file", "model_id", _unless_looked_up)
-            for owner in (auto_factory, peft)
-        ),
-    ]
+def auto_classes(base: type, model_class: type | None) -> list[type]:
+    """Most have a copy of the method. Anything else there is another library's wrapper, with no class."""
+    return [cls for cls in subclasses(base) if isinstance(vars(cls).get("from_pretrained"), classmethod)]

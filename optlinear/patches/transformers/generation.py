@@ -1,87 +1,86 @@
 """`generate` for frozen models: fused steps, and ranks whose texts end at different lengths."""
 
+import copy
 import inspect
 from contextlib import ExitStack
-from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
 from transformers.integrations import is_fsdp_managed_module
 
 from optlinear.interop.engines import is_under_zero3
 from optlinear.layers.sites import frozen_weights
-from optlinear.layers.state import role_of
-from optlinear.patches.patching import Function, Patch
-from optlinear.routes.fused_decoding import fused_decoding
+from optlinear.patches.patch import Function
+from optlinear.routes.hf.fused_forwards import fused_decoding
 from optlinear.weight import ranks
 
-_is_synced: ContextVar[bool] = ContextVar("optlinear_synced", default=False)
+# transformers' own number of new tokens, when no length is set.
+_DEFAULT_STEPS = 20
+_PROMPTS = ("inputs", "input_ids", "inputs_embeds", "decoder_input_ids")
 
 
-def _generate(stock: Function) -> Function:
-    """Wrap `generate`. A rank that finishes early keeps sending its shards to the others.
-
-    Under ZeRO-3 or FSDP2 it must run empty steps instead.
-    """
-    position = list(inspect.signature(stock).parameters).index("synced_gpus") - 1
-
-    def generate(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        if role_of(self) is None:
-            return stock(self, *args, **kwargs)
-        with fused_decoding(self):
-            return (among_ranks if ranks.has_peers() else stock)(self, *args, **kwargs)
-
-    def among_ranks(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        synced = args[position] if len(args) > position else kwargs.get("synced_gpus")
-        has_engine = is_fsdp_managed_module(self) or any(map(is_under_zero3, self.parameters()))
-        if synced is None and has_engine and len(args) <= position:
-            kwargs["synced_gpus"] = True
-        with ExitStack() as stack:
-            stack.callback(_is_synced.reset, _is_synced.set(has_engine if synced is None else synced))
-            for gatherer in dict.fromkeys(weight.placement.gatherer for weight in frozen_weights(self)):
-                stack.enter_context(gatherer.serving())
-            return stock(self, *args, **kwargs)
-
-    return generate
+def generating_classes(mixin: type, model_class: type | None) -> list[type]:
+    """Each of the model's classes with a `generate`. Whisper's has its own default for `synced_gpus`."""
+    methods = {cls: vars(cls).get("generate") for cls in (model_class or mixin).__mro__}
+    return [
+        cls
+        for cls, method in methods.items()
+        if inspect.isfunction(method) and "synced_gpus" in inspect.signature(method).parameters
+    ]
 
 
-def _prepare_cache(stock: Function) -> Function:
-    """Empty steps are written to the cache too, so a static one needs room for the slowest rank's."""
+def generate(stock: Function) -> Function:
     signature = inspect.signature(stock)
 
-    def prepare(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(self, *args, **kwargs).arguments if _is_synced.get() else None
-        if (
-            given is None
-            or given["generation_config"].cache_implementation not in ALL_STATIC_CACHE_IMPLEMENTATIONS
-        ):
-            return stock(self, *args, **kwargs)
-        own_steps = given["generation_config"].max_new_tokens or 0
-        most_steps = torch.tensor(own_steps or given["max_cache_length"], device=self.device)
-        dist.all_reduce(most_steps, dist.ReduceOp.MAX)
-        given["max_cache_length"] += int(most_steps) - own_steps
-        return stock(**given)
+    def fused(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        with fused_decoding(self):
+            if not ranks.has_peers():
+                return stock(self, *args, **kwargs)
+            named = dict(zip(list(signature.parameters)[1:], args, strict=False))
+            return _among_ranks(stock, self, named | kwargs)
 
-    return prepare
+    return fused
 
 
-def patches(model_class: type) -> list[Patch]:
-    # Whisper's own `generate` has a default for `synced_gpus`, which it passes on.
-    owners = [
-        cls
-        for cls in model_class.__mro__
-        if inspect.isfunction(own := vars(cls).get("generate"))
-        and "synced_gpus" in inspect.signature(own).parameters
-    ]
-    return [
-        *(Patch(cls, "generate", "synced_gpus", _generate) for cls in owners),
-        Patch(
-            GenerationMixin,
-            "_prepare_cache_for_generation",
-            "generation_config max_cache_length",
-            _prepare_cache,
-        ),
-    ]
+def _among_ranks(stock: Function, model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
+    """A rank that finishes early keeps sending its shards. Under ZeRO-3 or FSDP2 it runs empty steps."""
+    has_engine = is_fsdp_managed_module(model) or any(map(is_under_zero3, model.parameters()))
+    if has_engine and arguments.get("synced_gpus") is None:
+        arguments["synced_gpus"] = True
+    if arguments.get("synced_gpus"):
+        _make_room_for_empty_steps(model, arguments)
+    with ExitStack() as stack:
+        for gatherer in dict.fromkeys(weight.placement.gatherer for weight in frozen_weights(model)):
+            stack.enter_context(gatherer.serving())
+        return stock(model, **arguments)
+
+
+def _setting(model: PreTrainedModel, arguments: dict[str, Any], name: str) -> Any:
+    """A setting of `generate`: the call's own, or that of its config, or that of the model's."""
+    if name in arguments:
+        return arguments[name]
+    given = getattr(arguments.get("generation_config"), name, None)
+    return getattr(model.generation_config, name, None) if given is None else given
+
+
+def _make_room_for_empty_steps(model: PreTrainedModel, arguments: dict[str, Any]) -> None:
+    """Empty steps are written to the cache too, so a static one needs room for the slowest rank's."""
+    setting = partial(_setting, model, arguments)
+    if setting("cache_implementation") not in ALL_STATIC_CACHE_IMPLEMENTATIONS:
+        return
+    own_steps = setting("max_new_tokens") or setting("max_length") or _DEFAULT_STEPS
+    most_steps = torch.tensor(own_steps, device=model.device)
+    dist.all_reduce(most_steps, dist.ReduceOp.MAX)
+    prompts = [arguments[name] for name in _PROMPTS if arguments.get(name) is not None]
+    prompt_length = max((prompt.shape[1] for prompt in prompts), default=1)
+    length = max(prompt_length + int(most_steps), setting("max_cache_len") or 0)
+    if arguments.get("generation_config") is None or "max_cache_len" in arguments:
+        arguments["max_cache_len"] = length
+    else:
+        # transformers warns of a setting that is passed beside a config.
+        arguments["generation_config"] = copy.copy(arguments["generation_config"])
+        arguments["generation_config"].max_cache_len = length

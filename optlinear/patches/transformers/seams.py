@@ -4,16 +4,16 @@ Outside `Init` each behaves as before.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, initialization, modeling_utils
+from transformers import initialization
 
+from optlinear.basics.scoped import scoped
 from optlinear.checkpoint.adapter_source import StoredAdapter
 from optlinear.checkpoint.files import WeightFiles, check_index
 from optlinear.checkpoint.readers.compressed_tensors import SERVERS_ONLY_FILE
@@ -31,7 +31,8 @@ from optlinear.loading.hf.weight_files import find_checked
 from optlinear.loading.pipeline import Load
 from optlinear.loading.scope import current_block, suspended
 from optlinear.model.hf.marking import mark_models
-from optlinear.patches.patching import Function, Patch
+from optlinear.patches.gates import Gate
+from optlinear.patches.patch import Function
 from optlinear.patches.transformers.adapter_folders import plain_lookups
 
 
@@ -49,16 +50,34 @@ class LoadCall:
 current_job: ContextVar[LoadCall | None] = ContextVar("optlinear_job", default=None)
 
 
-@contextmanager
-def running(job: LoadCall | None) -> Iterator[None]:
-    token = current_job.set(job)
-    try:
-        yield
-    finally:
-        current_job.reset(token)
+IN_LOAD = Gate("This thread is in a load inside `Init`", lambda _: current_job.get() is not None)
+
+# The arguments of a seam by name. What is changed in them reaches the original.
+Arguments = dict[str, Any]
 
 
-def _no_quantizer(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
+def running(job: LoadCall | None) -> AbstractContextManager[None]:
+    return scoped(current_job, job)
+
+
+def _seam(step: Callable[[LoadCall, Callable[[], Any], Arguments], object]) -> Callable[[Function], Function]:
+    """Make a patch's `wrap` from `step(job, original, arguments)`."""
+
+    def wrap(stock: Function) -> Function:
+        signature = inspect.signature(stock)
+
+        def seam(*args: Any, **kwargs: Any) -> object:
+            job, bound = current_job.get(), signature.bind(*args, **kwargs)
+            assert job is not None
+            return step(job, lambda: stock(*bound.args, **bound.kwargs), bound.arguments)
+
+        return seam
+
+    return wrap
+
+
+@_seam
+def no_quantizer(job: LoadCall, original: Function, arguments: Arguments) -> object:
     check_sizes(arguments["config"].to_dict(), "The model")
     job.reader = take_reader(arguments["config"])
     if job.adapter is not None:
@@ -66,17 +85,20 @@ def _no_quantizer(job: LoadCall, original: Function, arguments: dict[str, Any]) 
     return None, arguments["config"], arguments["device_map"]
 
 
-def _check_index(job: LoadCall | None, original: Function, arguments: dict[str, Any]) -> Any:
+@_seam
+def checked_index(job: LoadCall, original: Function, arguments: Arguments) -> object:
     if "metadata" not in check_index(arguments["index_filename"]):
         raise CheckpointError(f"{arguments['index_filename']} has no metadata entry.")
     return original()
 
 
-def _resolve_files(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
+@_seam
+def checked_files(job: LoadCall, original: Function, arguments: Arguments) -> object:
     return find_checked(original, arguments)
 
 
-def _meta_context(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
+@_seam
+def meta_context(job: LoadCall, original: Function, arguments: Arguments) -> object:
     # For a quantized model transformers builds on meta even under ZeRO-3, and leaves `zero.Init` out.
     arguments["is_quantized"] = True
     contexts = [*original(), initialization.meta_device_safe_creation_ops()]
@@ -86,7 +108,8 @@ def _meta_context(job: LoadCall, original: Function, arguments: dict[str, Any]) 
     return [*others, seeded_rng(job.load.seed, torch.device("cpu")), weights_on_meta()]
 
 
-def _load(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
+@_seam
+def load_weights(job: LoadCall, original: Function, arguments: Arguments) -> object:
     model, given = arguments["model"], arguments["state_dict"]
     if getattr(model.config, "transformers_weights", None) in (STOP_FILE, SERVERS_ONLY_FILE):
         del model.config.transformers_weights
@@ -104,44 +127,25 @@ def _load(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
     return origin.info, None
 
 
-def _already_finalized(job: LoadCall, original: Function, arguments: dict[str, Any]) -> Any:
+@_seam
+def already_finalized(job: LoadCall, original: Function, arguments: Arguments) -> object:
     return arguments["loading_info"]
 
 
-def _seam(owner: object, name: str, parameters: str, replacement: Function) -> Patch:
-    """Make a patch that calls `replacement(job, original, arguments)` during a load inside `Init`."""
-
-    def wrap(function: Function) -> Function:
-        signature = inspect.signature(function)
-
-        def seam(*args: Any, **kwargs: Any) -> Any:
-            job = current_job.get()
-            if job is None:
-                return function(*args, **kwargs)
-            bound = signature.bind(*args, **kwargs)
-            return replacement(job, lambda: function(*bound.args, **bound.kwargs), bound.arguments)
-
-        return seam
-
-    return Patch(owner, name, parameters, wrap)
-
-
-def _entry(method: str, stock: Function) -> Function:
-    """Inside `Init`, pass the call to that block's `method`. Models that it builds meanwhile stay plain."""
+def entering(method: str, stock: Function) -> Function:
+    """Pass the call to the block's `method`. Models that it builds meanwhile stay plain."""
 
     def entry(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         block = current_block()
         with suspended(), running(None), plain_lookups():
-            return (
-                stock(cls, *args, **kwargs)
-                if block is None
-                else getattr(block, method)(stock, cls, *args, **kwargs)
-            )
+            if block is None:
+                return stock(cls, *args, **kwargs)
+            return getattr(block, method)(stock, cls, *args, **kwargs)
 
     return entry
 
 
-def _checked_config(stock: Function) -> Function:
+def checked_config(stock: Function) -> Function:
     """Not a seam, since the `Auto` classes parse the config before the load begins."""
 
     def get_config_dict(cls: type, pretrained_model_name_or_path: object, **kwargs: Any) -> Any:
@@ -152,21 +156,3 @@ def _checked_config(stock: Function) -> Function:
         return fields, unused
 
     return get_config_dict
-
-
-PATCHES = (
-    Patch(PreTrainedConfig, "get_config_dict", "pretrained_model_name_or_path", _checked_config),
-    Patch(
-        PreTrainedModel,
-        "from_pretrained",
-        "pretrained_model_name_or_path",
-        partial(_entry, "_from_pretrained"),
-    ),
-    Patch(PreTrainedModel, "_from_config", "config", partial(_entry, "_from_config")),
-    _seam(modeling_utils, "get_hf_quantizer", "config device_map", _no_quantizer),
-    _seam(modeling_utils, "get_checkpoint_shard_files", "index_filename", _check_index),
-    _seam(modeling_utils, "_get_resolved_checkpoint_files", "transformers_explicit_filename", _resolve_files),
-    _seam(PreTrainedModel, "get_init_context", "cls is_quantized", _meta_context),
-    _seam(PreTrainedModel, "_load_pretrained_model", "model state_dict checkpoint_files load_config", _load),
-    _seam(PreTrainedModel, "_finalize_model_loading", "loading_info", _already_finalized),
-)

@@ -7,30 +7,29 @@ table only pick those out. The logits are the same, and the rows' gradient comes
 An adapter's dropout and noise reach that head as more columns too.
 """
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from optlinear.basics.scoped import scoped
 from optlinear.errors import UnsupportedError
+from optlinear.interop.engines import is_under_zero3
 from optlinear.layers.drawn_weight import COLUMN_MULTIPLE, DrawnWeight
 from optlinear.layers.overlays import Overlaid, base_weight
 from optlinear.layers.packed_table import table_of
 from optlinear.layers.parameters import registered_tensors
-from optlinear.patches.patching import Function, Patch
+from optlinear.patches.gates import Gate
+from optlinear.patches.patch import Function
 from optlinear.patches.trl.packed_head import sweeping_once
 from optlinear.routes.deferred import Contents, Deferred
 
 _TILE_WEIGHTS = 1 << 26
-_HEAD_PARAMETERS = "hidden weight bias targets temperature chunk_size"
-_DIVERGENCE_PARAMETERS = "student_hidden student_weight student_bias teacher_hidden teacher_weight"
 
 
 @dataclass
@@ -79,31 +78,29 @@ def _has_only_rows(head: nn.Module) -> bool:
     return not others and not base_weight(head).requires_grad
 
 
-def _reading_head(stock: Function) -> Function:
+HAS_ONLY_ROWS = Gate("A frozen head with trained token rows", _has_only_rows, "module")
+
+
+def with_rows_apart(stock: Function) -> Function:
     """TRL reads and uses the head inside this block."""
 
     @contextmanager
-    def with_rows_apart(head: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        rows = _Rows(*head.active_rows())
-        token = _pending.set(rows)
-        try:
-            with stock(head, *args, **kwargs), registered_tensors():
-                yield
-        finally:
-            _pending.reset(token)
+    def align(module: Overlaid, *args: Any, **kwargs: Any) -> Iterator[None]:
+        active = module.active_rows()
+        assert active is not None
+        rows = _Rows(*active)
+        with scoped(_pending, rows), stock(module, *args, **kwargs), registered_tensors():
+            yield
         if not rows.is_used:
             raise UnsupportedError(
                 "This version of TRL has changed its fused head, which would now leave out the trained token "
                 "rows. Upgrade optlinear, or install an earlier trl."
             )
 
-    def align(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return (with_rows_apart if _has_only_rows(module) else stock)(module, *args, **kwargs)
-
     return align
 
 
-def _projecting(function: Any) -> Function:
+def projecting(function: type[torch.autograd.Function]) -> Function:
     in_one_sweep = sweeping_once(function)
 
     def apply(hidden: Tensor, weight: Tensor, *others: Any) -> Any:
@@ -120,10 +117,8 @@ def _projecting(function: Any) -> Function:
                 hidden, weight.detach().clone().index_copy_(0, rows.ids, rows.values), *others
             )
         values = F.pad(rows.values.to(hidden.dtype), (0, 0, 0, -len(rows.ids) % COLUMN_MULTIPLE))
-        table, (bias, targets, temperature, chunk, *rest) = (
-            WidenedTable.of(weight, rows.ids, len(values)),
-            others,
-        )
+        table = WidenedTable.of(weight, rows.ids, len(values))
+        bias, targets, temperature, chunk, *rest = others
         chunk = min(chunk, 1 << (_TILE_WEIGHTS // weight.shape[1]).bit_length() - 1)
         hidden = torch.cat([hidden, F.linear(hidden, values).to(hidden.dtype)], dim=1)
         # A hook that offloads what is saved for backward would build the whole table.
@@ -133,7 +128,7 @@ def _projecting(function: Any) -> Function:
     return apply
 
 
-def _distilling(function: Any) -> Function:
+def distilling(function: type[torch.autograd.Function]) -> Function:
     def apply(*arguments: Any) -> Any:
         student, student_bias, teacher = arguments[:2], arguments[2], arguments[3:5]
         return function.apply(*_with_draw(*student), student_bias, *_with_draw(*teacher), *arguments[5:])
@@ -145,26 +140,11 @@ def _with_draw(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return weight.joined(hidden) if isinstance(weight, DrawnWeight) else (hidden, weight)
 
 
-class _FunctionPatch(Patch):
-    """For an autograd function of which its module calls only `apply`. Its `parameters` must come first."""
+def gathering_head(stock: Function) -> Function:
+    """Skip TRL's ZeRO-3 gather of the head's weight, which fails if an adapter has gathered it already."""
 
-    def original(self) -> Function:
-        function = getattr(self.owner, self.name, None)
-        names = ["ctx", *self.parameters.split()]
-        if function is None or list(inspect.signature(function.forward).parameters)[: len(names)] != names:
-            raise self.changed()
-        return function
+    def gather(*params: Tensor | None) -> Any:
+        held = (p.source if isinstance(p, WidenedTable) else p for p in params)
+        return stock(*(p if p is not None and is_under_zero3(p) else None for p in held))
 
-    def replacement(self) -> object:
-        return SimpleNamespace(apply=self.wrap(self.original()))
-
-
-def patches(utils: Any) -> list[Patch]:
-    return [
-        Patch(utils, "align_module_device", "module", _reading_head),
-        _FunctionPatch(utils, "_ChunkedLogProbFunction", _HEAD_PARAMETERS, _projecting),
-    ]
-
-
-def distillation_patches(trainer_module: Any) -> list[Patch]:
-    return [_FunctionPatch(trainer_module, "ChunkedDivergenceFunction", _DIVERGENCE_PARAMETERS, _distilling)]
+    return gather

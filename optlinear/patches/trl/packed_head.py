@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear.errors import UnsupportedError
-from optlinear.patches.patching import Function
+from optlinear.patches.patch import Function
 from optlinear.weight import sliced
 
 _LIMIT = "TOKEN_CHUNK_SIZE"

@@ -4,113 +4,175 @@ TRL takes the model for PEFT's, and so asks it for a frozen copy of its adapter 
 """
 
 import hashlib
+import inspect
 import sys
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from optlinear.adapters.method import Adapter
+from optlinear.basics.scoped import scoped
 from optlinear.errors import UnsupportedError
-from optlinear.interop.engines import is_under_zero3, unwrap
+from optlinear.interop.engines import unwrap
 from optlinear.layers.host import named_adapters, selected_names
-from optlinear.layers.sites import frozen_weights, is_prepared
+from optlinear.layers.ownership import ownership
+from optlinear.layers.sites import frozen_weights
 from optlinear.model import references
 from optlinear.model.manage import changes_nothing
-from optlinear.patches.patching import Function, Patch, Redirect, given_arguments, is_installed
-from optlinear.patches.peft.recognition import adapter_model, passing_as_plain
-from optlinear.patches.trl import fused_head
+from optlinear.patches.gates import Gate
+from optlinear.patches.installing import is_patched
+from optlinear.patches.patch import Function, given_arguments, subclasses
+from optlinear.patches.peft.recognition import passing_as_plain
 from optlinear.weight import ranks
 from optlinear.weight.frozen import row_chunks
 
-# Each trainer's module, and its class.
-_TRAINERS = {
-    "trainer.dpo_trainer": "DPOTrainer",
-    "trainer.grpo_trainer": "GRPOTrainer",
-    "trainer.kto_trainer": "KTOTrainer",
-    "trainer.rloo_trainer": "RLOOTrainer",
-    "trainer.sft_trainer": "SFTTrainer",
-    "trainer.reward_trainer": "RewardTrainer",
-    "trainer.distillation_trainer": "DistillationTrainer",
-    "trainer.async_grpo_trainer": "AsyncGRPOTrainer",
-    "experimental.cpo.cpo_trainer": "CPOTrainer",
-    "experimental.orpo.orpo_trainer": "ORPOTrainer",
-    "experimental.online_dpo.online_dpo_trainer": "OnlineDPOTrainer",
-}
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+
+@dataclass
+class _Build:
+    """One trainer that is being made.
+
+    Attributes:
+        chooses_reference: Whether the caller has left the reference model to TRL.
+        is_checked_early: Whether that model was looked at before log-probabilities were precomputed.
+    """
+
+    trainer: "Trainer"
+    chooses_reference: bool
+    is_checked_early: bool = False
+
+
+_build: ContextVar[_Build | None] = ContextVar("optlinear_trainer", default=None)
+
+IN_CONSTRUCTOR = Gate("One of TRL's trainers is being made", lambda _: _build.get() is not None)
+
+
+def is_trls(cls: type) -> bool:
+    return cls.__module__.startswith("trl.")
+
+
+def with_constructor(base: type, model_class: type | None) -> list[type]:
+    """TRL's trainers that have their own constructor, less those that only hand their arguments on."""
+    own = [cls for cls in subclasses(base) if is_trls(cls) and "__init__" in vars(cls)]
+    return [cls for cls in own if not _only_hands_on(vars(cls)["__init__"])]
+
+
+def _only_hands_on(constructor: Function) -> bool:
+    parameters = inspect.signature(constructor).parameters.values()
+    return any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+
+
+def that_precompute(base: type, model_class: type | None) -> list[type]:
+    return [cls for cls in subclasses(base) if is_trls(cls) and "_precompute_ref_logps" in vars(cls)]
 
 
 def _require_weight_sync(trainer: type) -> None:
-    generation = getattr(sys.modules[trainer.__module__], "VLLMGeneration", None)
-    if not is_installed(generation, "_iter_named_params"):
+    modules = [sys.modules[cls.__module__] for cls in trainer.__mro__ if is_trls(cls)]
+    generations = [getattr(module, "VLLMGeneration", None) for module in modules]
+    if not any(is_patched(generation, "sync_weights") for generation in generations):
         raise UnsupportedError(
             f"With use_vllm=True, this version of {trainer.__name__} would send vLLM none of the packed "
             "weights. Set use_vllm=False."
         )
 
 
-def _check_reference(trainer: Any, policy: object) -> None:
+def _differs_from_its_files(policy: nn.Module) -> bool:
+    whose = ownership(policy)
+    if not whose.has_base:
+        return False
+    return whose.adapters != "none" or any(not weight.format.is_dense for weight in frozen_weights(policy))
+
+
+def _wrong_reference(trainer: "Trainer", finding: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{type(trainer).__name__} {finding} a second, unquantized model as its reference, which is not the "
+        "model that training starts from. Pass ref_model=optlinear.reference_model(model) if it takes one. "
+        "Otherwise give the model an adapter, or install an earlier version of TRL."
+    )
+
+
+def _check_reference(trainer: "Trainer") -> None:
     """Raise if TRL has loaded the checkpoint a second time, where it should have used the policy's base."""
     reference = getattr(trainer, "ref_model", None)
-    if not isinstance(reference, nn.Module) or not isinstance(policy, nn.Module) or frozen_weights(reference):
-        return
-    is_quantized = any(not weight.format.is_dense for weight in frozen_weights(policy))
-    if is_quantized or adapter_model(policy) is not None:
-        raise UnsupportedError(
-            f"{type(trainer).__name__} has loaded a second, unquantized model as its reference, which is not "
-            "the model that training starts from. Pass ref_model=optlinear.reference_model(model) if it "
-            "takes one. Otherwise give the model an adapter, or install an earlier version of TRL."
-        )
+    # Any frozen base passes, since online DPO copies the policy.
+    is_plain = isinstance(reference, nn.Module) and not ownership(reference).has_base
+    if is_plain and _differs_from_its_files(trainer.model):
+        raise _wrong_reference(trainer, "has loaded")
 
 
-def _building(trainer: type, stock: Function) -> Function:
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = given_arguments(stock, self, *args, **kwargs)
-        model, plain = given.get("model"), [adapter_model(given.get("ref_model"))]
-        if (
-            getattr(given.get("args"), "use_vllm", False)
-            and isinstance(model, nn.Module)
-            and is_prepared(model)
-        ):
-            _require_weight_sync(trainer)
-        own = adapter_model(model)
-        if own is not None and given.get("peft_config") and changes_nothing(own, selected_names(own)):
-            # TRL refuses to add a second adapter, but an untrained one of ours can simply be switched off.
-            plain.append(own)
-        with passing_as_plain(*plain), references.making():
+def _check_after_building(build: _Build) -> None:
+    trainer = build.trainer
+    _check_reference(trainer)
+    # Under FSDP, TRL drops the model with which it has precomputed.
+    may_have_dropped = trainer.is_fsdp_enabled and getattr(trainer.args, "precompute_ref_log_probs", False)
+    if may_have_dropped and not build.is_checked_early and _differs_from_its_files(trainer.model):
+        raise _wrong_reference(trainer, "may have used")
+
+
+def _hidden_models(given: dict[str, Any]) -> list[object]:
+    """The models whose adapters TRL must not see, since it would refuse them."""
+    model, reference = given["model"], given.get("ref_model")
+    hidden = [reference] if ownership(reference).is_adapter_model else []
+    if given.get("peft_config") and ownership(model).is_adapter_model:
+        # PEFT's adapter can take the place of an untrained one of ours.
+        own = unwrap(model)
+        if changes_nothing(own, selected_names(own)):
+            hidden.append(own)
+    return hidden
+
+
+def building(stock: Function) -> Function:
+    def __init__(self: "Trainer", *args: Any, **kwargs: Any) -> None:
+        outer = _build.get()
+        if outer is not None and outer.trainer is self:
+            # Only the constructor that the user called knows what the user gave.
+            return stock(self, *args, **kwargs)
+        given = {"model": None} | given_arguments(stock, self, *args, **kwargs)
+        if getattr(given.get("args"), "use_vllm", False) and ownership(given["model"]).has_base:
+            _require_weight_sync(type(self))
+        build = _Build(self, chooses_reference=given.get("ref_model") is None)
+        with scoped(_build, build), passing_as_plain(*_hidden_models(given)), references.making():
             stock(self, *args, **kwargs)
-        if given.get("ref_model") is None:
-            _check_reference(self, model)
-        if (own := adapter_model(getattr(self, "model", None))) is not None:
-            references.drop_if_idle(own)
+        if build.chooses_reference:
+            _check_after_building(build)
+        if ownership(self.model).is_adapter_model:
+            references.drop_if_idle(unwrap(self.model))
 
     return __init__
 
 
-def _on_plain_model(stock: Function) -> Function:
+def checking_reference_first(stock: Function) -> Function:
+    def precompute(self: "Trainer", *args: Any, **kwargs: Any) -> Any:
+        build = _build.get()
+        if build is not None and build.trainer is self and build.chooses_reference:
+            _check_reference(self)
+            build.is_checked_early = True
+        return stock(self, *args, **kwargs)
+
+    return precompute
+
+
+def on_plain_model(stock: Function) -> Function:
     """Hide the adapters from a method that would read `base_model.model`, which is too deep in our models."""
 
-    def call(self: Any, unwrapped_model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        own = adapter_model(unwrapped_model)
+    def call(self: "Trainer", unwrapped_model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        own = unwrap(unwrapped_model)
         with passing_as_plain(own):
-            return stock(self, unwrapped_model if own is None else own, *args, **kwargs)
+            return stock(self, own, *args, **kwargs)
 
     return call
 
 
-def _trainer_patches(name: str, module: Any) -> list[Patch]:
-    trainer = getattr(module, name)
-    found = [Patch(trainer, "__init__", "model args", partial(_building, trainer))]
-    if name == "DistillationTrainer":
-        found.append(Patch(trainer, "_get_last_hidden_state", "unwrapped_model", _on_plain_model))
-    return found
-
-
-def _hash_module(stock: Function) -> Function:
+def hash_with_base(stock: Function) -> Function:
     """TRL caches a reference's log-probabilities under this hash of its state dict, which lacks the base."""
 
     def hash_module(module: nn.Module) -> str:
-        if not (weights := frozen_weights(module)):
+        weights = frozen_weights(module)
+        if not weights:
             return stock(module)
         model, digest = unwrap(module), hashlib.sha256()
         for weight in weights:
@@ -123,28 +185,3 @@ def _hash_module(stock: Function) -> Function:
         return hashlib.sha256(repr((stock(module), shards, settings)).encode()).hexdigest()
 
     return hash_module
-
-
-def _gathering_head(stock: Function) -> Function:
-    """Skip TRL's ZeRO-3 gather of the head's weight, which fails if an adapter has gathered it already."""
-
-    def gather(*params: Tensor | None) -> Any:
-        held = (p.source if isinstance(p, fused_head.WidenedTable) else p for p in params)
-        return stock(*(p if p is not None and is_under_zero3(p) else None for p in held))
-
-    return gather
-
-
-def _utils_patches(utils: Any) -> list[Patch]:
-    return [
-        Redirect(utils, "hash_module", "module", _hash_module),
-        Redirect(utils, "maybe_gather_lm_head_ctx", "params", _gathering_head),
-        *fused_head.patches(utils),
-    ]
-
-
-MODULES: list[tuple[str, Callable[[Any], list[Patch]]]] = [
-    *((f"trl.{module}", partial(_trainer_patches, name)) for module, name in _TRAINERS.items()),
-    ("trl.trainer.utils", _utils_patches),
-    ("trl.trainer.distillation_trainer", fused_head.distillation_patches),
-]

@@ -1,25 +1,33 @@
 """The weights that TRL sends to vLLM: each one decoded and merged in turn, under the plain model's name."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
+from optlinear.basics.scoped import scoped
 from optlinear.checkpoint.readers.packed_base import INDEX_FILE
 from optlinear.errors import UnsupportedError
 from optlinear.interop.architectures import output_embedding
 from optlinear.interop.engines import full_shape, gathered, unsharded, unwrap
-from optlinear.interop.stock_peft import has_stock_adapters, inner_model, is_adapted_layer
+from optlinear.interop.stock_peft import inner_model, is_adapted_layer
 from optlinear.layers.host import plain_modules, selected_names
 from optlinear.layers.overlays import acting_on, base_weight, identity
-from optlinear.layers.sites import is_prepared, packed_sites
+from optlinear.layers.ownership import ownership
+from optlinear.layers.sites import packed_sites
 from optlinear.layers.token_rows import input_embedding, tied_to_embedding
 from optlinear.loading.hf.inspection import side_settings
 from optlinear.model.merging import merged_tensors
-from optlinear.patches.patching import Function, Patch, given_arguments
+from optlinear.patches.patch import Function, given_arguments
 from optlinear.patches.peft.recognition import passing_as_plain
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, Trainer
+    from trl.generation.vllm_generation import VLLMGeneration
 
 Weights = Iterator[tuple[str, Tensor]]
 _MERGE_FIRST = (
@@ -27,15 +35,11 @@ _MERGE_FIRST = (
 )
 
 
-def _is_ours_alone(model: nn.Module) -> bool:
-    return is_prepared(model) and not has_stock_adapters(unwrap(model))
-
-
 def _check_model(outer: nn.Module) -> None:
     """Raise if no stream of plain weights can give vLLM this model."""
     outer = unwrap(outer)
     model = inner_model(outer)
-    if has_stock_adapters(outer) and (model is outer or selected_names(model)):
+    if ownership(outer).has_stock_adapters and (model is outer or selected_names(model)):
         raise UnsupportedError(
             "The weights for vLLM can be merged with optlinear's adapters, or with those of a PeftModel, but "
             "this model has others. Give the adapter's config to Init, and to nothing else."
@@ -47,7 +51,7 @@ def _check_model(outer: nn.Module) -> None:
         )
 
 
-def _check_base_files(model: Any) -> None:
+def _check_base_files(model: "PreTrainedModel") -> None:
     """In colocate mode vLLM builds its model from the base's own files, and ours must have those shapes."""
     stored = type(model.config).get_config_dict(model.name_or_path)[0]
     text = stored.get("text_config") or stored
@@ -67,7 +71,7 @@ def _check_base_files(model: Any) -> None:
         )
 
 
-def _under_stock_peft(module: Any, model: nn.Module, dense: Weights, values: bool = True) -> Weights:
+def _under_stock_peft(stock: Function, model: nn.Module, dense: Weights, values: bool = True) -> Weights:
     """TRL's own stream of the dense weights, and then the packed ones, merged with TRL's own function."""
     from torch.distributed.tensor.experimental import implicit_replication
 
@@ -78,110 +82,98 @@ def _under_stock_peft(module: Any, model: nn.Module, dense: Weights, values: boo
         if "original_module" in site.path:
             continue
         weight = site.frozen_host.stored_weight() if values else site.without_values()
-        if values and is_adapted_layer(layer := modules[site.path.rpartition(".")[0]]):
+        layer = modules[site.path.rpartition(".")[0]]
+        if values and is_adapted_layer(layer):
+            merge_lora = sys.modules[stock.__module__]._merge_lora
             with gathered(layer.parameters()), implicit_replication():
-                merged = unsharded(
-                    module._merge_lora(layer, weight.T if site.transposed else weight)
-                ).detach()
+                merged = unsharded(merge_lora(layer, weight.T if site.transposed else weight)).detach()
             weight = merged.T.contiguous() if site.transposed else merged
         yield site.key.replace(".base_layer", ""), weight
 
 
+def _on_device(weights: Weights, device: torch.device) -> Weights:
+    return ((name, weight.to(device)) for name, weight in weights)
+
+
 # Trainers that wait for each batch of completions
 
+# During a sync, the streams of ours that TRL has read to their end.
+_finished: ContextVar[list[Weights] | None] = ContextVar("optlinear_streams", default=None)
 
-def _checking(stock: Function) -> Function:
-    def __init__(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        if not is_prepared(model):
-            return stock(self, model, *args, **kwargs)
+
+def checking(stock: Function) -> Function:
+    def __init__(self: "VLLMGeneration", model: nn.Module, *args: Any, **kwargs: Any) -> None:
         _check_model(model)
         if given_arguments(stock, self, model, *args, **kwargs)["mode"] == "colocate":
             _check_base_files(inner_model(unwrap(model)))
         # TRL's own checks are of what it can merge, and it merges nothing of ours.
-        with passing_as_plain(model if _is_ours_alone(model) else None):
+        with passing_as_plain(None if ownership(model).has_stock_adapters else model):
             return stock(self, model, *args, **kwargs)
 
     return __init__
 
 
-def _named_params(module: Any, stock: Function) -> Function:
-    def iterate(self: Any) -> Weights:
-        if not is_prepared(self.model):
-            return stock(self)
+def named_params(stock: Function) -> Function:
+    def iterate(self: "VLLMGeneration") -> Weights:
         _check_model(self.model)
-        if _is_ours_alone(self.model):
-            return _on_device(merged_tensors(self.model), self)
-        return _on_device(_under_stock_peft(module, self.model, stock(self)), self)
+        if ownership(self.model).has_stock_adapters:
+            weights = _under_stock_peft(stock, self.model, stock(self))
+        else:
+            weights = merged_tensors(self.model)
+        return _noting_end(_on_device(weights, self.accelerator.device), _finished.get())
 
     return iterate
 
 
-def _on_device(weights: Weights, owner: Any) -> Weights:
-    return ((name, weight.to(owner.accelerator.device)) for name, weight in weights)
+def _noting_end(weights: Weights, finished: list[Weights] | None) -> Weights:
+    yield from weights
+    if finished is not None:
+        finished.append(weights)
 
 
-def _generation_patches(module: Any) -> list[Patch]:
-    return [
-        Patch(module.VLLMGeneration, "__init__", "model mode", _checking),
-        Patch(module.VLLMGeneration, "_iter_named_params", "self", partial(_named_params, module)),
-    ]
+def requiring_all_weights(stock: Function) -> Function:
+    def sync_weights(self: "VLLMGeneration", *args: Any, **kwargs: Any) -> Any:
+        finished: list[Weights] = []
+        with scoped(_finished, finished):
+            result = stock(self, *args, **kwargs)
+        if not finished:
+            raise UnsupportedError(
+                "This version of TRL has not sent vLLM all the packed weights, so vLLM would generate with "
+                "another model than the one in training. Set use_vllm=False, or install an earlier trl."
+            )
+        return result
+
+    return sync_weights
 
 
 # Trainers that go on while vLLM generates
 
 
-def _manifest(module: Any, stock: Function) -> Function:
+def manifest(stock: Function) -> Function:
     """The weights' names and shapes. Only one rank calls this, so it must not gather anything."""
 
     def iterate(model: nn.Module) -> Weights:
-        if not is_prepared(model):
-            return stock(model)
         _check_model(model)
-        if _is_ours_alone(model):
-            return merged_tensors(model, buffers=True, values=False)
-        return _under_stock_peft(module, model, stock(model), values=False)
+        if ownership(model).has_stock_adapters:
+            return _under_stock_peft(stock, model, stock(model), values=False)
+        return merged_tensors(model, buffers=True, values=False)
 
     return iterate
 
 
-def _streaming(module: Any, stock: Function) -> Function:
-    def iterate(self: Any) -> Weights:
-        if not is_prepared(self.model):
-            return stock(self)
-        if _is_ours_alone(self.model):
-            return _on_device(merged_tensors(self.model, buffers=True), self)
-        # TRL's stream follows the manifest, where the packed weights come last and have no values.
-        dense = ((name, weight) for name, weight in stock(self) if not weight.is_meta)
-        return _on_device(_under_stock_peft(module, self.model, dense), self)
+def streaming(stock: Function) -> Function:
+    def iterate(self: "Trainer") -> Weights:
+        if ownership(self.model).has_stock_adapters:
+            # TRL's stream follows the manifest, where the packed weights come last and have no values.
+            dense = ((name, weight) for name, weight in stock(self) if not weight.is_meta)
+            weights = _under_stock_peft(stock, self.model, dense)
+        else:
+            weights = merged_tensors(self.model, buffers=True)
+        return _on_device(weights, self.accelerator.device)
 
     return iterate
 
 
-def _never_adapter_alone(stock: Function) -> Function:
-    """Always send merged weights.
-
-    The server's base is not the quantized one, so the adapter would not fit it.
-    """
-
-    def select(server_info: object, model: nn.Module, *args: Any, **kwargs: Any) -> bool:
-        return not is_prepared(model) and stock(server_info, model, *args, **kwargs)
-
-    return select
-
-
-def _async_patches(trainer: str, module: Any) -> list[Patch]:
-    return [
-        Patch(module, "_iter_vllm_named_params", "model", partial(_manifest, module)),
-        Patch(module, "select_adapter_sync", "server_info model", _never_adapter_alone),
-        Patch(getattr(module, trainer), "_streaming_iter", "self", partial(_streaming, module)),
-    ]
-
-
-MODULES: list[tuple[str, Callable[[Any], list[Patch]]]] = [
-    ("trl.generation.vllm_generation", _generation_patches),
-    ("trl.trainer.async_grpo_trainer", partial(_async_patches, "AsyncGRPOTrainer")),
-    (
-        "trl.experimental.async_distillation.async_distillation_trainer",
-        partial(_async_patches, "AsyncDistillationTrainer"),
-    ),
-]
+def never_adapter_alone(stock: Function) -> Function:
+    """Always send merged weights. The server's base is not the quantized one, which the adapter needs."""
+    return lambda *args, **kwargs: False

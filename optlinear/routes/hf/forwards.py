@@ -4,22 +4,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from optlinear.interop.architectures import is_router
+from optlinear.interop.decoder_blocks import is_known
 from optlinear.interop.engines import is_under_fsdp2
 from optlinear.layers.host import WeaklyBound, has_hook
-from optlinear.layers.state import record_of
-from optlinear.routes.fused_blocks import is_known, training_forward
+from optlinear.layers.state import marks_of
+from optlinear.routes.head import head_forward
+from optlinear.routes.head_obstacles import is_plain_head
+from optlinear.routes.hf.fused_forwards import training_forward
 from optlinear.routes.logits import LazyLogits
-from optlinear.routes.loss import chunked_cross_entropy, head_forward
-from optlinear.routes.widening import attention_forward, needs_widening, router_forward
+from optlinear.routes.loss import chunked_cross_entropy
+from optlinear.routes.untouched import StandIn
+from optlinear.routes.widening import needs_widening, widened_forward, widened_parts
 from optlinear.training.overflow import guard_against_overflow
-
-# Pickles of whole models have this name.
-_Method = WeaklyBound
 
 
 def causal_lm_loss(
@@ -42,31 +42,30 @@ def causal_lm_loss(
 
 
 def _expect_loss(model: PreTrainedModel, args: object, kwargs: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling() and (head := model.get_output_embeddings()) is not None:
-        if kwargs.get("labels") is not None and model.loss_function is causal_lm_loss:
-            record_of(head).loss_follows = (
-                "copy" if is_under_fsdp2(model) or is_under_fsdp2(head) else "share"
-            )
+    if torch.compiler.is_compiling():
+        return
+    head = model.get_output_embeddings()
+    if head is not None and kwargs.get("labels") is not None and model.loss_function is causal_lm_loss:
+        is_freed_early = is_under_fsdp2(model) or is_under_fsdp2(head)
+        marks_of(head).loss_follows = "copy" if is_freed_early else "share"
 
 
 def _expect_nothing(model: PreTrainedModel, args: object, output: object) -> None:
-    if not torch.compiler.is_compiling() and (head := model.get_output_embeddings()) is not None:
-        record_of(head).loss_follows = None
+    head = None if torch.compiler.is_compiling() else model.get_output_embeddings()
+    if head is not None:
+        marks_of(head).loss_follows = None
 
 
 def install_forwards(model: PreTrainedModel) -> None:
     """Install them, except where the user has set a `forward` or a loss. A second call changes nothing."""
     guard_against_overflow(model)
-    if needs_widening(model.device):
-        for part in model.modules():
-            if "is_causal" in vars(part):
-                vars(part).setdefault("forward", WeaklyBound(attention_forward, part))
-            elif is_router(part):
-                vars(part).setdefault("forward", WeaklyBound(router_forward, part))
-            elif is_known(type(part)):
-                vars(part).setdefault("forward", WeaklyBound(training_forward, part))
+    for part in widened_parts(model):
+        vars(part).setdefault("forward", StandIn(widened_forward, part))
+    for block in model.modules() if needs_widening(model) else ():
+        if is_known(type(block)):
+            vars(block).setdefault("forward", WeaklyBound(training_forward, block))
     head = model.get_output_embeddings() if model.can_generate() else None
-    if head is None or (getattr(head, "original_class", None) or type(head)) is not nn.Linear:
+    if head is None or not is_plain_head(head):
         return
     vars(head).setdefault("forward", WeaklyBound(head_forward, head))
     # Read as transformers does, without its warning for a class that has no loss_type.

@@ -4,7 +4,7 @@ So ranks must have loaded the same checkpoint, the base must stay where it is, a
 """
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,40 +12,37 @@ from torch import nn
 
 from optlinear.errors import ConfigError
 from optlinear.interop.engines import is_partitioned
-from optlinear.layers.sites import frozen_weights, is_prepared
-from optlinear.layers.state import state_of
+from optlinear.layers.ownership import ownership
+from optlinear.layers.sites import frozen_weights
+from optlinear.layers.state import loaded_states
 from optlinear.log import logger
-from optlinear.patches.patching import Function, Patch, Redirect, given_arguments
+from optlinear.patches.patch import Function, given_arguments
 from optlinear.routes.activations import forgo_reentrance
 from optlinear.weight import ranks
 from optlinear.weight.devices import is_launched
 
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from deepspeed import DeepSpeedEngine
+    from torch.nn.parallel import DistributedDataParallel
+    from transformers import Trainer, TrainingArguments
+
 
 def _require_one_base(model: nn.Module) -> None:
-    if ranks.has_peers() and is_prepared(model):
-        states = ((path, state) for path, module in model.named_modules() if (state := state_of(module)))
+    if ranks.has_peers():
         samples = {
-            f"{path}.{k}".lstrip("."): v for path, state in states for k, v in state.base_samples.items()
+            f"{path}.{key}".lstrip("."): sample
+            for path, state in loaded_states(model).items()
+            for key, sample in state.base.digests.exact.items()
         }
         ranks.require_same_weights(partial(ranks.exchange, "Starting the engine"), samples)
 
 
-def _wrapping(group: str, stock: Function) -> Function:
-    """`group` is the engine's attribute for the ranks that hold the same model."""
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+def building_ddp(stock: Function) -> Function:
+    def __init__(self: "DistributedDataParallel", *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        if ranks.is_everyone(getattr(self, group, None)):
+        if ranks.is_everyone(getattr(self, "process_group", None)):
             _require_one_base(self.module)
-
-    return __init__
-
-
-def _wrapping_in_ddp(stock: Function) -> Function:
-    checked = _wrapping("process_group", stock)
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        checked(self, *args, **kwargs)
         if self.find_unused_parameters and not self.static_graph:
             # DDP cannot see into a reentrant checkpoint, and would take all its adapters for unused.
             forgo_reentrance(self.module)
@@ -53,19 +50,29 @@ def _wrapping_in_ddp(stock: Function) -> Function:
     return __init__
 
 
-def _prepare_fsdp2(stock: Function) -> Function:
+def building_deepspeed(stock: Function) -> Function:
+    def __init__(self: "DeepSpeedEngine", *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        if ranks.is_everyone(getattr(self, "data_parallel_group", None)):
+            _require_one_base(self.module)
+
+    return __init__
+
+
+def prepare_fsdp2(stock: Function) -> Function:
     """With `cpu_ram_efficient_loading` accelerate moves the model to the meta device, and then restores rank
     0's state dict, which lacks the base. Here rank 0's values are sent in place instead."""
 
-    def prepare(accelerator: Any, model: nn.Module) -> Any:
+    def prepare(accelerator: "Accelerator", model: nn.Module) -> Any:
         plugin = accelerator.state.fsdp_plugin
         _require_one_base(model)
-        if not (plugin.cpu_ram_efficient_loading and is_prepared(model)):
+        if not plugin.cpu_ram_efficient_loading:
             return stock(accelerator, model)
         with torch.no_grad():
             for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
                 if not is_partitioned(tensor):
-                    dist.broadcast(values := tensor.detach().to(accelerator.device).contiguous(), 0)
+                    values = tensor.detach().to(accelerator.device).contiguous()
+                    dist.broadcast(values, 0)
                     tensor.copy_(values)
         plugin.cpu_ram_efficient_loading = False
         try:
@@ -76,24 +83,24 @@ def _prepare_fsdp2(stock: Function) -> Function:
     return prepare
 
 
-def _building_trainer(stock: Function) -> Function:
+def building_trainer(stock: Function) -> Function:
     """Keep `Trainer` from `DataParallel`, which would copy the model at each step, and set it up for DDP."""
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: "Trainer", *args: Any, **kwargs: Any) -> None:
         given = given_arguments(stock, self, *args, **kwargs)
         _leave_other_gpus(given["model"], given["args"])
         stock(self, *args, **kwargs)
         # It may have made the model or the arguments itself.
         if _leave_other_gpus(self.model, self.args):
             self._train_batch_size = self.args.train_batch_size
-        if isinstance(self.model, nn.Module) and is_prepared(self.model):
+        if ownership(self.model).has_base:
             _require_all_ranks(self)
             _look_for_unused_adapters(self)
 
     return __init__
 
 
-def _require_all_ranks(trainer: Any) -> None:
+def _require_all_ranks(trainer: "Trainer") -> None:
     count = ranks.world_size()
     if is_launched() and count > 1 and trainer.accelerator.num_processes == 1 and not ranks.is_simulated():
         raise ConfigError(
@@ -102,7 +109,7 @@ def _require_all_ranks(trainer: Any) -> None:
         )
 
 
-def _look_for_unused_adapters(trainer: Any) -> None:
+def _look_for_unused_adapters(trainer: "Trainer") -> None:
     """A batch may miss a vision tower or an expert, and DDP must be told so, or it waits for their gradients.
 
     `Trainer` tells it for a `PeftModel`, but not for a transformers model with gradient checkpointing.
@@ -112,7 +119,7 @@ def _look_for_unused_adapters(trainer: Any) -> None:
         handler.find_unused_parameters = True
 
 
-def _leave_other_gpus(model: object, args: Any) -> bool:
+def _leave_other_gpus(model: object, args: "TrainingArguments | None") -> bool:
     if args is None or not isinstance(model, nn.Module) or args.n_gpu <= 1:
         return False
     devices = {weight.device for weight in frozen_weights(model)}
@@ -121,27 +128,3 @@ def _leave_other_gpus(model: object, args: Any) -> bool:
     if devices:
         args._n_gpu = 1
     return bool(devices)
-
-
-def _ddp(module: Any) -> list[Patch]:
-    return [Patch(module.DistributedDataParallel, "__init__", "module", _wrapping_in_ddp)]
-
-
-def _deepspeed(module: Any) -> list[Patch]:
-    return [Patch(module.DeepSpeedEngine, "__init__", "model", partial(_wrapping, "data_parallel_group"))]
-
-
-def _accelerate(module: Any) -> list[Patch]:
-    return [Redirect(module, "fsdp2_prepare_model", "accelerator model", _prepare_fsdp2)]
-
-
-def _trainer(module: Any) -> list[Patch]:
-    return [Patch(module.Trainer, "__init__", "model args", _building_trainer)]
-
-
-MODULES = [
-    ("torch.nn.parallel", _ddp),
-    ("deepspeed.runtime.engine", _deepspeed),
-    ("accelerate.utils.fsdp_utils", _accelerate),
-    ("transformers.trainer", _trainer),
-]
