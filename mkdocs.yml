@@ -1,21 +1,15 @@
 site_name: optlinear
 strict: true
-hooks: [tools/manual.py]
+# tools/manual.py writes the pages there.
+docs_dir: build/manual
+# The site opens from its files, and fetches nothing.
+use_directory_urls: false
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
 markdown_extensions:
   - pymdownx.highlight
-  - pymdownx.superfences:
-      custom_fences:
-        - name: mermaid
-          class: mermaid
-          format: !!python/name:pymdownx.superfences.fence_code_format
+  - pymdownx.superfences
 plugins:
   - search
   - mkdocstrings:
@@ -59,5 +53,6 @@ nav:
   - Development:
       - contributing.md
       - architecture.md
+      - patches.md
       - extending.md
       - kernels.md

@@ -6,7 +6,6 @@ It calibrates on the end of the text, and measures on its start and on the other
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optlinear
-from benchmarks.common import Growth, in_own_process, llama, machine, print_table, seconds
+from benchmarks.common import Growth, in_own_process, llama, machine, print_table, read_rows, seconds
 from benchmarks.quality import log_probabilities, mean_kl, quantize, through_bitsandbytes
 
 WINDOW = 512
@@ -35,7 +34,7 @@ def quality(args):
     ids = text_ids(args.model, args.text.read_text(encoding="utf-8-sig"))
     if len(ids) < args.tokens + args.held_out:
         raise SystemExit(f"{args.text} gives {len(ids)} tokens. Lower --tokens or --held-out.")
-    rows = map(json.loads, args.other.read_text(encoding="utf-8-sig").splitlines()[: args.held_out // 32])
+    rows = read_rows(args.other, args.held_out // 32)
     other = text_ids(args.model, "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows))
     texts = [own[: args.held_out].to(args.device).split(WINDOW) for own in (ids, other)]
     sample = optlinear.CalibrationConfig(

@@ -1,5 +1,6 @@
 """What the benchmarks share: generated checkpoints, memory probes, and running a job in its own process."""
 
+import itertools
 import json
 import math
 import os
@@ -137,6 +138,12 @@ def in_own_process(module, job, launcher=(), **arguments):
 
 def spread(values):
     return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
+
+
+def read_rows(path, count):
+    """The first `count` objects of a JSONL file."""
+    with open(path, encoding="utf-8-sig") as lines:
+        return [json.loads(line) for line in itertools.islice(lines, count)]
 
 
 def machine(device="cpu"):

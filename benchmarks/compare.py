@@ -50,21 +50,31 @@ def ceilings(device):
     )
 
 
-def advantage(by_contender):
-    return statistics.median(by_contender["peer"]) / statistics.median(by_contender["ours"])
+def advantage(by_contender, peer="peer"):
+    return statistics.median(by_contender[peer]) / statistics.median(by_contender["ours"])
 
 
 def draw(results, path, title):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3), layout="constrained")
+    figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    labels = [measure.rpartition(",")[0] for measure in results]
-    axes.bar_label(axes.barh(labels, list(map(advantage, results.values()))), fmt="%.1fx", padding=3)
+    peers = [name for name in contenders.NAMES if name != "ours"]
+    for peer, shift in zip(peers, (-0.2, 0.2), strict=True):
+        # An unquantized load only maps the file, and leaves the reading to the first step.
+        shown = {
+            place + shift: advantage(by_contender, peer)
+            for place, (measure, by_contender) in enumerate(results.items())
+            if peer == "peer" or not measure.startswith(("Load", "Peak growth while"))
+        }
+        bars = axes.barh(list(shown), list(shown.values()), 0.4, label=f"Against {contenders.NAMES[peer]}")
+        axes.bar_label(bars, fmt="%.1fx", padding=3)
+    axes.set_yticks(range(len(results)), [measure.rpartition(",")[0] for measure in results])
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set_xlabel("Times faster, or leaner, than bitsandbytes NF4 + PEFT")
+    axes.set_xlabel("Times faster, or leaner")
+    figure.legend(loc="outside lower center", ncols=2)
     figure.suptitle(title, fontsize=9)
     figure.savefig(path, dpi=110)
 

@@ -1,6 +1,6 @@
 """Everyday work, against the fastest peer for each: unquantized PEFT, or llama.cpp for generating.
 
-    python -m benchmarks.everyday [--rows step generate] [--earlier ../another-checkout]
+    python -m benchmarks.everyday [--rows step generate]
 
 Ours is NF4 with LoRA r=16 on default settings. Each contender stays in a process of its own, and they take
 turns. A peer runs in each of its settings that might be the fastest, and the best one counts.
@@ -9,7 +9,6 @@ turns. A peer runs in each of its settings that might be the fastest, and the be
 import argparse
 import multiprocessing
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -50,8 +49,6 @@ def peers(row, args):
 
     if row == "1b-generate":
         return {"llama.cpp, IQ4_NL": {"library": "llama.cpp"}}
-    if row == "1b-batch" and args.earlier:
-        return {"The earlier optlinear": {"library": "optlinear", "checkout": args.earlier}}
     dtypes = (
         (torch.float32, torch.bfloat16) if row in ("generate", "1b-batch") else (training_dtype(args.device),)
     )
@@ -84,17 +81,13 @@ def load(row, device, library, dtype=None, experts=None):
     return model
 
 
-def prepare(row, device, library, checkout=None, **options):
+def prepare(row, device, library, **options):
     """Runs in the contender's process. Returns the number of values that it trains."""
     if library == "llama.cpp":
         from benchmarks import llama_cpp_peer
 
         _work.append(llama_cpp_peer.generator(llama(), PROMPT, NEW_TOKENS))
         return 0
-    if checkout:
-        sys.path.insert(0, checkout)
-        __import__("optlinear")
-        sys.path.pop(0)
     from transformers.utils import logging
 
     from benchmarks.contenders import stepper
@@ -150,7 +143,6 @@ def main():
     )
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--earlier", help="a built checkout of another version, as the peer for 8 sequences")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     print(machine(args.device))

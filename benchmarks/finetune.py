@@ -4,7 +4,6 @@ python -m benchmarks.finetune --train gsm8k-train.jsonl --test gsm8k-test.jsonl 
 """
 
 import argparse
-import json
 import statistics
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import contenders
-from benchmarks.common import PROJECTIONS, in_own_process, machine, print_table, seconds
+from benchmarks.common import PROJECTIONS, in_own_process, machine, print_table, read_rows, seconds
 from optlinear import LoRAConfig, PVeRAConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -28,7 +27,7 @@ METHODS = {
 
 def problems(path, count, device):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    rows = map(json.loads, Path(path).read_text().splitlines()[:count])
+    rows = read_rows(path, count)
     return [
         torch.tensor([tokenizer(f"{r['question']}\n{r['answer']}").input_ids], device=device) for r in rows
     ]
@@ -65,7 +64,7 @@ def fit(model, rate, training, held_out, last_share=1.0):
 def starting_kl(text_file, device):
     """From the fp32 model, over 4,096 tokens in windows of 512, with the zero start and with LoftQ's."""
     ids = AutoTokenizer.from_pretrained(MODEL)(
-        Path(text_file).read_text()[:30000], return_tensors="pt"
+        Path(text_file).read_text("utf-8-sig")[:30000], return_tensors="pt"
     ).input_ids
     exact = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
     models = [contenders.ours(MODEL, device, METHODS[m][0]).float() for m in ("LoRA", "LoRA, LoftQ start")]

@@ -9,7 +9,6 @@ be on the PATH. transformers runs the others.
 import argparse
 import contextlib
 import io
-import json
 import tempfile
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optlinear
-from benchmarks.common import machine, print_table
+from benchmarks.common import machine, print_table, read_rows
 from optlinear import kernels
 from optlinear.layers.sites import packed_sites
 from tests.exporting import llama_cpp
@@ -33,8 +32,7 @@ def conversations(path, count, tokenizer, spelled_out=False):
     Args:
         spelled_out: Read the template's markers as plain text, as `llama-results` does, and drop the last.
     """
-    for line in path.read_text(encoding="utf-8-sig").splitlines()[:count]:
-        row = json.loads(line)
+    for row in read_rows(path, count):
         question, answer = (
             {"role": "user", "content": row["question"]},
             {"role": "assistant", "content": row["answer"]},

@@ -3,28 +3,21 @@
 `datasets` is not used for these: it reads "NA" as nothing and "1.50" as 1.5, and it takes no comments.
 """
 
-import codecs
 import csv
 import io
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import rapidjson
 from data_layouts import Choices, DataError, Number, Row, choose, column_name, is_chat
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_STRING = r'("(?:[^"\\]|\\.)*+")'
-_COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
-_LAST_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])", re.DOTALL)
-_GAP = re.compile(r"[\s,]*")
+# Where one line of JSONL ends and the next begins. No string holds a line end, so this is outside them all.
+_BETWEEN_ROWS = re.compile(r"(?<=[\]}\"])(?=[ \t]*\n(?:\s*//.*\n)*\s*[\[{\"])")
 
 
 def _text_rows(path: Path, encoding: str | None, choices: Choices) -> Iterator[Row]:
@@ -34,43 +27,65 @@ def _text_rows(path: Path, encoding: str | None, choices: Choices) -> Iterator[R
 
 
 def _decode(path: Path, encoding: str | None) -> str:
-    data = path.read_bytes()
-    encoding = encoding or next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
+    encoding = encoding or json.detect_encoding(path.read_bytes())
     advice = "Save it as UTF-8, or pass its encoding, such as `--encoding cp1252` for Western Windows."
     try:
-        text = data.decode(encoding)
+        text = path.read_text(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise DataError(f"line {line} is not {encoding}. {advice}") from None
     except LookupError:
         raise DataError(f"the encoding {encoding!r} is unknown. {advice}") from None
-    if "\0" in text:
-        raise DataError(f"it holds zero bytes, as UTF-16 does. {advice}")
     # Files that were joined have a byte-order mark where each began.
-    text = re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).removesuffix("\x1a")
+    text = re.sub(r"(?m)^\ufeff", "", text)
     if not text.strip():
         raise DataError("it is empty.")
-    fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
-    return fenced[1] if fenced else text
+    return text
+
+
+class _Decoder(rapidjson.Decoder):
+    """Keeps numbers as they were written, and refuses a key that is given twice."""
+
+    def start_object(self) -> list[tuple[str, Any]]:
+        return []
+
+    def end_object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, count in Counter(column_name(key) for key, _ in pairs).items():
+            if count > 1:
+                raise DataError(f"an object has the key {name!r} {count} times. Keep one.")
+        return {key: _as_written(value) for key, value in pairs}
+
+    def end_array(self, values: list[Any]) -> list[Any]:
+        return list(map(_as_written, values))
+
+
+def _as_written(value: object) -> object:
+    if isinstance(value, Decimal):
+        # NaN is how a table's empty cell is often saved.
+        return Number(f"{value:f}") if value.is_finite() else None
+    return Number(value) if type(value) is int else value
+
+
+def _json_values(text: str) -> list[Any]:
+    """One value, or one for each line."""
+    listed = f"[{_BETWEEN_ROWS.sub(',', text)}\n]".encode()
+    decode = _Decoder(
+        parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS,
+        number_mode=rapidjson.NM_DECIMAL | rapidjson.NM_NAN,
+    )
+    try:
+        return decode(listed)
+    except rapidjson.JSONDecodeError as error:
+        offset, cause = re.fullmatch(r"\D*(\d+): (.*)", str(error)).groups()
+        line = listed.count(b"\n", 0, int(offset)) + 1
+        raise DataError(f"line {line} is not JSON. {cause}") from None
+    except RecursionError:
+        raise DataError("its brackets are nested too deeply to be examples.") from None
 
 
 def _json_rows(path: Path, encoding: str | None, choices: Choices) -> Iterator[Row]:
     """Objects one after another, in a list, or in the one list of an enclosing object."""
-    text = _decode(path, encoding)
-    for pattern in (_COMMENT, _LAST_COMMA):
-        text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
-    decoder = json.JSONDecoder(
-        strict=False, parse_float=Number, parse_int=Number, object_pairs_hook=_json_object
-    )
-    values, position = [], 0
-    while (position := _GAP.match(text, position).end()) < len(text):
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise DataError(f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}.") from None
-        except RecursionError:
-            raise DataError("its brackets are nested too deeply to be examples.") from None
-        values.append(value)
+    values = _json_values(_decode(path, encoding))
     names = {*map(column_name, values[0])} if len(values) == 1 and isinstance(values[0], dict) else set()
     if names and not any(len(choice) > 1 and set(choice) <= names for choice in choices):
         lists = [value for value in values[0].values() if isinstance(value, list)]
@@ -81,13 +96,6 @@ def _json_rows(path: Path, encoding: str | None, choices: Choices) -> Iterator[R
         column = "messages" if isinstance(value, list) else "text"
         row = value if isinstance(value, dict) else {column: value}
         yield f"example {number}", {column_name(key): item for key, item in row.items()}
-
-
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for name, count in Counter(column_name(key) for key, _ in pairs).items():
-        if count > 1:
-            raise DataError(f"an object has the key {name!r} {count} times. Keep one.")
-    return dict(pairs)
 
 
 def _table_rows(path: Path, encoding: str | None, choices: Choices) -> Iterator[Row]:

@@ -1,15 +1,16 @@
-"""MkDocs hooks: the pages and sections of the manual that are generated."""
+"""Writes the manual's pages, with their generated sections, into build/manual for the site's generator."""
 
 import argparse
 import csv
 import re
+import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from mkdocs.structure.files import File
-
 import optlinear
 from optlinear import cli
+from optlinear.patches.patch import When
+from optlinear.patches.table import PATCHES
 
 ROOT = Path(__file__).parents[1]
 OUTCOMES = ("pass", "refused", "not in PEFT", "wrong", "not run")
@@ -17,10 +18,10 @@ OUTCOMES = ("pass", "refused", "not in PEFT", "wrong", "not run")
 OUTSIDE = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "CHANGELOG.md": "changelog.md"}
 # Each section of the reference, and the modules whose public names it holds. The first that matches wins.
 SECTIONS = {
-    "Loading": ("context", "report", "plan", "layers.linear", "checkpoint.writers"),
+    "Loading": ("context", "model.report", "planning", "layers.linear", "checkpoint.writers"),
     "Configs": ("adapters", "formats", "config", "peft_options"),
-    "Adapters": ("adapter_loading", "checkpoint", "manage", "references", "integrations"),
-    "Merging and serving": ("layers", "merging", "exporting"),
+    "Merging and serving": ("layers", "model.merging", "exporting"),
+    "Adapters": ("model", "checkpoint", "patches", "interop"),
     "Choosing layers": ("selection",),
     "Tokens": ("tokens",),
     "Training": ("training",),
@@ -76,15 +77,43 @@ def sweep():
     return "\n\n".join(parts)
 
 
-def on_files(files, config):
+def _target_names(patch):
+    """Each target without its module, and with its class named once."""
+    names, owner = [], None
+    for target in patch.targets:
+        module, _, path = target.partition(":")
+        holder, _, name = path.rpartition(".")
+        library = module.partition(".")[0].replace("_", "-")
+        names.append(f"`{name}`" if (library, holder) == owner else f"{library}: `{path}`")
+        owner = library, holder
+    return ", ".join(dict.fromkeys(names))
+
+
+def patches():
+    parts = []
+    for when in When:
+        rows = [(_target_names(p), p.gate.text, p.why, p.check) for p in PATCHES if p.when is when]
+        parts += [f"## {when.value}", _table(["Target", "Acts on", "What for", "If it has no effect"], rows)]
+    return "\n\n".join(parts)
+
+
+def _filled(text):
+    makers = {"api": api, "command": command, "sweep": sweep, "patches": patches}
+    return re.sub(r"<!-- generated: (\w+) -->", lambda found: makers[found[1]](), text)
+
+
+def main():
+    pages = ROOT / "build/manual"
+    shutil.rmtree(pages, ignore_errors=True)
+    shutil.copytree(ROOT / "docs", pages)
+    for page in pages.glob("*.md"):
+        page.write_text(_filled(page.read_text("utf-8")), "utf-8")
     for name, page in OUTSIDE.items():
-        text = (ROOT / name).read_text().replace("](docs/", "](")
+        text = (ROOT / name).read_text("utf-8").replace("](docs/", "](")
         for other, other_page in OUTSIDE.items():
             text = text.replace(f"]({other}", f"]({other_page}")
-        files.append(File.generated(config, page, content=text))
-    return files
+        (pages / page).write_text(text, "utf-8")
 
 
-def on_page_markdown(markdown, **_):
-    makers = {"api": api, "command": command, "sweep": sweep}
-    return re.sub(r"<!-- generated: (\w+) -->", lambda found: makers[found[1]](), markdown)
+if __name__ == "__main__":
+    main()

@@ -10,6 +10,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -26,6 +27,7 @@ from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import StateError
 from optlinear.interop.engines import unsharded, whole
 from optlinear.kernels import gaussian
+from optlinear.kernels.cpu import CpuBackend
 from optlinear.weight import ranks, scratch
 from optlinear.weight.derivatives import plain_backward, refuse_tracing, refuse_transforms
 from optlinear.weight.frozen import FrozenWeight
@@ -216,29 +218,32 @@ class _Fused(torch.autograd.Function):
         backend = native_backend(x, base, not training, bias)
         wide = x if backend else widen(x, scratch.INPUT)
         a, b = layer.pair(wide)
-        if backend and mask is None:
-            hidden = layer.projection.shared(x, lambda: backend.multiply([(x, a.T, 1.0)], torch.float32))
-        elif backend and mask is not None:
-            hidden = backend.multiply([(x * mask, a.T, 1 / (1 - layer.dropout))], torch.float32)
-        else:
+        if backend is None:
             hidden = wide @ a.T if mask is None else ((wide * mask) @ a.T).div_(1 - layer.dropout)
+        elif mask is None:
+            hidden = layer.projection.shared(x, lambda: backend.multiply([(x, a.T, 1.0)], torch.float32))
+        else:
+            hidden = backend.multiply([(x * mask, a.T, 1 / (1 - layer.dropout))], torch.float32)
         # With few tokens it is cheaper to scale the output than B.
         scales_b = len(x) > (_FEW_TOKENS if backend else layer.r)
         z, parts, gains, up = gaussian.draw(hidden, lambda_d, eps, b if scales_b else None, lambda_b)
         z = z.to(wide.dtype)
 
-        def product() -> Tensor:
-            if backend and up is not None:
+        # `up` is B with lambda_b in it. Without it, lambda_b scales the term.
+        def in_kernels(backend: CpuBackend) -> Tensor:
+            if up is not None:
                 return native_product(backend, x, base, [(z, up.to(z.dtype).T, 1.0)], bias)
-            if backend:
-                term = backend.multiply([(z, b.T, 1.0)], torch.float32).mul_(lambda_b)
-                term = term if bias is None else term.add_(bias)
-                return term.to(x.dtype) if base is None else native_product(backend, x, base, [], term)
+            term = backend.multiply([(z, b.T, 1.0)], torch.float32).mul_(lambda_b)
+            term = term if bias is None else term.add_(bias)
+            return term.to(x.dtype) if base is None else native_product(backend, x, base, [], term)
+
+        def in_torch() -> Tensor:
             if up is not None:
                 return add_product(base, x, wide, bias, not training, z, up.T)
             y = (z @ b.T).mul_(lambda_b)
             return (y if base is None else y.add_(base.product(x, wide, bias, not training))).to(x.dtype)
 
+        product = in_torch if backend is None else partial(in_kernels, backend)
         y = product() if replayed is None else postpone(replayed, x, layer.out_features, product)
         # When checkpointing runs the layer again, nobody reads the KL's value.
         kl = parts if parts.dim() == 0 else parts.new_empty(()) if in_backward() else parts.sum()

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import json5
+import rapidjson
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -22,8 +22,6 @@ PathLike = str | os.PathLike[str]
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_CONFIG_BYTES = 16 << 20
-# The parser that takes comments and trailing commas is about a thousand times slower than the strict one.
-MAX_LENIENT_BYTES = 1 << 20
 MAX_NESTING = 64
 
 _DTYPES = {
@@ -39,12 +37,22 @@ _LISTS = ("layers_to_transform", "trainable_token_indices")
 _COUNT_FIELD = re.compile(r"^(r|n_.*|num_.*)$|_(size|dim|embeddings|id|key|seed)$")
 
 
-def _no_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if result.setdefault(key, value) is not value and result[key] != value:
-            raise ValueError(f"{key!r} is given twice, as {result[key]!r:.60} and {value!r:.60}")
-    return result
+class _Decoder(rapidjson.Decoder):
+    """Refuses a key that is given twice with different values."""
+
+    def start_object(self) -> list[tuple[str, Any]]:
+        return []
+
+    def end_object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            first = result.setdefault(key, value)
+            if first is not value and first != value:
+                raise ValueError(f"{key!r} is given twice, as {first!r:.60} and {value!r:.60}")
+        return result
+
+
+_decode = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)
 
 
 def _too_deep(value: object) -> bool:
@@ -61,23 +69,13 @@ def read_json(path: PathLike, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
         if os.path.getsize(path) > limit:
             raise ValueError(f"it is larger than the limit of {limit >> 20} MiB")
         data = Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data))
-        if not text.strip():
-            raise ValueError("it is empty")
-        if text.lstrip().startswith("```"):
-            text = text[text.find("{") : text.rfind("}") + 1]
-        try:
-            value = json.loads(text, object_pairs_hook=_no_duplicates)
-        except json.JSONDecodeError:
-            if len(data) > MAX_LENIENT_BYTES:
-                raise
-            value = json5.loads(text, object_pairs_hook=_no_duplicates)
+        value = _decode(data.decode(json.detect_encoding(data)))
         if _too_deep(value):
             raise RecursionError
     except RecursionError:
         raise CheckpointError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.") from None
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"{path} cannot be read as JSON: {error}.") from None
+        raise CheckpointError(f"{path} cannot be read as JSON: {str(error).rstrip('.')}.") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object, but holds a {type(value).__name__}.")
     return value

@@ -111,7 +111,7 @@ def export(
         def from_adapter(stored: StoredAdapter) -> None:
             source = request.source_for(stored)
             job.check(overwrite, base=Path(source.name, source.subfolder), adapter=stored.folder)
-            with from_files(stored, request, merge) as trained:
+            with from_files(stored, source, request, merge) as trained:
                 job.write(trained)
 
         StoredAdapter.open(model).consistently(from_adapter)

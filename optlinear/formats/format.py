@@ -85,9 +85,6 @@ class Format:
         object.__setattr__(self, "spec", f"{spec}/{_ORDERED}" if self.orders else spec)
         object.__setattr__(self, "key", f"{self.spec}#{self.orders.name}" if self.orders else spec)
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"key": state["spec"]} | state)
-
     @property
     def is_dense(self) -> bool:
         return self.name == _DENSE

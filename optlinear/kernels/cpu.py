@@ -17,6 +17,7 @@ from torch import Tensor
 
 from optlinear.errors import StateError
 from optlinear.formats import Format
+from optlinear.interop.torch_versions import cpu_features
 from optlinear.kernels import library
 from optlinear.kernels.backend import Backend, dense_view
 from optlinear.kernels.groups import Groups
@@ -56,7 +57,7 @@ class CpuBackend(Backend):
         self._isa = library.INSTRUCTION_SETS[instruction_set]
         self._plans: dict[tuple[int, str, int, torch.dtype], _Plan] = {}
         # MKL is slower on AMD's processors, which are recognised by SSE4a.
-        slow_blas = torch.cpu.get_capabilities().get("sse4a") and instruction_set != "portable"
+        slow_blas = "sse4a" in cpu_features() and instruction_set != "portable"
         self.gemm_rows = float("inf") if slow_blas and kernels.ol_threaded() else _FEW_ROWS
         has_integers = instruction_set in ("avx2", "avx512") and kernels.ol_threaded()
         self.fuses = bool(has_integers) and compute_dtype(_CPU, torch.bfloat16) == torch.float32

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from optlinear.interop.torch_versions import cpu_features
+
 
 class Gpu(NamedTuple):
     """What block sizes depend on. `capability` is 75 for a T4, 89 for an RTX 4090 and 90 for an H100."""
@@ -51,8 +53,8 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
     # torch reaches these instructions only through oneDNN, and oneDNN alone also says yes to emulation.
     if not torch.backends.mkldnn.is_available():
         return False
-    features = torch.cpu.get_capabilities()
+    features = cpu_features()
     if dtype == torch.bfloat16:
-        in_hardware = features.get("avx512_bf16") or features.get("bf16")
+        in_hardware = "avx512_bf16" in features or "bf16" in features
         return bool(in_hardware and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return bool(features.get("amx_fp16") and torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return bool("amx_fp16" in features and torch.ops.mkldnn._is_mkldnn_fp16_supported())

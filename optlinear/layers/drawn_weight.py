@@ -15,7 +15,6 @@ from typing import Any, NoReturn, Protocol, runtime_checkable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import redispatch_function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optlinear.adapters.fused import dropout_mask
@@ -23,6 +22,7 @@ from optlinear.adapters.method import Adapter
 from optlinear.adapters.mirror import Mirror
 from optlinear.errors import UnsupportedError
 from optlinear.interop.engines import within_call
+from optlinear.interop.torch_versions import run_body
 from optlinear.interop.transforms import is_in_function
 from optlinear.weight.view import MATMULS, is_transpose
 
@@ -142,7 +142,7 @@ class DrawnWeight(Tensor):
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward:
             # It is written with `F.linear`.
-            return redispatch_function(func, types, args, kwargs)
+            return run_body(func, types, args, kwargs)
         plain_args, plain_kwargs = tree_map_only(cls, lambda weight: weight.plain, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         if func in _PRODUCTS:

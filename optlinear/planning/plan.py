@@ -32,7 +32,7 @@ from optlinear.selection.token_tables import choose_tables
 from optlinear.tokens.sample import planned_sample
 from optlinear.weight.buckets import partition
 from optlinear.weight.frozen import CHUNK_ELEMENTS
-from optlinear.weight.placement import rows_per_shard, shard_count
+from optlinear.weight.placement import offloaded_rows, rows_per_shard, shard_count
 from optlinear.weight.sliced import slice_rows
 
 if TYPE_CHECKING:
@@ -278,7 +278,7 @@ class Planner:
             for rows in slice_rows(*s.matrix, is_whole)
         ]
         base = sum(rows * size for rows, size in own)
-        offloaded = sum(round(rows * ratio) * size for rows, size in own)
+        offloaded = sum(offloaded_rows(rows, ratio) * size for rows, size in own)
         parameters = list(self.model.parameters())
         dense = sum(p.nbytes for p in parameters) - sum(
             math.prod(s.matrix) * s.dtype.itemsize for s in (*frozen, *tables)
@@ -319,13 +319,11 @@ class Planner:
             offloads_checkpoints=offloads,
             calibration_bytes=self._calibration_bytes(settings, base - offloaded + dense),
         )
-        step = Step(
-            0, activations, not all(f.is_dense for f in formats), bool(tables) and not is_whole, buffers
-        )
+        step = Step(activations, not all(f.is_dense for f in formats), bool(tables) and not is_whole, buffers)
         return lambda tokens: dataclasses.replace(
             fixed,
             tokens=tokens,
-            activation_bytes=self.step_memory.device_bytes(step._replace(tokens=tokens)),
+            activation_bytes=self.step_memory.device_bytes(step, tokens),
             host_bytes=fixed.host_bytes + in_host_memory * self.step_memory.checkpoint_bytes(tokens),
         )
 

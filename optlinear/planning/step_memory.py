@@ -26,7 +26,7 @@ _INPUTS_HELD = 3
 
 
 class Step(NamedTuple):
-    """What the estimate depends on.
+    """What the estimate depends on, beside the number of tokens.
 
     Attributes:
         activations: None without gradient checkpointing.
@@ -34,7 +34,6 @@ class Step(NamedTuple):
         gather_buffers: Their bytes, which are free during the loss.
     """
 
-    tokens: int
     activations: ActivationConfig | None
     is_quantized: bool
     slices_head: bool
@@ -65,9 +64,9 @@ class StepMemory:
     def checkpoint_bytes(self, tokens: int) -> int:
         return tokens * len(self.blocks) * self.hidden * self.itemsize
 
-    def device_bytes(self, step: Step) -> int:
+    def device_bytes(self, step: Step, tokens: int) -> int:
         """The peak is in the last block's backward, or else in the loss."""
-        tokens, config = step.tokens, step.activations
+        config = step.activations
 
         def at_once(experts: int) -> int:
             size = config.tile_size(True, experts) if config is not None and experts else None
@@ -79,15 +78,13 @@ class StepMemory:
             kept, working = self.checkpoint_bytes(tokens), _BACKWARD_SHARE * max(held, default=0)
             kept = min(kept, _INPUTS_HELD * tokens * self.hidden * self.itemsize) if config.offload else kept
         panel = min(self.largest, GPU_PANEL_WEIGHTS) * self.itemsize * step.is_quantized
-        return round(kept + max(working + panel, self._loss_bytes(step) - step.gather_buffers))
+        return round(kept + max(working + panel, self._loss_bytes(step, tokens) - step.gather_buffers))
 
-    def _loss_bytes(self, step: Step) -> int:
-        states = step.tokens * self.hidden * (4 + 4 * self.itemsize)
+    def _loss_bytes(self, step: Step, tokens: int) -> int:
+        states = tokens * self.hidden * (4 + 4 * self.itemsize)
         if step.slices_head:
-            logits = min(step.tokens * self.vocabulary, GPU_LOGITS)
+            logits = min(tokens * self.vocabulary, GPU_LOGITS)
             piece = min(self.hidden * self.vocabulary, SLICE_WEIGHTS) * self.itemsize
-            return (
-                states + step.tokens * self.hidden * self.itemsize + logits * (4 + 2 * self.itemsize) + piece
-            )
-        rows = min(step.tokens, chunk_rows(self.vocabulary, on_gpu=True))
+            return states + tokens * self.hidden * self.itemsize + logits * (4 + 2 * self.itemsize) + piece
+        rows = min(tokens, chunk_rows(self.vocabulary, on_gpu=True))
         return states + rows * self.vocabulary * (4 + self.itemsize)

@@ -37,14 +37,19 @@ def _after_input_layer(module: nn.Module, args: object, output: Tensor) -> Tenso
     return _tracked((output,))[0] if _is_recording(module) else None
 
 
+def _track_output(layer: nn.Module) -> None:
+    if not has_hook(layer, _after_input_layer):
+        layer.register_forward_hook(_after_input_layer)
+
+
 def track_embeddings(model: nn.Module) -> None:
     """Call this before transformers switches checkpointing on, which would make each embedded input a leaf.
 
     A leaf is kept through the whole step, with its gradient, and some models go on to write to it.
     """
     for embedding in map(input_embedding, filter(is_transformers_model, model.modules())):
-        if isinstance(embedding, nn.Embedding) and not has_hook(embedding, _after_input_layer):
-            embedding.register_forward_hook(_after_input_layer)
+        if isinstance(embedding, nn.Embedding):
+            _track_output(embedding)
 
 
 def requires_grad_for_gradient_checkpointing(model: nn.Module) -> None:
@@ -67,5 +72,5 @@ def requires_grad_for_gradient_checkpointing(model: nn.Module) -> None:
         if not has_hook(module, _before_block):
             module.register_forward_pre_hook(_before_block)
     for module in () if known else model.modules():
-        if isinstance(module, INPUT_LAYERS) and not has_hook(module, _after_input_layer):
-            module.register_forward_hook(_after_input_layer)
+        if isinstance(module, INPUT_LAYERS):
+            _track_output(module)

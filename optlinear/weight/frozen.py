@@ -27,7 +27,7 @@ from optlinear.weight.calibrated import Calibrated
 from optlinear.weight.digests import digest
 from optlinear.weight.finite_checks import non_finite_error
 from optlinear.weight.host_rows import HostRows
-from optlinear.weight.placement import Placement, rows_per_shard
+from optlinear.weight.placement import Placement, offloaded_rows, rows_per_shard
 from optlinear.weight.postponing import Experience
 from optlinear.weight.spill import SpilledRows
 from optlinear.weight.uploads import PACKED_UPLOAD_BYTES, UPLOAD_ELEMENTS, Uploads
@@ -87,7 +87,7 @@ class FrozenWeight:
         self.is_whole = placement.shards == 1 and placement.offload_ratio == 0
         self.gather_bytes = rows_per_shard(self.rows, placement.shards) * placement.shards * self.row_bytes
         self.tag = digest(name, tuple(shape), format.spec, placement.serial)
-        away = round(len(self.own) * placement.offload_ratio)
+        away = offloaded_rows(len(self.own), placement.offload_ratio)
         self.resident = torch.empty(len(self.own) - away, self.row_bytes, dtype=torch.uint8, device=device)
         self.offloaded: HostRows | SpilledRows
         if placement.spill is not None:
@@ -129,7 +129,7 @@ class FrozenWeight:
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"experience": Experience()} | state)
+        self.__dict__.update(state)
         if self.bucket is not None:
             self.bucket.add(self)
         self._register()

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from optlinear.errors import DistributedError
+from optlinear.interop.torch_versions import all_gather_single
 from optlinear.weight.digests import digest
 from optlinear.weight.passes import in_backward
 
@@ -142,7 +143,7 @@ class Peers:
         heard = said.new_empty(self.group.size() * len(said))
         self.exchanges, self._has_waited = self.exchanges + 1, False
         try:
-            dist.all_gather_single(heard, said, group=self.group)
+            all_gather_single(heard, said, self.group)
         except RuntimeError as error:
             occasion = "the end of the pass" if wish == _NOTHING else f"gather {self._name(wish)}"
             raise self.absent(occasion, error) from error

@@ -46,6 +46,11 @@ def rows_per_shard(rows: int, shards: int) -> int:
     return -(-rows // shards)
 
 
+def offloaded_rows(own_rows: int, ratio: float) -> int:
+    """How many of a rank's rows of one weight are off the device."""
+    return round(own_rows * ratio)
+
+
 @dataclass(eq=False)
 class Placement:
     """One model's share of ranks and memory, with the buffers that its layers gather into."""

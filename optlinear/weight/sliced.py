@@ -63,12 +63,17 @@ class SlicedWeight:
         return self.rows
 
     @property
+    def first(self) -> FrozenWeight:
+        """The first slice, which has what all share: the format, the dtype, the device and the placement."""
+        return self.slices[0][1]
+
+    @property
     def dtype(self) -> torch.dtype:
-        return self.slices[0][1].dtype
+        return self.first.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.slices[0][1].device
+        return self.first.device
 
     def follow(self, convert: Callable[[Tensor], Tensor]) -> None:
         for _, weight in self.slices:
@@ -89,12 +94,12 @@ class SlicedWeight:
 
         Recording it on one slice is enough, since every pass gathers them all.
         """
-        first = self.slices[0][1]
+        first = self.first
         first.note_change(first.edition, *values)
 
     def write(self, ids: Sequence[int], rows: Tensor) -> None:
         """Set these rows, rounded to the table's format."""
-        packed = self.slices[0][1].encode(rows)
+        packed = self.first.encode(rows)
         for own, weight in self.slices:
             for position, row in enumerate(token - own.start for token in ids):
                 if row in weight.own:
@@ -106,20 +111,20 @@ class SlicedWeight:
         new = SlicedWeight(
             self.name, (rows, self.width), self.format, self.dtype, self.device, self.placement
         )
-        added = None if filler is None else self.slices[0][1].encode(filler[None])
+        added = None if filler is None else self.first.encode(filler[None])
         for own, weight in new.slices if self.device.type != "meta" else ():
             packed = self.packed_rows(own.start, min(own.stop, self.rows))
             if added is not None:
                 packed = torch.cat([packed, added.expand(len(own) - len(packed), -1)])
             weight.write_own(0, packed[weight.own.start : weight.own.stop])
-        new.note_change(self.slices[0][1].edition)
+        new.note_change(self.first.edition)
         self.rows, self.slices = rows, new.slices
 
     # Reading
 
     def packed_rows(self, start: int, stop: int) -> Tensor:
         """A copy of the rows `[start, stop)`. It gathers the slices that have any of them."""
-        first = self.slices[0][1]
+        first = self.first
         out = first.resident.new_empty(max(0, stop - start), first.row_bytes)
         for own, weight in self.slices:
             if (low := max(start, own.start)) < (high := min(stop, own.stop)):
@@ -128,7 +133,7 @@ class SlicedWeight:
         return out
 
     def decoded_rows(self, start: int, stop: int) -> Tensor:
-        return self.slices[0][1].decode(self.packed_rows(start, stop))
+        return self.first.decode(self.packed_rows(start, stop))
 
     def dense(self, device: torch.device | str | None = None) -> Tensor:
         """A new dense copy of the whole table."""
@@ -142,7 +147,7 @@ class SlicedWeight:
         refuse_transforms()
         if not self.is_whole:
             refuse_tracing("the fetching of a sharded or offloaded table")
-        first, flat = self.slices[0][1], ids.reshape(-1).to(self.device)
+        first, flat = self.first, ids.reshape(-1).to(self.device)
         rows = first.decode(first.resident.index_select(0, flat)) if self.is_whole else self._collect(flat)
         return rows.view(*ids.shape, self.width)
 
@@ -157,13 +162,13 @@ class SlicedWeight:
         is_shared = self.placement.shards > 1
         parts = zip(self.slices, (local.to(self.device) if is_shared else local).split(counts), strict=True)
         packed = torch.cat([(_gather_rows if is_shared else _read_rows)(w, rows) for (_, w), rows in parts])
-        return self.slices[0][1].decode(packed)[places.to(self.device)]
+        return self.first.decode(packed)[places.to(self.device)]
 
     # Products, as a `FrozenWeight` has them
 
     def product(self, x: Tensor, wide: Tensor, bias: Tensor | None, exact: bool) -> Tensor:
         if len(self.slices) == 1:
-            return self.slices[0][1].product(x, wide, bias, exact)
+            return self.first.product(x, wide, bias, exact)
         out = x.new_empty(len(x), self.rows)
         for own, weight in self.slices:
             columns = slice(own.start, own.stop)
@@ -172,7 +177,7 @@ class SlicedWeight:
 
     def input_gradient(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
         if len(self.slices) == 1:
-            return self.slices[0][1].input_gradient(wide, dtype)
+            return self.first.input_gradient(wide, dtype)
         total = wide.new_zeros(len(wide), self.width, dtype=torch.float32)
         for own, weight in self.slices:
             total += weight.input_gradient(wide[:, own.start : own.stop].contiguous(), dtype)

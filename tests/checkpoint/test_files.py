@@ -38,7 +38,6 @@ AS_SAVED = {
     "keywords as typed": lambda text: (
         text.replace('"LORA"', '"LoRA "').replace('"llama"', '" Llama"').encode()
     ),
-    "fenced": lambda text: f"```json\n{text}```\n".encode(),
     "trailing comma": lambda text: (text.rstrip()[:-1].rstrip() + ",\n}").encode(),
 }
 
@@ -67,6 +66,12 @@ def test_configs_as_people_save_them_give_the_clean_result(llama, saved, tmp_pat
 def test_a_key_given_twice_is_ambiguous(tmp_path):
     (tmp_path / "a.json").write_text('{"r": 4, "r": 8}')
     with pytest.raises(CheckpointError, match="'r' is given twice"):
+        read_json(tmp_path / "a.json")
+
+
+def test_text_around_the_json_is_refused_with_its_place(tmp_path):
+    (tmp_path / "a.json").write_text('```json\n{"r": 4}\n```')
+    with pytest.raises(CheckpointError, match=r"a\.json cannot be read as JSON.*offset 0"):
         read_json(tmp_path / "a.json")
 
 

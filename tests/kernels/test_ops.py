@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from optlinear import kernels
 from optlinear.errors import ConfigError, NonFiniteError, StateError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format, get_format, reference
+from optlinear.interop.torch_versions import cpu_features
 from optlinear.kernels import library
 from optlinear.kernels.dispatch import backend_for
 from tests.kernels.cases import DEFAULTS, assert_product, assert_same_bits, gaussian, label, rounding
@@ -222,7 +223,7 @@ def test_variable_forces_a_path_or_is_refused(force):
 
 
 def test_compute_dtype_is_fp32_unless_the_cpu_has_the_instructions():
-    cpu, features = torch.device("cpu"), torch.cpu.get_capabilities()
+    cpu, features = torch.device("cpu"), dict.fromkeys(cpu_features(), True)
     assert kernels.compute_dtype(cpu, F32) == F32
     if not (features.get("avx512_bf16") or features.get("bf16")):
         assert kernels.compute_dtype(cpu, BF16) == F32

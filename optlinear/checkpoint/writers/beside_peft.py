@@ -1,6 +1,5 @@
 """Adding to an adapter that stock PEFT has saved on a frozen base: the record, and what PEFT leaves out."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,7 +33,7 @@ def complete_stock_save(
 ) -> None:
     """`adapters` has the name of the adapter in each subfolder, and in "", which is the folder itself."""
     mark_edited(model)
-    sites = [dataclasses.replace(s, path=names.without_wrappers(s.path)) for s in packed_sites(model)]
+    sites = packed_sites(model)
     for place, name in adapters.items() if writes and sites else ():
         notes = base_notes(model, sites, (), has_own_tables=False) | place_notes(model, folder, place)
         notes[names.BY_STOCK_PEFT] = True

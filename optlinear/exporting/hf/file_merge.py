@@ -20,10 +20,10 @@ def merge_files(
     """The work of `merge_and_overwrite_lora`."""
     base, limit = request.source_for(stored), parse_size(max_shard_size)
     check_output(output, overwrite, base=Path(base.name, base.subfolder), adapter=stored.folder)
-    with open_adapted(stored, request) as (adapted, open_published):
+    with open_adapted(stored, base, request) as (adapted, open_published):
         published = open_published()
         with replacing(output, "config.json", is_model_file) as new:
             write_model(new, chain(adapted.tensors(published), published.read_unbuilt()), limit)
-            write_companions(adapted.model, stored, request, new)
+            write_companions(adapted.model, stored, base, request, new)
             published.complete_config(new)
     return output

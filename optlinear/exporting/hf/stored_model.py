@@ -97,11 +97,11 @@ class BaseRequest:
 
 @contextmanager
 def open_adapted(
-    stored: StoredAdapter, request: BaseRequest
+    stored: StoredAdapter, base: BaseSource, request: BaseRequest
 ) -> Iterator[tuple[AdaptedFiles, Callable[[], Published]]]:
     """The model, with the adapters that were active, and a function that opens its published checkpoint."""
     _check_has_all_blocks(stored)
-    base, active = request.source_for(stored), list(stored.active().values())
+    active = list(stored.active().values())
     where: dict[str, Any] = {"revision": revision_to_load(base), "subfolder": base.subfolder}
     check_config_file(base.name, base.subfolder)
     check_stored_config(base.name, **where)
@@ -210,10 +210,9 @@ def _training_formats(model: PreTrainedModel, stored: StoredAdapter, quant: obje
 
 
 def write_companions(
-    model: PreTrainedModel, stored: StoredAdapter, request: BaseRequest, folder: Path
+    model: PreTrainedModel, stored: StoredAdapter, source: BaseSource, request: BaseRequest, folder: Path
 ) -> None:
     """All of a model's folder but the weights: its configs, tokenizer, processor and licence."""
-    source = request.source_for(stored)
     base = files_of(source, companions.ALL)
     own = stored.beside(companions.tokenizer_files), stored.beside(companions.processor_files)
     files = companions.for_merged(base, *own) | companions.matching(

@@ -33,7 +33,7 @@ from optlinear.interop.engines import is_partitioned, own_class
 from optlinear.layers.arrangement import arrangement_of, original_key
 from optlinear.layers.plain_tensors import plain_tensors
 from optlinear.layers.sites import Site
-from optlinear.layers.state import own_state
+from optlinear.layers.state import BaseSource, own_state
 from optlinear.loading.hf.inspection import check_finite
 from optlinear.loading.hf.key_names import site_rows
 from optlinear.selection.candidates import find_candidates
@@ -207,9 +207,11 @@ def _write_live_companions(
 
 
 @contextmanager
-def from_files(stored: StoredAdapter, request: BaseRequest, merge: bool) -> Iterator[Trained]:
+def from_files(
+    stored: StoredAdapter, base: BaseSource, request: BaseRequest, merge: bool
+) -> Iterator[Trained]:
     """The tensors can be read until the block ends."""
-    with open_adapted(stored, request) as (files, published):
+    with open_adapted(stored, base, request) as (files, published):
         model, keys = files.model, {key for group in files.groups() for key in group}
         frozen = {site.key for site in decide(model, make_settings(None, None), task_heads(model)).frozen}
         # A head that was packed as a token table is written unquantized, as the embedding is.
@@ -233,5 +235,5 @@ def from_files(stored: StoredAdapter, request: BaseRequest, merge: bool) -> Iter
 
         adapted = [key for key in files.targets if any(map(_has_moved, files.adapters(key)))]
         changed = list(filter(towers(model), [*adapted, *files.copied, *files.unfrozen]))
-        write = partial(write_companions, model, stored, request)
+        write = partial(write_companions, model, stored, base, request)
         yield Trained(model, tensors, changed, published, read_original, write)

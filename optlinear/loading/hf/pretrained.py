@@ -40,6 +40,7 @@ from optlinear.log import is_first_rank
 from optlinear.selection.decision import Decision, decide
 from optlinear.selection.names import ancestors
 from optlinear.weight import ranks
+from optlinear.weight.placement import offloaded_rows, rows_per_shard
 from optlinear.weight.sliced import slice_rows
 
 
@@ -108,9 +109,8 @@ class Pretrained(Origin):
 
         def held(site: Site, fmt: Format) -> int:
             rows, width = site.matrix
-            return round(rows * (1 - settings.offload_ratio) / self.load.placement.shards) * fmt.row_bytes(
-                width
-            )
+            own = rows_per_shard(rows, self.load.placement.shards)
+            return (own - offloaded_rows(own, settings.offload_ratio)) * fmt.row_bytes(width)
 
         for site in decision.frozen:
             sizes[site.key] = held(site, self.rows[site.key].format or settings.format_for(site.dtype))

@@ -21,7 +21,7 @@ def leading_weight(model: nn.Module) -> FrozenWeight | None:
         if isinstance(module, FrozenHost) and module.base is not None:
             return module.base
         if (table := packed_table(module)) is not None:
-            return table.weight.slices[0][1]
+            return table.weight.first
         if peek_parameters(module):
             break
     return None

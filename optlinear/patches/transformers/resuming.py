@@ -74,7 +74,8 @@ def _resume(trainer: "Trainer", checkpoint: Path) -> bool:
 def watched_training(stock: Function) -> Function:
     def train(self: "Trainer", *args: Any, **kwargs: Any) -> Any:
         run = _Run(self)
-        self.add_callback(run)
+        # First, so that the user's callbacks see the optimizer's state in its right order.
+        self.callback_handler.callbacks.insert(0, run)
         try:
             with scoped(_run, run):
                 return stock(self, *args, **kwargs)
