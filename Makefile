@@ -10,6 +10,9 @@ EXTRA_test := test
 EXTRA_benchmarks := benchmarks
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
+# Each of those would also spend a quarter of its imports' time in collecting garbage.
+SITE = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
+AFTER_test = echo "import gc; gc.set_threshold(50000, 20, 100)" > $(call SITE,.venv-test)/quick_imports.pth
 
 .PHONY: demo docs test test-quick test-builds test-servers test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed
@@ -56,7 +59,13 @@ test-servers: .venv-test/installed .venv-vllm/bin/vllm .venv-llama/bin/llama-ser
 	micromamba create -q -y -p $(CURDIR)/.venv-ollama -c conda-forge "ollama[version='>=0.24',build='cpu*']"
 
 # The tests that meet torch's or transformers' internals, on the oldest versions that are supported.
-OLDEST_TESTS := tests
+OLDEST_TESTS := tests/adapters tests/layers tests/loading tests/patches tests/routes tests/selection tests/weight \
+	tests/model/test_adapters.py tests/model/test_merging.py tests/model/test_round_trip.py \
+	tests/model/test_state_record.py tests/tokens/test_added.py tests/tokens/test_init.py tests/test_context.py \
+	--ignore tests/routes/test_hub_kernels.py \
+	$(foreach case,ddp fsdp2 zero3,"tests/distributed/test_launches.py::test_engine[$(case) nf4 checkpointed]")
+# Without this, conda-forge's MKL rounds by where a tensor lies in memory, and some tests compare bits.
+test-oldest: export MKL_CBWR := AUTO,STRICT
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -c "import torch, transformers; assert torch.__version__.startswith('$(OLDEST_TORCH).'); \
 		assert transformers.__version__ == '$(OLDEST_TRANSFORMERS)'"
@@ -68,8 +77,7 @@ test-oldest: .venv-oldest/installed
 		python=$$(.venv-test/bin/python -c "import sysconfig; print(sysconfig.get_python_version())") \
 		"pytorch[version='$(OLDEST_TORCH).*',build='cpu*']"
 	.venv-oldest/bin/python -m pip install -q --no-deps transformers==$(OLDEST_TRANSFORMERS)
-	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv-test/lib/python3.*/site-packages)')" \
-		> $$(.venv-oldest/bin/python -c "import site; print(site.getsitepackages()[0])")/rest.pth
+	echo "import site; site.addsitedir('$(call SITE,.venv-test)')" > $(call SITE,.venv-oldest)/rest.pth
 	touch $@
 
 test-gpu: .venv-test/installed
@@ -93,6 +101,7 @@ check-packages:
 
 .venv-%/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install -q "$(TORCH)"
-	DS_BUILD_OPS=0 .venv-$*/bin/python -m pip install -q -e ".[$(EXTRA_$*)]"
+	.venv-$*/bin/python -m pip install -q --no-compile "$(TORCH)"
+	DS_BUILD_OPS=0 .venv-$*/bin/python -m pip install -q --no-compile -e ".[$(EXTRA_$*)]"
+	$(AFTER_$*)
 	touch $@

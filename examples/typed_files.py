@@ -55,11 +55,10 @@ class _Decoder(rapidjson.Decoder):
                 raise DataError(f"an object has the key {name!r} {count} times. Keep one.")
         return {key: _as_written(value) for key, value in pairs}
 
-    def end_array(self, values: list[Any]) -> list[Any]:
-        return list(map(_as_written, values))
 
-
-def _as_written(value: object) -> object:
+def _as_written(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_written, value))
     if isinstance(value, Decimal):
         # NaN is how a table's empty cell is often saved.
         return Number(f"{value:f}") if value.is_finite() else None
@@ -74,7 +73,7 @@ def _json_values(text: str) -> list[Any]:
         number_mode=rapidjson.NM_DECIMAL | rapidjson.NM_NAN,
     )
     try:
-        return decode(listed)
+        return _as_written(decode(listed))
     except rapidjson.JSONDecodeError as error:
         offset, cause = re.fullmatch(r"\D*(\d+): (.*)", str(error)).groups()
         line = listed.count(b"\n", 0, int(offset)) + 1

@@ -181,7 +181,7 @@ class WeightFiles:
             stored = _is_uncompressed_zip(path)
             # Loaded to meta, an archive tells where each tensor's bytes are without reading them.
             state = torch.load(path, "meta" if stored else "cpu", weights_only=True)
-            if stored and not all(t.is_contiguous() for t in state.values()):
+            if stored and not all(map(_is_readable_in_place, state.values())):
                 state, stored = torch.load(path, "cpu", weights_only=True, mmap=True), False
             if not stored:
                 return {key: InMemory(tensor) for key, tensor in state.items()}
@@ -199,6 +199,11 @@ class WeightFiles:
             raise CheckpointError(
                 f"{path} is missing, damaged, or holds more than tensors: {error}"
             ) from None
+
+
+def _is_readable_in_place(tensor: torch.Tensor) -> bool:
+    # torch 2.10 does not say where the bytes are.
+    return tensor.is_contiguous() and tensor.untyped_storage()._checkpoint_offset is not None
 
 
 def _is_uncompressed_zip(path: str) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 @cache
 def cpu_features() -> frozenset[str]:
-    """The CPU's instructions, by names such as "avx512_bf16". Without them all is right, and may be slower."""
+    """The CPU's instructions, by names such as "avx512_bf16". Empty if they cannot be found."""
     if hasattr(torch.cpu, "get_capabilities"):
         return frozenset(name for name, value in torch.cpu.get_capabilities().items() if value is True)
     # Linux has the same names for those that matter here.
@@ -27,7 +27,7 @@ def all_gather_single(whole: Tensor, own: Tensor, group: "dist.ProcessGroup") ->
 
 
 def run_body(function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """From `__torch_function__`, run one of torch's Python functions, so that its own steps are dispatched."""
+    """From `__torch_function__`, run a Python function of torch's, so that its own steps are dispatched."""
     if hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, types, args, kwargs)
     # Such a function begins by asking whether it should hand the call over.

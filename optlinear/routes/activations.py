@@ -97,9 +97,13 @@ class _Checkpoint:
         return _Checkpoint, (self.stock, self.config)
 
 
-def _before_tracing(caller: nn.Module) -> None:
+# The modules that call blocks, by a key. torch 2.10's compiler can hand a function a text, but not a module.
+_callers = weakref.WeakValueDictionary[str, nn.Module]()
+
+
+def _before_tracing(key: str) -> None:
     """A block that cannot be traced runs as it is, and would then be reentrant with nothing to check it."""
-    for module in caller.modules():
+    for module in _callers[key].modules():
         name = checkpoints.checkpoint_attribute(module)
         if name is not None and is_reentrant(vars(module)[name]):
             vars(module)[name] = partial(vars(module)[name], use_reentrant=False)
@@ -117,8 +121,10 @@ def _warn_of_compiling() -> None:
 class _BeforeBlocks:
     """A hook on the module that calls the blocks. It checks at each call whether checkpointing is on now."""
 
-    def __init__(self, config: ActivationConfig | None) -> None:
+    def __init__(self, caller: nn.Module, config: ActivationConfig | None) -> None:
         self.config, self.may_reenter = config, True
+        self._key = str(id(caller))
+        _callers[self._key] = caller
         self._forwards: weakref.WeakKeyDictionary[nn.Module, Tiled] | None = None
         self._outside: list[Tiled] = []
 
@@ -126,7 +132,7 @@ class _BeforeBlocks:
         if not caller.training or not torch.is_grad_enabled():
             return
         if torch.compiler.is_compiling():
-            _before_tracing(caller)
+            _before_tracing(self._key)
             if self.config not in (None, DEFAULTS):
                 _warn_of_compiling()
         elif not in_backward():
@@ -158,8 +164,8 @@ class _BeforeBlocks:
             self._outside = [self._forwards[part] for part in outside]
         _give_forwards(self._forwards.items())
 
-    def __reduce__(self) -> tuple[type, tuple[object]]:
-        return _BeforeBlocks, (self.config,)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return _BeforeBlocks, (_callers[self._key], self.config)
 
 
 def manage_activations(model: nn.Module) -> None:
@@ -174,7 +180,7 @@ def manage_activations(model: nn.Module) -> None:
     for caller in dict.fromkeys(caller_of(path, modules) for path in find_blocks(model)):
         hooks = [hook for hook in caller._forward_pre_hooks.values() if isinstance(hook, _BeforeBlocks)]
         if not hooks:
-            caller.register_forward_pre_hook(_BeforeBlocks(config))
+            caller.register_forward_pre_hook(_BeforeBlocks(caller, config))
         elif config is not None:
             hooks[0].config = config
 

@@ -1,17 +1,26 @@
+import re
+
 import pytest
 
 from tests.distributed import ecosystem_cases, engine_cases, memory_cases, serving_cases, sharding_cases
 from tests.distributed.harness import check, launch
 
 
-@pytest.fixture(scope="module")
-def engines(tmp_path_factory):
-    return launch(ecosystem_cases.__file__, serving_cases.prepare(tmp_path_factory.mktemp("engines")))
+def chosen(request):
+    """A pattern for the cases that this run has selected, so that the launch leaves the others out."""
+    tests = [item for item in request.session.items if request.fixturename in item.fixturenames]
+    return "|".join(f"^{re.escape(item.callspec.params['case'])}$" for item in tests)
 
 
 @pytest.fixture(scope="module")
-def shards(tmp_path_factory):
-    return launch(memory_cases.__file__, tmp_path_factory.mktemp("shards"), 3)
+def engines(request, tmp_path_factory):
+    folder = serving_cases.prepare(tmp_path_factory.mktemp("engines"))
+    return launch(ecosystem_cases.__file__, folder, select=chosen(request))
+
+
+@pytest.fixture(scope="module")
+def shards(request, tmp_path_factory):
+    return launch(memory_cases.__file__, tmp_path_factory.mktemp("shards"), 3, select=chosen(request))
 
 
 @pytest.mark.parametrize("case", ecosystem_cases.ALL_CASES)

@@ -115,7 +115,9 @@ def test_a_layer_refuses_batched_gradients(layer):
 @pytest.mark.parametrize("has_gradients", [False, True])
 def test_no_route_through_a_model_drops_a_tangent(model, has_gradients):
     embeds = model.get_input_embeddings()(tokens()).detach()
-    with torch.set_grad_enabled(has_gradients), pytest.raises(UnsupportedError, match="forward-mode"):
+    # In torch 2.10 a checkpoint refuses a tangent itself.
+    refusal = pytest.raises((UnsupportedError, NotImplementedError), match="forward.mode")
+    with torch.set_grad_enabled(has_gradients), refusal:
         with_a_tangent(lambda x: model(inputs_embeds=x, labels=tokens()), embeds)
 
 
