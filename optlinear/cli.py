@@ -208,7 +208,8 @@ def _env(args: argparse.Namespace) -> None:
     rows = [("python", f"{platform.python_version()} on {platform.platform()}")]
     rows += [(package, _version(package)) for package in _PACKAGES.split()]
     devices = {torch.device("cpu"): f"{platform.machine()}, {torch.get_num_threads()} threads"}
-    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None:
         name_of = getattr(torch.get_device_module(accelerator), "get_device_name", lambda index: "GPU")
         devices |= {
             torch.device(accelerator.type, i): name_of(i) for i in range(torch.accelerator.device_count())

@@ -55,7 +55,8 @@ def _from_peft_fields(
         raise ConfigError('peft_type is missing. It names the method, as in "peft_type": "LORA".')
     kind = str(getattr(fields.get("peft_type"), "value", fields.get("peft_type")))
     methods = methods_by_peft_type()
-    if (method := methods.get(kind.upper())) is None:
+    method = methods.get(kind.upper())
+    if method is None:
         raise NotOursError(f"peft_type={kind} is not implemented: only {' and '.join(methods)} are. {ON_TOP}")
     names = {**method.peft_fields, **{name: name for name in passed_on if fields.get(name) is not None}}
     for name, value in fields.items():
@@ -92,7 +93,8 @@ def _from_peft_config(value: Any) -> AdapterConfig:
         fields["target_modules"] = PEFT_DEFAULT
     config = _from_peft_fields(fields, (*_SELECTING, *_TRAINED_TOO, _TOKENS), _STARTS, {})
     start = next((fields[name] for name in _STARTS if fields.get(name) is not None), True)
-    if (started := config.with_peft_start(start)) is None:
+    started = config.with_peft_start(start)
+    if started is None:
         raise NotOursError(f"PEFT's init_lora_weights={start!r} is not implemented. {ON_TOP}")
     return started
 

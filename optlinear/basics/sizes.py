@@ -13,7 +13,8 @@ def parse_size(size: int | str) -> int:
     match = _SIZE.fullmatch(" ".join(str(size).split())) if len(str(size)) < 64 else None
     if match is not None:
         power = " kmgt".index((match[2] or " ").lower())
-        if (count := round(float(match[1]) * (1024 if match[3] else 1000) ** power)) > 0:
+        count = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+        if count > 0:
             return count
     raise ConfigError(
         f"{size!r} is not a size. Write one such as 80GB, 80 GiB or 1.5TB, with a decimal point."

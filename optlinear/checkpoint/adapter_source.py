@@ -221,7 +221,8 @@ class StoredAdapter:
 
     def apply_pad(self, model: "PreTrainedModel") -> None:
         """Give the model the pad id that training used: a classifier finds its last token by it."""
-        if (pad := self.notes.get("pad_token_id")) is not None:
+        pad = self.notes.get("pad_token_id")
+        if pad is not None:
             for config in (*text_configs(model), *generation_configs(model)):
                 config.pad_token_id = pad
 
@@ -249,7 +250,8 @@ class StoredAdapter:
 
     def own_base(self) -> Path | None:
         """The folder of the calibrated base that was saved with the adapter, if it is still there."""
-        if (digest := self.notes.get(names.CALIBRATED_BASE)) is None or self.address is None:
+        digest = self.notes.get(names.CALIBRATED_BASE)
+        if digest is None or self.address is None:
             return None
         path, subfolder, hub = self.address
         name = folder_name(digest)
@@ -274,7 +276,8 @@ def _holds_model(folder: Path) -> bool:
 
 
 def read_group(notes: Mapping[str, Any]) -> Group | None:
-    if (entry := notes.get(names.GROUP)) is None:
+    entry = notes.get(names.GROUP)
+    if entry is None:
         return None
     with suppress(TypeError):
         group = Group(**entry)

@@ -77,13 +77,15 @@ def config_difference(
     if "modules_to_save" in given:
         copies = [path for path, _, own, copy in named_adapters(model, Copy) if own == name and copy.group]
         stored_copies = [path for path, copy in built.overlays.items() if getattr(copy, "group", None)]
-        if found := _only_one(stored_copies, copies):
+        found = _only_one(stored_copies, copies)
+        if found:
             return found
     if "bias" in given:
         biases = [
             path.rpartition(".")[0] for path, _, own, _ in named_adapters(model, OwnBias) if own == name
         ]
-        if found := _only_one([f"{path}.bias" for path in built.biases], [f"{path}.bias" for path in biases]):
+        found = _only_one([f"{path}.bias" for path in built.biases], [f"{path}.bias" for path in biases])
+        if found:
             return found
     settled = {
         *_NOT_STORED,
@@ -99,8 +101,10 @@ def config_difference(
 
 
 def _only_one(stored: Collection[str], live: Collection[str]) -> str | None:
-    if extra := sorted({*stored} - {*live}):
+    extra = sorted({*stored} - {*live})
+    if extra:
         return f"trains {extra[0]}, and this script does not"
-    if missing := sorted({*live} - {*stored}):
+    missing = sorted({*live} - {*stored})
+    if missing:
         return f"does not train {missing[0]}, and this script does"
     return None

@@ -91,7 +91,8 @@ def save_tokenizer(tokenizer: "AnyTokenizer", folder: Path) -> None:
     """Save a tokenizer or a processor, so that it splits text in the same way when it is opened again."""
     tokenizer.save_pretrained(folder)
     file = folder / "tokenizer_config.json"
-    if (forgotten := unsaved_settings(getattr(tokenizer, "tokenizer", tokenizer))) and file.exists():
+    forgotten = unsaved_settings(getattr(tokenizer, "tokenizer", tokenizer))
+    if forgotten and file.exists():
         write_json(file, read_json(file) | forgotten)
 
 

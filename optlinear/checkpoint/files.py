@@ -147,7 +147,8 @@ class WeightFiles:
         self._file: io.FileIO | None = None
         for path in map(str, paths):
             found = self._safetensors(path) if path.endswith(".safetensors") else self._pickled(path)
-            if twice := sorted(found.keys() & self.sources.keys()):
+            twice = sorted(found.keys() & self.sources.keys())
+            if twice:
                 raise CheckpointError(f"{twice[0]} is in {path} and in another file of the same checkpoint.")
             self.sources |= found
 

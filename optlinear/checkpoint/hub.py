@@ -17,7 +17,8 @@ def local_folder(path: PathLike, patterns: Sequence[str], subfolder: str | None 
     Args:
         hub: Arguments of `snapshot_download`, such as `revision` and `token`.
     """
-    if unknown := sorted(hub.keys() - HUB_OPTIONS):
+    unknown = sorted(hub.keys() - HUB_OPTIONS)
+    if unknown:
         raise ConfigError(
             f"{unknown[0]}= is not an option for finding files. These are: {sorted(HUB_OPTIONS)}."
         )

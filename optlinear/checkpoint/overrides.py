@@ -63,7 +63,8 @@ def changes_of(model: "PreTrainedModel", stored: Mapping[str, Fields]) -> dict[s
     changes = {}
     for kind, before in stored.items():
         now = fields_of(getattr(model, kind, None)).items()
-        if changed := {key: [before.get(key), value] for key, value in now if value != before.get(key)}:
+        changed = {key: [before.get(key), value] for key, value in now if value != before.get(key)}
+        if changed:
             changes[kind] = changed
     return changes
 

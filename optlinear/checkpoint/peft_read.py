@@ -123,7 +123,8 @@ class _Builder:
         keys = matched_parameters(parameters, (s.key for s in candidates if s.kind != "embedding"))
         keys |= {f"{path}.weight" for path in paths}
         targets = [site for site in candidates if site.key in keys]
-        if others := sorted(paths - {site.path for site in targets}):
+        others = sorted(paths - {site.path for site in targets})
+        if others:
             kind = type(self.modules[others[0]]).__name__
             raise NotOursFileError(
                 f"The adapter targets {others[0]}, a {kind}; only linear layers, embeddings and other "
@@ -160,7 +161,8 @@ class _Builder:
         by_key, places, slots = {site.key: site for site in candidates}, [], []
         for path in self.tensors.adapted:
             key, expert, part, parts = self.tensors.moved.get(path) or (f"{path}.weight", 0, 0, None)
-            if (site := by_key.get(key)) is None:
+            site = by_key.get(key)
+            if site is None:
                 continue
             experts, outputs, inputs = site.shape
             if parts is not None and (not _is_stacked(site, parts) or expert >= experts):
@@ -208,11 +210,13 @@ class _Builder:
         for path in self.modules:
             outer = (*ancestors(path), path)
             named = (p for p in outer if p in saved or any(ends_with(p, entry) for entry in suffixes))
-            if (group := next(named, None)) is not None:
+            group = next(named, None)
+            if group is not None:
                 groups[path] = group
         if groups.keys() & self.kept_tied:
             groups = {path: path for path in self.kept_tied} | groups
-        if packed := [path for path in groups if isinstance(self.modules[path], FrozenHost)]:
+        packed = [path for path in groups if isinstance(self.modules[path], FrozenHost)]
+        if packed:
             raise NotOursFileError(
                 f"The adapter's modules_to_save covers {packed[0]}, which is frozen and packed. Name "
                 f"{groups[packed[0]].rpartition('.')[2]!r} in Init's skip_modules."

@@ -88,7 +88,8 @@ def check_same_base(
     """Raise `CheckpointError` if the notes record another base than `live`. The names are for its text."""
     trained = Fingerprint.stored_in(notes, names.NOTES_FILE)
     unfrozen = notes.get(names.UNFROZEN, {})
-    if other := [key for key in trained.differences(live) if key not in unfrozen]:
+    other = [key for key in trained.differences(live) if key not in unfrozen]
+    if other:
         raise CheckpointError(
             f"This was trained on another base, {trained_on or 'which has no name'}. In the present one, "
             f"{given or 'which has no name'}, {len(other)} weight(s) differ, such as {other[0]}. {advice}"

@@ -53,7 +53,8 @@ def check_config(model: Any, notes: Notes) -> None:
     if names.SET_LATER not in notes or not is_transformers_model(model):
         return
     changes = notes.get("overrides", {}).get(CONFIG, {})
-    if missed := too_late(model.config, changes, notes[names.SET_LATER]):
+    missed = too_late(model.config, changes, notes[names.SET_LATER])
+    if missed:
         raise CheckpointError(
             f"The adapter was trained on a model that was built with {missed!r:.200}, and this one was not. "
             f"Give the adapter's folder to from_pretrained inside Init, or pass those there. {OTHER_BASE}"

@@ -85,7 +85,8 @@ def save_pretrained(
     """Write every adapter as PEFT does: "default", or the only one, at the top and others in subfolders."""
     require_savable(model)
     mark_edited(wrapped_model(model))
-    if refused := unhonoured(options, _MOOT, _HONOURED):
+    refused = unhonoured(options, _MOOT, _HONOURED)
+    if refused:
         raise ConfigError(
             f"save_pretrained writes an adapter as safetensors, and cannot honour {refused}. Leave that out."
         )
@@ -192,7 +193,8 @@ def _write(
     state = state_of(model)
     with replacing(folder, names.CONFIG_FILE, lambda name: name in outdated) as new:
         outdated = _earlier_weights(folder, adapters)
-        if (top := exported.get("")) is not None:
+        top = exported.get("")
+        if top is not None:
             top.notes[names.GROUP] = names.group_entry(
                 adapters, state.references.policy or selected_names(model)
             )

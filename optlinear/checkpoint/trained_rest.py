@@ -40,7 +40,8 @@ def check_untrained_base(model: nn.Module, stored: Collection[str]) -> None:
     """Raise if training has changed a weight of the base, for which the adapter has no value."""
     parameters = dense_parameters(model)
     given = {id(parameters[key]) for key in stored if key in parameters}
-    if changed := [key for key, p in parameters.items() if was_trained(p) and id(p) not in given]:
+    changed = [key for key, p in parameters.items() if was_trained(p) and id(p) not in given]
+    if changed:
         raise CheckpointError(
             f"{changed[0]} of this model has been trained, and the adapter was trained with its original "
             f"values. Load the base again. {OTHER_BASE}"

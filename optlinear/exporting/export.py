@@ -190,7 +190,8 @@ class _Job:
     def create(
         cls, output: Path, name: str, merge: bool, merge_format: str | None, shard_size: int | str | None
     ) -> "_Job":
-        if (target := TARGETS.get(str(name).strip().lower().replace("_", "-"))) is None:
+        target = TARGETS.get(str(name).strip().lower().replace("_", "-"))
+        if target is None:
             raise ConfigError(f"target={name!r}, but it must be one of {', '.join(TARGETS)}.")
         if merge_format is not None and not merge:
             raise ConfigError(

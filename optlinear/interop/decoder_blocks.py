@@ -71,4 +71,6 @@ def window_options(attention: Any) -> dict[str, int | None]:
 
 def is_stock_sdpa(attend: Callable[..., Any]) -> bool:
     """Whether it is transformers' own call of torch's attention."""
-    return attend is sys.modules[_SDPA_HOME].sdpa_attention_forward and is_written_in(attend, _SDPA_HOME)
+    if attend is not sys.modules[_SDPA_HOME].sdpa_attention_forward or not is_written_in(attend, _SDPA_HOME):
+        return False
+    return isinstance(F.scaled_dot_product_attention, BuiltinFunctionType)

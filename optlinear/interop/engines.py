@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 # The names under which activation checkpointing and `torch.compile` hold the module that they wrap.
@@ -181,3 +182,15 @@ def is_compiled(model: nn.Module) -> bool:
         if module is unwrap(model):
             return False
     return False
+
+
+@contextmanager
+def groups_meeting_in(store: "dist.Store") -> Iterator[None]:
+    """Groups that are made inside the block use `store`. `new_group` has no argument for that."""
+    table, world = dist.distributed_c10d._world.pg_map, dist.distributed_c10d._get_default_group()
+    backend, before = table[world]
+    table[world] = backend, store
+    try:
+        yield
+    finally:
+        table[world] = backend, before

@@ -63,7 +63,8 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     kept = {*found["_forward_pre_hooks"], *found["_forward_hooks"]}
     for table in _HOOK_FLAGS:
         found[table] = OrderedDict(item for item in found[table].items() if item[0] in kept)
-    if (forward := _own_forward(module)) is not None:
+    forward = _own_forward(module)
+    if forward is not None:
         found["forward"] = forward
     if "_gradient_checkpointing_func" in vars(module):
         found["gradient_checkpointing"] = False

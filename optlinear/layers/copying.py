@@ -23,7 +23,8 @@ def copy_modules(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) 
     modules = [module for module in model.modules() if wrapped_module(module) is None]
     twins = {module: object.__new__(own_class(module)) for module in modules}
     for wrapper in reversed(list(model.modules())):
-        if (inner := wrapped_module(wrapper)) is not None:
+        inner = wrapped_module(wrapper)
+        if inner is not None:
             twins[wrapper] = twins[inner]
     state = find_state(model)
     shared = [*model.parameters(), *model.buffers(), *frozen_weights(model), state and state.tokens.tokenizer]

@@ -76,7 +76,8 @@ def _deviation(adapter: Adapter, x: Tensor, base: Tensor) -> tuple[Tensor, Tenso
     mask = dropout_mask(x, probability, training=True)
     assert mask is not None
     change = x * mask / (1 - probability) - x
-    if (factors := within_call(adapter, adapter.term_factors)) is not None:
+    factors = within_call(adapter, adapter.term_factors)
+    if factors is not None:
         left, right = factors
         return F.linear(change, right), left
     base = base.float()

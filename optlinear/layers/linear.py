@@ -155,7 +155,8 @@ class OptimizedLinear(FrozenHost, nn.Linear):
             rows = from_first_rank(dense, device)
             base.fill(lambda start, stop: rows[start:stop])
             adapter = None
-            if (config := settings.adapter) is not None:
+            config = settings.adapter
+            if config is not None:
                 method, seed = method_for(config), None if device.type == "meta" else task.seed
                 start = None if seed is None else method.study(config, "", base, lambda a, b: rows[a:b])
                 (adapter,) = method.create(config, [Target("", (1, *shape), base, seed, start)])

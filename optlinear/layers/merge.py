@@ -173,5 +173,6 @@ def merged_names(model: nn.Module) -> list[str]:
 
 
 def require_unmerged(model: nn.Module, action: str) -> None:
-    if merged := merged_names(model):
+    merged = merged_names(model)
+    if merged:
         raise StateError(f"Cannot {action} while {merged} are merged. Call unmerge_adapters(model) first.")

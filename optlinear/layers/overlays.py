@@ -128,7 +128,8 @@ class Overlaid(DenseHost):
             refuse_write(table.weight.name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if (table := packed_table(self)) is not None:
+        table = packed_table(self)
+        if table is not None:
             table.weight.follow(fn)
         return super()._apply(fn, recurse)
 
@@ -143,7 +144,8 @@ class Overlaid(DenseHost):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if any(prefix + name in state_dict for name in with_table(self, self._parameters)):
             self.excuse_absent_adapters(state_dict, prefix)
-        if (table := packed_table(self)) is not None and (key := f"{prefix}weight") in state_dict:
+        table = packed_table(self)
+        if table is not None and (key := f"{prefix}weight") in state_dict:
             load_rows(table.weight, key, state_dict.pop(key), tuple(table.view.shape), False, errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -216,7 +218,8 @@ def adapt_parameter(
     """Put an `Adapter` on a dense weight, or an `OwnBias` on a bias."""
     if not isinstance(module, AdapterHost):
         _start_overlaying(module)
-    if (host := parameter_host(module, parameter)) is None:
+    host = parameter_host(module, parameter)
+    if host is None:
         module.add_module(child_name(parameter), host := ParameterHost(transposed).train(module.training))
     host.adapters[name] = adapter.to(peek_parameters(module)[parameter].device).train(module.training)
 

@@ -115,7 +115,8 @@ class Site:
         return FrozenWeight.over(self.key, as_rows(dense, self.transposed))
 
     def attach(self, name: str, adapter: Adapter) -> None:
-        if (host := self.host) is None:
+        host = self.host
+        if host is None:
             adapt_parameter(self.module, self.parameter, name, adapter, self.transposed)
             if self.is_parameter:
                 enable_dropout(self.module)

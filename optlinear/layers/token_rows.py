@@ -131,7 +131,8 @@ def check_named_rows(rows: Sequence[tuple[list[nn.Module], Sequence[int]]]) -> N
 def train_token_rows(model: nn.Module, ids: Iterable[int]) -> None:
     """Make these rows of the embedding and the head trainable in each of the model's adapters."""
     model, ids = unwrap(model), [int(i) for i in ids]
-    if (state := find_state(model)) is not None:
+    state = find_state(model)
+    if state is not None:
         state.tokens.ids = tuple(sorted({*state.tokens.ids, *ids}))
     selected = selected_names(model)
     for name in dict.fromkeys(name for _, _, name, _ in named_adapters(model, Adapter)):

@@ -174,7 +174,8 @@ def _encode(
             ranks.current_task().poll()
             own = slice(expert * height + first, expert * height + min(first + step, height))
             rows, out = layer.original[own], layer.packed.resident[own]
-            if not (parts := inputs.get((key, expert))):
+            parts = inputs.get((key, expert))
+            if not parts:
                 idle.add((key, expert))
                 kernels.encode(rows, fmt, out)
                 continue

@@ -257,7 +257,8 @@ class Load:
         elif self.device.type != "meta":
             base.fill(rows.read, self.uploads)
         if self.device.type != "meta" and config is not None and site.name in self.starts:
-            if (original := rows.original if rows.is_packed else rows.read) is not None:
+            original = rows.original if rows.is_packed else rows.read
+            if original is not None:
                 if config.start_from_error() is not None:
                     # Such a start reads the packed rows, and cannot be fitted to NaN.
                     self._settle()

@@ -71,7 +71,8 @@ class Rehearsal:
         for path, block in self.blocks.items():
             self.twins[block].register_forward_pre_hook(partial(self._wait, path), with_kwargs=True)
             self.twins[block].register_forward_hook(lambda _, args, out: moved(out, device_for("")))
-        if (head := output_embedding(model)) in self.twins:  # type: ignore[arg-type]
+        head = output_embedding(model)
+        if head in self.twins:  # type: ignore[arg-type]
             self.twins[head].register_forward_pre_hook(_end_run)  # type: ignore[index]
 
     # Giving the twins their weights
@@ -162,7 +163,8 @@ class Rehearsal:
             twin(input_ids=ids, use_cache=False)
 
     def _wait(self, path: str, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if (run := getcurrent()) in self._runs and run.parent is not None:
+        run = getcurrent()
+        if run in self._runs and run.parent is not None:
             run.parent.switch(_Call(path, args, kwargs))
         return moved((args, kwargs), self.device_for(f"{path}."))
 

@@ -35,7 +35,8 @@ def choose_devices(
         is_low = spread.strategy == "balanced_low_0" and len(devices) > 1
         rooms = _balanced(needs, movable, [0, *limits[1:]] if is_low else limits, limits)
     for attempt in (rooms, limits):
-        if (places := _fill(needs, movable, attempt, limits[0])) is not None:
+        places = _fill(needs, movable, attempt, limits[0])
+        if places is not None:
             return {block: devices[place] for block, place in places.items() if place}
     have = ", ".join(
         f"{format_size(limit)} on {device}" for device, limit in zip(devices, limits, strict=True)

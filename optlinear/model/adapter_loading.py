@@ -169,7 +169,8 @@ class AdapterLoad:
     def apply(self, selected: list[str]) -> bool:
         """Returns whether an adapter of that name was filled in place."""
         model, name, stored = self.model, self.name, self.stored
-        if not (in_place := _fill_in_place(model, name, self.built)):
+        in_place = _fill_in_place(model, name, self.built)
+        if not in_place:
             require_no_engine(model, "load an adapter of another shape")
             unfrozen = [key.rpartition(".")[0] for key in self.built.unfrozen]
             freeze_if_plain(model, [*self.built.overlays, *unfrozen])
@@ -179,7 +180,8 @@ class AdapterLoad:
             assign(parameter, value)
         state = state_of(model)
         state.run.shown_configs.pop(name, None)
-        if tokens := trained_rest.missing_tokens(state.tokens.tokenizer, stored):
+        tokens = trained_rest.missing_tokens(state.tokens.tokenizer, stored)
+        if tokens:
             text_tokenizer(state.tokens.tokenizer).add_tokens(tokens)
         files = stored.tokenizer_files()
         if files or (stored.address is not None and adapter_names(model) == [name]):
@@ -216,7 +218,8 @@ def read_stored(
     changes = trained_rest.base_changes(model, built.unfrozen) if is_whole else built.unfrozen
     if is_resumed:
         same_model.check_resumed_base(model, stored.notes)
-        if (difference := resume_difference(model, name, built)) is not None:
+        difference = resume_difference(model, name, built)
+        if difference is not None:
             raise CheckpointError(f"The checkpoint's adapter {difference}. {same_model.RESUME_ADVICE}")
     elif not allows:
         same_model.check_base(model, stored.notes)
@@ -251,7 +254,8 @@ def _formats(model: nn.Module) -> dict[str, str]:
 
 def _follow_settings(model: Any, stored: StoredAdapter) -> None:
     """Give the model the token ids, labels and generation settings that it had in training."""
-    if (generation := getattr(model, GENERATION, None)) is not None:
+    generation = getattr(model, GENERATION, None)
+    if generation is not None:
         apply_changes(generation, stored.changes(GENERATION))
     changes, later = stored.changes(CONFIG), stored.notes.get(names.SET_LATER, ())
     if is_transformers_model(model) and (left := apply_changes(model.config, changes, True, later)):
@@ -265,7 +269,8 @@ def _follow_settings(model: Any, stored: StoredAdapter) -> None:
 
 def _owner(model: nn.Module, stored: StoredAdapter) -> nn.Module:
     """The model inside a wrapper, unless the file has the wrapper's own names."""
-    if (inner := wrapped_model(model)) is model:
+    inner = wrapped_model(model)
+    if inner is model:
         return model
     method, paths = method_for(stored.config).peft_type.lower(), plain_modules(model).keys() - {""}
     with stored.sources() as sources:

@@ -99,7 +99,8 @@ def _check_placement(model: nn.Module, config: AdapterConfig) -> None:
             f"The base is in {shards} shard(s) with offload_ratio={ratio}, which add_adapter cannot "
             "change. Set base_weight_sharding and offload in Init."
         )
-    if (start := config.start_from_error()) is not None:
+    start = config.start_from_error()
+    if start is not None:
         raise ConfigError(f"{start} needs the original weights, so it only works in Init.")
 
 

@@ -103,7 +103,7 @@ def _make_plain(model: nn.Module) -> None:
             host.__class__ = own_class(host)  # type: ignore[assignment]
     module: Any
     for module in model.modules():
-        if is_transformers_model(module) and (record := find_marks(module)) and record.role == "whole":
+        if is_transformers_model(module) and (marks := find_marks(module)) and marks.role == "whole":
             from optlinear.routes.hf.forwards import restore_loss
 
             restore_loss(module)

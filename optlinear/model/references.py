@@ -144,7 +144,8 @@ def adopt(model: nn.Module, loaded: Sequence[str]) -> None:
         sources = [name for name in ("default", *selected_names(model)) if name in adapter_names(model)]
         state.references.copies = {REFERENCE: next(iter(sources), "default"), **others}
         for _, host, name, adapter in named_adapters(model, Adapter):
-            if (source := state.references.copies.get(name, "")) in host.adapters:
+            source = state.references.copies.get(name, "")
+            if source in host.adapters:
                 adapter.dropout = host.adapters[source].dropout  # type: ignore[assignment]
 
 

@@ -110,7 +110,8 @@ class Report:
         else:
             tokens = self.token_changes or ("checked, nothing to change",)
         calibration = f"{self.calibration_tokens:,} tokens, base {self.base_digest}"
-        if missed := sum(self.uncalibrated.values()):
+        missed = sum(self.uncalibrated.values())
+        if missed:
             calibration += f"; {missed:,} layer(s) or expert matrices saw no token, and are not calibrated"
         summary = [
             ("Packed base", format_size(self.base_bytes) + placed),

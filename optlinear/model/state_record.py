@@ -125,7 +125,8 @@ def _follow(model: nn.Module, record: dict[str, Any]) -> None:
     if not state_of(model).base.allows_other:
         check_same_base(live_fingerprint(model), record, None, getattr(model, "name_or_path", None), _ANOTHER)
         check_calibrated_base(live_digest(model), {names.CALIBRATED_BASE: record[names.CALIBRATED_BASE]})
-        if (difference := format_difference(model, record["formats"])) is not None:
+        difference = format_difference(model, record["formats"])
+        if difference is not None:
             raise CheckpointError(f"The state dict {difference}. Give Init the same quant_config. {_ANOTHER}")
         if record[names.BLOCKS] != (blocks := _block_origins(model)):
             raise CheckpointError(

@@ -26,7 +26,8 @@ def calibration_bytes(
     """
     blocks, by_block = find_blocks(model), defaultdict(list)
     for site in sites:
-        if (path := block_of(site.key, blocks)) is not None:
+        path = block_of(site.key, blocks)
+        if path is not None:
             by_block[path].append(site)
     chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
     largest = max((_block_bytes(own, fmt, sample, chosen) for own in by_block.values()), default=0)

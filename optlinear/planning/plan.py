@@ -196,7 +196,8 @@ class Planner:
         if self.reader is not None:
             self.stored_formats = planned_formats(self.model, frozen, self.reader, is_nested, stored_dtype)
         for site in frozen:
-            if (stored := self.stored_formats.get(site.key)) is not None:
+            stored = self.stored_formats.get(site.key)
+            if stored is not None:
                 check_same_format(site, stored, settings)
 
     def _format(self, site: Site, settings: Settings) -> Format:

@@ -18,9 +18,8 @@ from optlinear.layers.host import WeaklyBound
 from optlinear.layers.ownership import ownership
 from optlinear.layers.state import activation_config, own_state
 from optlinear.log import warn
-from optlinear.routes.decisions import PassLog
+from optlinear.routes.decisions import Modes, PassLog
 from optlinear.routes.heap import trim_heap
-from optlinear.routes.modes import Modes
 from optlinear.routes.reentrance import is_self_contained, refusing_losses
 from optlinear.routes.stowing import Trail
 from optlinear.routes.tiling import DEFAULTS, Tiled

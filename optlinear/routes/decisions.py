@@ -1,8 +1,8 @@
 """Asking whether a module takes a route: once in a forward pass, with the same answer in recomputation."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -100,3 +100,21 @@ def expected(route: Route[Call], module: nn.Module) -> Verdict:
     marks = find_marks(module)
     last = None if marks is None else marks.call_obstacles.get(route.name)
     return Verdict(route.obstacle(module, None) or last)
+
+
+class Modes:
+    """Which of these modules are in training mode now, for a recomputation after `eval()`."""
+
+    def __init__(self, parts: Iterable[nn.Module]) -> None:
+        self._modes = [(part, part.training) for part in parts]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        changed = [(part, mode) for part, mode in self._modes if part.training != mode]
+        for part, mode in changed:
+            part.training = mode
+        try:
+            yield
+        finally:
+            for part, mode in changed:
+                part.training = not mode

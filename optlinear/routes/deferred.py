@@ -128,7 +128,8 @@ class Deferred(Tensor):
             if func is _aten.slice_copy.Tensor and tuple(args[1:]) == (0, 0, 0):
                 # An empty slice needs no values. `apply_node` takes one of each input.
                 return torch.empty((0, *first.shape[1:]), dtype=first.dtype, device=first.device)
-            if (later := first.defer(func, args[1:], kwargs)) is not None:
+            later = first.defer(func, args[1:], kwargs)
+            if later is not None:
                 return later
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, Deferred):

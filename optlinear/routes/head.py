@@ -11,7 +11,7 @@ from optlinear.layers.pending import peek_parameters
 from optlinear.layers.state import marks_of
 from optlinear.routes.block_step import backend_for
 from optlinear.routes.decisions import decide
-from optlinear.routes.head_obstacles import HeadCall, weight_obstacle
+from optlinear.routes.head_obstacles import HeadCall, code_obstacle, weight_obstacle
 from optlinear.routes.head_stamp import HeadStamp
 from optlinear.routes.logits import (
     Head,
@@ -76,6 +76,10 @@ def decoding_head_forward(head: nn.Module, input: Tensor) -> Tensor:
     backend, rows = backend_for(input), input.reshape(-1, input.shape[-1])
     if backend is None or (len(rows) > _FEW_ROWS and not backend.fuses):
         return head_forward(head, input)
-    if head.weight.dtype != input.dtype or not kernels.cpp_backend(head.weight, head.bias):
+    if (
+        head.weight.dtype != input.dtype
+        or not kernels.cpp_backend(head.weight, head.bias)
+        or code_obstacle(head)
+    ):
         return head_forward(head, input)
     return backend.multiply([(rows, head.weight.T, 1.0)], input.dtype, head.bias).view(*input.shape[:-1], -1)

@@ -1,7 +1,9 @@
 """Why a head's logits are computed whole."""
 
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import nn
 
 from optlinear.formats import FLOAT_DTYPES
@@ -12,6 +14,7 @@ from optlinear.layers.overlays import Overlaid
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.state import Obstacle
 from optlinear.routes.decisions import CallObstacle
+from optlinear.routes.untouched import patched
 
 _NOT_PLAIN = Obstacle("it is not a plain, dense nn.Linear with its own forward")
 _TRAINED = Obstacle(
@@ -20,7 +23,7 @@ _TRAINED = Obstacle(
 _SPLIT = Obstacle("FSDP2 has split it")
 _ODD_WEIGHT = Obstacle("its weight is not a contiguous matrix of floats")
 _OWN_LOSS = CallObstacle(
-    "the loss is not made by the model", "Pass labels=, and leave the model's loss_function as it is"
+    "the loss is not transformers' own", "Pass labels=, and neither replace nor patch the loss function"
 )
 
 
@@ -39,6 +42,12 @@ def is_plain_head(head: nn.Module) -> bool:
     return (getattr(head, "original_class", None) or type(head)) is nn.Linear
 
 
+def code_obstacle(head: nn.Module) -> Obstacle | None:
+    if not isinstance(F.linear, BuiltinFunctionType):
+        return Obstacle("torch's linear has been patched", "Leave that patch out")
+    return patched([type(head), nn.Linear])
+
+
 def weight_obstacle(head: nn.Module) -> Obstacle | None:
     """Why optlinear cannot multiply by this plain head's weight itself."""
     weight, bias = peek_parameters(head)["weight"], head._parameters["bias"]
@@ -49,7 +58,9 @@ def weight_obstacle(head: nn.Module) -> Obstacle | None:
             return _TRAINED
     if is_dtensor(weight):
         return _SPLIT
-    return None if weight.dtype in FLOAT_DTYPES and weight.is_contiguous() else _ODD_WEIGHT
+    if weight.dtype not in FLOAT_DTYPES or not weight.is_contiguous():
+        return _ODD_WEIGHT
+    return code_obstacle(head)
 
 
 def of_lazy_logits(head: nn.Module, call: HeadCall | None) -> Obstacle | None:

@@ -76,7 +76,8 @@ class Head:
     def _through_table(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(self.weight, SlicedWeight):
             return self.weight.input_gradient(wide, wide.dtype)
-        if backend := self._backend(wide, dtype):
+        backend = self._backend(wide, dtype)
+        if backend:
             return backend.multiply([(wide.to(dtype), self.weight, 1.0)], wide.dtype)
         return kernels.matmul_backward(wide, *_as_packed(self.weight))
 

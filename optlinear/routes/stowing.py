@@ -124,7 +124,8 @@ class Trail:
     def _pack(self, wanted: Callable[[], Tensor | None], x: Tensor) -> object:
         if x is not wanted():
             return x.detach()
-        if (previous := self._last()) is not None:
+        previous = self._last()
+        if previous is not None:
             previous.let_go()
         rows: HostRows | SpilledRows
         if self.folder is None:

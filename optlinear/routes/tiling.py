@@ -18,8 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from optlinear.config import ActivationConfig
 from optlinear.layers.sites import find_sites
 from optlinear.log import warn
-from optlinear.routes.decisions import CallObstacle, current_log, decide
-from optlinear.routes.modes import Modes
+from optlinear.routes.decisions import CallObstacle, Modes, current_log, decide
 from optlinear.routes.table import TILES
 from optlinear.routes.tile_obstacles import PartCall, Trials
 from optlinear.routes.token_parts import in_one_row

@@ -100,7 +100,8 @@ def copied_modules(model: nn.Module, config: AdapterConfig, task_heads: Iterable
     heads |= {path for path, module in modules.items() if module in tables}
     for path in modules:
         named = (p for p in (*ancestors(path), path) if p in heads or first_match(p, config.modules_to_save))
-        if (group := next(named, None)) is not None:
+        group = next(named, None)
+        if group is not None:
             groups[path] = group
     tied = tied_to_embedding(model) if config.ensure_weight_tying else []
     if any(modules[path] in tied for path in groups):

@@ -88,7 +88,8 @@ def _check_parameters(
             raise ConfigError(
                 f"target_parameters {entry!r} matches no parameter. {near_names(entry, matrices)}"
             )
-        if others := sorted(matched - matrices):
+        others = sorted(matched - matrices)
+        if others:
             raise ConfigError(
                 f"target_parameters {entry!r} matches {others[0]}, which cannot be adapted as a bare matrix. "
                 "Name an embedding in target_modules, and another module in modules_to_save."

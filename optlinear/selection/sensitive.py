@@ -63,7 +63,8 @@ class _Judge:
             (SKIP_QUANTIZATION_MODULES, "is in SKIP_QUANTIZATION_MODULES"),
             (self.fp32, "is among the modules that the model keeps in fp32"),
         ):
-            if (pattern := first_match(site.path, patterns)) is not None:
+            pattern = first_match(site.path, patterns)
+            if pattern is not None:
                 return f"{pattern} {why}"
         if id(site.module) in self.heads:
             return OUTPUT_EMBEDDING
@@ -78,7 +79,8 @@ class _Judge:
         above = [self.modules[path] for path in ancestors(site.path)]
         if any(map(architectures.is_mamba_mixer, above)):
             return "part of a Mamba mixer"
-        if (change := architectures.in_place_change(site.path, above)) is not None:
+        change = architectures.in_place_change(site.path, above)
+        if change is not None:
             return change
         leaf = site.path.rpartition(".")[2]
         beside_experts = bool(above) and any("expert" in name for name in above[-1]._modules)

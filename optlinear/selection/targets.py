@@ -65,7 +65,8 @@ class _Chooser:
         if is_dense and (site.kind is not None or site.is_experts):
             return dense_obstacle(site, self.modules)
         # Our adapter would take effect in such a read, but PEFT would ignore it when it loads the saved file.
-        if (why := direct_reader(site, self.modules, even_if_called=is_dense)) is not None:
+        why = direct_reader(site, self.modules, even_if_called=is_dense)
+        if why is not None:
             self.unadapted[site.name] = why
         return why or (dense_obstacle(site, self.modules) if is_dense else None)
 
@@ -78,7 +79,8 @@ class _Chooser:
     def usable(self, field: str, entry: object, matched: Sequence[Site], by_kind: bool) -> list[Site]:
         """Leave out what cannot have an adapter. What was named stays in, for `require_trained` to refuse."""
         obstacles = {site.name: self.obstacle(site) for site in matched}
-        if not (usable := [site for site in matched if obstacles[site.name] is None]):
+        usable = [site for site in matched if obstacles[site.name] is None]
+        if not usable:
             reasons = "; ".join(
                 f"{name} ({why})" for why, name in {w: n for n, w in obstacles.items()}.items()
             )
@@ -89,7 +91,8 @@ class _Chooser:
 
     def require_trained(self, targets: Sequence[Site]) -> None:
         for site in targets:
-            if (why := self.obstacle(site)) not in (None, *_HARMLESS):
+            why = self.obstacle(site)
+            if why not in (None, *_HARMLESS):
                 ending = ".".join(site.name.split(".")[-2:])
                 raise ConfigError(
                     f"The targets name {site.name}, which cannot have an adapter: {why}. Leave it out, as "
@@ -98,7 +101,8 @@ class _Chooser:
 
     def every_projection(self) -> list[Site]:
         linear = [site for site in self.candidates if site.kind is None and not site.is_experts]
-        if not (ordinary := list(filter(self.is_ordinary, linear))):
+        ordinary = list(filter(self.is_ordinary, linear))
+        if not ordinary:
             leaves = {site.path.rpartition(".")[2]: self.reasons.get(site.key) for site in linear}
             raise ConfigError(
                 "target_mods=None selects no layer, because all stay dense: "
@@ -125,7 +129,8 @@ class _Chooser:
         chosen: list[Site] = []
         groups = self.matching(wanted)
         for entry, matched in groups.items():
-            if meant := self._meant(entry, matched):
+            meant = self._meant(entry, matched)
+            if meant:
                 chosen += self.usable(field, entry, meant, by_kind=False)
             elif not lenient or not any(groups.values()):
                 near = near_names(entry, (site.name for site in self.candidates))

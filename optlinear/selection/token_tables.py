@@ -50,13 +50,15 @@ def _obstacle(table: Sequence[Site]) -> str | None:
 def choose_tables(model: nn.Module, settings: Settings) -> list[Table]:
     if settings.embedding_format is None:
         return []
-    if not (tables := find_tables(model)):
+    tables = find_tables(model)
+    if not tables:
         raise ConfigError(
             f"embedding_format is set, but {type(model).__name__} has no token embedding or head that "
             "get_input_embeddings() or get_output_embeddings() returns."
         )
     wanted = [t for t in tables if not any(first_match(site.path, settings.skip_modules) for site in t)]
     for table in wanted:
-        if (why := _obstacle(table)) is not None:
+        why = _obstacle(table)
+        if why is not None:
             warn(f"embedding_format leaves {table[0].key} dense, since {why}.")
     return [table for table in wanted if _obstacle(table) is None]

@@ -119,7 +119,8 @@ class TokenTables:
 @torch.no_grad()
 def write_rows(parameter: Tensor, ids: list[int], rows: Tensor, only_if: Tensor | None = None) -> None:
     """`parameter[ids] = rows`. With `only_if`, a row is replaced only where it rounds to that value."""
-    if (table := table_of(parameter)) is not None:
+    table = table_of(parameter)
+    if table is not None:
         table.write(ids, rows)
         return
     values = whole(parameter)

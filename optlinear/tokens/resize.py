@@ -36,7 +36,8 @@ def resize_tables(model: "PreTrainedModel", size: int) -> None:
     derives both from one `vocab_size`.
     """
     tables = TokenTables(model)
-    if extra := check_growth(tables, size):
+    extra = check_growth(tables, size)
+    if extra:
         with resizing(model):
             _change(tables, extra)
 
@@ -81,7 +82,8 @@ def resizing(model: "PreTrainedModel") -> Iterator[None]:
 
 def _biases(model: "PreTrainedModel") -> dict[str, Tensor]:
     """What the model adds to each token's logit."""
-    if (head := TokenTables(model).head) is None:
+    head = TokenTables(model).head
+    if head is None:
         return {}
     own = [("head", head.layer._parameters.get("bias")), *filter(None, map(logits_bias, model.modules()))]
     return {name: bias for name, bias in own if bias is not None and not bias.is_meta}
@@ -104,7 +106,8 @@ def _change(tables: TokenTables, extra: int) -> None:
     for module in tables.model.modules():
         if vars(module).get("vocab_size") in old_sizes:
             _bump(module, "vocab_size", extra)
-        if (found := logits_bias(module)) is not None:
+        found = logits_bias(module)
+        if found is not None:
             module._buffers[found[0]] = with_mean_rows(found[1][0], extra)[None]
         # A submodel may hold a copy of its config, not the one nested in the root's.
         if hasattr(vars(module).get("config"), "get_text_config"):
@@ -183,7 +186,8 @@ def with_mean_rows(values: Tensor, extra: int) -> Tensor:
 
 
 def _grow(model: nn.Module, parameter: nn.Parameter, extra: int) -> None:
-    if (table := table_of(parameter)) is not None:
+    table = table_of(parameter)
+    if table is not None:
         needs_mean = extra > 0 and not parameter.is_meta
         table.resize(table.rows + extra, mean_of_rows(readable(parameter)) if needs_mean else None)
         return

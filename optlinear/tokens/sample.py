@@ -101,7 +101,8 @@ def _is_id(value: object) -> bool:
 def _ids(row: Any, tokenizer: "AnyTokenizer | None") -> list[int]:
     if isinstance(row, Mapping) and "input_ids" in row:
         row = {name: row[name] for name in ("input_ids", "attention_mask") if name in row}
-    if (ids := row_ids(row, "the calibration data")) is not None:
+    ids = row_ids(row, "the calibration data")
+    if ids is not None:
         if min(ids, default=0) < 0:
             raise ConfigError(f"The calibration data has the token id {min(ids)}. Pass inputs, not labels.")
         return ids
@@ -109,7 +110,8 @@ def _ids(row: Any, tokenizer: "AnyTokenizer | None") -> list[int]:
         row = next(({name: row[name]} for name in _MAIN_COLUMNS if name in row), row)
     own: Any = None if tokenizer is None else text_tokenizer(tokenizer)
     template = None if tokenizer is None else next(iter(chat_templates(tokenizer)), None)
-    if not (texts := list(row_texts(row, own, template))):
+    texts = list(row_texts(row, own, template))
+    if not texts:
         # Data sets have None where a text is missing.
         if isinstance(row, Mapping) and None in row.values():
             return []
@@ -143,7 +145,8 @@ def _joined(pieces: Iterable[list[int]], length: int, wanted: int) -> Iterator[l
             yield sequence
             sequence = []
         sequence += piece
-        if not (wanted := wanted - len(piece)):
+        wanted = wanted - len(piece)
+        if not wanted:
             break
     if sequence:
         yield sequence

@@ -141,7 +141,8 @@ def pvera_kl(model: nn.Module) -> Tensor:
     terms = _active_terms(model)
     if not terms:
         raise StateError("pvera_kl needs a model with an active PVeRA adapter.")
-    if not (ran := [term for term in terms if term.penalty.calls]):
+    ran = [term for term in terms if term.penalty.calls]
+    if not ran:
         raise StateError("pvera_kl gives the KL of the last forward pass. Run the model first.")
     return _total(model, ran, weighted=False)
 
@@ -176,7 +177,8 @@ def _end(module: nn.Module, args: object, output: Any) -> None:
 
 @torch.compiler.disable
 def _anchor(module: nn.Module, penalties: Sequence[Penalty], output: Any) -> None:
-    if results := [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]:
+    results = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+    if results:
         # The blocks' penalties hold the anchor weakly. Its graph refers to those blocks, so a strong
         # reference would make a cycle that is never freed.
         anchor = marks_of(module).anchor = results[0].reshape(-1)[:0].sum()
@@ -188,9 +190,8 @@ def _charge(model: nn.Module, args: object, kwargs: dict[str, Any], output: Any)
     """Add the weighted penalties to the loss in the model's output. If there is none, backward raises."""
     if not (model.training and torch.is_grad_enabled()):
         return None
-    if not (
-        terms := [term for term in _active_terms(model) if term.penalty.calls and term.penalty.weight > 0]
-    ):
+    terms = [term for term in _active_terms(model) if term.penalty.calls and term.penalty.weight > 0]
+    if not terms:
         return None
     kl = _total(model, terms, weighted=True)
     change_log_probs(output, partial(_per_token, kl))

@@ -99,7 +99,8 @@ class OverflowGuard:
         if torch.compiler.is_compiling():
             return
         readings, self._unread = self._unread, []
-        if (newest := _read(model, kwargs, output)) is not None:
+        newest = _read(model, kwargs, output)
+        if newest is not None:
             readings = [*readings, newest]
         unread = []
         for reading in readings:

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from optlinear.basics.scoped import scoped
 from optlinear.errors import ConfigError, DistributedError
-from optlinear.interop.process_groups import groups_meeting_in
+from optlinear.interop.engines import groups_meeting_in
 from optlinear.weight.attempts import Attempt
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.digests import digest

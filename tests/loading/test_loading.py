@@ -79,6 +79,10 @@ def test_bin_files_load(tied, tmp_path, style):
     if style == "strided":
         state[UP] = state[UP].T.contiguous().T
     torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=style != "legacy")
+    if style == "legacy" and torch.__version__ >= "2.16":
+        with pytest.raises(CheckpointError, match="not in the zipfile format"):
+            load(tmp_path)
+        return
     model = load(tmp_path)
     assert torch.equal(logits(model), logits(plain(tied)))
     assert model.lm_head.weight is model.model.embed_tokens.weight

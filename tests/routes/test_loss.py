@@ -1,19 +1,23 @@
 import copy
 import ctypes
 import pickle
+import pkgutil
 
 import numpy
 import peft
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 import optlinear
 from optlinear.routes import loss
 from optlinear.routes.logits import LazyLogits
 from tests.support import (
+    NF4,
     VOCAB,
     close,
     gpt2_config,
@@ -335,3 +339,32 @@ def test_a_later_bias_does_not_reach_the_logits_and_a_later_head_no_gradient(tmp
     through_state_dict(model)
     with pytest.raises(optlinear.StateError, match="changed since this forward pass"):
         out.logits.sum().backward()
+
+
+def doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "torch.nn.functional.cross_entropy",
+        "transformers.loss.loss_utils.fixed_cross_entropy",
+        "the table of losses",
+        "torch.nn.Linear.forward",
+        "torch.nn.functional.linear",
+    ],
+)
+def test_a_later_patch_of_the_loss_or_the_head_takes_effect(target, llama, monkeypatch):
+    model, ids = perturb(load(llama, quant=NF4)).train(), tokens()
+    whole = model(ids).logits.detach()
+    is_head = "inear" in target
+    expected = F.cross_entropy(whole[:, :-1].flatten(0, 1) * (1 + is_head), ids[:, 1:].flatten())
+    if target == "the table of losses":
+        monkeypatch.setitem(LOSS_MAPPING, "ForCausalLM", doubled(LOSS_MAPPING["ForCausalLM"]))
+    elif target.endswith(".linear"):
+        stock, head = F.linear, model.lm_head.weight
+        monkeypatch.setattr(F, "linear", lambda x, w, *more: stock(x, w, *more) * (1 + (w is head)))
+    else:
+        monkeypatch.setattr(target, doubled(pkgutil.resolve_name(target)))
+    close(model(ids, labels=ids).loss, expected * (2 - is_head))

@@ -103,7 +103,7 @@ def test_compiled_code_and_the_custom_op_refuse_a_tangent():
     weight = layer.base.resident, layer.base.format.key, 32, torch.float32
     with torch.no_grad(), pytest.raises(UnsupportedError, match="jvp"):
         torch.compile(TRANSFORMS["jvp"], backend="aot_eager")(layer, x)
-    with pytest.raises(UnsupportedError, match="forward-mode"):
+    with pytest.raises(UnsupportedError, match=r"forward[- ]mode"):
         with_a_tangent(lambda x: torch.ops.optlinear.matmul(x, *weight), x)
 
 
@@ -116,7 +116,7 @@ def test_a_layer_refuses_batched_gradients(layer):
 def test_no_route_through_a_model_drops_a_tangent(model, has_gradients):
     embeds = model.get_input_embeddings()(tokens()).detach()
     # In torch 2.10 a checkpoint refuses a tangent itself.
-    refusal = pytest.raises((UnsupportedError, NotImplementedError), match="forward.mode")
+    refusal = pytest.raises((UnsupportedError, NotImplementedError), match=r"forward[- ]mode")
     with torch.set_grad_enabled(has_gradients), refusal:
         with_a_tangent(lambda x: model(inputs_embeds=x, labels=tokens()), embeds)
 
@@ -130,6 +130,8 @@ def test_a_tangent_that_meets_only_a_dense_head_is_torchs_own(family_folder):
 
 def trace(model, ids):
     model.eval().requires_grad_(False)
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no tracing")
     with torch.no_grad():
         return torch.jit.trace(lambda ids: model(ids, use_cache=False).logits, ids, check_trace=False)
 

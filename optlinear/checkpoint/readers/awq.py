@@ -22,9 +22,8 @@ class AWQ(Reader):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         for field in ("version", "format", "checkpoint_format"):
-            if (
-                layout := str(getattr(config.get(field), "value", config.get(field)) or "gemm").lower()
-            ) != "gemm":
+            layout = str(getattr(config.get(field), "value", config.get(field)) or "gemm").lower()
+            if layout != "gemm":
                 raise unsupported(f"awq in the {layout} layout")
         bits = SIZE.read(config, "bits") or SIZE.read(config, "w_bit", 4)
         if bits != 4:

@@ -121,7 +121,8 @@ class CompressedTensors(Reader):
         """Find a layer's scheme. A target that names the layer wins over a pattern, and that over a class."""
         kind = "Embedding" if re.search(r"(embed\w*|wte)$", names[0]) else "Linear"
         for matches in (names.__contains__, lambda target: _is_named(target, names), kind.__eq__):
-            if found := [scheme for scheme in self.schemes if any(map(matches, scheme.targets))]:
+            found = [scheme for scheme in self.schemes if any(map(matches, scheme.targets))]
+            if found:
                 return found[0]
         return None
 

@@ -67,7 +67,8 @@ class GPTQ(Reader):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         named = {str(config[field]).lower() for field in ("checkpoint_format", "format") if config.get(field)}
-        if other := sorted(named - set(_VERSIONS)) or ["marlin"] * bool(config.get("is_marlin_format")):
+        other = sorted(named - set(_VERSIONS)) or ["marlin"] * bool(config.get("is_marlin_format"))
+        if other:
             raise unsupported(f"gptq in the {other[0]} format")
         if len(named) > 1 or ("gptq" in named and method_of(config) == "gptq_v2"):
             raise CheckpointError(

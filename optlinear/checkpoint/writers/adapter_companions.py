@@ -62,7 +62,8 @@ class AdapterCompanions:
             write_card(new, config)
         written = (file for file in new.rglob("*") if file.is_file())
         entries = {names.WRITTEN: {file.relative_to(new).as_posix(): file_digest(file) for file in written}}
-        if stale := self._stale(notes) - entries[names.WRITTEN].keys() - self.outdated:
+        stale = self._stale(notes) - entries[names.WRITTEN].keys() - self.outdated
+        if stale:
             entries[names.STALE] = {name: file_digest(self.folder / name) for name in stale}
         return entries
 

@@ -119,7 +119,8 @@ def save_base(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> N
             metadata: dict[str, Any] = {"shards": placement.shards, "packed": weights}
             if orders:
                 metadata[ORDERS] = {key: f"{ORDERS}:{own.name}" for key, own in orders.items()}
-            if records := {site.key: site.base.calibrated for site in sites if site.base.calibrated}:
+            records = {site.key: site.base.calibrated for site in sites if site.base.calibrated}
+            if records:
                 metadata[CALIBRATED] = records
             _write_description(model, folder, metadata, parts)
     own_state(model).base.saved_in = Path(path).absolute()
@@ -181,7 +182,8 @@ def _replacing_base(model: nn.Module, folder: Path, overwrite: bool) -> Iterator
     has_base = (folder / INDEX_FILE).exists()
     if ((folder / "config.json").exists() and not has_base) or (folder / CONFIG_FILE).exists():
         raise CheckpointError(f"{folder} holds another model or an adapter. Give save_base its own folder.")
-    if (earlier := stored_digest(folder)) not in (None, live_digest(model)) and not overwrite:
+    earlier = stored_digest(folder)
+    if earlier not in (None, live_digest(model)) and not overwrite:
         raise CheckpointError(
             f"{folder} holds another calibrated base, {earlier}, which its adapters may not be able to do "
             "without. Choose another folder, or pass overwrite=True."

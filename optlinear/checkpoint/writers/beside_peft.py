@@ -44,7 +44,8 @@ def complete_stock_save(
         if not place and name is not None:
             notes[names.GROUP] = names.group_entry(adapters, active)
         with replacing(folder / place, names.CONFIG_FILE) as new:
-            if keys := _add_unfrozen(model, folder / place, new):
+            keys = _add_unfrozen(model, folder / place, new)
+            if keys:
                 notes[names.UNFROZEN] = keys
             base = named_base(model)
             if base is not None and config.get("base_model_name_or_path") == model.name_or_path:

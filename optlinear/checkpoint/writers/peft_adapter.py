@@ -70,7 +70,8 @@ def named_base(model: nn.Module) -> BaseSource | None:
 def place_notes(model: nn.Module, folder: Path, subfolder: str = "") -> dict[str, Any]:
     """The notes that say where the base is, for an adapter that is saved in `folder / subfolder`."""
     notes: dict[str, Any] = {}
-    if (source := named_base(model)) is not None:
+    source = named_base(model)
+    if source is not None:
         notes[names.SOURCE] = source_entry(source, folder / subfolder)
     if is_checkpoint(folder) and (shared := place_for_base(model, folder)) is not None:
         notes[names.SHARED_BASE] = str(shared)
@@ -104,7 +105,8 @@ def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> Adapter
         tensors={},
         notes=base_notes(model, sites, targets),
     )
-    if (shown := state.run.shown_configs.get(name)) is not None:
+    shown = state.run.shown_configs.get(name)
+    if shown is not None:
         files.config |= _users_changes(shown, name)
     method.save(adapters, files, value)
     is_tied = _add_copies(files, model, name, value) or len(set(adapters.values())) < len(adapters)
@@ -119,7 +121,8 @@ def _users_changes(shown: ShownConfig, name: str) -> dict[str, Any]:
     changed = {
         field: value for field, value in vars(shown.config).items() if value != shown.fields.get(field)
     }
-    if ignored := sorted(changed.keys() - {*DESCRIPTIVE, "inference_mode"}):
+    ignored = sorted(changed.keys() - {*DESCRIPTIVE, "inference_mode"})
+    if ignored:
         warn(f"{ignored} were set on the PEFT config of {name!r}. That has no effect on the adapter.")
     return {field: changed[field] for field in DESCRIPTIVE if field in changed}
 
@@ -154,7 +157,8 @@ def base_notes(
         "model_class": own_class(model).__name__,
     }
     state = state_of(model)
-    if (calibrated := live_digest(model)) is not None:
+    calibrated = live_digest(model)
+    if calibrated is not None:
         notes[names.CALIBRATED_BASE] = calibrated
         notes |= {names.NEEDS_BASE_FILES: True} if state.base.needs_files else {}
     elif arrangement := arrangement_of(model):
@@ -162,7 +166,8 @@ def base_notes(
         notes[names.BLOCKS] = arrangement
     if state.base.digests.sketches:
         notes |= live_fingerprint(model).entries()
-    if changes := changes_of(model, state.base.stored_settings):
+    changes = changes_of(model, state.base.stored_settings)
+    if changes:
         notes["overrides"] = changes
         notes[names.SET_LATER] = set_later(model.config, state.base.built_settings)
     if has_own_tables and (state.tokens.changes or state.tokens.is_resized):

@@ -65,7 +65,8 @@ def add_frozen_for_peft(files: AdapterFiles, model: "PreTrainedModel", name: str
         # PEFT would look for that table inside its wrapper for the rows.
         return False
     table = _table_with_rows(files, model, name)
-    if more := table | _namesakes(files, model):
+    more = table | _namesakes(files, model)
+    if more:
         files.tensors |= more
         files.notes[names.FOR_PEFT] = list(more)
     return bool(table) or "trainable_token_indices" not in files.notes

@@ -50,7 +50,8 @@ class AdaptedFiles:
         self.tables = {site.key: site for table in find_tables(model) for site in table}
         self.sites = self.tables | {site.key: site for site in find_sites(model)}
         self.found = routes.sources()
-        if unknown := sorted(specs.keys() - self.sites.keys()):
+        unknown = sorted(specs.keys() - self.sites.keys())
+        if unknown:
             raise CheckpointError(
                 f"The adapter was trained on a base with {unknown[0]}, which this one lacks."
             )
@@ -65,7 +66,8 @@ class AdaptedFiles:
         for built in self.built:
             self._add_replacements(built)
         self._check()
-        if sizes := [built.vocab_size for built in self.built if built.vocab_size is not None]:
+        sizes = [built.vocab_size for built in self.built if built.vocab_size is not None]
+        if sizes:
             set_table_size(model, max(sizes))
         self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
         self._settle_ties()
@@ -96,7 +98,8 @@ class AdaptedFiles:
             needed = needed_shape(self.sites.get(key), source, self.expected[key])
             if tuple(source.shape) != needed and key not in self.copied:
                 raise self.routes.misfit(key, source.shape, needed)
-        if missing := find_missing(self.model, {*self.found, *self.copied})[1]:
+        missing = find_missing(self.model, {*self.found, *self.copied})[1]
+        if missing:
             raise missing_error(missing)
 
     def _settle_ties(self) -> None:
@@ -138,7 +141,8 @@ class AdaptedFiles:
         """One tensor's values, with the adapters merged in."""
         dtype = self.dtype(key)
         tensor = self.copied[key].to(dtype, copy=True) if key in self.copied else self._base(key, dtype)
-        if (target := self.targets.get(key)) is not None:
+        target = self.targets.get(key)
+        if target is not None:
             # For fused experts that are stored transposed, this is a copy.
             matrix = merge_into(as_rows(tensor, target.transposed), self.adapters(key))
             tensor = as_stored(matrix, target.stored_shape, target.transposed).contiguous()

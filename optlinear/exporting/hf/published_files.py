@@ -68,7 +68,8 @@ def _open(model: PreTrainedModel, source: BaseSource, trained_on: Fingerprint, s
     stored = skeleton_of_class(own_class(model), config)
     routes = route_checkpoint(stored, sources, get_model_conversion_mapping(stored), reader, metadata)
     sites = {site.key: site for site in find_sites(stored)}
-    if changed := trained_on.differences(Fingerprint.of(routes.sources(), sites, metadata)):
+    changed = trained_on.differences(Fingerprint.of(routes.sources(), sites, metadata))
+    if changed:
         raise CheckpointError(f"{changed[0]} in {source.name} is no longer what the model was trained on.")
     is_text_part = "text_config" in fields and fields.get("model_type") != config.model_type
     unbuilt = unbuilt_tensors(stored, routes, sources)

@@ -181,7 +181,8 @@ def _write_live_companions(
         # A model that was built from a config, or whose files have gone, has none.
         with suppress(CheckpointError):
             base = own if state.base.source is None else files_of(state.base.source, companions.ALL)
-        if (tokenizer := state.tokens.tokenizer if tokenizer is None else tokenizer) is not None:
+        tokenizer = state.tokens.tokenizer if tokenizer is None else tokenizer
+        if tokenizer is not None:
             companions.save_tokenizer(tokenizer, own)
         else:
             companions.write(state.tokens.files, own)
@@ -199,7 +200,8 @@ def _write_live_companions(
             own_config.tie_word_embeddings = False
     config.save_pretrained(folder)
     copy_model_code(model, folder)
-    if (generation := getattr(model, "generation_config", None)) is not None:
+    generation = getattr(model, "generation_config", None)
+    if generation is not None:
         generation.to_json_file(folder / "generation_config.json")
 
 

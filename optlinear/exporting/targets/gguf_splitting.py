@@ -116,7 +116,8 @@ def _spelled(tokenizer: "PreTrainedTokenizerBase", text: str) -> str:
     """The text that the tokens of `text` stand for, with the spaces that the tokenizer has added."""
     added, spelling = tokenizer.get_added_vocab(), b""
     for token in tokenizer.tokenize(text):
-        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", token)
+        if byte:
             spelling += bytes.fromhex(byte[1])
         else:
             spelling += (token if token in added and token in text else token.replace(SPACE, " ")).encode()

@@ -1,5 +1,6 @@
 """What the writer for one kind of server provides, and how it settles the form of each layer."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -167,3 +168,12 @@ def regrouped(fields: Fields, fmt: Format, width: int, group_size: int) -> Field
     owners = torch.arange(0, width, group_size, device="cpu") // fmt.group_size
     zeros = None if fields.zeros is None else fields.zeros[:, owners]
     return fields._replace(scales=fields.scales[:, owners], zeros=zeros)
+
+
+def argument(path: Path) -> str:
+    """A path that no program takes for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def command(*words: str | Path) -> str:
+    return "  " + shlex.join(argument(word) if isinstance(word, Path) else word for word in words)

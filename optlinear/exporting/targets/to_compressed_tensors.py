@@ -14,10 +14,9 @@ from torch import Tensor
 
 from optlinear.checkpoint.readers.compressed_tensors import SERVERS_ONLY_FILE
 from optlinear.errors import UnsupportedError
-from optlinear.exporting.targets.commands import argument, command
 from optlinear.exporting.targets.model_folder import Matrix, ModelFolder
 from optlinear.exporting.targets.served_lora import Term, write_for_servers
-from optlinear.exporting.targets.target import regrouped
+from optlinear.exporting.targets.target import argument, command, regrouped
 from optlinear.exporting.trained import Trained, TrainedLayer
 from optlinear.formats import Fields, Format, get_format
 from optlinear.formats.format import E4M3

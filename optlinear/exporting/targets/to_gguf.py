@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import UnsupportedError
-from optlinear.exporting.targets.commands import argument, command
 from optlinear.exporting.targets.gguf_families import architecture_of
 from optlinear.exporting.targets.gguf_models import Piece, no_gguf
 from optlinear.exporting.targets.gguf_vocabulary import Vocabulary
 from optlinear.exporting.targets.modelfile import MODELFILE, modelfile_for
-from optlinear.exporting.targets.target import ExportTarget, regrouped
+from optlinear.exporting.targets.target import ExportTarget, argument, command, regrouped
 from optlinear.exporting.trained import Trained, TrainedLayer, Weight
 from optlinear.formats import Fields, Format, get_format
 from optlinear.formats.packing import as_bytes, unpack_bits

@@ -29,7 +29,8 @@ def apply_arguments(settings: Settings, kwargs: dict[str, Any]) -> Settings:
             raise ConfigError(f"from_pretrained({name}=...) cannot be honoured inside Init. {advice}")
     if kwargs.get("weights_only") is False:
         raise ConfigError("weights_only=False would let a checkpoint run code, which Init never allows.")
-    if (given := kwargs.pop("quantization_config", None)) is not None:
+    given = kwargs.pop("quantization_config", None)
+    if given is not None:
         if settings.quant is not None or settings.stays_unquantized:
             raise ConfigError("Both Init's quant_config and from_pretrained's quantization_config are set.")
         settings = with_quantization(settings, given)

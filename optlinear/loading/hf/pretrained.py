@@ -117,7 +117,8 @@ class Pretrained(Origin):
         for first, *repeats in decision.tables:
             fmt = self.rows[first.key].format or settings.table_format(first.dtype)
             sizes |= {first.key: held(first, fmt)} | {site.key: 0 for site in repeats}
-        if (config := decision.config) is not None:
+        config = decision.config
+        if config is not None:
             for site in decision.targets:
                 sizes[f"{site.key}.adapter"] = (
                     16 * method_for(config).size(config, {site.name: site.shape}).parameters
@@ -179,7 +180,8 @@ class Pretrained(Origin):
                     raise self.routes.misfit(key, source.shape, needed)
                 info.mismatched_keys.add((key, found.pop(key).shape, needed))
         _, missing = find_missing(self.model, {*found, *(key for key, _, _ in info.mismatched_keys)})
-        if fatal := {key for key in missing if not (is_new_task and head_of(key))}:
+        fatal = {key for key in missing if not (is_new_task and head_of(key))}
+        if fatal:
             raise missing_error(fatal)
         return tuple(dict.fromkeys([*heads, *(str(head_of(key)) for key in sorted(missing))]))
 

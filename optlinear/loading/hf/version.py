@@ -37,6 +37,7 @@ _NEEDED = {
     "integrations.deepspeed:_hf_deepspeed_config_weak_ref": "",
     "loss.loss_utils:ForCausalLMLoss": "num_items_in_batch ignore_index shift_labels",
     "loss.loss_utils:LOSS_MAPPING": "",
+    "loss.loss_utils:fixed_cross_entropy": "",
     "models.auto.auto_factory:_BaseAutoModelClass": "",
     "modeling_utils:ModuleUtilsMixin": "",
     "modeling_utils:_get_resolved_checkpoint_files": "variant gguf_file user_agent is_remote_code",

@@ -20,7 +20,8 @@ def leading_weight(model: nn.Module) -> FrozenWeight | None:
     for module in model.modules():
         if isinstance(module, FrozenHost) and module.base is not None:
             return module.base
-        if (table := packed_table(module)) is not None:
+        table = packed_table(module)
+        if table is not None:
             return table.weight.first
         if peek_parameters(module):
             break
@@ -40,9 +41,9 @@ def mark_models(root: nn.Module) -> list[PreTrainedModel]:
     """Switch the patches on for the frozen transformers models in `root`. Returns the outermost ones."""
     models = list(_frozen_models(root))
     for model, is_inner in models:
-        record = marks_of(model)
-        record.role = "part" if is_inner or record.role == "part" else "whole"
-        record.starts_packed = leading_weight(model) is not None
+        marks = marks_of(model)
+        marks.role = "part" if is_inner or marks.role == "part" else "whole"
+        marks.starts_packed = leading_weight(model) is not None
     return [model for model, is_inner in models if not is_inner]
 
 

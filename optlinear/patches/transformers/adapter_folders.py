@@ -87,7 +87,8 @@ def _open(path: object, kwargs: dict[str, Any], settings: Settings) -> Opened | 
         }
         kwargs |= {name: value for name, value in where.items() if value}
     if (kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto") == "auto":
-        if (dtype := DTYPES_BY_NAME.get(str(stored.notes.get("dtype")))) is not None:
+        dtype = DTYPES_BY_NAME.get(str(stored.notes.get("dtype")))
+        if dtype is not None:
             kwargs.pop("torch_dtype", None)
             kwargs["dtype"] = dtype
     return Opened(stored, named, named.name if own_base is None else str(own_base))
@@ -104,7 +105,8 @@ def _find(path: str, kwargs: dict[str, Any]) -> StoredAdapter | None:
         del where["subfolder"]
     if find_adapter_config_file(path, **where) is None:
         return None
-    if unknown := sorted(own.keys() - {*HUB_OPTIONS, "subfolder"}):
+    unknown = sorted(own.keys() - {*HUB_OPTIONS, "subfolder"})
+    if unknown:
         raise ConfigError(f"adapter_kwargs has {unknown[0]!r}, which cannot be honoured inside Init.")
     kwargs.pop("adapter_kwargs", None)
     if "subfolder" in where and "subfolder" not in own:
