@@ -4,9 +4,10 @@ A faster route may stand in for code, or call it in another way, only while it i
 """
 
 import sys
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import torch.nn.functional as F
 from packaging.version import Version
 from torch import nn
 from torch.nn.modules import module as torch_modules
@@ -51,6 +52,12 @@ def runs_own_code(cls: type) -> bool:
         if not is_written_in(method, owner.__module__) and not home_of(method).startswith("kernels."):
             return False
     return True
+
+
+def is_linear_patched() -> bool:
+    """ZeRO-3 leaves its own `F.linear` in the process. That gives the same values, so it does not count."""
+    is_zero3s = home_of(F.linear).startswith("deepspeed.runtime.zero.")
+    return not (isinstance(F.linear, BuiltinFunctionType) or is_zero3s)
 
 
 def has_global_hooks() -> bool:

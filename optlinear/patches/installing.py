@@ -120,13 +120,18 @@ def _refuse_at(patch: Patch, place: Attribute, problem: str) -> None:
 
 
 def _refusing(problem: str, stock: Function) -> Function:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        given = [*args, *kwargs.values()]
+    def check(given: list[object]) -> None:
         # A trainer holds its model.
         held = [getattr(value, "__dict__", {}).get("model") for value in given]
         if any(ownership(value).has_base for value in given + held):
             raise UnsupportedError(problem)
-        return stock(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        check([*args, *kwargs.values()])
+        result = stock(*args, **kwargs)
+        # A trainer that was given a path has loaded its model by now.
+        check(list(args[:1]))
+        return result
 
     return call
 

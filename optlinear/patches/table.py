@@ -27,16 +27,10 @@ _MODEL = f"{_MODELING}:PreTrainedModel"
 _TRAINER = "transformers.trainer:Trainer"
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 _VLLM = "trl.generation.vllm_generation:VLLMGeneration"
-# The modules of the trainers that go on while vLLM generates, and their classes.
-_ASYNCHRONOUS = {
-    "trl.trainer.async_grpo_trainer": "AsyncGRPOTrainer",
-    "trl.experimental.async_distillation.async_distillation_trainer": "AsyncDistillationTrainer",
-}
 
 # Where a frozen model enters each library.
 _INTO_PEFT = ("peft:PeftModel.__init__", f"{_TUNER}.__init__")
 _INTO_TRAINER = (f"{_TRAINER}.__init__",)
-_INTO_ASYNCHRONOUS = tuple(f"{module}:{name}.__init__" for module, name in _ASYNCHRONOUS.items())
 
 
 def _into_trl(*kinds: str) -> tuple[str, ...]:
@@ -366,7 +360,8 @@ _TRAINERS = (
         gate=resuming.HOLDS_ADAPTER_MODEL,
         wrap=resuming.load_sentence_modules,
         why="Resumes without loading a second, dense model",
-        doors=("sentence_transformers:SentenceTransformerTrainer.__init__",),
+        # Where earlier versions have it. They can still train, and only refuse to resume.
+        doors=("sentence_transformers.trainer:SentenceTransformerTrainer._load_from_checkpoint",),
     ),
 )
 
@@ -591,6 +586,38 @@ _TRL = (
     ),
 )
 
+
+def _asynchronous(module: str, trainer: str) -> tuple[Patch, ...]:
+    """The rows for a trainer that goes on while vLLM generates."""
+    doors = (f"{module}:{trainer}.__init__",)
+    return (
+        _first_init(
+            (f"{module}:_iter_vllm_named_params",),
+            "",
+            gate=gates.has_base("model"),
+            wrap=vllm_sync.manifest,
+            why=f"`{trainer}` announces the packed weights too",
+            doors=doors,
+        ),
+        _first_init(
+            (f"{module}:{trainer}._streaming_iter",),
+            "",
+            gate=gates.has_base("self.model"),
+            wrap=vllm_sync.streaming,
+            why="Sends each weight decoded and merged",
+            doors=doors,
+        ),
+        _first_init(
+            (f"{module}:select_adapter_sync",),
+            "server_info",
+            gate=gates.has_base("model"),
+            wrap=vllm_sync.never_adapter_alone,
+            why=f"`{trainer}` never sends the adapter alone, since the server's base is not quantized",
+            doors=doors,
+        ),
+    )
+
+
 _VLLM_SYNC = (
     _first_init(
         (f"{_VLLM}.__init__",),
@@ -615,28 +642,9 @@ _VLLM_SYNC = (
         why="Checks that they were all sent",
         check="A trainer with `use_vllm=True` that does not use this method is refused",
     ),
-    _first_init(
-        tuple(f"{module}:_iter_vllm_named_params" for module in _ASYNCHRONOUS),
-        "",
-        gate=gates.has_base("model"),
-        wrap=vllm_sync.manifest,
-        why="Announce the packed weights too",
-        doors=_INTO_ASYNCHRONOUS,
-    ),
-    _first_init(
-        tuple(f"{module}:{name}._streaming_iter" for module, name in _ASYNCHRONOUS.items()),
-        "",
-        gate=gates.has_base("self.model"),
-        wrap=vllm_sync.streaming,
-        why="Send each weight decoded and merged",
-    ),
-    _first_init(
-        tuple(f"{module}:select_adapter_sync" for module in _ASYNCHRONOUS),
-        "server_info",
-        gate=gates.has_base("model"),
-        wrap=vllm_sync.never_adapter_alone,
-        why="Never send the adapter alone, since the server's base is not the quantized one",
-        doors=_INTO_ASYNCHRONOUS,
+    *_asynchronous("trl.trainer.async_grpo_trainer", "AsyncGRPOTrainer"),
+    *_asynchronous(
+        "trl.experimental.async_distillation.async_distillation_trainer", "AsyncDistillationTrainer"
     ),
 )
 

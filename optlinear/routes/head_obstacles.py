@@ -1,14 +1,13 @@
 """Why a head's logits are computed whole."""
 
-from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import nn
 
 from optlinear.formats import FLOAT_DTYPES
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.engines import is_dtensor
+from optlinear.interop.own_code import is_linear_patched
 from optlinear.layers.host import WeaklyBound
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.pending import peek_parameters
@@ -43,7 +42,7 @@ def is_plain_head(head: nn.Module) -> bool:
 
 
 def code_obstacle(head: nn.Module) -> Obstacle | None:
-    if not isinstance(F.linear, BuiltinFunctionType):
+    if is_linear_patched():
         return Obstacle("torch's linear has been patched", "Leave that patch out")
     return patched([type(head), nn.Linear])
 

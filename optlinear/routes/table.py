@@ -27,7 +27,7 @@ FUSED_BLOCK = Route("fused block", "training", _blocks, block_obstacles.in_train
 # The same two calls, with nothing kept for backward.
 FUSED_DECODING = Route("fused decoding", "generate", _generating_blocks, block_obstacles.in_decoding)
 # A few hundred tokens at a time, so that backward holds one tile's activations.
-TILES = Route("tiles", "checkpointing", tile_obstacles.checkpointed_parts, tile_obstacles.of_tiles)
+TILES = Route("tiles", "long batches", tile_obstacles.checkpointed_parts, tile_obstacles.of_tiles)
 # The head and the loss in chunks of tokens, so that the logits never exist whole.
 LAZY_LOGITS = Route("lazy logits", "training", head_obstacles.heads_of, head_obstacles.of_lazy_logits)
 # On a CPU without hardware bf16, where the backward of bf16 is hundreds of times slower.

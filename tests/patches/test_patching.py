@@ -27,7 +27,7 @@ def enter(model):
 
 class Runner:
     def __init__(self, model):
-        self.model = model
+        self.model = model() if isinstance(model, type(scale)) else model
 
     def run(self):
         return "stock"
@@ -89,6 +89,9 @@ def test_a_library_that_has_changed_refuses_only_frozen_models(library):
     for call in (module.scale, module.Runner):
         with pytest.raises(UnsupportedError, match=r"has changed .*(scale|gone)"):
             call(frozen())
+    with pytest.raises(UnsupportedError, match="has changed"):
+        # As a trainer does that loads its model itself.
+        module.Runner(frozen)
 
 
 @pytest.mark.filterwarnings("ignore:.*has changed")
