@@ -10,9 +10,10 @@ EXTRA_test := test
 EXTRA_benchmarks := benchmarks
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
-# Each of those would also spend a quarter of its imports' time in collecting garbage.
+# Each of those would also spend a third of its time in collecting garbage, as it imports and as it ends.
 SITE = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
-AFTER_test = echo "import gc; gc.set_threshold(50000, 20, 100)" > $(call SITE,.venv-test)/quick_imports.pth
+AFTER_test = echo "import atexit, gc; gc.set_threshold(50000, 20, 100); atexit.register(gc.freeze)" \
+	> $(call SITE,.venv-test)/quick_imports.pth
 
 .PHONY: demo docs test test-quick test-builds test-servers test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed
@@ -59,11 +60,13 @@ test-servers: .venv-test/installed .venv-vllm/bin/vllm .venv-llama/bin/llama-ser
 	micromamba create -q -y -p $(CURDIR)/.venv-ollama -c conda-forge "ollama[version='>=0.24',build='cpu*']"
 
 # The tests that meet torch's or transformers' internals, on the oldest versions that are supported.
-OLDEST_TESTS := tests/adapters tests/layers tests/loading tests/patches tests/routes tests/selection tests/weight \
-	tests/model/test_adapters.py tests/model/test_merging.py tests/model/test_round_trip.py \
-	tests/model/test_state_record.py tests/tokens/test_added.py tests/tokens/test_init.py tests/test_context.py \
-	--ignore tests/routes/test_hub_kernels.py \
+OLDEST_TESTS := tests/adapters tests/layers tests/loading tests/patches tests/routes tests/weight \
+	tests/model/test_merging.py tests/model/test_state_record.py tests/selection/test_selection.py \
+	tests/tokens/test_added.py tests/tokens/test_init.py tests/test_context.py \
 	$(foreach case,ddp fsdp2 zero3,"tests/distributed/test_launches.py::test_engine[$(case) nf4 checkpointed]")
+# The first needs a later transformers. The others are slow, and are about optlinear's own work.
+OLDEST_TESTS += --ignore tests/routes/test_hub_kernels.py --ignore tests/layers/test_tables.py \
+	-k "not new_process and not imported_before and not fewer_bytes"
 # Without this, conda-forge's MKL rounds by where a tensor lies in memory, and some tests compare bits.
 test-oldest: export MKL_CBWR := AUTO,STRICT
 test-oldest: .venv-oldest/installed

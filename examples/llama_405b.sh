@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Llama-3.1-405B on 8 GPUs, with 36 GB used on each: NF4, LoRA r=16, ZeRO-2.
-# It has run only on emulated GPUs: see docs/distributed.md.
+# docs/distributed.md has the plan, and says how it was tested.
 # Arguments go on to finetune.py, as in: bash examples/llama_405b.sh --data chats.jsonl --steps 1000
 set -euo pipefail
 here=$(dirname "$0")
