@@ -10,7 +10,7 @@ from optlinear.layers.host import WeaklyBound
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.state import Obstacle
 from optlinear.routes.block_parts import BlockParts, read_parts
-from optlinear.routes.block_step import BlockCall, passes_trial
+from optlinear.routes.block_step import BlockCall, is_checkpointed_with_cache, passes_trial
 from optlinear.routes.decisions import CallObstacle, current_log
 from optlinear.routes.untouched import patched, touched
 from optlinear.training.hand_over import device_of
@@ -103,7 +103,7 @@ def in_training(block: nn.Module, call: BlockCall | None) -> Obstacle | None:
         return obstacle
     if kernels.fusing_backend(call.args[0]) is None:
         return _FAST_TORCH
-    if call.is_checkpointed_with_cache:
+    if is_checkpointed_with_cache(block, call.options):
         return _KEEPS_CACHE
     if any(angles.requires_grad for angles in call.options["position_embeddings"]):
         return _ODD_CALL

@@ -5,7 +5,6 @@ torch's or transformers'.
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,35 +36,43 @@ def backend_for(x: Tensor) -> CpuBackend | None:
     return kernels.cpp_backend(x)
 
 
+def is_checkpointed_with_cache(block: nn.Module, options: dict[str, Any]) -> bool:
+    """Then only the block's own `forward` knows whether the cache may be used."""
+    has_cache = any(options.get(name) is not None for name in ("cache", "past_key_values"))
+    return has_cache and checkpoints.checkpoint_in_forward(block) is not None
+
+
 class BlockCall:
     """One call of a known block. The block is read only when that is needed, and then once.
 
     Attributes:
         last: The description that the call before used, which serves again if nothing has changed.
+        backend: None if the kernels cannot take the input.
     """
 
     def __init__(
         self, block: nn.Module, args: tuple[Any, ...], options: dict[str, Any], last: FusedBlock | None = None
     ) -> None:
         self.block, self.args, self.options, self.last = block, args, options, last
+        self.backend = backend_for(args[0]) if len(args) == 1 else None
+        # Not `cached_property`, which in Python 3.11 takes one lock for all threads.
+        self._parts: BlockParts | Obstacle | None = None
+        self._fused: FusedBlock | None = None
 
     @property
-    def is_checkpointed_with_cache(self) -> bool:
-        """Then only the block's own `forward` knows whether the cache may be used."""
-        has_cache = any(self.options.get(name) is not None for name in ("cache", "past_key_values"))
-        return has_cache and checkpoints.checkpoint_in_forward(self.block) is not None
-
-    @cached_property
-    def backend(self) -> CpuBackend | None:
-        return backend_for(self.args[0])
-
-    @cached_property
     def parts(self) -> BlockParts | Obstacle:
-        return read_parts(self.block)
+        if self._parts is None:
+            self._parts = read_parts(self.block)
+        return self._parts
 
-    @cached_property
+    @property
     def fused(self) -> FusedBlock | None:
         """None if the kernels cannot read the block's tensors."""
+        if self._fused is None:
+            self._fused = self._describe()
+        return self._fused
+
+    def _describe(self) -> FusedBlock | None:
         parts = self.parts
         if self.backend is None or isinstance(parts, Obstacle):
             return None
@@ -76,11 +83,12 @@ class BlockCall:
         return fused if fused.is_readable and fused.width == self.args[0].shape[2] else None
 
     def run(self) -> Tensor:
-        if self.fused is None:
+        fused = self.fused
+        if fused is None:
             raise StateError(
                 "A block's layers or adapters were changed between its forward and its backward."
             )
-        return _run(self.fused, self.block, self.args[0], self.options)
+        return _run(fused, self.block, self.args[0], self.options)
 
 
 def _is_plain_sdpa(

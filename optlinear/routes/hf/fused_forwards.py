@@ -19,7 +19,7 @@ from optlinear.kernels.decoder_block import FusedBlock
 from optlinear.layers.host import WeaklyBound
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.routes.block_obstacles import code_obstacle
-from optlinear.routes.block_step import BlockCall
+from optlinear.routes.block_step import BlockCall, is_checkpointed_with_cache
 from optlinear.routes.decisions import PassLog, current_log, decide
 from optlinear.routes.head import decoding_head_forward, head_forward
 from optlinear.routes.table import FUSED_BLOCK, FUSED_DECODING
@@ -53,7 +53,7 @@ def training_forward(block: nn.Module, *args: Any, **options: Any) -> Any:
     if torch.compiler.is_compiling() or not block.training or options.get("position_embeddings") is None:
         return own(block, *args, **options)
     checkpoint = checkpoints.checkpoint_in_forward(block)
-    if checkpoint is None or BlockCall(block, args, options).is_checkpointed_with_cache:
+    if checkpoint is None or is_checkpointed_with_cache(block, options):
         return _training_step(own, block, *args, **options)
     # The class's `forward` is wrapped in its checkpoint, which must go around the fused step too.
     if not runs_own_code(type(block)) or not hasattr(own, "__wrapped__"):
@@ -73,9 +73,10 @@ class _Decoding:
         call = BlockCall(block, args, options, self._last)
         if not decide(FUSED_DECODING, block, call).is_taken:
             return type(block).forward(block, *args, **options)
-        if call.fused is not None and call.fused is not self._last:
-            call.fused.outlast()
-            self._last = call.fused
+        fused = call.fused
+        if fused is not None and fused is not self._last:
+            fused.outlast()
+            self._last = fused
         return call.run()
 
 
