@@ -10,10 +10,9 @@ EXTRA_test := test
 EXTRA_benchmarks := benchmarks
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
-# Each of those would also spend a third of its time in collecting garbage, as it imports and as it ends.
+# Each of those would also spend a quarter of its imports' time in collecting garbage.
 SITE = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
-AFTER_test = echo "import atexit, gc; gc.set_threshold(50000, 20, 100); atexit.register(gc.freeze)" \
-	> $(call SITE,.venv-test)/quick_imports.pth
+AFTER_test = echo "import gc; gc.set_threshold(50000, 20, 100)" > $(call SITE,.venv-test)/quick_imports.pth
 
 .PHONY: demo docs test test-quick test-builds test-servers test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed
