@@ -36,6 +36,8 @@ def _decode(path: Path, encoding: str | None) -> str:
         raise DataError(f"line {line} is not {encoding}. {advice}") from None
     except LookupError:
         raise DataError(f"the encoding {encoding!r} is unknown. {advice}") from None
+    if "\0" in text:
+        raise DataError(f"it holds zero bytes, as UTF-16 does. {advice}")
     # Files that were joined have a byte-order mark where each began.
     text = re.sub(r"(?m)^\ufeff", "", text)
     if not text.strip():
