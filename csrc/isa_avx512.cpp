@@ -124,7 +124,7 @@ OL_INLINE F square_root(F values) { return _mm512_sqrt_ps(values); }
 }  // namespace
 
 const Kernels kAvx512 = {encode_row, decode_row, read_floats, write_sums, x86_dot_limit, prepare_x86_dot,
-                         x86_dot, x86_gemm, kGaussian};
+                         x86_dot, x86_gemm, kGaussian, kParts};
 
 }  // namespace optlinear
 

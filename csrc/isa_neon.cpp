@@ -82,7 +82,7 @@ OL_INLINE void transpose(F *rows) {
 }  // namespace
 
 const Kernels kNeon = {encode_row,  decode_row, read_floats, write_sums, dot_limit,
-                       prepare_dot, dot,        gemm,        kGaussian};
+                       prepare_dot, dot,        gemm,        kGaussian, kParts};
 
 }  // namespace optlinear
 

@@ -86,6 +86,6 @@ OL_INLINE void transpose(F *rows) {
 }  // namespace
 
 const Kernels kPortable = {encode_row, decode_row,  read_floats, write_sums,
-                           dot_limit,  prepare_dot, dot,         gemm, kGaussian};
+                           dot_limit,  prepare_dot, dot,         gemm, kGaussian, kParts};
 
 }  // namespace optlinear

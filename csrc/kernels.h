@@ -25,10 +25,10 @@ namespace optlinear {
 constexpr int kTileDepth = 256, kTileColumns = 512;
 // Tiles start at multiples of this many columns.
 constexpr int kTileUnit = 32;
-// The tile with a row of padding, and room for 16 rows on their way in.
-constexpr int64_t kGemmScratchBytes = 4 * ((kTileDepth + 1) * kTileColumns + 16 * kTileDepth);
 // The distance between rows of sums. The padding keeps them out of each other's cache sets.
 constexpr int kSumsStride = kTileColumns + 16;
+// The tile with a row of padding, room for 16 rows on their way in, and for 6 rows of a masked result.
+constexpr int64_t kGemmScratchBytes = 4 * ((kTileDepth + 1) * kTileColumns + 16 * kTileDepth + 6 * kSumsStride);
 // Vector loops may run this many elements past the end of a scratch array.
 constexpr int kSlack = 32;
 
@@ -75,6 +75,28 @@ struct GaussianKernels {
   float (*row_dot)(const uint8_t *row, const float *other, int64_t rank);
 };
 
+// A row of floats of any type. It is absent if `data` is null.
+struct Row {
+  uint8_t *data;
+  int type;
+
+  OL_INLINE Row after(int64_t count) const { return {data + count * (type == OL_F32 ? 4 : 2), type}; }
+};
+
+// One token of ol_gate.
+struct GateRows {
+  Row gates, ups, grad, grad_gates, grad_ups, out;
+};
+
+// Each works on one token.
+struct PartKernels {
+  void (*norm)(const OlNorm &, Row x, Row weight, Row bias, Row out);
+  void (*norm_backward)(const OlNorm &, Row x, Row weight, Row grad, Row out);
+  void (*rotate)(const OlRotation &, Row cos, Row sin, Row x, int64_t heads, int64_t head_stride, Row out);
+  void (*gate)(const OlGate &, const GateRows &);
+  void (*mask)(const OlMask &, int64_t token, int64_t width, uint8_t *out);
+};
+
 struct Kernels {
   // Returns whether the row was finite. `scratch` holds 3 * (width + kSlack) floats.
   bool (*encode_row)(const OlLayout &, const uint8_t *source, int source_type, uint8_t *row, float *scratch);
@@ -91,6 +113,7 @@ struct Kernels {
   void (*dot)(const Dot &, Range rows, float *sums);
   void (*gemm)(const Gemm &, float *scratch);
   GaussianKernels gaussian;
+  PartKernels parts;
 };
 
 extern const Kernels kPortable, kNeon, kAvx2, kAvx512;
@@ -110,7 +133,7 @@ constexpr OlLayout dense_layout(int type, int64_t width, int64_t row_bytes) {
 }
 
 constexpr bool is_all_bf16(const OlTerm &term) {
-  return term.left.type == OL_BF16 && term.right.type == OL_BF16;
+  return term.left.type == OL_BF16 && term.right.type == OL_BF16 && !term.masked;
 }
 
 }  // namespace

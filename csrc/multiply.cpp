@@ -29,6 +29,7 @@ OlLayout right_layout(const OlProduct &product, const OlTerm &term) {
 bool takes_dot(const Kernels &kernels, const OlProduct &product, int64_t m) {
   const OlTerm &term = product.terms[0];
   if (!product.term_count || term.left.transposed || !term.right.transposed || term.scale != 1) return false;
+  if (term.masked) return false;
   // The dot runs along the depth, which an adapter's rank is too short for.
   return (term.right.layout || term.depth >= 64) &&
          m <= kernels.dot_limit(right_layout(product, term), term.right.type);

@@ -13,7 +13,7 @@ extern "C" {
 #endif
 
 // Raise this with any change to this file, so that a stale build is refused.
-enum { OL_ABI = 5 };
+enum { OL_ABI = 6 };
 
 // tables.py and packing.py in optlinear/formats have the same four numbers.
 enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127 };
@@ -39,6 +39,9 @@ enum {
 
 // A scale can also be OL_E4M3, or this power of two.
 enum { OL_E8M0 = OL_CODECS };
+
+// The type of a weight or a bias that is left out. A null pointer alone may be a tensor that has been freed.
+enum { OL_ABSENT = -1 };
 
 enum { OL_OK, OL_NON_FINITE, OL_NO_MEMORY, OL_BAD_ARGUMENT };
 
@@ -67,14 +70,24 @@ typedef struct {
   int64_t type, stride, transposed, expert_stride;
 } OlMatrix;
 
-// scale * left [m, depth] @ right [depth, n]. Only `right` can be packed.
+// Which inputs dropout keeps, by their token and column. A threshold of 0 keeps all.
+typedef struct {
+  int64_t seed, threshold, first_token;
+} OlMask;
+
+enum { OL_UNMASKED, OL_MASKED_LEFT, OL_MASKED_RIGHT, OL_MASKED_RESULT };
+
+// scale * left [m, depth] @ right [depth, n]. Only `right` can be packed. A side that is `masked` is not
+// transposed.
 typedef struct {
   OlMatrix left, right;
   int64_t depth;
   double scale;
+  OlMask mask;
+  int64_t masked;
 } OlTerm;
 
-enum { OL_TERMS = 6 };
+enum { OL_LAYERS = 3, OL_ADAPTERS = 6, OL_TERMS = OL_LAYERS + OL_ADAPTERS };
 
 // out [m, n] = addend + the terms, summed in fp32. The addend may be absent, and a stride of 0 makes it a
 // bias.
@@ -91,30 +104,54 @@ typedef struct {
   OlTerm terms[OL_TERMS];
 } OlProduct;
 
-// y = x @ W.T + bias + scale * (x @ down.T) @ up.T, with fp32 down [rank, width] and up [rows, rank].
-// The rank may be 0, and the bias null.
+// The parts of a block. kernels/parts/specs.py has their formulas. Their strides count elements.
+
+// x @ W.T + bias. The bias may be absent. The rows of a layer that a call leaves out may be null.
 typedef struct {
   const OlLayout *layout;
-  const uint8_t *packed, *bias, *down, *up;
-  int64_t rows, bias_type, rank;
-  double scale;
+  const uint8_t *packed, *bias;
+  int64_t rows, bias_type, grad_stride;
 } OlLinear;
 
-// y = weight * x / sqrt(mean(x * x) + epsilon). With a null weight, y = x.
+// Adds scale * (x * mask) @ a.T @ b.T to a layer, with a [rank, width] and b [rows, rank].
 typedef struct {
-  const uint16_t *weight;
-  double epsilon;
+  const uint8_t *a, *b;
+  int64_t layer, type, rank;
+  double scale;
+  OlMask mask;
+} OlLowRank;
+
+// Layers that share the input x [m, width]. `type` is that of x, the weights and the outputs.
+typedef struct {
+  int64_t type, width, layer_count, adapter_count;
+  OlLinear layers[OL_LAYERS];
+  OlLowRank adapters[OL_ADAPTERS];
+} OlStack;
+
+typedef struct {
+  int64_t type, weight_type, bias_type, width, centers;
+  double epsilon, offset;
 } OlNorm;
 
-// A decoder block like Llama's, in bf16. `activation` gives the MLP's function of each of the 65,536 values,
-// and `slopes` its derivative.
+// A step of 2 goes with a gap of 1.
 typedef struct {
-  OlLinear query, key, value, output, gate, up, down;
-  OlNorm input_norm, query_norm, key_norm, mlp_norm;
-  const uint16_t *activation;
-  const float *slopes;
-  int64_t head_width;
-} OlBlock;
+  int64_t step, gap;
+} OlPairing;
+
+// For x [batch, tokens, heads, width]. cos and sin have a row for each token, or for those of one sequence.
+typedef struct {
+  int64_t type, angle_type, out_type, batch, tokens, width, angle_rows, angle_columns, backward, pairs;
+  OlPairing reads, writes, angles;
+} OlRotation;
+
+enum { OL_SILU, OL_GELU, OL_GELU_TANH, OL_RELU, OL_RELU_SQUARED, OL_ACTIVATIONS };
+
+// `strides` are those of ol_gate's six matrices.
+typedef struct {
+  int64_t type, width, activation;
+  double slope, limit, shift;
+  int64_t strides[6];
+} OlGate;
 
 OL_EXPORT int ol_abi(void);
 
@@ -138,34 +175,42 @@ OL_EXPORT int ol_dot_limit(int isa, const OlLayout *layout, int weight_type);
 
 OL_EXPORT int ol_multiply(int isa, int threads, const OlProduct *product);
 
-// In the functions below, `kept` is what a half of the block keeps for its backward, and may be null if there
-// is none. It starts with each adapter's fp32 hidden values [m, rank]. Then come, in bf16, the inputs of the
-// heads' norms; or after attention the input of the MLP's norm, and the outputs of its gate and up.
+// `hidden` is each adapter's (x * mask) @ a.T in turn, as fp32 [m, rank]. This works it out, unless it
+// `has_hidden`, and then each layer's output that is not null. If `hidden` is null it is not kept.
+OL_EXPORT int ol_project(int isa, int threads, const OlStack *stack, int64_t m, const void *x, float *hidden,
+                         int64_t has_hidden, void *out0, void *out1, void *out2);
 
-// The queries, keys and values of x [m, width]. The first two are rotated by cos and sin [m, head_width].
-OL_EXPORT int ol_before_attention(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
-                                  const uint16_t *x, const uint16_t *cos, const uint16_t *sin,
-                                  uint16_t *queries, uint16_t *keys, uint16_t *values);
+// The gradients of `hidden`, and of each adapter's b in turn, from those of the outputs.
+OL_EXPORT int ol_b_gradients(int isa, int threads, const OlStack *stack, int64_t m, const float *hidden,
+                             const void *grad0, const void *grad1, const void *grad2, float *grad_hidden,
+                             float *grad_b);
 
-// The block's output [m, width], from its input and what attention made of the three above. If `out` is null
-// it only fills `kept`, from which ol_finish_block can give the output.
-OL_EXPORT int ol_after_attention(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
-                                 const uint16_t *x, const uint16_t *attended, uint16_t *out);
+// The gradient of x through each layer whose own is not null, and through that layer's adapters.
+OL_EXPORT int ol_input_gradient(int isa, int threads, const OlStack *stack, int64_t m,
+                                const float *grad_hidden, const void *grad0, const void *grad1,
+                                const void *grad2, void *grad_x);
 
-OL_EXPORT int ol_finish_block(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
-                              uint16_t *out);
+OL_EXPORT int ol_a_gradients(int isa, int threads, const OlStack *stack, int64_t m, const void *x,
+                             const float *grad_hidden, float *grad_a);
 
-// `grad_factors` gets the gradients of down and then up, for each of the half's adapters in turn. Here
-// `grad_x` may be null.
-OL_EXPORT int ol_before_attention_backward(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
-                                           const uint16_t *x, const uint16_t *cos, const uint16_t *sin,
-                                           const uint16_t *grad_queries, const uint16_t *grad_keys,
-                                           const uint16_t *grad_values, uint16_t *grad_x,
-                                           float *grad_factors);
+// The weight and the bias may be absent.
+OL_EXPORT int ol_norm(int isa, int threads, const OlNorm *norm, int64_t m, const void *x, int64_t x_stride,
+                      const void *weight, const void *bias, void *out);
 
-OL_EXPORT int ol_after_attention_backward(int isa, int threads, const OlBlock *block, int64_t m, void *kept,
-                                          const uint16_t *attended, const uint16_t *grad, uint16_t *grad_x,
-                                          uint16_t *grad_attended, float *grad_factors);
+OL_EXPORT int ol_norm_backward(int isa, int threads, const OlNorm *norm, int64_t m, const void *x,
+                               int64_t x_stride, const void *weight, const void *grad, int64_t grad_stride,
+                               void *out);
+
+OL_EXPORT int ol_rotate(int isa, int threads, const OlRotation *rotation, const void *cos, const void *sin,
+                        const void *x, int64_t heads, int64_t batch_stride, int64_t token_stride,
+                        int64_t head_stride, void *out);
+
+// `ups` may be null. Given `grad`, it also writes the two gradients, and `out` may be null or `grad` itself.
+OL_EXPORT int ol_gate(int isa, int threads, const OlGate *gate, int64_t m, const void *gates, const void *ups,
+                      const void *grad, void *grad_gates, void *grad_ups, void *out);
+
+// out [m, width] = 1 where an input is kept, and 0 elsewhere.
+OL_EXPORT int ol_mask(int isa, int threads, const OlMask *mask, int64_t m, int64_t width, uint8_t *out);
 
 // The steps of kernels/gaussian.py. Bytes hold bf16 values, and the rank is a multiple of OL_RANK_UNIT.
 enum { OL_RANK_UNIT = 16, OL_TOKEN_RUN = 32 };

@@ -62,6 +62,8 @@ bool exist(Pointers... pointers) {
   return (... && (pointers != nullptr));
 }
 
+constexpr bool exists_or_is_absent(const void *data, int64_t type) { return data || type == OL_ABSENT; }
+
 // One call's kernels, threads and rows. After a step has failed, the others do nothing.
 struct Pass {
   const Kernels *kernels;

@@ -5,7 +5,7 @@ import pytest
 from optlinear.kernels import hardware
 from tests.routes.fused_models import (
     family_folder,  # noqa: F401
-    fused_steps,  # noqa: F401
+    kernel_calls,  # noqa: F401
 )
 from tests.support import gpt2_config, llama_config, mixtral_config, save_random
 

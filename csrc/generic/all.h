@@ -2,7 +2,7 @@
 //
 //   kLanes, kStripVectors     floats in a vector; vectors across the matmul's register block
 //   F, I, U, H                vectors of kLanes float, int32, uint32 and uint16
-//   multiply_add(a, b, c)     a * b + c, fused or not. Only matmuls use it: encoding must not.
+//   multiply_add(a, b, c)     a * b + c, fused or not. Encoding must not use it.
 //   widen(H), narrow(U)       16 to 32 bits and back, for values that fit
 //   from_half(H), to_half(F)  fp16, rounding to nearest even
 //   load_int8(p)              signed bytes as int32
@@ -21,5 +21,7 @@
 #include "floats.h"
 #include "encode.h"
 #include "dot.h"
+#include "masks.h"
 #include "gemm.h"
 #include "gaussian.h"
+#include "parts.h"

@@ -12,18 +12,10 @@ struct Posterior {
     logvar = load<F>(job.hidden + job.rank + j) * load<F>(job.gains + job.rank + j);
     // A NaN passes both limits.
     logvar = logvar > kMaxLogvar ? splat(kMaxLogvar) : logvar;
-    const F half = logvar < -170.0f ? splat(-85) : logvar / 2;
-    // exp(half) = 2^n * (1 + small). The 1 is kept apart, since near 0 the KL is what is left without it.
-    const U n = round_to_integer(half * 1.44269504f);
-    const F whole = __builtin_convertvector((I)n, F), power = (F)((n + 127) << 23);
-    const F rest = half - whole * 0.693359375f + whole * 2.12194440e-4f;
-    F series = splat(1.0f / 5040);
-    constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f};
-    for (const float coefficient : kTerms) {
-      series = series * rest + coefficient;
-    }
-    const F small = series * rest * power, minus_one = small + (power - 1);
-    deviation = small + power;
+    const Exponential split(logvar < -170.0f ? splat(-85) : logvar / 2);
+    // Near 0 the KL is what is left without the 1, so that is taken from the power first.
+    const F minus_one = split.rest + (split.power - 1);
+    deviation = split.rest + split.power;
     variance_minus_one = minus_one * (minus_one + 2);
   }
 };

@@ -87,6 +87,7 @@ void fill_tile(const Gemm &job, Decoder decoder, Range depths, float *staged, fl
   store(staged + count, F{});
   for (int64_t k = depths.begin; k < depths.end; ++k, tile += kStrip) {
     stage_row(job, decoder, k, job.columns, staged);
+    if (job.term.masked == OL_MASKED_RIGHT) apply_mask(job.term.mask, k, job.columns, staged);
     for (int64_t j = 0; j < count; j += kLanes) {
       store(tile + j / kStrip * kStripFloats + j % kStrip, load<F>(staged + j));
     }
@@ -143,25 +144,43 @@ void stage_left(const OlMatrix &left, Range rows, Range depths, float *staged) {
   }
 }
 
+// sums (+)= the masked `results`, for some rows of a term.
+void add_masked(const Gemm &job, Range rows, const float *results, float *sums, bool add) {
+  for (int64_t i = rows.begin; i < rows.end; ++i, results += kSumsStride, sums += kSumsStride) {
+    const MaskRow kept(job.term.mask, i);
+    for (int64_t j = 0; j < job.columns.size(); j += kLanes) {
+      const F before = add ? load<F>(sums + j) : F{};
+      store(sums + j, multiply_add(load<F>(results + j), kept(job.columns.begin + j), before));
+    }
+  }
+}
+
 void gemm(const Gemm &job, float *scratch) {
   const OlTerm &term = job.term;
-  float *tile = scratch, *staged = scratch + (kTileDepth + 1) * kTileColumns;
+  float *tile = scratch, *staged = tile + (kTileDepth + 1) * kTileColumns, *results = staged + 16 * kTileDepth;
   const Decoder decoder = find_decoder(job.layout.codec, term.right.type, OL_F32);
+  const bool masks_result = term.masked == OL_MASKED_RESULT;
   for (int64_t k = 0, step = tile_depth(term.depth); k < term.depth; k += step) {
     const Range depths = {k, lesser(k + step, term.depth)};
+    const bool add = job.add || k > 0;
     (term.right.transposed ? fill_tile_transposed : fill_tile)(job, decoder, depths, staged, tile);
     for (int64_t i = job.rows.begin; i < job.rows.end; i += kBlockRows) {
       const Range rows = {i, lesser(i + kBlockRows, job.rows.end)};
+      float *sums = job.sums + (i - job.rows.begin) * kSumsStride;
       stage_left(term.left, rows, depths, staged);
+      for (int64_t row = i; row < rows.end && term.masked == OL_MASKED_LEFT; ++row) {
+        apply_mask(term.mask, row, depths, staged + (row - i) * kTileDepth);
+      }
       for (int64_t j = 0; j < job.columns.size(); j += kStrip) {
         with_count<kBlockRows>(rows.size(), [&](auto height) {
           with_count<kStripVectors>(ceil_div(job.columns.size() - j, kLanes), [&](auto vectors) {
             multiply_block<decltype(height)::value, decltype(vectors)::value>(
                 staged, tile + j / kStrip * kStripFloats, depths.size(), float(term.scale),
-                job.sums + (i - job.rows.begin) * kSumsStride + j, job.add || k > 0);
+                (masks_result ? results : sums) + j, add && !masks_result);
           });
         });
       }
+      if (masks_result) add_masked(job, rows, results, sums, add);
     }
   }
 }

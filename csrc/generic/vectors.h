@@ -35,6 +35,22 @@ OL_INLINE I magnitude_bits(F value) { return (I)value & 0x7FFFFFFF; }
 // Rounds to nearest even, for magnitudes below 2^22. Unlike a cast, it is defined for every input.
 OL_INLINE U round_to_integer(F value) { return (U)(value + 12582912.0f) - 0x4B400000u; }
 
+// exp(x) = power + rest, where `power` is a power of two. For magnitudes up to 87.
+struct Exponential {
+  F power, rest;
+
+  OL_INLINE explicit Exponential(F x) {
+    const U n = round_to_integer(x * 1.44269504f);
+    const F whole = __builtin_convertvector((I)n, F);
+    const F reduced = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    F series = splat(1.0f / 5040);
+    constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f};
+    for (const float coefficient : kTerms) series = multiply_add(series, reduced, splat(coefficient));
+    power = (F)((n + 127) << 23);
+    rest = series * reduced * power;
+  }
+};
+
 OL_INLINE float sum_lanes(F value) {
   OL_UNROLL
   for (int half = kLanes / 2; half > 0; half /= 2) {

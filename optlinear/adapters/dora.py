@@ -98,7 +98,7 @@ class DoRA(LoRA):
         self, x: Tensor, base: FrozenWeight, bias: Tensor | None, y: Tensor | None, packed: Tensor
     ) -> Tensor:
         """Compute the row norms and the output from one gather of the base."""
-        mask = dropout_mask(x, self.dropout, self.training)
+        mask = dropout_mask(self, x, self.dropout, self.training)
         gain = _gain(self.lora_magnitude_vector, self._squared_norms(base, packed))
         if mask is not None:
             return self._with_dropout(x, mask, gain, base, bias, y)

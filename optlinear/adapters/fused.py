@@ -4,15 +4,46 @@ import torch
 from torch import Tensor
 
 from optlinear.kernels.cpu import CpuBackend
+from optlinear.kernels.ops import PLAIN, is_traced
+from optlinear.kernels.parts.choice import has_kernels, parts_for
+from optlinear.kernels.parts.reference import Parts
+from optlinear.kernels.parts.specs import Mask
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.matmul import native_product
+from optlinear.weight.tiles import current_tile
 
 
-def dropout_mask(x: Tensor, probability: float, training: bool) -> Tensor | None:
+def _new_seed() -> int:
+    # From torch's own generator, because that is the one that checkpointing replays.
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def new_mask(owner: object, probability: float, tokens: int) -> Mask:
+    """For one call of the adapter `owner`. The tiles of a call get their rows of one mask."""
+    tile = current_tile()
+    seed = None if tile is None or tile.size != tokens else tile.seed(owner, "mask", _new_seed)
+    if tile is None or seed is None:
+        return Mask(_new_seed(), probability)
+    return Mask(seed, probability, tile.start)
+
+
+def dropout_mask(owner: object, x: Tensor, probability: float, training: bool) -> Tensor | None:
     """A mask of the inputs that dropout keeps. The caller scales by `1 / (1 - probability)`."""
     if not training or probability == 0:
         return None
-    return torch.rand(x.shape, device=x.device).ge(probability).reshape(-1, x.shape[-1])
+    if not _may_use_seed(x):
+        return torch.rand(x.shape, device=x.device).ge(probability).reshape(-1, x.shape[-1])
+    width = x.shape[-1]
+    tokens = x.numel() // width
+    parts = Parts() if is_traced() else parts_for(x.device)
+    return parts.kept(new_mask(owner, probability, tokens), tokens, width, x.device)
+
+
+def _may_use_seed(x: Tensor) -> bool:
+    """Whether the mask can be the one that a fused layer would get. A graph would keep its seed for good."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) not in PLAIN or not x.numel():
+        return False
+    return has_kernels(x.device) and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def add_product(

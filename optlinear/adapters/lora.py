@@ -234,7 +234,7 @@ class LoRA(Adapter):
         groups: Groups | None = None,
     ) -> Tensor:
         """On fused experts the rows of `x` are sorted by expert, as `groups` says."""
-        mask = dropout_mask(x, self.dropout, self.training)
+        mask = dropout_mask(self, x, self.dropout, self.training)
         if groups is not None:
             a = self.lora_A.view(self.experts, self.r, -1)
             b = self.lora_B.view(-1, self.r, self.experts).permute(2, 0, 1)
@@ -270,7 +270,7 @@ class LoRA(Adapter):
         own = self._parameters
         # A subclass or a patch may do anything in `forward`, and a wrapper may take the parameters away.
         is_stock = type(self) is LoRA and LoRA.forward is _OWN_FORWARD
-        if not is_stock or len(own) != 2 or (self.training and self.dropout):
+        if not is_stock or len(own) != 2:
             return None
         return own["lora_A"], own["lora_B"], self.scale  # type: ignore[return-value]
 

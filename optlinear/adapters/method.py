@@ -141,7 +141,8 @@ class Adapter(nn.Module):
     def plain_factors(self) -> tuple[Tensor, Tensor, float] | None:
         """Return the parameters `(down, up, scale)` if `forward` would add just `scale * x @ down.T @ up.T`.
 
-        A fused block may then leave `forward` out, and gives the two factors their gradients.
+        A fused layer may then leave `forward` out. It applies `dropout` to `x`, and gives the two factors
+        their gradients.
         """
         return None
 

@@ -386,7 +386,7 @@ class PVeRA(Adapter):
         # Before any noise is drawn, which vmap would refuse in its own words.
         refuse_transforms()
         training = self.training
-        mask = dropout_mask(x, layer.dropout, training)
+        mask = dropout_mask(self, x, layer.dropout, training)
         eps = self._noise(x) if training or self.sampling else None
         kl_weight = self.penalty.weight
         out, kl = run(_Fused, x, lambda_d, lambda_b, bias, base, layer, kl_weight, training, mask, eps)

@@ -1,5 +1,6 @@
 """Where transformers and torch keep the function that checkpoints a block, and what torch's one is doing."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -59,6 +60,21 @@ def checkpoint_in_forward(block: nn.Module) -> Callable[..., Any] | None:
 def has_saving_hooks() -> bool:
     """Whether something, such as a checkpoint, is told of each tensor that is saved for backward."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def running_checkpoint() -> tuple[object, object] | None:
+    """Inside torch's checkpoint, if it is not reentrant: an object for that checkpoint, and one for this run.
+
+    The first is the same in the recomputation. torch keeps it in the closure of its saved-tensor hook.
+    """
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    pack = None if hooks is None else inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != checkpoint.__name__:
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))  # type: ignore[union-attr]
+    if "frame" in cells:
+        return cells["frame"].cell_contents, pack
+    return (cells["target_frame_ref"].cell_contents(), pack) if "target_frame_ref" in cells else None
 
 
 def is_selective() -> bool:

@@ -31,6 +31,12 @@ def _wrapped(function: Any) -> object:
     return next((value for value in inside if isinstance(value, FunctionType)), None)
 
 
+def innermost(function: object) -> object:
+    """The function beneath all its wrappers."""
+    inner = _wrapped(function)
+    return function if inner is None else innermost(inner)
+
+
 def is_written_in(function: object, home: str) -> bool:
     """Whether the function's code is in the module of this name, and nobody else has wrapped it."""
     inner = _wrapped(function)

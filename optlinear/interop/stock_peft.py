@@ -4,9 +4,9 @@ import importlib
 import inspect
 import pkgutil
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from optlinear.errors import UnsupportedError
 from optlinear.interop.engines import Shell
@@ -64,6 +64,47 @@ def merged_by_peft(model: Any) -> nn.Module:
 
 def is_adapted_layer(module: nn.Module) -> bool:
     return hasattr(module, "get_base_layer")
+
+
+class PlainLoRA(NamedTuple):
+    """One of PEFT's layers, which adds `scale * dropout(x) @ a.T @ b.T` to its base for each term.
+
+    Attributes:
+        terms: Each has `a`, `b`, the scale, the share of inputs that is dropped now, and its dropout.
+        modules: Those that a call of the layer runs, beside the base.
+    """
+
+    base: nn.Module
+    terms: list[tuple[Tensor, Tensor, float, float, nn.Module]]
+    modules: list[nn.Module]
+
+
+def plain_lora(layer: Any) -> PlainLoRA | None:
+    """None unless it is PEFT's LoRA for a linear layer, with no variant and no bias."""
+    if type(layer) is not getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None):
+        return None
+    children = layer._modules
+    found = PlainLoRA(children["base_layer"], [], [layer])
+    if layer.disable_adapters or layer.merged:
+        # With both, its call would undo the merge.
+        return None if layer.disable_adapters and layer.merged else found
+    for name in layer.active_adapters:
+        if name not in children["lora_A"]:
+            continue
+        a, b, dropout = (children[kind][name] for kind in ("lora_A", "lora_B", "lora_dropout"))
+        if name in layer.lora_variant or not (_is_bare_linear(a) and _is_bare_linear(b)):
+            return None
+        probability = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
+        scale = layer.scaling[name]
+        if type(dropout) not in (nn.Dropout, nn.Identity) or probability == 1 or isinstance(scale, Tensor):
+            return None
+        found.terms.append((a.weight, b.weight, scale, probability, dropout))
+        found.modules.extend((a, b, dropout))
+    return found
+
+
+def _is_bare_linear(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and module.bias is None
 
 
 def inside_wrappers(module: Any) -> tuple[nn.Module, list[nn.Module]]:

@@ -12,12 +12,14 @@ from optlinear.formats.format import E4M3, E8M0
 from optlinear.formats.tables import OVER_127, tables
 
 PATH = Path(__file__).with_name("liboptlinear.so")
-ABI = 5
+ABI = 6
 RANK_UNIT, TOKEN_RUN = 16, 32
 
 # From slowest to fastest.
 INSTRUCTION_SETS = {"portable": 0, "neon": 1, "avx2": 2, "avx512": 3}
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+# The type of a tensor that is left out.
+ABSENT = -1
 OK, NON_FINITE, NO_MEMORY = range(3)
 
 _SCALE_TYPES = TYPES | {E4M3: 6, E8M0: 10}
@@ -28,7 +30,8 @@ _CPU = torch.device("cpu")
 
 # The instruction set, the thread count, the layout, the packed matrix and its rows.
 _COMMON = (c_int, c_int, c_void_p, c_void_p, c_int64)
-_BLOCK = (c_int, c_int, c_void_p, c_int64)
+# The same two, a description of the part, and its number of tokens.
+_PART = (c_int, c_int, c_void_p, c_int64)
 _ROWS = (c_int, c_int, c_int64, c_int64)
 _SIGNATURES = {
     "ol_supports": (c_int,),
@@ -36,11 +39,15 @@ _SIGNATURES = {
     "ol_decode": (*_COMMON, c_int, c_int64, c_int64, c_void_p, c_int),
     "ol_dot_limit": (c_int, c_void_p, c_int),
     "ol_multiply": (c_int, c_int, c_void_p),
-    "ol_before_attention": (*_BLOCK, *[c_void_p] * 7),
-    "ol_after_attention": (*_BLOCK, *[c_void_p] * 4),
-    "ol_finish_block": (*_BLOCK, *[c_void_p] * 2),
-    "ol_before_attention_backward": (*_BLOCK, *[c_void_p] * 9),
-    "ol_after_attention_backward": (*_BLOCK, *[c_void_p] * 6),
+    "ol_project": (*_PART, c_void_p, c_void_p, c_int64, *[c_void_p] * 3),
+    "ol_b_gradients": (*_PART, *[c_void_p] * 6),
+    "ol_input_gradient": (*_PART, *[c_void_p] * 5),
+    "ol_a_gradients": (*_PART, *[c_void_p] * 3),
+    "ol_norm": (*_PART, c_void_p, c_int64, *[c_void_p] * 3),
+    "ol_norm_backward": (*_PART, c_void_p, c_int64, c_void_p, c_void_p, c_int64, c_void_p),
+    "ol_rotate": (c_int, c_int, *[c_void_p] * 4, *[c_int64] * 4, c_void_p),
+    "ol_gate": (*_PART, *[c_void_p] * 6),
+    "ol_mask": (*_PART, c_int64, c_void_p),
     "ol_draw": (*_ROWS, *[c_void_p] * 5),
     "ol_draw_backward": (*_ROWS, *[c_void_p] * 7),
     "ol_scale_rows": (*_ROWS, *[c_void_p] * 3),

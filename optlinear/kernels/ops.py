@@ -35,14 +35,14 @@ def encode(rows: Tensor, fmt: Format, out: Tensor | None = None, non_finite: Ten
     Raises:
         NonFiniteError: A weight is NaN or infinite, or overflows a dense format. `out` is then undefined.
     """
-    if _is_traced() or type(rows) not in PLAIN:
+    if is_traced() or type(rows) not in PLAIN:
         return _deliver(torch.ops.optlinear.encode(rows.detach(), fmt.key), out)
     return _encode(rows, fmt, out, non_finite)
 
 
 def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """The `[rows, width]` weights of `packed`, in `out` or in new memory."""
-    if _is_traced() or type(packed) not in PLAIN:
+    if is_traced() or type(packed) not in PLAIN:
         return _deliver(torch.ops.optlinear.decode(packed, fmt.key, width, dtype), out)
     return _decode(packed, fmt, width, dtype, out)
 
@@ -54,7 +54,7 @@ def matmul(
 
     Neither autograd nor autocast sees this product.
     """
-    if _is_traced() or type(x) not in PLAIN or type(packed) not in PLAIN:
+    if is_traced() or type(x) not in PLAIN or type(packed) not in PLAIN:
         return _deliver(torch.ops.optlinear.matmul(x.detach(), packed, fmt.key, width, dtype), out)
     return _matmul(x, packed, fmt, width, dtype, out)
 
@@ -63,7 +63,7 @@ def matmul_backward(
     g: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
     """`g @ W` in the dtype of `g` `[m, rows]`: the gradient of `matmul` with respect to `x`."""
-    if _is_traced() or type(g) not in PLAIN or type(packed) not in PLAIN:
+    if is_traced() or type(g) not in PLAIN or type(packed) not in PLAIN:
         return _deliver(torch.ops.optlinear.matmul_backward(g.detach(), packed, fmt.key, width, dtype), out)
     return _matmul_backward(g, packed, fmt, width, dtype, out)
 
@@ -97,7 +97,7 @@ def adapted_matmul(
     bias: Tensor | None = None,
 ) -> Tensor:
     """`matmul` plus LoRA's term and `bias`. For a few rows, a GPU reads A and B with no cast."""
-    if _is_traced() or any(type(t) not in PLAIN for t in (x, packed, lora.a, lora.b)):
+    if is_traced() or any(type(t) not in PLAIN for t in (x, packed, lora.a, lora.b)):
         a, b, bias = lora.a.detach(), lora.b.detach(), None if bias is None else bias.detach()
         return torch.ops.optlinear.adapted_matmul(
             x.detach(), packed, fmt.key, width, dtype, a, b, lora.scale, bias
@@ -118,7 +118,7 @@ def scaled_product(a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Te
 
 def cpp_backend(first: Tensor, *others: Tensor | None) -> CpuBackend | None:
     """The C++ backend, if it may take these tensors' addresses: all are floats with values, on the CPU."""
-    if not first.is_cpu or _is_traced():
+    if not first.is_cpu or is_traced():
         return None
     for tensor in (first, *others):
         if tensor is not None and not (
@@ -143,7 +143,7 @@ def gpu_checks(first: Tensor, *others: Tensor | None) -> SelfChecks | None:
 
 def gpu_backend(first: Tensor, *others: Tensor | None) -> Backend | None:
     """The Triton backend, if it may take these tensors' addresses: all have values, on one GPU."""
-    if not first.is_cuda or _is_traced():
+    if not first.is_cuda or is_traced():
         return None
     for tensor in (first, *others):
         if tensor is not None and not (
@@ -154,7 +154,7 @@ def gpu_backend(first: Tensor, *others: Tensor | None) -> Backend | None:
     return None if backend.checks is None else backend
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """Whether something is recording operations. It could not see a write through a raw pointer."""
     return is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 

@@ -13,8 +13,8 @@ from optlinear.formats.packing import check_packed
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.library import TYPES
 
-# It has room for six terms, of which Python needs two.
-PRODUCT = struct.Struct(f"14q13qd13qd{4 * 14 * 8}x")
+# It has room for nine terms. Python needs two, and masks neither.
+PRODUCT = struct.Struct("14q" + "13qd32x" * 2 + f"{7 * 18 * 8}x")
 _NO_MATRIX = (0,) * 6
 _NO_TERM = (0,) * 14
 

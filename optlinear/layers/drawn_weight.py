@@ -73,7 +73,7 @@ def _deviation(adapter: Adapter, x: Tensor, base: Tensor) -> tuple[Tensor, Tenso
     if _samples(adapter):
         _refuse(f"directly, and {type(adapter).__name__} draws its noise only when it is called")
     probability = _dropout(adapter)
-    mask = dropout_mask(x, probability, training=True)
+    mask = dropout_mask(adapter, x, probability, training=True)
     assert mask is not None
     change = x * mask / (1 - probability) - x
     factors = within_call(adapter, adapter.term_factors)

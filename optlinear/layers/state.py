@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
@@ -246,6 +246,8 @@ class ModuleMarks:
         written_rows: On the embedding, the tokens whose rows a repair has set.
         loss_follows: On the head, while a loss is to be made from its logits. "copy" means that an
             engine will free the weight's memory before they can be read.
+        fused_forward: On a norm, an MLP or an attention, the function that runs it in fused parts.
+        is_widened: On an attention or a router, whether it trains in fp32 what its CPU is slow at in bf16.
         call_obstacles: By a route's name, what kept the module's last call from it, or None.
     """
 
@@ -257,6 +259,8 @@ class ModuleMarks:
     origin: int | None = None
     written_rows: frozenset[int] = frozenset()
     loss_follows: Literal["share", "copy"] | None = None
+    fused_forward: Callable[..., Any] | None = None
+    is_widened: bool = False
     call_obstacles: dict[str, Obstacle | None] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, object]:

@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
 from optlinear.basics.scoped import scoped
 from optlinear.config import ActivationConfig
+from optlinear.interop.checkpoints import running_checkpoint
 from optlinear.layers.state import Obstacle, find_marks, marks_of
 
 Call = TypeVar("Call")
@@ -60,10 +62,13 @@ class PassLog:
 
     def running(self, is_repeat: bool) -> AbstractContextManager[None]:
         """The block runs inside this: for the first time, or again."""
-        self._asked.clear()
+        self.rewind()
         if not is_repeat:
             self._verdicts.clear()
         return scoped(_log, self)
+
+    def rewind(self) -> None:
+        self._asked.clear()
 
     def verdict(self, route: Route[Call], module: nn.Module, call: Call) -> Verdict:
         # A block may call one module several times.
@@ -82,9 +87,25 @@ def current_log() -> PassLog | None:
     return _log.get()
 
 
+# For a checkpoint that the user's own code has made: its log, and the run that last asked.
+_own_checkpoints: WeakKeyDictionary[object, tuple[PassLog, ref[object]]] = WeakKeyDictionary()
+
+
+def _log_of_own_checkpoint() -> PassLog | None:
+    running = running_checkpoint()
+    if running is None:
+        return None
+    checkpoint, run = running
+    log, last_run = _own_checkpoints.get(checkpoint) or (PassLog(None), None)
+    if last_run is None or last_run() is not run:
+        log.rewind()
+        _own_checkpoints[checkpoint] = log, ref(run)
+    return log
+
+
 def decide(route: Route[Call], module: nn.Module, call: Call) -> Verdict:
     """Whether this call takes the route. It must not be asked under `torch.compile`, where none is taken."""
-    log = _log.get()
+    log = _log.get() or _log_of_own_checkpoint()
     return _decide_now(route, module, call) if log is None else log.verdict(route, module, call)
 
 

@@ -9,7 +9,6 @@ from optlinear.layers.overlays import Overlaid
 from optlinear.layers.packed_table import table_of
 from optlinear.layers.pending import peek_parameters
 from optlinear.layers.state import marks_of
-from optlinear.routes.block_step import backend_for
 from optlinear.routes.decisions import decide
 from optlinear.routes.head_obstacles import HeadCall, code_obstacle, weight_obstacle
 from optlinear.routes.head_stamp import HeadStamp
@@ -17,6 +16,7 @@ from optlinear.routes.logits import (
     Head,
     Project,
 )
+from optlinear.routes.parts.generation import generation_of
 from optlinear.routes.table import LAZY_LOGITS
 from optlinear.weight.derivatives import apply_node
 from optlinear.weight.matmul import native_backend
@@ -30,6 +30,10 @@ def head_forward(head: nn.Module, input: Tensor) -> Tensor:
     stock = type(head).forward
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or may_be_transformed():
         return stock(head, input)
+    if generation_of(head) is not None:
+        logits = _in_kernels(head, input)
+        if logits is not None:
+            return logits
     is_recorded = torch.is_grad_enabled() and input.requires_grad
     # In training mode a pass without gradients, such as DPO's reference, takes the same kernel, so that it
     # rounds alike.
@@ -69,17 +73,12 @@ def _project(module: nn.Module, input: Tensor, dtype: torch.dtype, loss_follows:
         return apply_node(Project, hidden, rows, head, (*input.shape[:-1], len(weight)), bool(loss_follows))
 
 
-def decoding_head_forward(head: nn.Module, input: Tensor) -> Tensor:
-    """For a quantized model inside `generate`."""
-    if type(head) is not nn.Linear or torch.compiler.is_compiling() or torch.is_grad_enabled():
-        return head_forward(head, input)
-    backend, rows = backend_for(input), input.reshape(-1, input.shape[-1])
-    if backend is None or (len(rows) > _FEW_ROWS and not backend.fuses):
-        return head_forward(head, input)
-    if (
-        head.weight.dtype != input.dtype
-        or not kernels.cpp_backend(head.weight, head.bias)
-        or code_obstacle(head)
-    ):
-        return head_forward(head, input)
+def _in_kernels(head: nn.Module, input: Tensor) -> Tensor | None:
+    """The logits of a quantized bf16 model inside `generate`, if the C++ kernels are the fastest way."""
+    is_cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != input.dtype
+    if type(head) is not nn.Linear or is_cast or not input.dtype == head.weight.dtype == torch.bfloat16:
+        return None
+    backend, rows = kernels.cpp_backend(input, head.weight, head.bias), input.reshape(-1, input.shape[-1])
+    if backend is None or (len(rows) > _FEW_ROWS and not backend.fuses) or code_obstacle(head):
+        return None
     return backend.multiply([(rows, head.weight.T, 1.0)], input.dtype, head.bias).view(*input.shape[:-1], -1)

@@ -12,9 +12,10 @@ from optlinear.interop.engines import is_under_zero3
 from optlinear.interop.trainers import is_stock_module
 from optlinear.interop.transforms import may_be_transformed
 from optlinear.layers.sites import frozen_weights
-from optlinear.layers.state import Obstacle
+from optlinear.layers.state import Obstacle, marks_of
 from optlinear.routes.decisions import CallObstacle
-from optlinear.routes.token_parts import candidates, keeps_tokens_apart, token_dims
+from optlinear.routes.parts import norms
+from optlinear.routes.token_parts import candidates, is_norm, keeps_tokens_apart, token_dims
 from optlinear.routes.untouched import has_own_forward, patched, touched
 from optlinear.selection.structure import find_blocks
 
@@ -24,6 +25,7 @@ _MANY_SPANS = Obstacle("its sharded weights are too many to hold at once")
 _ODD_ARGUMENTS = CallObstacle("it is given something other than plain tensors with a row for each token")
 _SWITCHED_OFF = CallObstacle("tile_tokens is None")
 _SHORT = CallObstacle("the batch fits in one tile")
+_FUSED = CallObstacle("it is fused, and so keeps only its input anyway")
 _SELECTIVE = CallObstacle("selective checkpointing counts its operations")
 _MIXES_TOKENS = CallObstacle("in a trial it did not treat each token on its own")
 
@@ -124,4 +126,6 @@ def of_tiles(part: nn.Module, call: PartCall | None) -> Obstacle | None:
         return obstacle
     if checkpoints.is_selective():
         return _SELECTIVE
+    if marks_of(part).fused_forward and is_norm(part) and norms.obstacle(part, call.tensors[0]) is None:
+        return _FUSED
     return None if call.trials.pass_for(part, call) else _MIXES_TOKENS

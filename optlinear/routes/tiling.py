@@ -17,8 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 from optlinear.config import ActivationConfig
 from optlinear.layers.sites import find_sites
+from optlinear.layers.state import find_marks
 from optlinear.log import warn
-from optlinear.routes.decisions import CallObstacle, Modes, current_log, decide
+from optlinear.routes.decisions import CallObstacle, Modes, PassLog, current_log, decide
 from optlinear.routes.table import TILES
 from optlinear.routes.tile_obstacles import PartCall, Trials
 from optlinear.routes.token_parts import in_one_row
@@ -60,6 +61,7 @@ class _Call:
         self.tiles: Sequence[Tensor] = ()
         self.node: Any = None
         self.is_done = False
+        self.logs = [PassLog(None) for _ in sizes]
 
     def run(self, wholes: Sequence[Tensor]) -> Tensor:
         self.tiles = _Split.apply(self.sizes, self.dim, *wholes)
@@ -85,26 +87,33 @@ class _Call:
             node.unpacked = node.unpacked or [whole.detach() for whole in node.saved_tensors]
             pairs = zip(node.unpacked, node.needs_input_grad[2:], strict=True)
             inputs = [whole.narrow(self.dim, start, size).requires_grad_(needs) for whole, needs in pairs]
-        with working_on(Tile(start, size, self.shared, self.is_done)), self.modes.restored():
+        tile, log = Tile(start, size, self.shared, self.is_done), self.logs[index]
+        with working_on(tile), self.modes.restored(), log.running(self.is_done):
             return self.function(*inputs)
+
+
+def untiled_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    marks = None if torch.compiler.is_compiling() else find_marks(module)
+    forward = class_forward if marks is None or marks.fused_forward is None else marks.fused_forward
+    return forward(module, *args, **kwargs)
 
 
 def _with_tensors(module: nn.Module, values: list[Any], names: Sequence[str], *tensors: Tensor) -> Tensor:
     """Call `module` with `tensors` wherever `values` has `...`. The last values are passed by `names`."""
     fed, count = iter(tensors), len(values) - len(names)
     values = [next(fed) if value is ... else value for value in values]
-    return type(module).forward(module, *values[:count], **dict(zip(names, values[count:], strict=True)))
+    return untiled_forward(module, *values[:count], **dict(zip(names, values[count:], strict=True)))
 
 
 class Tiled(StandIn):
-    """The `forward` of a part. It is the part's own, except for a long batch in a checkpointed block.
+    """The `forward` of a part. It tiles only a long batch in a checkpointed block.
 
     Attributes:
         config: For a part outside the blocks, how it is tiled while it trains.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        super().__init__(class_forward, module)
+        super().__init__(untiled_forward, module)
         self.config: ActivationConfig | None = None
         self._experts = max((site.shape[0] for site in find_sites(module)), default=1)
         self._trials = Trials()
@@ -113,7 +122,7 @@ class Tiled(StandIn):
         module: Any = self.module()
         config = self._present_config() if module.training else None
         if config is None:
-            return type(module).forward(module, *args, **kwargs)
+            return untiled_forward(module, *args, **kwargs)
         call = PartCall(config, args, kwargs, self._experts, self._trials)
         obstacle = decide(TILES, module, call).obstacle
         if obstacle is None:
@@ -121,7 +130,7 @@ class Tiled(StandIn):
         # Someone who has asked for tiles should hear that a part cannot have them.
         if config is not DEFAULTS and not isinstance(obstacle, CallObstacle):
             warn(f"{type(module).__name__} is not tiled, since {obstacle.reason}.")
-        return type(module).forward(module, *args, **kwargs)
+        return untiled_forward(module, *args, **kwargs)
 
     def _present_config(self) -> ActivationConfig | None:
         if torch.compiler.is_compiling() or current_tile() is not None:
@@ -132,9 +141,9 @@ class Tiled(StandIn):
         return self.config if torch.is_grad_enabled() else None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        # While unpickling the module is incomplete, so it gets a plain `forward`. The next checkpointed pass
+        # While unpickling the module is incomplete, so it gets an untiled `forward`. The next checkpointed pass
         # tiles it again.
-        return StandIn, (class_forward, self.module())
+        return StandIn, (untiled_forward, self.module())
 
 
 def _in_tiles(module: nn.Module, call: PartCall) -> Tensor:

@@ -1,6 +1,5 @@
 """Finding the parts of a block that treat each token on its own: by their structure, and then by trial."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,16 +10,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from optlinear.interop.architectures import is_called_norm, is_mamba_mixer, is_router
-from optlinear.interop.engines import full_shape, own_class
-from optlinear.layers.host import AdapterHost, plain_modules
+from optlinear.interop.attention import attends
+from optlinear.interop.engines import own_class
+from optlinear.layers.host import plain_modules
 from optlinear.layers.sites import find_sites
+from optlinear.routes.twins import sample_like, state_of_twin, twin_of, unseen
 from optlinear.selection.sensitive import ROUTER_NAME, is_plain_linear
 
 _SAMPLE_TOKENS = 8
-_MOST_SAMPLE_VALUES = 1 << 24
 # A long trial stops at this many values for an input, since tiles are there to save memory.
 _MOST_LONG_VALUES = 1 << 22
-_CONTAINERS = (list, dict, set)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -36,8 +35,8 @@ def _routes_or_attends(module: nn.Module) -> bool:
     """
     names = module._modules
     has_gate = any("expert" in name for name in names) and any(map(ROUTER_NAME.fullmatch, names))
-    attends = "is_causal" in vars(module) or is_mamba_mixer(module)
-    return has_gate or attends or is_router(module) or "router" in names
+    mixes_tokens = attends(module) or is_mamba_mixer(module)
+    return has_gate or mixes_tokens or is_router(module) or "router" in names
 
 
 def _is_feed_forward(module: nn.Module) -> bool:
@@ -72,39 +71,6 @@ def _stand_in(width: int, x: Tensor, *_: object) -> Tensor:
     return x[..., torch.arange(width, device="cpu") % x.shape[-1]] + x.mean(-1, keepdim=True)
 
 
-def _sample_like(tensor: Tensor, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-    if torch.Size(shape).numel() > _MOST_SAMPLE_VALUES:
-        raise ValueError("The part is too large to try.")
-    if tensor.is_floating_point():
-        return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") + 0.25
-    return torch.randint(2, tuple(shape), generator=generator, device="cpu").to(tensor.dtype)
-
-
-def _twin(module: nn.Module, widths: Mapping[nn.Module, int], generator: torch.Generator) -> Any:
-    """A CPU copy with made-up values, so that trying it changes nothing and involves no other rank."""
-    twin: Any = object.__new__(own_class(module))
-    vars(twin).update({n: copy.copy(v) if isinstance(v, _CONTAINERS) else v for n, v in vars(module).items()})
-    vars(twin).pop("forward", None)
-    if module in widths:
-        vars(twin)["forward"] = partial(_stand_in, widths[module])
-        return twin
-    if isinstance(module, AdapterHost):
-        twin.active = ()
-    for table in ("_parameters", "_buffers"):
-        own = vars(module)[table].items()
-        vars(twin)[table] = {n: t if t is None else _sample_like(t, full_shape(t), generator) for n, t in own}
-    twin._modules = {n: m if m is None else _twin(m, widths, generator) for n, m in module._modules.items()}
-    return twin
-
-
-def _state(twin: nn.Module, inputs: Sequence[Tensor]) -> list[object]:
-    """The module's state, which a call must not change."""
-    objects = [v for m in twin.modules() for v in (*vars(m).values(), *m._buffers.values())] + [*inputs]
-    counts: list[object] = [v._version for v in objects if isinstance(v, Tensor)]
-    counts += [len(v) for v in objects if isinstance(v, _CONTAINERS)]
-    return [*counts, *map(id, objects), torch.get_rng_state().numpy().tobytes()]
-
-
 def _gives_equal_rows(
     module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], length: int | None
 ) -> bool:
@@ -112,17 +78,22 @@ def _gives_equal_rows(
     sites = [
         site for site in find_sites(module) if site.host or (not site.is_experts and is_plain_linear(site))
     ]
-    twin = _twin(module, {site.host or site.module: site.shape[1] for site in sites}, generator)
+    forwards = {site.host or site.module: partial(_stand_in, site.shape[1]) for site in sites}
+    twin = twin_of(module, forwards, generator)
     tensors = [value for value in given if isinstance(value, Tensor)]
     dims = token_dims(tensors[0])
-    samples = [_sample_like(t, (_SAMPLE_TOKENS, *t.shape[dims:]), generator) for t in tensors]
+    samples = [sample_like(t, (_SAMPLE_TOKENS, *t.shape[dims:]), generator) for t in tensors]
 
     def run(rows: list[Tensor], leading: tuple[int, ...]) -> Tensor:
         inputs = [row.view(*leading[-dims:], *row.shape[1:]) for row in rows]
-        fed, before = iter(inputs), _state(twin, inputs)
+        fed, before = iter(inputs), state_of_twin(twin, inputs)
         values = [next(fed) if isinstance(value, Tensor) else value for value in given]
         y = twin.forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-        if y.shape[:dims] != inputs[0].shape[:dims] or y.dim() <= dims or _state(twin, inputs) != before:
+        if (
+            y.shape[:dims] != inputs[0].shape[:dims]
+            or y.dim() <= dims
+            or state_of_twin(twin, inputs) != before
+        ):
             raise ValueError("The part does more than give each token an output.")
         return y.flatten(0, dims - 1)
 
@@ -160,15 +131,7 @@ def keeps_tokens_apart(
     Args:
         length: Try a row of so many tokens too, beside a short one.
     """
-    # Hide these operations from modes that count or record the model's.
-    unseen = torch._C._DisableTorchDispatch()
-    with (
-        unseen,
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng([]),
-        _NoDropout(),
-    ):
+    with unseen(), _NoDropout():
         try:
             return _gives_equal_rows(module, args, kwargs, length)
         except Exception:

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from optlinear import kernels
 from optlinear.interop.architectures import is_router, is_transformers_model
-from optlinear.interop.decoder_blocks import attention_implementation
-from optlinear.layers.state import Obstacle
+from optlinear.interop.attention import attends, attention_implementation
+from optlinear.layers.state import Obstacle, marks_of
 from optlinear.routes.untouched import has_own_forward
 from optlinear.training.hand_over import device_of
 
@@ -38,20 +38,20 @@ class Widened(TorchFunctionMode):
 
 
 def widened_in_training(module: nn.Module, function: Callable[..., Tensor]) -> AbstractContextManager[object]:
-    return Widened(function) if module.training else nullcontext()
+    return Widened(function) if module.training and marks_of(module).is_widened else nullcontext()
 
 
 def widened_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The `forward` of an attention or a router. In eval mode it is the class's own."""
+    return widened_call(type(module).forward, module, *args, **kwargs)
+
+
+def widened_call(forward: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
-        return type(module).forward(module, *args, **kwargs)
-    function = F.scaled_dot_product_attention if _attends(module) else F.linear
+        return forward(module, *args, **kwargs)
+    function = F.scaled_dot_product_attention if attends(module) else F.linear
     with widened_in_training(module, function):
-        return type(module).forward(module, *args, **kwargs)
-
-
-def _attends(module: nn.Module) -> bool:
-    return "is_causal" in vars(module)
+        return forward(module, *args, **kwargs)
 
 
 def needs_widening(model: nn.Module) -> bool:
@@ -65,13 +65,13 @@ def widened_parts(model: nn.Module) -> list[nn.Module]:
     """The attention modules and routers of a transformers model, on a CPU that needs it."""
     if not needs_widening(model) or not any(map(is_transformers_model, model.modules())):
         return []
-    return [part for part in model.modules() if _attends(part) or is_router(part)]
+    return [part for part in model.modules() if attends(part) or is_router(part)]
 
 
 def obstacle(part: nn.Module, call: None) -> Obstacle | None:
     """No call is asked about: the `forward` goes on wherever it can, and then depends on the mode alone."""
     if has_own_forward(part):
         return Obstacle("it has a forward of its own", "Remove that")
-    if _attends(part) and attention_implementation(part) == "eager":
+    if attends(part) and attention_implementation(part) == "eager":
         return Obstacle("only torch's own attention is widened", 'Use attn_implementation="sdpa"')
     return None

@@ -27,19 +27,24 @@ class Tile:
     size: int
     shared: Shared
     is_replay: bool
-    _calls: Counter[int] = field(default_factory=Counter)
+    _calls: Counter[tuple[int, str]] = field(default_factory=Counter)
+
+    def seed(self, layer: object, purpose: str, new_seed: Callable[[], int]) -> int | None:
+        """The seed that this call would get with no tiles. None if the first tile had no such call."""
+        self._calls[id(layer), purpose] += 1
+        key = id(layer), purpose, self._calls[id(layer), purpose]
+        if self.start == 0:
+            self.shared.seeds[key] = new_seed()
+        return self.shared.seeds.get(key)
 
     def noise(self, layer: object, new_seed: Callable[[], int], draw: Callable[[int, int], Tensor]) -> Tensor:
         """This tile's rows of `draw(seed, tokens)`: the noise that `layer` would get with no tiles."""
-        self._calls[id(layer)] += 1
-        key, shared = (id(layer), self._calls[id(layer)]), self.shared
-        if self.start == 0:
-            shared.seeds[key] = new_seed()
-        if key not in shared.seeds:
+        seed, noise = self.seed(layer, "noise", new_seed), self.shared.noise
+        if seed is None:
             return draw(new_seed(), self.size)
-        if key not in shared.noise:
-            shared.noise[key] = draw(shared.seeds[key], shared.tokens)
-        return shared.noise[key][self.start : self.start + self.size]
+        if seed not in noise:
+            noise[seed] = draw(seed, self.shared.tokens)
+        return noise[seed][self.start : self.start + self.size]
 
 
 class _Current(threading.local):

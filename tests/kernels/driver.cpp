@@ -58,19 +58,20 @@ int64_t call(const Argument *a) {
     case 1: return ol_decode(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
     case 2: return ol_dot_limit(a[1], a[2], a[3]);
     case 3: return ol_multiply(a[1], kThreads, a[2]);
-    case 4: return ol_before_attention(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
-    case 5: return ol_after_attention(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7]);
-    case 6: return ol_finish_block(a[1], kThreads, a[2], a[3], a[4], a[5]);
-    case 7:
-      return ol_before_attention_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9],
-                                          a[10], a[11], a[12]);
-    case 8:
-      return ol_after_attention_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
-    case 9: return ol_draw(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8]);
-    case 10: return ol_draw_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
-    case 11: return ol_scale_rows(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
-    case 12: return ol_row_dots(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
-    case 13: return ol_swap_ends(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+    case 4: return ol_project(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+    case 5: return ol_b_gradients(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+    case 6: return ol_input_gradient(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8]);
+    case 7: return ol_a_gradients(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+    case 8: return ol_norm(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8]);
+    case 9: return ol_norm_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+    case 10: return ol_rotate(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+    case 11: return ol_gate(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+    case 12: return ol_mask(a[1], kThreads, a[2], a[3], a[4], a[5]);
+    case 13: return ol_draw(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8]);
+    case 14: return ol_draw_backward(a[1], kThreads, a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+    case 15: return ol_scale_rows(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+    case 16: return ol_row_dots(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
+    case 17: return ol_swap_ends(a[1], kThreads, a[2], a[3], a[4], a[5], a[6]);
   }
   abort();
 }

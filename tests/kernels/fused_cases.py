@@ -1,16 +1,13 @@
-"""Checks of the C++ kernels' sums of products, experts and decoder block, whichever process runs them."""
+"""Checks of the C++ kernels' sums of products, experts and PVeRA's steps, whichever process runs them."""
 
 import itertools
 
 import torch
-import torch.nn.functional as F
 
 from optlinear.formats import FLOAT_DTYPES, get_format, reference
 from optlinear.kernels import cpu_gaussian
-from optlinear.kernels.decoder_block import AFTER, BEFORE, BlockLayer, FusedBlock
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.products import Packed
-from optlinear.routes import block_nodes
 from tests.kernels.cases import gaussian, odd_nans, rounding
 
 F32, BF16, F16 = FLOAT_DTYPES
@@ -62,60 +59,6 @@ def check_experts(backend, counts=(3, 0, 21, 1, 0), spare=2, n=37, depth=70):
     for left, tolerance in ((other, INTEGER_ERROR), (other.float(), 1e-6)):
         sums = backend.multiply([(left.T, x, 0.5)], F32, groups=groups, splits_depth=True)
         assert_near(sums, outer / 2, tolerance)
-
-
-def check_block(backend, tokens, has_extras, width=136, head=12, inner=70):
-    """Outputs and gradients, against float64. With `has_extras` it has biases, adapters and heads' norms."""
-    outputs = 4 * head, head, head, width, inner, inner, width
-    inputs = width, width, width, 4 * head, width, width, inner
-    layers, dense = [], []
-    for seed, (rows, columns) in enumerate(zip(outputs, inputs, strict=True)):
-        (packed, values), bias = weight(rows, columns, seed), gaussian(1, rows, BF16, seed)[0]
-        if not has_extras or seed in (1, 4):
-            layers.append(BlockLayer(packed, NF4, columns, None, None))
-            dense.append((values, None))
-            continue
-        down = (gaussian(seed + 1, columns, seed=9) / columns**0.5).requires_grad_()
-        up = gaussian(rows, seed + 1, seed=8).requires_grad_()
-        layers.append(BlockLayer(packed, NF4, columns, bias, (down, up, 0.5)))
-        dense.append((values + up @ down / 2, bias.double()))
-    norms = [
-        (1 + gaussian(1, n, BF16, seed)[0] / 4, 0.1) for seed, n in enumerate((width, head, head, width))
-    ]
-    norms[1:3] = norms[1:3] if has_extras else (None, None)
-
-    def normed(values, norm):
-        return values if norm is None else F.rms_norm(values, values.shape[-1:], norm[0].double(), norm[1])
-
-    def heads(index):
-        own = F.linear(normed(x.double(), norms[0]), *dense[index]).unflatten(2, (-1, head)).transpose(1, 2)
-        if index == 2:
-            return own
-        first, second = (own := normed(own, norms[1 + index])).chunk(2, -1)
-        return own * cos + torch.cat([-second, first], -1) * sin
-
-    def compare(actual, expected, leaves):
-        grads = [gaussian(1, own.numel(), BF16, 7).view(own.shape) for own in actual]
-        for own, its in zip(actual, expected, strict=True):
-            assert_near(own, its, 0.01)
-        pairs = (torch.autograd.grad(results, leaves, grads) for results in (actual, expected))
-        for own, its in zip(*pairs, strict=True):
-            assert_near(own, its.double(), 0.02)
-
-    x, attended = (gaussian(2 * tokens, n, BF16, n).view(2, tokens, n) for n in (width, 4 * head))
-    x, attended = x.requires_grad_(), attended.requires_grad_()
-    cos, sin = (gaussian(tokens, head, BF16, seed)[None] for seed in (5, 6))
-    block = FusedBlock(backend, layers, norms, head)
-    placed = block_nodes.before_attention(block, x, cos, sin)
-    compare(placed, [heads(index) for index in range(3)], [x, *block.factors(BEFORE)])
-    middle = x + F.linear(attended.double(), *dense[3])
-    gate, up = (F.linear(normed(middle, norms[3]), *own) for own in dense[4:6])
-    out = block_nodes.after_attention(block, x, attended)
-    compare([out], [middle + F.linear(F.silu(gate) * up, *dense[6])], [x, attended, *block.factors(AFTER)])
-    assert all(map(torch.equal, block.before_attention(x, cos, sin), placed))
-    assert torch.equal(block.after_attention(x, attended), out)
-    block.prepare_output(x, attended, kept := block.new_kept(AFTER, x))
-    assert torch.equal(block.finish(kept), out)
 
 
 def check_gaussian(backend, tokens, rank, has_noise, spread):
@@ -179,6 +122,3 @@ def check_fused(backend):
     left, right = gaussian(291, 45, BF16).T, gaussian(291, 35, BF16, 1)
     assert_near(backend.multiply([(left, right, 1.0)], F32), left.double() @ right.double(), INTEGER_ERROR)
     check_experts(backend)
-    check_block(backend, 1, has_extras=True)
-    check_block(backend, 9, has_extras=False)
-    check_block(backend, 11, has_extras=True)

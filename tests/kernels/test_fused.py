@@ -1,4 +1,4 @@
-"""The C++ kernels' sums of products, experts and decoder block, against float64."""
+"""The C++ kernels' sums of products and their experts, against float64."""
 
 import pytest
 import torch
@@ -16,7 +16,6 @@ from tests.kernels.fused_cases import (
     F32,
     INTEGER_ERROR,
     assert_near,
-    check_block,
     check_experts,
     check_fused,
     check_sum,
@@ -28,13 +27,8 @@ backends = st.sampled_from(list(BACKENDS.values()))
 
 
 @on_each
-def test_sums_experts_and_blocks_match_float64(backend):
+def test_sums_and_experts_match_float64(backend):
     check_fused(backend)
-
-
-@on_each
-def test_a_block_that_is_shared_among_threads_matches_float64(backend):
-    check_block(backend, 150, has_extras=True, width=600, head=32, inner=1100)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from optlinear.kernels import library
+from optlinear.kernels.parts.cpu import CpuParts
 from tests.kernels.cases import DEFAULTS, SHIPPED, UNUSUAL, check_backend
 from tests.kernels.fused_cases import check_fused
+from tests.kernels.part_formulas import check_parts
 from tests.kernels.toolchain import HERE, RemoteBackend, RemoteKernels, build_driver, require, tool
 
 SANITIZE = ["-O0", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -24,6 +26,7 @@ def check_driver(command, instruction_sets):
             for fmt in DEFAULTS + UNUSUAL + SHIPPED:
                 check_backend(backend, fmt)
             check_fused(backend)
+            check_parts(CpuParts(backend))
     finally:
         kernels.close()
 

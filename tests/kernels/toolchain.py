@@ -14,7 +14,7 @@ import torch
 from optlinear.formats.tables import CANDIDATES, HALF_BINS
 from optlinear.kernels import library
 from optlinear.kernels.cpu import CpuBackend
-from optlinear.kernels.decoder_block import BLOCK
+from optlinear.kernels.parts.cpu_stack import MOST_LAYERS, STACK
 from optlinear.kernels.products import PRODUCT
 
 HERE = Path(__file__).parent
@@ -113,24 +113,19 @@ def _matrix(fields, first, rows, columns, experts=1):
     return {8 * first: _given(data, size), 8 * first + 8: _layout(layout) if layout else None}
 
 
-def _block(block):
-    fields, pointers = BLOCK.unpack(block), {}
-    for first in range(0, 63, 9):
-        layout, packed, bias, down, up, rows, bias_type, rank = fields[first : first + 8]
-        row_bytes, width = _sizes(layout)
-        own = (
-            (packed, rows * row_bytes),
-            (bias, rows * _TYPE_BYTES[bias_type]),
-            (down, 4 * rank * width),
-            (up, 4 * rank * rows),
-        )
-        pointers |= zip(
-            range(8 * first, 8 * first + 40, 8), [_layout(layout), *(_given(*o) for o in own)], strict=True
-        )
-    width, head = _sizes(fields[0])[1], fields[-1]
-    for index, length in zip(range(63, 72, 2), (width, head, head, width, 1 << 16), strict=True):
-        pointers[8 * index] = _given(fields[index], 2 * length)
-    return Memory(block, pointers | {8 * 72: _given(fields[72], 4 << 16)})
+def _stack(stack):
+    fields, pointers = STACK.unpack(stack), {}
+    _, width, layer_count, term_count = fields[:4]
+    for first in range(4, 4 + 6 * layer_count, 6):
+        layout, packed, bias, rows, bias_type = fields[first : first + 5]
+        pointers[8 * first] = _layout(layout)
+        pointers[8 * first + 8] = _given(packed, rows * _sizes(layout)[0])
+        pointers[8 * first + 16] = _given(bias, rows * _TYPE_BYTES.get(bias_type, 0))
+    for first in range(4 + 6 * MOST_LAYERS, 4 + 6 * MOST_LAYERS + 9 * term_count, 9):
+        a, b, layer, kind, rank = fields[first : first + 5]
+        pointers[8 * first] = _given(a, rank * width * _TYPE_BYTES[kind])
+        pointers[8 * first + 8] = _given(b, rank * fields[7 + 6 * layer] * _TYPE_BYTES[kind])
+    return Memory(stack, pointers)
 
 
 class RemoteKernels:
@@ -166,7 +161,7 @@ class RemoteKernels:
         out, out_type, m, n, offsets, experts, splits_depth, terms = fields[:8]
         size = m * n * _TYPE_BYTES[out_type] * (experts if splits_depth else 1)
         pointers = {0: _wanted(out, size), 32: _given(offsets, 8 * (experts + 1))} | _matrix(fields, 8, m, n)
-        for first in range(14, 14 + 14 * terms, 14):
+        for first in range(14, 14 + 18 * terms, 18):
             depth = fields[first + 12]
             pointers |= _matrix(fields, first, m, depth)
             pointers |= _matrix(fields, first + 6, depth, n, 1 if splits_depth else experts)
@@ -197,9 +192,14 @@ class RemoteKernels:
 def _argument(value):
     if isinstance(value, torch.Tensor):
         # It goes there and back, since it may be an output.
-        at = value.data_ptr()
-        return Memory(ctypes.string_at(at, value.nbytes), output=at) if at else 0
-    return _block(value) if isinstance(value, bytes) else value or 0
+        at, last = (
+            value.data_ptr(),
+            sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True)),
+        )
+        return Memory(ctypes.string_at(at, (last + 1) * value.itemsize), output=at) if at else 0
+    if isinstance(value, bytes):
+        return _stack(value) if len(value) == STACK.size else Memory(value)
+    return int(value or 0)
 
 
 class RemoteBackend(CpuBackend):

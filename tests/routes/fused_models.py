@@ -1,60 +1,131 @@
-"""Small models of the families whose blocks are fused on the CPU, and fixtures for their tests."""
+"""Small models of the families whose blocks are fused, and fixtures for their tests."""
 
+import copy
 import functools
+from collections import Counter
 
 import pytest
 import torch
 import transformers
-from torch import nn
 
-from optlinear.kernels.decoder_block import FusedBlock
-from tests.support import LORA, NF4, VOCAB, load, perturb, plain, save_random
+import optlinear
+from optlinear.kernels.parts.cpu import CpuParts
+from optlinear.layers.state import find_marks
+from optlinear.routes.table import PARTS
+from tests.support import LORA, NF4, VOCAB, load, perturb, save_random
 
-SIZES = {
-    "hidden_size": 160,
-    "intermediate_size": 200,
-    "num_hidden_layers": 2,
-    "vocab_size": VOCAB,
-    "head_dim": 24,
-}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08, "pad_token_id": 0}
+SIZES = {"hidden_size": 160, "intermediate_size": 200, "num_hidden_layers": 2, "vocab_size": VOCAB}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08}
+SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+HEAD = {"head_dim": 24}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-CONFIGS = {
-    "llama": transformers.LlamaConfig(**SIZES, attention_bias=True, mlp_bias=True),
-    "mistral": transformers.MistralConfig(**SIZES | {"num_key_value_heads": 4}, sliding_window=4),
-    "qwen2": transformers.Qwen2Config(**SIZES, **WINDOW),
-    "qwen3": transformers.Qwen3Config(**SIZES, **WINDOW),
-    "gelu": transformers.LlamaConfig(**SIZES, hidden_act="gelu"),
+GEMMA = HEAD | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 4}
+FIELDS = {
+    "llama": HEAD | {"attention_bias": True, "mlp_bias": True},
+    "mistral": HEAD | {"num_key_value_heads": 4, "sliding_window": 4},
+    "qwen2": HEAD | WINDOW,
+    "qwen3": HEAD | WINDOW,
+    "qwen3_5_text": {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+    | {
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gemma2": GEMMA | {"attn_logit_softcapping": None},
+    "gemma3_text": GEMMA,
+    "gemma4_text": GEMMA
+    | {"num_hidden_layers": 4, "layer_types": GEMMA["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {"global_head_dim": 32, "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB},
+    "phi3": {"partial_rotary_factor": 0.6},
+    "granite": {"residual_multiplier": 0.4, "attention_multiplier": 0.2},
+    "olmo2": {},
+    "glm4": HEAD,
+    "smollm3": {"no_rope_layer_interval": 2},
+    "mixtral": EXPERTS | {"num_local_experts": 4, "intermediate_size": 32},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
+    "gpt_oss": GEMMA | EXPERTS | {"num_local_experts": 4, "intermediate_size": 32},
+    "deepseek_v3": EXPERTS
+    | {
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "moe_intermediate_size": 32,
+        "first_k_dense_replace": 1,
+    }
+    | {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
+    | {"num_key_value_heads": 4},
+    # A LayerNorm of its own, and neighbouring angles.
+    "cohere": {"use_qk_norm": False},
+    # Squared ReLU, with no second factor.
+    "arcee": {},
 }
+FAMILIES = list(FIELDS)
 
 
-@pytest.fixture(scope="module")
-def family_folder(tmp_path_factory):
-    @functools.cache
-    def made(name):
-        path = save_random(CONFIGS[name], tmp_path_factory.mktemp(name))
-        model = plain(path)
+def config_of(name, **changes):
+    return transformers.AutoConfig.for_model(name, **SIZES | FIELDS.get(name, {}) | changes)
+
+
+def vary_norms(model):
+    with torch.no_grad():
         for key, parameter in model.named_parameters():
             if "norm" in key:
-                nn.init.uniform_(parameter, 0.5, 1.5)
-        model.save_pretrained(path)
+                parameter += torch.rand_like(parameter) - 0.5
+    return model
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    @functools.cache
+    def made(name, **changes):
+        path = save_random(config_of(name, **changes), tmp_path_factory.mktemp(name))
+        vary_norms(transformers.AutoModelForCausalLM.from_pretrained(path)).save_pretrained(path)
         return path
 
     return made
 
 
 @pytest.fixture
-def fused_steps(monkeypatch):
-    """The shapes of the inputs of the blocks that took the fused route, without the check at first use."""
-    seen, after = [], FusedBlock.prepare_output
+def kernel_calls(monkeypatch):
+    """How often each of the parts' kernels has run. A stack counts once for each of its layers."""
+    seen = Counter()
 
-    def counted(self, x, *args):
-        seen.extend([x.shape] * (len(x) > 1))
-        return after(self, x, *args)
+    def counting(name, stock):
+        def call(self, *args):
+            seen[name] += len(args[0]) if name == "stack" else 1
+            return stock(self, *args)
 
-    monkeypatch.setattr(FusedBlock, "prepare_output", counted)
+        return call
+
+    for name in ("norm", "rotate", "gate", "stack"):
+        monkeypatch.setattr(CpuParts, name, counting(name, getattr(CpuParts, name)))
     return seen
 
 
-def trained(path, adapter=LORA, quant=NF4, **options):
-    return perturb(load(path, adapter, quant, dtype=torch.bfloat16, **options), std=0.03).eval()
+def trained(path, adapter=LORA, quant=NF4, dtype=torch.bfloat16, **options):
+    torch.manual_seed(0)
+    return perturb(load(path, adapter, quant, dtype=dtype, **options), std=0.03).eval()
+
+
+def unfused(model):
+    """A copy whose modules all run their own code."""
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        if getattr(find_marks(module), "fused_forward", None):
+            module.forward = functools.partial(type(module).forward, module)
+    return twin
+
+
+def refusals(model):
+    """The kinds of module that a fused part has said no to, each with the reason."""
+    names = {route.name for route in PARTS}
+    uses = optlinear.report(model).routes
+    return {(use.route, use.kind): use.reason for use in uses if use.route in names and not use.is_taken}
+
+
+def assert_alike(actual, expected, tolerance=0.04):
+    assert actual
+    for own, its in zip(actual, expected, strict=True):
+        assert (own.float() - its).norm() <= tolerance * its.norm()

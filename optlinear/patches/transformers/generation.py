@@ -15,7 +15,7 @@ from transformers.integrations import is_fsdp_managed_module
 from optlinear.interop.engines import is_under_zero3
 from optlinear.layers.sites import frozen_weights
 from optlinear.patches.patch import Function
-from optlinear.routes.hf.fused_forwards import fused_decoding
+from optlinear.routes.parts.generation import generating
 from optlinear.weight import ranks
 
 # transformers' own number of new tokens, when no length is set.
@@ -37,7 +37,7 @@ def generate(stock: Function) -> Function:
     signature = inspect.signature(stock)
 
     def fused(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        with fused_decoding(self):
+        with generating(self):
             if not ranks.has_peers():
                 return stock(self, *args, **kwargs)
             named = dict(zip(list(signature.parameters)[1:], args, strict=False))

@@ -1,4 +1,4 @@
-"""Installing the faster head, loss, attention and blocks on a frozen transformers model."""
+"""Installing the faster head, loss, attention and parts on a frozen transformers model."""
 
 from typing import Any
 
@@ -9,18 +9,17 @@ from transformers import PreTrainedModel
 from transformers.loss import loss_utils
 from transformers.loss.loss_utils import LOSS_MAPPING
 
-from optlinear.interop.decoder_blocks import is_known
 from optlinear.interop.engines import is_under_fsdp2
 from optlinear.interop.own_code import is_written_in
 from optlinear.layers.host import WeaklyBound, has_hook
 from optlinear.layers.state import marks_of
 from optlinear.routes.head import head_forward
 from optlinear.routes.head_obstacles import is_plain_head
-from optlinear.routes.hf.fused_forwards import training_forward
+from optlinear.routes.hf.parts import install_parts
 from optlinear.routes.logits import LazyLogits
 from optlinear.routes.loss import chunked_cross_entropy
 from optlinear.routes.untouched import StandIn
-from optlinear.routes.widening import needs_widening, widened_forward, widened_parts
+from optlinear.routes.widening import widened_forward, widened_parts
 from optlinear.training.overflow import guard_against_overflow
 
 
@@ -90,10 +89,9 @@ def install_forwards(model: PreTrainedModel) -> None:
     """Install them, except where the user has set a `forward` or a loss. A second call changes nothing."""
     guard_against_overflow(model)
     for part in widened_parts(model):
+        marks_of(part).is_widened = True
         vars(part).setdefault("forward", StandIn(widened_forward, part))
-    for block in model.modules() if needs_widening(model) else ():
-        if is_known(type(block)):
-            vars(block).setdefault("forward", WeaklyBound(training_forward, block))
+    install_parts(model)
     head = model.get_output_embeddings() if model.can_generate() else None
     if head is None or not is_plain_head(head):
         return

@@ -1,0 +1,1 @@
+"""Fused parts: norms, projections, rotary embeddings and gates, each recognised by what its code does."""

@@ -1,0 +1,41 @@
+"""Which calls the fused parts can take."""
+
+import torch
+from torch import Tensor, nn
+
+from optlinear.formats import FLOAT_DTYPES
+from optlinear.interop.transforms import may_be_transformed
+from optlinear.kernels.ops import PLAIN, is_traced
+from optlinear.kernels.parts.choice import has_kernels
+from optlinear.layers.state import Obstacle
+from optlinear.routes.decisions import CallObstacle
+from optlinear.routes.untouched import has_own_forward
+
+_NO_KERNELS = Obstacle("optlinear's kernels are not in use on its device", "`optlinear env` says why")
+_OWN_FORWARD = Obstacle("it has a forward of its own", "Remove that")
+_ODD_INPUT = CallObstacle("it is given something other than one plain tensor of floats")
+_RECORDED = CallObstacle("its operations are being traced, counted or transformed")
+
+
+def is_plain(x: object) -> bool:
+    return type(x) in PLAIN and x.dtype in FLOAT_DTYPES and x.numel() > 0 and x.dim() > 0  # type: ignore[attr-defined]
+
+
+def is_recorded() -> bool:
+    """Whether something must see each of torch's operations, or would lose a tangent in a kernel."""
+    return is_traced() or may_be_transformed()
+
+
+def call_obstacle(x: object) -> Obstacle | None:
+    if not isinstance(x, Tensor) or not is_plain(x):
+        return _ODD_INPUT
+    if is_recorded():
+        return _RECORDED
+    return None if has_kernels(x.device) else _NO_KERNELS
+
+
+def standing_obstacle(module: nn.Module, device: torch.device | None) -> Obstacle | None:
+    """What any call would show, for a module that has had none."""
+    if has_own_forward(module):
+        return _OWN_FORWARD
+    return None if device is None or device.type == "meta" or has_kernels(device) else _NO_KERNELS
