@@ -5,9 +5,11 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
+from packaging.version import Version
 from wrapt import register_post_import_hook
 
 from optlinear.errors import UnsupportedError
@@ -71,6 +73,8 @@ def install_on_import(patch: Patch) -> None:
 
 
 def install_or_refuse(patch: Patch, target: str, _module: object = None) -> None:
+    if patch.since and Version(version(target.partition(".")[0])).release < Version(patch.since).release:
+        return
     try:
         places = _places(patch, target)
     except UnsupportedError as error:

@@ -47,6 +47,7 @@ class Patch:
         doors: For `FIRST_INIT`, what refuses a frozen model if a target has changed, beside the target
             itself and its class's constructor. With None there is only a warning, and `check` says why.
         needs_ranks: It matters only in a launch, so in one process a changed target is passed over.
+        since: For `FIRST_INIT`, the first version of the library that has the targets, if not all have.
     """
 
     targets: tuple[str, ...]
@@ -60,6 +61,7 @@ class Patch:
     owners: Callable[[type, type | None], Iterable[type]] | None = None
     doors: tuple[str, ...] | None = ()
     needs_ranks: bool = False
+    since: str = ""
 
 
 def subclasses(cls: type) -> list[type]:

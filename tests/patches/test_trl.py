@@ -145,6 +145,13 @@ def test_several_adapters_of_other_names_are_the_reference_together(llama, tmp_p
     assert model.active_adapters == ["sft", "style"]
 
 
+def test_a_trl_that_makes_no_copy_of_a_trained_adapter_is_refused(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("trl.trainer.dpo_trainer.is_adapter_zero_initialized", lambda model: True)
+    trl_trainer("DPO", load(llama, quant=NF4), tmp_path)
+    with pytest.raises(optlinear.UnsupportedError, match="bare base as its reference"):
+        trl_trainer("DPO", perturb(load(llama, quant=NF4)), tmp_path)
+
+
 def test_a_second_trainer_compares_against_the_end_of_the_first(llama, tmp_path):
     model = perturb(load(llama, quant=NF4))
     first, second = (losses(train(trl_trainer("DPO", model, tmp_path))) for _ in range(2))

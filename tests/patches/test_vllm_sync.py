@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import accelerate
 import peft
 import pytest
-import torch
+import transformers
+from trl.generation import vllm_generation
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import async_grpo_trainer
 
@@ -107,20 +108,32 @@ def test_what_vllm_can_take_gets_as_far_as_importing_it(llama, tied):
             start(model)
 
 
-def test_a_trainer_with_a_sync_of_its_own_is_refused(llama, tmp_path):
-    from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
+def test_a_trainer_with_a_sync_of_its_own_is_refused(llama):
+    def build(self, model, args):
+        raise AssertionError("It must be refused before it starts vLLM.")
 
-    arguments = OnlineDPOConfig(str(tmp_path), use_vllm=True, vllm_mode="colocate", use_cpu=True, bf16=False)
+    model = load(llama)
+    trainer = type(
+        "OwnSyncTrainer", (transformers.Trainer,), {"__init__": build, "__module__": "trl.data_utils"}
+    )
     with pytest.raises(UnsupportedError, match="use_vllm=False"):
-        OnlineDPOTrainer(load(llama), reward_funcs=torch.nn.Identity(), args=arguments)
+        trainer(model, SimpleNamespace(use_vllm=True))
+
+
+def test_stock_pefts_adapter_on_a_packed_base_is_never_sent_alone(llama):
+    model = peft.get_peft_model(load(llama, None, NF4), peft.LoraConfig(r=4))
+    # A server's description is not even read.
+    assert vllm_generation.select_adapter_sync(None, model, max_staleness=0) is False
 
 
 def test_a_sync_that_passes_our_stream_by_raises(llama):
     model, sent = load(llama, quant=NF4), []
     generation = without_vllm(VLLMGeneration, model)
-    generation.mode, generation._weight_metadata = "server", []
+    generation.mode, generation._weight_metadata, generation.lora_sync = "server", [], False
     generation.vllm_client = SimpleNamespace(
-        update_named_params=lambda _, weights: sent.extend(weights), reset_prefix_cache=lambda: None
+        update_named_params=lambda _, weights: sent.extend(weights),
+        reset_prefix_cache=lambda: None,
+        reset_encoder_cache=lambda: None,
     )
     generation.sync_weights()
     close(logits(served(llama, dict(sent))), logits(model), 1e-4)

@@ -12,7 +12,7 @@ import optlinear
 from optlinear.kernels.parts.cpu import CpuParts
 from optlinear.layers.state import find_marks
 from optlinear.routes.table import PARTS
-from tests.support import LORA, NF4, VOCAB, load, perturb, save_random
+from tests.support import LORA, NF4, VOCAB, load, perturb, save_random, tokens
 
 SIZES = {"hidden_size": 160, "intermediate_size": 200, "num_hidden_layers": 2, "vocab_size": VOCAB}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08}
@@ -21,18 +21,18 @@ HEAD = {"head_dim": 24}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 GEMMA = HEAD | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 4}
+ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 32}
+ROUTED |= {"first_k_dense_replace": 1}
+LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+LATENT |= {"v_head_dim": 12, "num_key_value_heads": 4}
+DELTA_NET = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 FIELDS = {
     "llama": HEAD | {"attention_bias": True, "mlp_bias": True},
     "mistral": HEAD | {"num_key_value_heads": 4, "sliding_window": 4},
     "qwen2": HEAD | WINDOW,
     "qwen3": HEAD | WINDOW,
-    "qwen3_5_text": {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
-    | {
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-    },
+    "qwen3_5_text": DELTA_NET | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]},
     "gemma2": GEMMA | {"attn_logit_softcapping": None},
     "gemma3_text": GEMMA,
     "gemma4_text": GEMMA
@@ -46,16 +46,7 @@ FIELDS = {
     "mixtral": EXPERTS | {"num_local_experts": 4, "intermediate_size": 32},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
     "gpt_oss": GEMMA | EXPERTS | {"num_local_experts": 4, "intermediate_size": 32},
-    "deepseek_v3": EXPERTS
-    | {
-        "n_routed_experts": 4,
-        "n_group": 1,
-        "topk_group": 1,
-        "moe_intermediate_size": 32,
-        "first_k_dense_replace": 1,
-    }
-    | {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
-    | {"num_key_value_heads": 4},
+    "deepseek_v3": EXPERTS | ROUTED | LATENT,
     # A LayerNorm of its own, and neighbouring angles.
     "cohere": {"use_qk_norm": False},
     # Squared ReLU, with no second factor.
@@ -123,6 +114,21 @@ def refusals(model):
     names = {route.name for route in PARTS}
     uses = optlinear.report(model).routes
     return {(use.route, use.kind): use.reason for use in uses if use.route in names and not use.is_taken}
+
+
+def loss_of(model, length=12, seed=0):
+    """With the first row padded on the right. `seed` is dropout's."""
+    ids = tokens(2, length)
+    ids[0, -2:] = 0
+    torch.manual_seed(seed)
+    labels = ids.masked_fill(ids == 0, -100)
+    return model(ids, attention_mask=ids.ne(0).long(), labels=labels, use_cache=False).loss
+
+
+def gradients(model, loss=None):
+    model.zero_grad()
+    (loss_of(model) if loss is None else loss).backward()
+    return [p.grad for p in model.parameters() if p.requires_grad]
 
 
 def assert_alike(actual, expected, tolerance=0.04):

@@ -1,7 +1,8 @@
-"""`generate` on a quantized bf16 model, whose known blocks take a fused route on the CPU."""
+"""`generate` on a quantized bf16 model, whose modules run as fused parts."""
 
 import functools
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -10,14 +11,13 @@ from transformers.models.llama import modeling_llama
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig, QuantizationConfig
 from optlinear.adapters.lora import LoRA
-from optlinear.interop import decoder_blocks
-from optlinear.routes import block_step
-from tests.routes.fused_models import trained
+from tests.routes.fused_models import FAMILIES, refusals, trained, unfused
 from tests.support import (
     LORA,
     decoded_twin,
     enable_checkpointing,
     load,
+    logits,
     perturb,
     plain,
     tokens,
@@ -36,7 +36,7 @@ def generate(model, batch=2, **options):
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    out = model.generate(ids, attention_mask=ids.ne(0).long(), **counts, **options)
+    out = model.generate(input_ids=ids, attention_mask=ids.ne(0).long(), **counts, **options)
     mask = torch.ones_like(out.sequences)
     mask[0, 0] = 0
     return out.sequences, mask, torch.stack(out.logits, 1)
@@ -50,30 +50,38 @@ def error(reference, ids, mask, steps):
     return (steps - whole).norm() / whole.norm()
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_generates_what_one_plain_pass_gives(family_folder, family, kernel_calls):
+    model = trained(family_folder(family), dtype=torch.float32)
+    assert error(model, *generate(model)) < 1e-4
+    assert min(kernel_calls["norm"], kernel_calls["rotate"]) >= NEW and kernel_calls["stack"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str)
-def test_steps_match_stock_peft_in_fp32(family_folder, family, options, fused_steps, tmp_path):
-    peft = pytest.importorskip("peft")
+def test_steps_match_stock_peft_in_fp32(family_folder, family, options, kernel_calls, tmp_path):
     model = trained(family_folder(family))
     model.save_pretrained(tmp_path)
     twin = decoded_twin(model, family_folder(family), dtype=torch.bfloat16).float()
     assert error(peft.PeftModel.from_pretrained(twin, tmp_path).eval(), *generate(model, **options)) < 0.02
-    assert len(fused_steps) == 2 * NEW
+    assert kernel_calls["gate"] == 2 * NEW
 
 
 @pytest.mark.parametrize("name", ["nf3", "int4", "nvfp4", "int8", "fp8"])
 @pytest.mark.parametrize("batch", [2, 5])
 def test_each_format_and_eager_attention_match_the_models_own_forward(
-    family_folder, name, batch, fused_steps
+    family_folder, name, batch, kernel_calls
 ):
     model = trained(
         family_folder("llama"), quant=QuantizationConfig(format=name), attn_implementation="eager"
     )
     assert error(model, *generate(model, batch)) < 0.02
-    assert len(fused_steps) == 2 * NEW
+    assert kernel_calls["gate"] == 2 * NEW
 
 
-def test_a_model_in_training_with_checkpointing_and_autocast_generates_as_in_eval(family_folder, fused_steps):
+def test_a_model_in_training_with_checkpointing_and_autocast_generates_as_in_eval(
+    family_folder, kernel_calls
+):
     model = trained(family_folder("llama"))
     expected = generate(model)[2]
     model.train()
@@ -83,7 +91,7 @@ def test_a_model_in_training_with_checkpointing_and_autocast_generates_as_in_eva
     with torch.autocast("cpu", torch.bfloat16):
         steps = generate(model)[2]
     assert (steps - expected).norm() < 0.02 * expected.norm()
-    assert len(fused_steps) == 4 * NEW
+    assert kernel_calls["gate"] == 4 * NEW
 
 
 @pytest.mark.parametrize(
@@ -97,20 +105,28 @@ def test_a_model_in_training_with_checkpointing_and_autocast_generates_as_in_eva
     ],
     ids=["dora", "pvera", "bias", "copies", "offload"],
 )
-def test_what_the_fused_route_cannot_do_is_left_to_the_model(family_folder, adapter, fused_steps):
+def test_other_adapters_and_offload_are_fused_around(family_folder, adapter, kernel_calls):
     model = trained(family_folder("llama"), adapter)
     assert error(model, *generate(model)) < 0.02
-    assert not fused_steps
+    assert kernel_calls["gate"] == kernel_calls["rotate"] == 2 * NEW
 
 
-def test_another_activation_two_adapters_and_dropout_are_left_to_the_model(family_folder, fused_steps):
-    gelu, both = trained(family_folder("gelu")), trained(family_folder("llama"))
+def test_two_adapters_and_stock_pefts_are_fused(family_folder):
+    both = trained(family_folder("llama"))
     optlinear.add_adapter(both, LORA, "second")
     optlinear.set_adapter(both, ["default", "second"])
-    for model in (gelu, perturb(both, std=0.03)):
-        assert error(model, *generate(model)) < 0.02
-    generate(trained(family_folder("llama"), LoRAConfig(4, lora_dropout=0.5)).train())
-    assert not fused_steps
+    config = peft.LoraConfig(r=4, target_modules="all-linear")
+    for model in (both, peft.get_peft_model(trained(family_folder("llama"), None), config).eval()):
+        assert error(perturb(model, std=0.03), *generate(model)) < 0.02
+        assert not refusals(model)
+
+
+def test_dropout_in_training_mode_draws_the_plain_routes_masks_at_each_step(family_folder):
+    model, found = trained(family_folder("llama"), LoRAConfig(4, lora_dropout=0.5), dtype=torch.float32), []
+    for own in (model.train(), unfused(model)):
+        torch.manual_seed(0)
+        found.append(generate(own)[2])
+    torch.testing.assert_close(*found)
 
 
 def test_an_unquantized_model_generates_transformers_own_logits(family_folder):
@@ -156,42 +172,43 @@ def test_code_that_is_patched_after_a_first_generate_runs(family_folder, monkeyp
     assert error(model, *generate(model)) < 0.02
 
 
-def test_a_block_that_has_changed_is_noticed_at_first_use(family_folder, monkeypatch, fused_steps):
-    monkeypatch.setattr(block_step, "_trials", {})
-    monkeypatch.setattr(decoder_blocks, "is_written_in", lambda *_: True)
-    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+def test_a_nan_in_an_adapter_reaches_the_logits(family_folder):
     model = trained(family_folder("llama"))
-    with pytest.warns(UserWarning, match="LlamaDecoderLayer has changed in this transformers"):
-        assert error(model, *generate(model)) < 0.02
-    assert not fused_steps
+    model.model.layers[0].mlp.up_proj.adapters["default"].lora_A.data.view(torch.int32)[0, 0] = -1
+    assert generate(model)[2].isnan().all()
 
 
-def test_a_nan_in_an_adapter_reaches_the_logits_and_is_no_changed_block(family_folder, monkeypatch):
-    monkeypatch.setattr(block_step, "_trials", {})
-    model = trained(family_folder("llama"))
-    factor = model.model.layers[0].mlp.up_proj.adapters["default"].lora_A
-    factor.data.view(torch.int32)[0, 0] = -1
-    for _ in range(2):
-        assert generate(model)[2].isnan().all()
-        generate(trained(family_folder("llama")))
-    assert list(block_step._trials.values()) == [True]
+def first_adapter(model):
+    return model.model.layers[0].mlp.up_proj.adapters["default"]
 
 
-def test_a_change_between_two_steps_takes_effect(family_folder):
-    model, seen = trained(family_folder("llama")), []
-    ids = tokens(2, 3)
+CHANGES = {
+    "adapters switched off": lambda model: model.disable_adapters(),
+    "a scale": lambda model: setattr(first_adapter(model), "scale", 50.0),
+    "a factor's memory": lambda model: setattr(first_adapter(model).lora_B, "data", torch.ones(200, 4)),
+    "a new factor": lambda model: setattr(first_adapter(model), "lora_B", nn.Parameter(torch.ones(200, 4))),
+    "a norm's weight": lambda model: setattr(
+        model.model.norm, "weight", nn.Parameter(torch.ones(160), False)
+    ),
+    "an epsilon": lambda model: setattr(model.model.norm, "variance_epsilon", 1.0),
+    "a hook": lambda model: first_adapter(model).register_forward_hook(lambda module, args, y: 2 * y),
+}
 
-    def probe(_, scores):
-        with optlinear.adapters_disabled(model):
-            seen.append(model(ids).logits)
-        return scores
 
-    generate(model, logits_processor=[probe])
-    with torch.no_grad():
-        adapted = model(ids).logits
-        with optlinear.adapters_disabled(model):
-            bare = model(ids).logits
-    assert (seen[-1] - bare).norm() < 0.02 * bare.norm() < (adapted - bare).norm() / 3
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_two_steps_takes_effect(family_folder, name):
+    def steps_of(model):
+        def change(ids, scores):
+            if ids.shape[1] == 5:
+                CHANGES[name](model)
+            return scores
+
+        return generate(model, logits_processor=[change])[2]
+
+    model = trained(family_folder("llama"), dtype=torch.float32)
+    unchanged, expected = generate(model)[2], steps_of(unfused(model))
+    torch.testing.assert_close(steps_of(model), expected, atol=1e-4, rtol=1e-4)
+    assert (expected - unchanged).norm() > 0.01 * expected.norm()
 
 
 def test_hidden_states_and_attentions_are_returned(family_folder):
@@ -211,9 +228,9 @@ def test_hidden_states_and_attentions_are_returned(family_folder):
             assert (own - its[..., -1:, :]).norm() < 0.02 * own.norm()
 
 
-def test_the_model_is_left_as_it_was_even_after_an_error(family_folder):
+def test_the_model_runs_its_own_code_again_even_after_an_error(family_folder, kernel_calls):
     model = trained(family_folder("llama"))
-    before = [vars(module).get("forward") for module in model.modules()]
     with pytest.raises(ZeroDivisionError):
         generate(model, logits_processor=[lambda *_: 1 / 0])
-    assert [vars(module).get("forward") for module in model.modules()] == before
+    kernel_calls.clear()
+    assert logits(model).isfinite().all() and not kernel_calls

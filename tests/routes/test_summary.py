@@ -5,13 +5,9 @@ import pytest
 import torch
 
 import optlinear
-from optlinear import ActivationConfig, LoRAConfig, PVeRAConfig, kernels
-from tests.routes.fused_models import trained
+from optlinear import LoRAConfig, PVeRAConfig
+from tests.routes.fused_models import refusals, trained
 from tests.support import NF4, enable_checkpointing, load, plain, tokens
-
-needs_fusing = pytest.mark.skipif(
-    kernels.fusing_backend(torch.ones(1)) is None, reason="needs an x86 CPU without hardware bf16"
-)
 
 
 def uses(model, route):
@@ -23,73 +19,51 @@ def step(model, length=12):
     model.train()(input_ids=ids, labels=ids, use_cache=False).loss.backward()
 
 
-def with_stock_peft(path):
-    return peft.get_peft_model(trained(path, None), peft.LoraConfig(r=4))
+def with_stock_dora(path):
+    return peft.get_peft_model(
+        trained(path, None), peft.LoraConfig(r=4, target_modules="all-linear", use_dora=True)
+    )
 
 
 SLOW = {
-    "dropout": (lambda path: trained(path, LoRAConfig(4, lora_dropout=0.05)), "lora_dropout=0"),
     "DoRA": (lambda path: trained(path, LoRAConfig(4, use_dora=True)), "DoRA adapter"),
     "PVeRA": (lambda path: trained(path, PVeRAConfig(r=4, pvera_dropout=0.1)), "PVeRA adapter"),
-    "fp32": (lambda path: load(path, quant=NF4, dtype=torch.float32), "dtype=torch.bfloat16"),
-    "unquantized": (lambda path: trained(path, quant=None), "quant_config"),
-    "offload": (lambda path: trained(path, LoRAConfig(4, offload=True, offload_ratio=1.0)), "offloaded"),
-    "stock PEFT": (with_stock_peft, "peft_config="),
+    "biases": (lambda path: trained(path, LoRAConfig(4, bias="all")), "bias is trained"),
+    "stock PEFT's DoRA": (with_stock_dora, "Give the config to Init"),
 }
 
 
-@needs_fusing
 @pytest.mark.parametrize("name", SLOW)
-def test_a_slow_block_says_why_before_and_after_a_step(name, family_folder, fused_steps):
+def test_a_layer_on_its_own_says_why_before_and_after_a_step(name, family_folder, kernel_calls):
     make, words = SLOW[name]
     model = make(family_folder("llama"))
     for _ in range(2):
-        (use,) = uses(model, "fused block")
-        assert not use.is_taken and len(use.modules) == 2
+        (use,) = uses(model, "fused layer")
+        assert not use.is_taken and len(use.modules) == 14
         assert words in f"{use.reason} {use.advice}" and use.reason in repr(optlinear.report(model))
         step(model)
-    assert not fused_steps
+    assert kernel_calls["gate"] and not kernel_calls["stack"]
 
 
-@needs_fusing
-def test_one_hooked_block_is_named_until_the_hook_goes(family_folder, fused_steps):
+def test_one_hooked_layer_is_named_until_the_hook_goes(family_folder):
     model = trained(family_folder("llama"))
-    with model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
+    with model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None):
         step(model)
-        found = [(use.modules, use.reason) for use in uses(model, "fused block")]
-    assert found == [(("model.layers.0",), ""), (("model.layers.1",), "its LlamaMLP has a hook")]
-    assert len(fused_steps) == 1
-    assert [use.is_taken for use in uses(model, "fused block")] == [True]
+        found = [(use.modules, use.reason) for use in uses(model, "fused layer") if not use.is_taken]
+    assert found == [(("model.layers.1.mlp.up_proj",), "its OptimizedLinear has a hook")]
+    assert [use.is_taken for use in uses(model, "fused layer")] == [True]
 
 
-@needs_fusing
-def test_a_long_checkpointed_batch_is_tiled_and_the_advice_makes_it_fused(family_folder, fused_steps):
+def test_a_long_checkpointed_batch_is_both_tiled_and_fused(family_folder):
     model = trained(family_folder("llama"))
     assert uses(model, "tiles") == []
     enable_checkpointing(model, False)
     step(model, 300)
-    assert all(use.is_taken for use in uses(model, "tiles")) and not fused_steps
-    (use,) = uses(model, "fused block")
-    assert "more than 512 tokens" in use.reason and "ActivationConfig(tile_tokens=None)" in use.advice
-    advised = trained(family_folder("llama"), init={"activations": ActivationConfig(tile_tokens=None)})
-    step(advised, 300)
-    assert uses(advised, "fused block")[0].is_taken and fused_steps
-
-
-@needs_fusing
-def test_a_checkpoint_of_the_users_own_is_recomputed_by_the_route_that_it_took(family_folder, fused_steps):
-    model = trained(family_folder("llama")).train()
-    block, x = model.model.layers[0], torch.randn(2, 5, 160).bfloat16().requires_grad_()
-
-    def run():
-        angles = model.model.rotary_emb(x, torch.arange(5)[None])
-        return torch.utils.checkpoint.checkpoint(block, x, position_embeddings=angles, use_reentrant=False)
-
-    fused = run()
-    with block.mlp.register_forward_hook(lambda *_: None):
-        watched = run()
-    (fused + watched).sum().backward()
-    assert len(fused_steps) == 2
+    assert {use.kind: use.is_taken for use in uses(model, "tiles")} == {
+        "LlamaMLP": True,
+        "LlamaRMSNorm": False,
+    }
+    assert not refusals(model)
 
 
 def test_the_logits_are_lazy_only_for_a_frozen_head_and_the_models_own_loss(llama):
@@ -103,8 +77,7 @@ def test_the_logits_are_lazy_only_for_a_frozen_head_and_the_models_own_loss(llam
     assert "trained" in uses(copied, "lazy logits")[0].reason
 
 
-def test_another_family_a_compiled_model_and_a_plain_one(gpt2, llama):
-    assert "Llama, Mistral" in uses(load(gpt2, quant=NF4), "fused decoding")[0].reason
+def test_a_compiled_model_and_a_plain_one(llama):
     routes = optlinear.report(torch.compile(load(llama, quant=NF4))).routes
     assert routes and all("torch.compile" in use.reason for use in routes)
     model = plain(llama)

@@ -8,6 +8,7 @@ import inspect
 import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -19,6 +20,7 @@ from optlinear.interop.engines import unwrap
 from optlinear.layers.host import named_adapters, selected_names
 from optlinear.layers.ownership import ownership
 from optlinear.layers.sites import frozen_weights
+from optlinear.layers.state import state_of
 from optlinear.model import references
 from optlinear.model.manage import changes_nothing
 from optlinear.patches.gates import Gate
@@ -70,9 +72,12 @@ def that_precompute(base: type, model_class: type | None) -> list[type]:
     return [cls for cls in subclasses(base) if is_trls(cls) and "_precompute_ref_logps" in vars(cls)]
 
 
+def _modules_of(trainer: type) -> list[ModuleType]:
+    return [sys.modules[cls.__module__] for cls in trainer.__mro__ if is_trls(cls)]
+
+
 def _require_weight_sync(trainer: type) -> None:
-    modules = [sys.modules[cls.__module__] for cls in trainer.__mro__ if is_trls(cls)]
-    generations = [getattr(module, "VLLMGeneration", None) for module in modules]
+    generations = [getattr(module, "VLLMGeneration", None) for module in _modules_of(trainer)]
     if not any(is_patched(generation, "sync_weights") for generation in generations):
         raise UnsupportedError(
             f"With use_vllm=True, this version of {trainer.__name__} would send vLLM none of the packed "
@@ -104,9 +109,25 @@ def _check_reference(trainer: "Trainer") -> None:
         raise _wrong_reference(trainer, "has loaded")
 
 
+def _check_copies(trainer: "Trainer") -> None:
+    """Raise if TRL will switch the adapters off for its reference, though they have been trained."""
+    switches = any(hasattr(module, "use_adapter") for module in _modules_of(type(trainer)))
+    has_reference = getattr(trainer, "ref_model", trainer) is None and getattr(trainer.args, "beta", 0)
+    if not (switches and has_reference and ownership(trainer.model).is_adapter_model):
+        return
+    model = unwrap(trainer.model)
+    if not state_of(model).references.copies and not changes_nothing(model, selected_names(model)):
+        raise UnsupportedError(
+            f"{type(trainer).__name__} would take the bare base as its reference, which is not the model that "
+            "training starts from. Pass ref_model=optlinear.reference_model(model, keep=model.active_adapters) "
+            "if it takes one. Otherwise install an earlier version of TRL."
+        )
+
+
 def _check_after_building(build: _Build) -> None:
     trainer = build.trainer
     _check_reference(trainer)
+    _check_copies(trainer)
     # Under FSDP, TRL drops the model with which it has precomputed.
     may_have_dropped = trainer.is_fsdp_enabled and getattr(trainer.args, "precompute_ref_log_probs", False)
     if may_have_dropped and not build.is_checked_early and _differs_from_its_files(trainer.model):
@@ -165,6 +186,11 @@ def on_plain_model(stock: Function) -> Function:
             return stock(self, own, *args, **kwargs)
 
     return call
+
+
+def never_zero(stock: Function) -> Function:
+    """TRL looks only at an adapter called "default". A copy that has no effect is dropped again later."""
+    return lambda *args, **kwargs: False
 
 
 def hash_with_base(stock: Function) -> Function:
