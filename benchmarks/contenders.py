@@ -51,10 +51,10 @@ def load(contender, path, device, dtype=torch.bfloat16):
     )
 
 
-def stepper(model, tokens, device="cpu", autocast=None):
-    """A function that runs one AdamW step on a batch of one. `autocast` is a dtype for the forward pass."""
+def stepper(model, tokens, device="cpu", autocast=None, batch=1):
+    """A function that runs one AdamW step. `autocast` is a dtype for the forward pass."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
-    ids = torch.randint(100, 1000, (1, tokens), device=device)
+    ids = torch.randint(100, 1000, (batch, tokens), device=device)
 
     def step():
         with torch.autocast(ids.device.type, autocast, enabled=autocast is not None):

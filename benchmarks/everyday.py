@@ -19,11 +19,20 @@ from benchmarks.common import PROJECTIONS, checkpoint, llama, machine, print_tab
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT, NEW_TOKENS, STEP_TOKENS = list(range(100, 108)), 32, 256
+# The small shape of two other families.
+SHAPE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 8, "vocab_size": 32000}
+SHAPE |= {"num_attention_heads": 12, "num_key_value_heads": 4, "pad_token_id": 0, "eos_token_id": 2}
 ROWS = {
     "step": "SmolLM2-135M, step of 256 tokens",
     "checkpointed": "The same with gradient checkpointing",
-    "pvera": "The same with PVeRA",
+    "dropout": "The same step with dropout 0.05",
+    "trl": "The same with TRL's defaults: 8 x 128 tokens, checkpointed",
+    "pvera": "The step with PVeRA",
     "generate": "SmolLM2-135M, `generate`",
+    "gemma3": "Gemma 3 shape, step of 256 tokens",
+    "phi3": "Phi-3 shape, step of 256 tokens",
+    "gemma3-generate": "Gemma 3 shape, `generate`",
+    "phi3-generate": "Phi-3 shape, `generate`",
     "experts": "Two blocks of 128 experts, step of 256 tokens",
     "1b-generate": "1B shape, `generate`",
     "1b-batch": "1B shape, `generate`, 8 sequences",
@@ -40,7 +49,17 @@ def mixture():
 
 
 def path_for(row):
+    from transformers import Gemma3TextConfig, Phi3Config
+
+    if row.startswith("gemma3"):
+        return checkpoint("gemma3", Gemma3TextConfig(**SHAPE, head_dim=64))
+    if row.startswith("phi3"):
+        return checkpoint("phi3", Phi3Config(**SHAPE))
     return mixture() if row == "experts" else llama() if row.startswith("1b") else SMALL
+
+
+def generates(row):
+    return row.endswith(("generate", "batch"))
 
 
 def peers(row, args):
@@ -49,9 +68,7 @@ def peers(row, args):
 
     if row == "1b-generate":
         return {"llama.cpp, IQ4_NL": {"library": "llama.cpp"}}
-    dtypes = (
-        (torch.float32, torch.bfloat16) if row in ("generate", "1b-batch") else (training_dtype(args.device),)
-    )
+    dtypes = (torch.float32, torch.bfloat16) if generates(row) else (training_dtype(args.device),)
     found = {f"PEFT, {str(dtype)[6:]}": {"library": "peft", "dtype": dtype} for dtype in dtypes}
     if row != "experts":
         return found
@@ -65,11 +82,15 @@ def load(row, device, library, dtype=None, experts=None):
     import optlinear
     from benchmarks import contenders
 
+    dropout = 0.05 if row in ("dropout", "trl") else 0.0
     if library == "optlinear":
         on_experts = optlinear.LoRAConfig(16, target_mods=r".*(_proj|experts.*)")
-        adapter = {"pvera": optlinear.PVeRAConfig(), "experts": on_experts}.get(row)
+        lora = optlinear.LoRAConfig(16, lora_dropout=dropout)
+        adapter = {"pvera": optlinear.PVeRAConfig(), "experts": on_experts}.get(row, lora)
         return contenders.ours(path_for(row), device, adapter)
-    adapter = peft.PveraConfig(target_modules=PROJECTIONS) if row == "pvera" else None
+    adapter = peft.LoraConfig(r=16, lora_alpha=16, lora_dropout=dropout, target_modules="all-linear")
+    if row == "pvera":
+        adapter = peft.PveraConfig(target_modules=PROJECTIONS)
     if row == "experts":
         fused = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
         adapter = peft.LoraConfig(
@@ -96,10 +117,10 @@ def prepare(row, device, library, **options):
     logging.disable_progress_bar()
     torch.manual_seed(0)
     model = load(row, device, library, **options)
-    if row == "checkpointed":
+    if row in ("checkpointed", "trl"):
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
         enable({"use_reentrant": False})
-    if row in ("generate", "1b-generate", "1b-batch"):
+    if generates(row):
         ids = (
             torch.tensor([PROMPT], device=device)
             + torch.arange(8 if row == "1b-batch" else 1, device=device)[:, None]
@@ -107,6 +128,8 @@ def prepare(row, device, library, **options):
         counts = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         model.eval()
         _work.append(lambda: model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **counts))
+    elif row == "trl":
+        _work.append(stepper(model, 128, device, batch=8))
     else:
         _work.append(stepper(model, STEP_TOKENS, device))
     return sum(p.numel() for p in model.parameters() if p.requires_grad)

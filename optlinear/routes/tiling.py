@@ -141,8 +141,8 @@ class Tiled(StandIn):
         return self.config if torch.is_grad_enabled() else None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        # While unpickling the module is incomplete, so it gets an untiled `forward`. The next checkpointed pass
-        # tiles it again.
+        # While unpickling the module is incomplete, so it gets an untiled `forward`. The next checkpointed
+        # pass tiles it again.
         return StandIn, (untiled_forward, self.module())
 
 

@@ -1,4 +1,4 @@
-"""Checks of the fused parts on a CPU against torch's own functions in float64, whichever process runs them."""
+"""Checks of the fused parts against torch's own functions in float64, whichever process runs them."""
 
 import itertools
 import math

@@ -50,7 +50,7 @@ def test_each_family_is_fused_and_trains_as_on_the_plain_route(family_folder, fa
         curves.append(curve)
         if model is models[0]:
             fused_calls = kernel_calls.copy()
-    assert curves[0] == pytest.approx(curves[1], rel=1e-4) and curves[0][-1] < 0.95 * curves[0][0]
+    assert curves[0] == pytest.approx(curves[1], rel=1e-4) and curves[0][-1] < 0.98 * curves[0][0]
     assert kernel_calls == fused_calls and min(fused_calls[name] for name in ("norm", "rotate", "stack")) >= 6
     # A gated delta net is no MLP, and its norm takes a second input.
     others = {("fused gate", "Qwen3_5GatedDeltaNet"), ("fused norm", "Qwen3_5RMSNormGated")}

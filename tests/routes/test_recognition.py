@@ -29,35 +29,32 @@ def assert_as_unfused(model):
     assert_alike(gradients(model), gradients(unfused(model)), 1e-5)
 
 
-def rms(x, epsilon=1e-5):
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon)
+def unit(norm, x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + norm.variance_epsilon)
 
 
-def first_tokens_doubled(x):
-    return torch.cat([2 * x[:, :4096], x[:, 4096:]], 1) / 2
+def late_tokens_halved(x):
+    return torch.cat([x[:, :4096], x[:, 4096:] / 2], 1)
+
+
+def counted(norm, x):
+    vars(norm)["calls"] = vars(norm).get("calls", 0) + 1
+    return unit(norm, x) * norm.weight
+
+
+def one_plus_weight(norm, x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + norm.variance_epsilon) * (1 + norm.weight)
 
 
 # What a user's norm computes, and whether it is one of the variants.
 NORMS = {
-    "one plus the weight": (lambda norm, x: rms(x, norm.variance_epsilon) * (1 + norm.weight), True),
-    "centred": (lambda norm, x: rms(x - x.mean(-1, keepdim=True), norm.variance_epsilon) * norm.weight, True),
-    "epsilon outside the root": (
-        lambda norm, x: x / (x.pow(2).mean(-1, True).sqrt() + 1e-6) * norm.weight,
-        False,
-    ),
-    "clamped far out": (
-        lambda norm, x: (rms(x, norm.variance_epsilon) * norm.weight).clamp(-1e4, 1e4),
-        False,
-    ),
-    "by position": (lambda norm, x: first_tokens_doubled(rms(x, norm.variance_epsilon)) * norm.weight, False),
-    "by length": (
-        lambda norm, x: rms(x, norm.variance_epsilon) * norm.weight * (1 + (x.shape[1] > 99)),
-        False,
-    ),
-    "keeps its input": (
-        lambda norm, x: rms(vars(norm).setdefault("last", [x]) and x, 1e-6) * norm.weight,
-        False,
-    ),
+    "one plus the weight": (one_plus_weight, True),
+    "centred": (lambda norm, x: unit(norm, x - x.mean(-1, keepdim=True)) * norm.weight, True),
+    "epsilon outside": (lambda norm, x: x / (x.pow(2).mean(-1, True).sqrt() + 1e-6) * norm.weight, False),
+    "clamped far out": (lambda norm, x: (unit(norm, x) * norm.weight).clamp(-1e4, 1e4), False),
+    "by position": (lambda norm, x: late_tokens_halved(unit(norm, x)) * norm.weight, False),
+    "by length": (lambda norm, x: unit(norm, x) * norm.weight * (1 + (x.shape[1] > 99)), False),
+    "counts its calls": (counted, False),
 }
 
 
@@ -123,7 +120,7 @@ def test_a_hook_on_any_module_runs(family_folder, kind):
 
 @pytest.mark.parametrize("where", ["input_layernorm", "mlp", "mlp.up_proj", "self_attn.k_proj"])
 @pytest.mark.parametrize(
-    "change", [lambda y: y.mul_(2), lambda y: y[:, :1].expand_as(y)], ids=["in place", "strided"]
+    "change", [lambda y: y.mul_(2), lambda y: y.mT.contiguous().mT], ids=["in place", "strided"]
 )
 def test_what_a_hook_makes_of_an_output_is_used(model, where, change):
     model.model.layers[1].get_submodule(where).register_forward_hook(lambda module, args, y: change(y))
@@ -233,6 +230,8 @@ def test_a_checkpoint_of_the_users_own_is_recomputed_by_the_routes_that_it_took(
 
 
 def test_parts_stay_fused_when_transformers_takes_their_forward_away(model, kernel_calls):
+    loss_of(model)
+    kernel_calls.clear()
     del model.model.norm.forward
     loss_of(model)
     assert kernel_calls["norm"] == 5

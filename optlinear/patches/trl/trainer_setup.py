@@ -72,8 +72,8 @@ def that_precompute(base: type, model_class: type | None) -> list[type]:
     return [cls for cls in subclasses(base) if is_trls(cls) and "_precompute_ref_logps" in vars(cls)]
 
 
-def _modules_of(trainer: type) -> list[ModuleType]:
-    return [sys.modules[cls.__module__] for cls in trainer.__mro__ if is_trls(cls)]
+def _modules_of(trainer: type) -> list[ModuleType | None]:
+    return [sys.modules.get(cls.__module__) for cls in trainer.__mro__ if is_trls(cls)]
 
 
 def _require_weight_sync(trainer: type) -> None:
@@ -118,9 +118,9 @@ def _check_copies(trainer: "Trainer") -> None:
     model = unwrap(trainer.model)
     if not state_of(model).references.copies and not changes_nothing(model, selected_names(model)):
         raise UnsupportedError(
-            f"{type(trainer).__name__} would take the bare base as its reference, which is not the model that "
-            "training starts from. Pass ref_model=optlinear.reference_model(model, keep=model.active_adapters) "
-            "if it takes one. Otherwise install an earlier version of TRL."
+            f"{type(trainer).__name__} would take the bare base as its reference, which is not the model "
+            "that training starts from. Pass ref_model=optlinear.reference_model(model, "
+            "keep=model.active_adapters) if it takes one. Otherwise install an earlier version of TRL."
         )
 
 

@@ -17,7 +17,7 @@ from optlinear.layers.state import Obstacle
 from optlinear.routes.decisions import decide
 from optlinear.routes.parts import gates, nodes, norms, owners
 from optlinear.routes.parts.generation import generation_of
-from optlinear.routes.parts.inputs import is_plain, is_recorded
+from optlinear.routes.parts.inputs import NO_INPUT, is_plain, is_recorded
 from optlinear.routes.parts.layers import FusedLayer, LayerCall, layers_of
 from optlinear.routes.table import FUSED_GATE, FUSED_LAYER, FUSED_NORM, FUSED_ROTATION, SHARED_INPUT
 from optlinear.routes.untouched import class_forward, touched
@@ -34,11 +34,14 @@ def _run(
 ) -> Any:
     if torch.compiler.is_compiling():
         return type(module).forward(module, *args, **kwargs)
-    x = args[0] if args else kwargs.get("hidden_states")
     generation = generation_of(module)
-    if not isinstance(x, Tensor) or (generation is None and not module.training):
+    if generation is None and not module.training:
         return stock(module, *args, **kwargs)
-    if generation is None or not is_plain(x) or is_recorded() or has_global_hooks():
+    x = args[0] if args else next(iter(kwargs.values()), None)
+    x = kwargs.get("hidden_states", x)
+    if not is_plain(x):
+        return choose(module, NO_INPUT, args, kwargs)(module, *args, **kwargs)
+    if generation is None or is_recorded() or has_global_hooks():
         return choose(module, x, args, kwargs)(module, *args, **kwargs)
     kind = x.dtype, x.device, x.shape[-1], x.dim(), len(args), len(kwargs)
     forward = generation.recall(module, kind) or generation.keep(
@@ -59,8 +62,12 @@ def _stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return (widened_forward if attends(module) else class_forward)(module, *args, **kwargs)
 
 
+def _lone(x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return x if len(args) == 1 and not kwargs else NO_INPUT
+
+
 def _choose_for_norm(module: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
-    if len(args) != 1 or kwargs or not decide(FUSED_NORM, module, x).is_taken:
+    if not decide(FUSED_NORM, module, _lone(x, args, kwargs)).is_taken:
         return class_forward
     # An engine's hooks may free the weight as soon as this module has run.
     may_repeat = touched([module]) is None
@@ -69,8 +76,7 @@ def _choose_for_norm(module: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs
 
 
 def _choose_for_owner(module: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
-    is_mlp = len(args) == 1 and not kwargs and not attends(module)
-    if is_mlp and decide(FUSED_GATE, module, x).is_taken:
+    if not attends(module) and decide(FUSED_GATE, module, _lone(x, args, kwargs)).is_taken:
         return _fused_mlp(gates.wiring_of(module), _fused_layers(module))
     code = owners.code_of(module)
     rotates = bool(code.rotaries) and decide(FUSED_ROTATION, module, x).is_taken

@@ -1,5 +1,7 @@
 """Which calls the fused parts can take."""
 
+from typing import Any, TypeGuard
+
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +19,12 @@ _ODD_INPUT = CallObstacle("it is given something other than one plain tensor of 
 _RECORDED = CallObstacle("its operations are being traced, counted or transformed")
 
 
-def is_plain(x: object) -> bool:
-    return type(x) in PLAIN and x.dtype in FLOAT_DTYPES and x.numel() > 0 and x.dim() > 0  # type: ignore[attr-defined]
+# Stands for the arguments of a call that has no such tensor.
+NO_INPUT = torch.empty(0, device="meta")
+
+
+def is_plain(x: Any) -> TypeGuard[Tensor]:
+    return type(x) in PLAIN and x.dtype in FLOAT_DTYPES and x.numel() > 0 and x.dim() > 0
 
 
 def is_recorded() -> bool:
@@ -26,8 +32,8 @@ def is_recorded() -> bool:
     return is_traced() or may_be_transformed()
 
 
-def call_obstacle(x: object) -> Obstacle | None:
-    if not isinstance(x, Tensor) or not is_plain(x):
+def call_obstacle(x: Tensor) -> Obstacle | None:
+    if not is_plain(x):
         return _ODD_INPUT
     if is_recorded():
         return _RECORDED

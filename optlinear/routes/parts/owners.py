@@ -180,7 +180,7 @@ class Share(NamedTuple):
     device: torch.device
 
     def takes(self, x: object) -> bool:
-        return is_plain(x) and x.shape[-1] == self.width and x.device == self.device  # type: ignore[attr-defined]
+        return is_plain(x) and x.shape[-1] == self.width and x.device == self.device
 
 
 def share_of(layers: Mapping[str, FusedLayer], names: Sequence[str]) -> Share:
