@@ -55,4 +55,5 @@ nav:
       - architecture.md
       - patches.md
       - extending.md
+      - fusion.md
       - kernels.md

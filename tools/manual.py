@@ -70,10 +70,10 @@ def sweep():
     parts = [f"With transformers {rows[0]['transformers']}:", _table(["Task", *OUTCOMES], totals)]
     for task, own in by_task.items():
         types = defaultdict(list)
-        for row in sorted(own, key=lambda row: (OUTCOMES.index(row["outcome"]), row["note"])):
-            types[row["outcome"], row["note"]].append(row["type"])
+        for row in sorted(own, key=lambda row: (OUTCOMES.index(row["outcome"]), row["fused"], row["note"])):
+            types[row["outcome"], row["fused"], row["note"]].append(row["type"])
         listed = [(*result, ", ".join(names)) for result, names in types.items()]
-        parts += [f"## {task}", _table(["Outcome", "Note", "Types"], listed)]
+        parts += [f"## {task}", _table(["Outcome", "Fused", "Note", "Types"], listed)]
     return "\n\n".join(parts)
 
 

@@ -37,22 +37,22 @@ def summary(results):
         return _row(name, len(outcomes), ran, share, *(counts[outcome] for outcome in OUTCOMES[1:4]))
 
     by_task = defaultdict(list)
-    for (task, _), (outcome, _) in results.items():
+    for (task, _), (outcome, *_) in results.items():
         by_task[task].append(outcome)
     return [
         _row("Task", "Types", "Run plainly", "Pass", "Refused", "Not in PEFT", "Wrong"),
         _row(*["---"] * 7),
         *(counted(task, outcomes) for task, outcomes in by_task.items()),
-        counted("**All**", [outcome for outcome, _ in results.values()]),
+        counted("**All**", [outcome for outcome, *_ in results.values()]),
     ]
 
 
 def write_table(path, results):
     with path.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["task", "type", "outcome", "note", "transformers"])
-        for case, (outcome, note) in results.items():
-            writer.writerow([*case, outcome.replace("WRONG", "wrong"), note, transformers.__version__])
+        writer.writerow(["task", "type", "outcome", "note", "fused", "transformers"])
+        for case, (outcome, *notes) in results.items():
+            writer.writerow([*case, outcome.replace("WRONG", "wrong"), *notes, transformers.__version__])
 
 
 def main():
@@ -77,7 +77,7 @@ def main():
     print(*summary(results), sep="\n")
     if args.table:
         write_table(args.table, results)
-    return any(outcome == "WRONG" for outcome, _ in results.values())
+    return any(outcome == "WRONG" for outcome, *_ in results.values())
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import peft
@@ -11,17 +12,20 @@ import torch
 import transformers
 
 import optlinear
+from benchmarks.plain_route import unfuse
 from benchmarks.sweep.shrink import tiny_configs
 from benchmarks.sweep.tasks import TASKS
 from optlinear import ActivationConfig, Init, LoRAConfig, QuantizationConfig
 from optlinear.interop.checkpoints import enable_checkpointing
 from optlinear.layers.sites import find_sites
+from optlinear.layers.state import marks_of
 from optlinear.selection.token_tables import find_tables
 from optlinear.weight.frozen import FrozenWeight
 from optlinear.weight.tiles import current_tile
 
 NF4 = QuantizationConfig(format="nf4")
 _MOST_PARAMETERS = 40_000_000
+PARTS = {"fused norm": "norms", "fused layer": "layers", "fused rotation": "rotations", "fused gate": "gates"}
 
 
 class PeftFailure(Exception):
@@ -43,9 +47,24 @@ def _jittered(model):
     return model
 
 
-def _gradients_differ(found, expected):
+def _differ(found, expected):
     largest = max(gradient.abs().max() for gradient in expected.values())
     return max((found[name] - expected[name]).abs().max() for name in found) / largest
+
+
+def fused_parts(model):
+    """For each part, whether all or some of the modules that ran were fused."""
+    modules, found = dict(model.named_modules()), []
+    uses = optlinear.report(model).routes
+    for route, word in PARTS.items():
+        ran = [use for use in uses if use.route == route and _has_asked(modules[use.modules[0]], route)]
+        if any(use.is_taken for use in ran):
+            found.append(word if all(use.is_taken for use in ran) else f"some {word}")
+    return found
+
+
+def _has_asked(module, route):
+    return route in marks_of(module).call_obstacles
 
 
 def _first_accepted(model, candidates):
@@ -110,7 +129,7 @@ class Trial:
         return self.difference(_jittered(model), before)
 
     def check(self):
-        """Returns the notes that hold for this type."""
+        """Returns the notes that hold for this type, and its fused parts."""
         plain, model = self.auto.from_pretrained(self.folder), self.load(LoRAConfig(2))
         self.require_close("unquantized logits", model, self.run(plain))
         is_short = self.leaves_layers_out(model)
@@ -124,6 +143,7 @@ class Trial:
         self.check_gradients(model, plain, sites)
         self.check_ways_back(model)
         savings = self.check_savings(optlinear.report(model).adapted)
+        fused = self.check_parts(optlinear.report(model).adapted, savings)
         with Init(LoRAConfig(2), NF4, device="cpu"):
             assert self.run(self.auto.from_config(plain.config)).isfinite().all(), "from_config gives NaN"
         self.check_in_peft(plain, self.run(model))
@@ -133,7 +153,7 @@ class Trial:
             "some layers unadapted": is_short,
             "text only": text_only,
         } | savings
-        return [note for note, holds in notes.items() if holds]
+        return [note for note, holds in notes.items() if holds], fused
 
     @staticmethod
     def leaves_layers_out(model):
@@ -154,14 +174,54 @@ class Trial:
                 assert parameter.grad is not None and parameter.grad.any(), f"{site.name} gets no gradient"
 
     def training_gradients(self, model):
-        """With no dropout, whose masks depend on the tiles. Router losses count where the model has them."""
+        return self.training_pass(model)[1]
+
+    def training_pass(self, model):
+        """The logits and gradients, with router losses, and without the model's own dropout.
+
+        The masks of that depend on the tiles.
+        """
         routed = {"output_router_logits": True} if "output_router_logits" in vars(model.config) else {}
         # Speech models draw their masks from numpy.
         transformers.set_seed(0)
         with patch("torch.nn.functional.dropout", lambda x, *_, **__: x):
             output = model.train()(**self.inputs, **routed)
             (output.logits.square().mean() + output.get("aux_loss", 0)).backward()
-        return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        return {"logits": output.logits.detach()}, found
+
+    def generated(self, model):
+        """The logits of two steps, if the type generates from these inputs."""
+        torch.manual_seed(0)
+        counts = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1}
+        out = model.eval().generate(**self.inputs, **counts, output_logits=True, return_dict_in_generate=True)
+        return {"logits": torch.stack(out.logits)}
+
+    def check_parts(self, targets, savings):
+        """The fused parts give the plain route's logits and gradients, with LoRA's dropout. Returns them."""
+
+        def trainee():
+            torch.manual_seed(0)
+            return self.load(LoRAConfig(2, target_mods=targets, init="random", lora_dropout=0.1), NF4)
+
+        def compare(what, run):
+            expected = run(unfuse(trainee()))
+            for index, (own, its) in enumerate(zip(run(model), expected, strict=True)):
+                assert own.keys() == its.keys(), "fused parts change which parameters get gradients"
+                error, noise = _differ(own, its), 0
+                if error > 2e-4:
+                    noise = _differ(run(_jittered(unfuse(trainee())))[index], its)
+                assert error < 2e-4 + 10 * noise, f"fused {what[index]} differ by {error:.1e}"
+
+        model = trainee()
+        if not savings.get("does not train at this size"):
+            compare(["logits", "gradients"], self.training_pass)
+        try:
+            self.generated(unfuse(trainee()))
+        except Exception:
+            return fused_parts(model)
+        compare(["steps of generate"], lambda own: [self.generated(own)])
+        return fused_parts(model)
 
     def check_savings(self, targets):
         """Tiles, checkpoints in a file and offloaded tables give the gradients of plain checkpointing."""
@@ -198,9 +258,9 @@ class Trial:
         ):
             found = self.training_gradients(model)
         assert found.keys() == expected.keys(), "tiles change which parameters get gradients"
-        error, noise = _gradients_differ(found, expected), 0
+        error, noise = _differ(found, expected), 0
         if error > 2e-4:
-            noise = _gradients_differ(self.training_gradients(_jittered(trainee(whole))), expected)
+            noise = _differ(self.training_gradients(_jittered(trainee(whole))), expected)
         assert error < 2e-4 + 10 * noise, f"tiled gradients differ by {error:.1e}"
         return {
             "gradients lost in rounding": noise > 1e-2,
@@ -232,18 +292,25 @@ class Trial:
         self.require_close("PEFT's logits", stock, expected)
 
 
+class Result(NamedTuple):
+    """The outcome is pass, refused, not in PEFT, not run or WRONG."""
+
+    outcome: str
+    note: str = ""
+    fused: str = ""
+
+
 def examine(task_name, model_type):
-    """`(outcome, note)`, where the outcome is pass, refused, not in PEFT, not run or WRONG."""
     task = TASKS[task_name]
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if (inputs := save_tiny(task, model_type, Path(name))) is None:
-            return "not run", ""
+            return Result("not run")
         try:
-            return "pass", ", ".join(Trial(Path(name), task.auto, inputs).check())
+            return Result("pass", *map(", ".join, Trial(Path(name), task.auto, inputs).check()))
         except PeftFailure as error:
-            return "not in PEFT", str(error)
+            return Result("not in PEFT", str(error))
         except optlinear.OptlinearError as error:
-            return "refused", str(error).partition(". ")[0].partition(": ")[0]
+            return Result("refused", str(error).partition(". ")[0].partition(": ")[0])
         except Exception as error:
-            return "WRONG", f"{type(error).__name__}: {error}"[:300]
+            return Result("WRONG", f"{type(error).__name__}: {error}"[:300])

@@ -7,13 +7,15 @@ TYPES = [
     *("qwen2_moe", "qwen3_5_moe_text", "deepseek_v3", "gpt_oss", "aria_text", "llama4_text", "jetmoe"),
 ]
 EXPERTS = TYPES[8:]
+FUSED = {"phi3": "norms, layers, rotations, gates", "gpt_oss": "norms, layers, rotations"}
 
 
 @pytest.mark.parametrize("model_type", TYPES)
 def test_the_sweeps_checks_pass(model_type):
-    outcome, note = examine("causal-lm", model_type)
+    outcome, note, fused = examine("causal-lm", model_type)
     assert outcome == "pass", note
     assert ("fused experts" in note) == (model_type in EXPERTS)
+    assert fused == FUSED.get(model_type, fused)
 
 
 @pytest.mark.parametrize(
@@ -29,11 +31,11 @@ def test_the_sweeps_checks_pass(model_type):
     ],
 )
 def test_other_tasks_pass_too(task, model_type, note):
-    assert examine(task, model_type) == ("pass", note)
+    assert examine(task, model_type)[:2] == ("pass", note)
 
 
 def test_a_model_that_is_all_mamba_is_refused_clearly():
-    assert examine("causal-lm", "mamba") == (
+    assert examine("causal-lm", "mamba")[:2] == (
         "refused",
         "target_mods=None selects no layer, because all stay dense",
     )

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import optlinear
+from benchmarks.plain_route import unfuse
 from optlinear.kernels.parts.cpu import CpuParts
-from optlinear.layers.state import find_marks
 from optlinear.routes.table import PARTS
 from tests.support import LORA, NF4, VOCAB, load, perturb, save_random, tokens
 
@@ -102,11 +102,7 @@ def trained(path, adapter=LORA, quant=NF4, dtype=torch.bfloat16, **options):
 
 def unfused(model):
     """A copy whose modules all run their own code."""
-    twin = copy.deepcopy(model)
-    for module in twin.modules():
-        if getattr(find_marks(module), "fused_forward", None):
-            module.forward = functools.partial(type(module).forward, module)
-    return twin
+    return unfuse(copy.deepcopy(model))
 
 
 def refusals(model):

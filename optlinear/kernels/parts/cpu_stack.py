@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,8 +19,9 @@ _NO_LAYER, _NO_TERM = (0,) * 6, (0,) * 9
 # On a CPU where torch's own matmul is the faster one for many rows, the kernels take no more than these.
 _FEW_TOKENS = 16
 
+_Result = TypeVar("_Result")
 # A call of the kernels, given the description and a tensor or None for each of the `MOST_LAYERS`.
-_Call = Callable[[bytes, Sequence[Tensor | None]], Tensor | None]
+_Call = Callable[[bytes, Sequence[Tensor | None]], _Result]
 
 
 def mask_fields(mask: Mask | None) -> tuple[int, int, int]:
@@ -140,14 +142,16 @@ class CpuStack(Stack):
     def _as_stored(self, grads: Sequence[Tensor]) -> list[Tensor]:
         return [grad.to(term.a.dtype) for grad, term in zip(grads, self.terms, strict=True)]
 
-    def _with_weights(self, call: _Call, tensors: Sequence[Tensor], order: range) -> Iterator[Tensor | None]:
+    def _with_weights(
+        self, call: _Call[_Result], tensors: Sequence[Tensor], order: range
+    ) -> Iterator[_Result]:
         """Make the call once for all layers, or once for each where their weights must be fetched."""
         strides = [tensor.stride(0) for tensor in tensors]
         if self._is_whole:
             yield call(self._describe(self._residents, strides), [*tensors, *self._absent])
             return
 
-        def call_for(index: int, packed: Tensor) -> Tensor | None:
+        def call_for(index: int, packed: Tensor) -> _Result:
             return call(self._describe(_only(index, packed), strides), _only(index, tensors[index]))
 
         for index in order:

@@ -1,7 +1,6 @@
 """Projections that share an input, with their low-rank terms. This is the form that serves anywhere."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from optlinear.kernels import ops
 from optlinear.kernels.hardware import compute_dtype
-from optlinear.kernels.parts.specs import Mask, Projection, Term
+from optlinear.kernels.parts.specs import Mask, Projection, Term, Weight
 
 MakeMask = Callable[[Mask, int, int, torch.device], Tensor]
 
@@ -66,8 +65,7 @@ class Stack:
         """The second half of `forward`."""
         wide, each, outputs = _widened(x), iter(hidden.split(self.ranks, 1) if self.terms else ()), []
         for weight, bias, terms in self.layers:
-            layout = {"fmt": weight.format, "width": weight.width, "dtype": weight.dtype}
-            y = weight.use(partial(ops.matmul, wide, **layout))
+            y = _product(ops.matmul, wide, weight)
             if bias is not None:
                 y += bias
             for term in terms:
@@ -101,8 +99,7 @@ class Stack:
     def _input_gradient(self, grads: Sequence[Tensor], grad_hidden: Sequence[Tensor]) -> Tensor:
         total = None
         for (weight, _, _), grad in zip(reversed(self.layers), reversed(grads), strict=True):
-            layout = {"fmt": weight.format, "width": weight.width, "dtype": weight.dtype}
-            own = weight.use(partial(ops.matmul_backward, grad, **layout))
+            own = _product(ops.matmul_backward, grad, weight)
             total = own if total is None else total.add_(own)
         assert total is not None
         for term, own in zip(self.terms, grad_hidden, strict=True):
@@ -114,6 +111,10 @@ class Stack:
 
     def _dropped(self, x: Tensor, term: Term) -> Tensor:
         return x if term.mask is None else x * self._make_mask(term.mask, len(x), x.shape[1], x.device)
+
+
+def _product(multiply: Callable[..., Tensor], x: Tensor, weight: Weight) -> Tensor:
+    return weight.use(lambda packed: multiply(x, packed, weight.format, weight.width, weight.dtype))
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -112,7 +112,7 @@ def _check_reference(trainer: "Trainer") -> None:
 def _check_copies(trainer: "Trainer") -> None:
     """Raise if TRL will switch the adapters off for its reference, though they have been trained."""
     switches = any(hasattr(module, "use_adapter") for module in _modules_of(type(trainer)))
-    has_reference = getattr(trainer, "ref_model", trainer) is None and getattr(trainer.args, "beta", 0)
+    has_reference = getattr(trainer, "ref_model", trainer) is None and getattr(trainer.args, "beta", None)
     if not (switches and has_reference and ownership(trainer.model).is_adapter_model):
         return
     model = unwrap(trainer.model)

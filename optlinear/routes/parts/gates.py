@@ -15,7 +15,7 @@ from optlinear.kernels.parts.specs import ACTIVATIONS, Gate
 from optlinear.layers.state import Obstacle
 from optlinear.routes.parts import trials
 from optlinear.routes.parts.inputs import call_obstacle, standing_obstacle
-from optlinear.routes.parts.layers import frozen_layer, layers_of
+from optlinear.routes.parts.layers import bases_of, layers_of
 from optlinear.routes.parts.nodes import Gating
 from optlinear.routes.twins import state_of_twin, twin_of
 from optlinear.routes.untouched import touched
@@ -60,11 +60,8 @@ def recording_twin(
             uses.append(LayerUse(name, x, x._version, output(x, width)))
         return uses[-1].y
 
-    forwards = {}
-    for name, child in layers_of(module).items():
-        layer = frozen_layer(child)
-        assert layer is not None
-        forwards[child] = partial(forward, name, layer.out_features)
+    layers = zip(layers_of(module).items(), bases_of(module), strict=True)
+    forwards = {child: partial(forward, name, base.rows) for (name, child), base in layers}
     return twin_of(module, forwards, torch.Generator().manual_seed(0))
 
 
@@ -130,7 +127,7 @@ def obstacle(module: nn.Module, x: Tensor | None) -> Obstacle | None:
     facts = touched(inner[1:]) or trials.facts_of(inner)
     if isinstance(facts, Obstacle):
         return facts
-    frozen = [layer.base for layer in map(frozen_layer, layers.values()) if layer and layer.base]
+    frozen = bases_of(module)
     if not frozen:
         return trials.NO_MATCH
     found = standing_obstacle(module, frozen[0].device) if x is None else call_obstacle(x)

@@ -15,6 +15,7 @@ from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.state import Obstacle
 from optlinear.routes.decisions import CallObstacle
 from optlinear.routes.untouched import patched, touched
+from optlinear.weight.frozen import FrozenWeight
 
 _DENSE = Obstacle("it is not frozen by optlinear")
 _ZERO3 = Obstacle("ZeRO-3 gathers its parameters when it is called", "Use ZeRO stage 2, and shard the base")
@@ -45,17 +46,22 @@ class Reading(NamedTuple):
     skipped: list[nn.Module]
 
 
-def frozen_layer(module: Any) -> OptimizedLinear | None:
-    """The module itself, or the layer inside PEFT's, if that is a frozen linear layer."""
+def base_of(module: Any) -> FrozenWeight | None:
+    """The weight of a frozen linear layer, also where that is inside one of PEFT's."""
     if not isinstance(module, OptimizedLinear) and is_adapted_layer(module):
         module = module.get_base_layer()
-    return module if isinstance(module, OptimizedLinear) and module.base is not None else None
+    return module.base if isinstance(module, OptimizedLinear) else None
 
 
 def layers_of(owner: nn.Module) -> dict[str, nn.Module]:
     """Its children that are frozen linear layers."""
     children = owner._modules.items()
-    return {name: child for name, child in children if child is not None and frozen_layer(child) is not None}
+    return {name: child for name, child in children if child is not None and base_of(child) is not None}
+
+
+def bases_of(owner: nn.Module) -> list[FrozenWeight]:
+    """The weights of those."""
+    return [base for base in map(base_of, owner._modules.values()) if base is not None]
 
 
 def read_layer(module: Any) -> Reading | Obstacle:

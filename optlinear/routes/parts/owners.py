@@ -22,7 +22,7 @@ from optlinear.routes.attending import attend_well
 from optlinear.routes.parts import trials
 from optlinear.routes.parts.gates import LayerUse, recording_twin
 from optlinear.routes.parts.inputs import call_obstacle, is_plain, standing_obstacle
-from optlinear.routes.parts.layers import FusedLayer, frozen_layer, layers_of
+from optlinear.routes.parts.layers import FusedLayer, bases_of
 from optlinear.routes.parts.projecting import Projector
 from optlinear.routes.parts.rotations import Rotary, rotary_names
 from optlinear.routes.twins import sample_like
@@ -91,8 +91,8 @@ def _on_original(attend: Attend) -> Attend:
 def _obstacle(module: nn.Module, code: OwnerCode, x: Tensor | None) -> Obstacle | None:
     if x is not None:
         return call_obstacle(x) or code.patch
-    layer = next(map(frozen_layer, layers_of(module).values()), None)
-    return standing_obstacle(module, layer and layer.base and layer.base.device) or code.patch
+    devices = (base.device for base in bases_of(module))
+    return standing_obstacle(module, next(devices, None)) or code.patch
 
 
 def sharing_obstacle(module: nn.Module, x: Tensor | None) -> Obstacle | None:
