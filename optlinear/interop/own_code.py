@@ -4,6 +4,7 @@ A faster route may stand in for code, or call it in another way, only while it i
 """
 
 import sys
+from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -49,6 +50,12 @@ def is_written_in(function: object, home: str) -> bool:
 
 def runs_own_code(cls: type) -> bool:
     """Whether a call of such a module runs the `forward` that its class, or a base class, came with."""
+    return _runs_own_code(cls, cls.__call__, getattr(cls, "forward", None))
+
+
+@lru_cache(maxsize=1024)
+def _runs_own_code(cls: type, *methods: object) -> bool:
+    """`methods` are what a patch would change."""
     for name in ("__call__", "forward"):
         owner = next((base for base in cls.__mro__ if name in vars(base)), None)
         if owner is None:

@@ -9,7 +9,8 @@ The choice follows from the CPU's features and the shapes, never from a timing, 
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -143,6 +144,16 @@ class CpuBackend(Backend):
         given = [value.data_ptr() if isinstance(value, Tensor) else value for value in arguments]
         if status := getattr(self._kernels, function)(self._isa, torch.get_num_threads(), *given):
             raise _failure(status)
+
+    def bind(self, function: str, *first: bytes | int) -> Callable[..., None]:
+        """`run` for a call that is repeated. It takes the remaining arguments, with addresses for tensors."""
+        call = partial(getattr(self._kernels, function), self._isa, torch.get_num_threads(), *first)
+
+        def checked(*rest: int) -> None:
+            if status := call(*rest):
+                raise _failure(status)
+
+        return checked
 
     def _multiply_panels(
         self, x: Tensor, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, transposed: bool

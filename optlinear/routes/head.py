@@ -17,6 +17,7 @@ from optlinear.routes.logits import (
     Project,
 )
 from optlinear.routes.parts.generation import generation_of
+from optlinear.routes.parts.inputs import is_cast
 from optlinear.routes.table import LAZY_LOGITS
 from optlinear.weight.derivatives import apply_node
 from optlinear.weight.matmul import native_backend
@@ -75,8 +76,11 @@ def _project(module: nn.Module, input: Tensor, dtype: torch.dtype, loss_follows:
 
 def _in_kernels(head: nn.Module, input: Tensor) -> Tensor | None:
     """The logits of a quantized bf16 model inside `generate`, if the C++ kernels are the fastest way."""
-    is_cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != input.dtype
-    if type(head) is not nn.Linear or is_cast or not input.dtype == head.weight.dtype == torch.bfloat16:
+    if (
+        type(head) is not nn.Linear
+        or is_cast(input)
+        or not input.dtype == head.weight.dtype == torch.bfloat16
+    ):
         return None
     backend, rows = kernels.cpp_backend(input, head.weight, head.bias), input.reshape(-1, input.shape[-1])
     if backend is None or (len(rows) > _FEW_ROWS and not backend.fuses) or code_obstacle(head):

@@ -11,6 +11,7 @@ import transformers
 import optlinear
 from benchmarks.plain_route import unfuse
 from optlinear.kernels.parts.cpu import CpuParts
+from optlinear.routes.parts import owners
 from optlinear.routes.table import PARTS
 from tests.support import LORA, NF4, VOCAB, load, perturb, save_random, tokens
 
@@ -83,15 +84,31 @@ def kernel_calls(monkeypatch):
     """How often each of the parts' kernels has run. A stack counts once for each of its layers."""
     seen = Counter()
 
-    def counting(name, stock):
-        def call(self, *args):
-            seen[name] += len(args[0]) if name == "stack" else 1
-            return stock(self, *args)
+    def counted(names, function):
+        def call(*args):
+            seen.update(names(args))
+            return function(*args)
 
         return call
 
-    for name in ("norm", "rotate", "gate", "stack"):
-        monkeypatch.setattr(CpuParts, name, counting(name, getattr(CpuParts, name)))
+    def stepping(names, prepare):
+        def call(*args):
+            before, step = seen.copy(), prepare(*args)
+            seen.subtract(seen - before)
+            return step and counted(lambda _: names(args), step)
+
+        return call
+
+    kinds = {name: lambda args, name=name: [name] for name in ("norm", "rotate", "gate")}
+    kinds["stack"] = lambda args: ["stack"] * len(args[1])
+    steps = {"norm_step": kinds["norm"], "rotation_step": kinds["rotate"]}
+    steps["stack_step"] = lambda args: ["stack"] * len(args[2])
+    steps["mlp_step"] = lambda args: ["gate", "stack", *steps["stack_step"](args)]
+    for wrap, methods in ((counted, kinds), (stepping, steps)):
+        for method, names in methods.items():
+            monkeypatch.setattr(CpuParts, method, wrap(names, getattr(CpuParts, method)))
+    # A class's rotary stand-in keeps its steps, which would be another test's.
+    monkeypatch.setattr(owners, "_codes", {})
     return seen
 
 

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.library import ABSENT, TYPES
-from optlinear.kernels.parts import cpu_stack
+from optlinear.kernels.parts import cpu_stack, cpu_steps
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import ACTIVATIONS, Gate, Mask, Norm, Projection, Rotation
+from optlinear.kernels.parts.specs import ACTIVATIONS, Gate, Gating, Mask, Norm, Projection, Rotation, Step
 from optlinear.kernels.parts.stack import Stack
 
 _NORM = struct.Struct("5q2d")
 _ROTATION = struct.Struct("16q")
 _GATE = struct.Struct("3q3d6q")
 _MASK = struct.Struct("3q")
+# Each MLP's step holds the activations of its tokens until `generate` ends.
+_MOST_HELD_TOKENS = 16
 
 
 class CpuParts(Parts):
@@ -45,12 +47,7 @@ class CpuParts(Parts):
         dtype: torch.dtype,
         backward: bool,
     ) -> list[Tensor]:
-        batch, tokens, _, width = tensors[0].shape
-        types = TYPES[tensors[0].dtype], TYPES[cos.dtype], TYPES[dtype]
-        sizes = batch, tokens, width, cos.shape[0] * tokens, cos.shape[2]
-        rotation = _ROTATION.pack(
-            *types, *sizes, backward, spec.pairs, *spec.reads, *spec.writes, *spec.angles
-        )
+        rotation = _describe_rotation(tensors[0], cos, spec, dtype, backward)
         results = []
         for x in tensors:
             out = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
@@ -74,10 +71,7 @@ class CpuParts(Parts):
         self._gate(spec, gates, ups, grad, *outs)
 
     def _gate(self, spec: Gate, gates: Tensor, *others: Tensor | None) -> None:
-        m, width = gates.shape
-        strides = [0 if matrix is None else matrix.stride(0) for matrix in (gates, *others)]
-        gate = _GATE.pack(TYPES[gates.dtype], width, ACTIVATIONS.index(spec.activation), *spec[1:], *strides)
-        self._backend.run("ol_gate", gate, m, gates, *others)
+        self._backend.run("ol_gate", _describe_gate(spec, gates, *others), len(gates), gates, *others)
 
     def kept(self, mask: Mask, m: int, width: int, device: torch.device) -> Tensor:
         out = torch.empty(m, width, dtype=torch.bool, device=device)
@@ -89,10 +83,55 @@ class CpuParts(Parts):
             return cpu_stack.CpuStack(layers, self.kept, self._backend)
         return super().stack(layers, x)
 
+    def norm_step(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Norm) -> Step | None:
+        if not x.is_contiguous():
+            return None
+        return cpu_steps.norm_step(self._backend, _describe_norm(x, weight, bias, spec), x, weight, bias)
+
+    def stack_step(self, x: Tensor, layers: Sequence[Projection]) -> Step | None:
+        stack = self._whole_stack(layers, x)
+        return None if stack is None else cpu_steps.stack_step(self._backend, stack, x)
+
+    def mlp_step(
+        self, x: Tensor, first: Sequence[Projection], gating: Gating, last: Projection
+    ) -> Step | None:
+        m, before, after = x.numel() // x.shape[-1], self._whole_stack(first, x), self._whole_stack([last], x)
+        if before is None or after is None or m > _MOST_HELD_TOKENS:
+            return None
+        outs = [x.new_empty(m, layer.weight.rows) for layer in first]
+        (gates, ups), active = gating.split(outs), x.new_empty(m, last.weight.width)
+        gate = _describe_gate(gating.spec, gates, ups, None, None, None, active)
+        return cpu_steps.MlpStep(self._backend, before, gate, after, x, [*outs, gates, ups, active])
+
+    def rotation_step(
+        self, tensors: Sequence[Tensor], cos: Tensor, spec: Rotation, dtype: torch.dtype, heads_first: bool
+    ) -> Step | None:
+        rotation = _describe_rotation(tensors[0], cos, spec, dtype, False)
+        return cpu_steps.rotation_step(self._backend, rotation, tensors, heads_first, dtype)
+
+    def _whole_stack(self, layers: Sequence[Projection], x: Tensor) -> cpu_stack.CpuStack | None:
+        if not x.is_contiguous() or not all(layer.weight.is_whole for layer in layers):
+            return None
+        stack = self.stack(layers, x.view(-1, x.shape[-1]))
+        return stack if isinstance(stack, cpu_stack.CpuStack) else None
+
+
+def _describe_rotation(x: Tensor, cos: Tensor, spec: Rotation, dtype: torch.dtype, backward: bool) -> bytes:
+    batch, tokens, _, width = x.shape
+    types = TYPES[x.dtype], TYPES[cos.dtype], TYPES[dtype]
+    sizes = batch, tokens, width, cos.shape[0] * tokens, cos.shape[2]
+    return _ROTATION.pack(*types, *sizes, backward, spec.pairs, *spec.reads, *spec.writes, *spec.angles)
+
+
+def _describe_gate(spec: Gate, gates: Tensor, *others: Tensor | None) -> bytes:
+    strides = [0 if matrix is None else matrix.stride(0) for matrix in (gates, *others)]
+    activation = ACTIVATIONS.index(spec.activation)
+    return _GATE.pack(TYPES[gates.dtype], gates.shape[1], activation, *spec[1:], *strides)
+
 
 def _describe_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Norm) -> bytes:
     weight_type = ABSENT if weight is None else TYPES[weight.dtype]
     bias_type = ABSENT if bias is None else TYPES[bias.dtype]
     return _NORM.pack(
-        TYPES[x.dtype], weight_type, bias_type, x.shape[1], spec.centers, spec.epsilon, spec.offset
+        TYPES[x.dtype], weight_type, bias_type, x.shape[-1], spec.centers, spec.epsilon, spec.offset
     )

@@ -47,7 +47,7 @@ class CpuStack(Stack):
         self._rows = [layer.weight.rows for layer in layers]
         self._residents = [layer.weight.resident if self._is_whole else None for layer in layers]
         self._absent = [None] * (MOST_LAYERS - len(layers))
-        self._description = self._describe(self._residents, self._rows)
+        self.description = self._describe(self._residents, self._rows)
 
     def _describe(self, packed: Sequence[Tensor | None], grad_strides: Sequence[int]) -> bytes:
         width, dtype = self.layers[0].weight.width, self.layers[0].weight.dtype
@@ -95,19 +95,19 @@ class CpuStack(Stack):
         if not self._is_whole:
             return super().forward(x)
         outs, hidden = self._new_outputs(x), self._new_hidden(x)
-        self._project(x, hidden, False, self._description, [*outs, *self._absent])
+        self._project(x, hidden, False, self.description, [*outs, *self._absent])
         return outs, hidden
 
     def infer(self, x: Tensor) -> list[Tensor]:
         if not self._is_whole:
             return super().infer(x)
         outs = self._new_outputs(x)
-        self._project(x, None, False, self._description, [*outs, *self._absent])
+        self._project(x, None, False, self.description, [*outs, *self._absent])
         return outs
 
     def hidden(self, x: Tensor) -> Tensor:
         hidden = self._new_hidden(x)
-        self._project(x, hidden, False, self._description, [None] * MOST_LAYERS)
+        self._project(x, hidden, False, self.description, [None] * MOST_LAYERS)
         return hidden
 
     def outputs(self, x: Tensor, hidden: Tensor) -> list[Tensor]:
@@ -136,7 +136,7 @@ class CpuStack(Stack):
     def a_gradients(self, x: Tensor, grad_hidden: Tensor) -> list[Tensor]:
         whole, grad_a = _room_for([term.a for term in self.terms], grad_hidden)
         if self.terms:
-            self._backend.run("ol_a_gradients", self._description, len(x), x, grad_hidden, whole)
+            self._backend.run("ol_a_gradients", self.description, len(x), x, grad_hidden, whole)
         return self._as_stored(grad_a)
 
     def _as_stored(self, grads: Sequence[Tensor]) -> list[Tensor]:

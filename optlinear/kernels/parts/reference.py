@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from optlinear.kernels.parts.specs import Gate, Mask, Norm, Pairing, Projection, Rotation
+from optlinear.kernels.parts.specs import Gate, Gating, Mask, Norm, Pairing, Projection, Rotation, Step
 from optlinear.kernels.parts.stack import Stack
 
 _LOW_BITS = 0xFFFFFFFF
@@ -101,6 +101,25 @@ class Parts:
     def stack(self, layers: Sequence[Projection], x: Tensor) -> Stack:
         """These layers, for inputs with the shape and dtype of `x`. Equal arguments get the same form."""
         return Stack(layers, self.kept)
+
+    # A form may have a quicker way to repeat a call in `generate`. `x` has any leading sizes.
+
+    def norm_step(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Norm) -> Step | None:
+        return None
+
+    def stack_step(self, x: Tensor, layers: Sequence[Projection]) -> Step | None:
+        return None
+
+    def mlp_step(
+        self, x: Tensor, first: Sequence[Projection], gating: Gating, last: Projection
+    ) -> Step | None:
+        return None
+
+    def rotation_step(
+        self, tensors: Sequence[Tensor], cos: Tensor, spec: Rotation, dtype: torch.dtype, heads_first: bool
+    ) -> Step | None:
+        """For tensors as `rotate` takes them. With `heads_first` the step's have their heads first."""
+        return None
 
 
 def gated(gates: Tensor, ups: Tensor | None, spec: Gate) -> Tensor:

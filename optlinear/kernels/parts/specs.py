@@ -1,7 +1,7 @@
 """The variants of each part that real models have."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -13,6 +13,9 @@ _Result = TypeVar("_Result")
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu_squared"]
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared")
+
+# A part without gradients, for inputs with the very shapes, strides and dtypes that it was made for.
+Step = Callable[..., Sequence[Tensor]]
 
 
 class Norm(NamedTuple):
@@ -62,6 +65,25 @@ class Gate(NamedTuple):
     slope: float = 1.0
     limit: float = math.inf
     shift: float = 0.0
+
+
+class Gating(NamedTuple):
+    """A gate, on the outputs of one or two layers. Side by side, those are one or two equal pieces.
+
+    Attributes:
+        gates: The number of the piece that goes through the activation.
+    """
+
+    spec: Gate
+    pieces: int
+    gates: int
+
+    def split(self, sources: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The gates and the ups, from matrices."""
+        if self.pieces == 1:
+            return sources[0], None
+        pieces = sources if len(sources) == 2 else sources[0].chunk(2, 1)
+        return pieces[self.gates], pieces[1 - self.gates]
 
 
 class Mask(NamedTuple):

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from optlinear.interop.reach import is_library_code
 from optlinear.kernels.parts.reference import gated
-from optlinear.kernels.parts.specs import ACTIVATIONS, Gate
+from optlinear.kernels.parts.specs import ACTIVATIONS, Gate, Gating
 from optlinear.layers.state import Obstacle
 from optlinear.routes.parts import trials
 from optlinear.routes.parts.inputs import call_obstacle, standing_obstacle
 from optlinear.routes.parts.layers import bases_of, layers_of
-from optlinear.routes.parts.nodes import Gating
 from optlinear.routes.twins import state_of_twin, twin_of
 from optlinear.routes.untouched import touched
 

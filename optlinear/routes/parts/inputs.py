@@ -27,6 +27,18 @@ def is_plain(x: Any) -> TypeGuard[Tensor]:
     return type(x) in PLAIN and x.dtype in FLOAT_DTYPES and x.numel() > 0 and x.dim() > 0
 
 
+def kind_of(x: Tensor) -> tuple[object, ...]:
+    """All about an input on which the choice of a route depends. Its number of tokens may change."""
+    shape = x.shape
+    return type(x), x.dtype, x.device, len(shape), shape[-1:], 0 in shape, torch._C._is_any_autocast_enabled()
+
+
+def is_cast(x: Tensor) -> bool:
+    """Whether autocast would give a layer another dtype."""
+    device = x.device.type
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
+
+
 def is_recorded() -> bool:
     """Whether something must see each of torch's operations, or would lose a tangent in a kernel."""
     return is_traced() or may_be_transformed()

@@ -9,7 +9,7 @@ from torch import Tensor
 from optlinear.errors import StateError
 from optlinear.interop.checkpoints import has_saving_hooks
 from optlinear.kernels.parts.choice import parts_for
-from optlinear.kernels.parts.specs import Gate, Norm, Rotation
+from optlinear.kernels.parts.specs import Gating, Norm, Rotation
 from optlinear.weight.derivatives import apply_node, plain_backward
 
 _DENSE = torch.contiguous_format
@@ -132,34 +132,19 @@ def rotate(
 # Gates
 
 
-class Gating(NamedTuple):
-    """A gate, on the outputs of one or two layers. Side by side, those are one or two equal pieces.
+def gated_rows(gating: Gating, sources: Sequence[Tensor]) -> Tensor:
+    gates, ups = gating.split([as_rows(source) for source in sources])
+    return parts_for(gates.device).gate(gates, ups, gating.spec)
 
-    Attributes:
-        gates: The number of the piece that goes through the activation.
-    """
 
-    spec: Gate
-    pieces: int
-    gates: int
-
-    def split(self, sources: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
-        """The gates and the ups, from matrices."""
-        if self.pieces == 1:
-            return sources[0], None
-        pieces = sources if len(sources) == 2 else sources[0].chunk(2, 1)
-        return pieces[self.gates], pieces[1 - self.gates]
-
-    def rows(self, sources: Sequence[Tensor]) -> Tensor:
-        gates, ups = self.split([as_rows(source) for source in sources])
-        return parts_for(gates.device).gate(gates, ups, self.spec)
-
-    def gradients(self, sources: Sequence[Tensor], grad: Tensor, active: Tensor | None) -> list[Tensor]:
-        """Those of the sources, as columns of one matrix. It fills `active` with what `rows` gives."""
-        gates, ups = self.split([as_rows(source) for source in sources])
-        outs = grad.new_empty(len(grad), self.pieces * grad.shape[1]).chunk(len(sources), 1)
-        parts_for(grad.device).gate_backward(gates, ups, grad, self.spec, (*self.split(outs), active))
-        return [out.view(source.shape) for out, source in zip(outs, sources, strict=True)]
+def gate_gradients(
+    gating: Gating, sources: Sequence[Tensor], grad: Tensor, active: Tensor | None
+) -> list[Tensor]:
+    """Those of the sources, as columns of one matrix. It fills `active` with what `gated_rows` gives."""
+    gates, ups = gating.split([as_rows(source) for source in sources])
+    outs = grad.new_empty(len(grad), gating.pieces * grad.shape[1]).chunk(len(sources), 1)
+    parts_for(grad.device).gate_backward(gates, ups, grad, gating.spec, (*gating.split(outs), active))
+    return [out.view(source.shape) for out, source in zip(outs, sources, strict=True)]
 
 
 class _Gated(torch.autograd.Function):
@@ -167,15 +152,15 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, gating: Gating, *sources: Tensor) -> Tensor:
         ctx.save_for_backward(*sources)
         ctx.gating = gating
-        return shaped_like(gating.rows(sources), sources[0])
+        return shaped_like(gated_rows(gating, sources), sources[0])
 
     @staticmethod
     @plain_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.gating.gradients(ctx.saved_tensors, as_rows(grad), None)
+        return None, *gate_gradients(ctx.gating, ctx.saved_tensors, as_rows(grad), None)
 
 
 def gate(gating: Gating, sources: Sequence[Tensor]) -> Tensor:
     if torch.is_grad_enabled():
         return apply_node(_Gated, gating, *sources)
-    return shaped_like(gating.rows(sources), sources[0])
+    return shaped_like(gated_rows(gating, sources), sources[0])

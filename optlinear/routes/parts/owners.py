@@ -5,11 +5,10 @@ runs as a copy with other globals, on a shallow copy of the module whose layers 
 """
 
 import itertools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -21,21 +20,17 @@ from optlinear.layers.state import Obstacle
 from optlinear.routes.attending import attend_well
 from optlinear.routes.parts import trials
 from optlinear.routes.parts.gates import LayerUse, recording_twin
-from optlinear.routes.parts.inputs import call_obstacle, is_plain, standing_obstacle
-from optlinear.routes.parts.layers import FusedLayer, bases_of
-from optlinear.routes.parts.projecting import Projector
+from optlinear.routes.parts.inputs import call_obstacle, standing_obstacle
+from optlinear.routes.parts.layers import bases_of
 from optlinear.routes.parts.rotations import Rotary, rotary_names
+from optlinear.routes.parts.sharing import ORIGINAL, Groups
 from optlinear.routes.twins import sample_like
 
-# A copy of a module has the original under this name.
-_ORIGINAL = "optlinear_original"
 _TRIAL_SIZES = (2, 3)
 
 _HUB_KERNEL = Obstacle("its rotary embedding is a kernel from the hub")
 _NO_COPY = Obstacle("its forward has a wrapper that optlinear cannot see through")
 _USERS_CODE = Obstacle("the module that calls it is not written in transformers")
-
-Groups = tuple[tuple[str, ...], ...]
 
 
 class OwnerCode:
@@ -83,7 +78,7 @@ def code_of(module: nn.Module) -> OwnerCode:
 
 def _on_original(attend: Attend) -> Attend:
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return attend_well(attend, vars(module).get(_ORIGINAL, module), *args, **kwargs)
+        return attend_well(attend, vars(module).get(ORIGINAL, module), *args, **kwargs)
 
     return call
 
@@ -166,82 +161,3 @@ def groups_of(module: nn.Module, x: Tensor, args: Sequence[Any], kwargs: Mapping
     if _findings.obstacle(module, facts, partial(_trial, module, x, args, kwargs)) is not None:
         return ()
     return _findings.match(module)
-
-
-# Running
-
-
-class Share(NamedTuple):
-    """The fused layers that a call of the first of them works out."""
-
-    names: tuple[str, ...]
-    projector: Projector
-    width: int
-    device: torch.device
-
-    def takes(self, x: object) -> bool:
-        return is_plain(x) and x.shape[-1] == self.width and x.device == self.device
-
-
-def share_of(layers: Mapping[str, FusedLayer], names: Sequence[str]) -> Share:
-    weight = layers[names[0]].projection.weight
-    projector = Projector([layers[name] for name in names])
-    return Share(tuple(names), projector, weight.width, weight.resident.device)
-
-
-def shares_of(layers: Mapping[str, FusedLayer], groups: Groups) -> dict[str, Share]:
-    """One for each fused layer. Any but the first of a group is alone in its own."""
-    shares = {name: share_of(layers, [name]) for name in layers}
-    for group in groups:
-        names = [name for name in group if name in layers]
-        kinds = {(shares[name].width, shares[name].device) for name in names}
-        if len(names) > 1 and len(kinds) == 1:
-            shares[names[0]] = share_of(layers, names)
-    return shares
-
-
-class _Layer:
-    """What the owner's code finds in place of a layer, for one call.
-
-    Attributes:
-        ready: The input and the output of each layer that has been worked out before its call.
-    """
-
-    __slots__ = ("_module", "_ready", "_share")
-
-    def __init__(self, module: nn.Module, share: Share, ready: dict[str, tuple[Tensor, Tensor]]) -> None:
-        self._module, self._share, self._ready = module, share, ready
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        share = self._share
-        if len(args) != 1 or kwargs:
-            return self._module(*args, **kwargs)
-        x = args[0]
-        given, y = self._ready.pop(share.names[0], (None, None))
-        if given is x:
-            return y
-        if not share.takes(x):
-            return self._module(x)
-        y, *others = share.projector(args)
-        for name, other in zip(share.names[1:], others, strict=True):
-            self._ready[name] = x, other
-        return y
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
-def run_with_shares(
-    forward: Callable[..., Any], shares: Mapping[str, Share], module: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
-    ready: dict[str, tuple[Tensor, Tensor]] = {}
-    layers = {name: _Layer(module._modules[name], share, ready) for name, share in shares.items()}  # type: ignore[arg-type]
-    before = vars(module) | layers | {_ORIGINAL: module}
-    twin = object.__new__(type(module))
-    own = twin.__dict__ = before.copy()
-    try:
-        return forward(twin, *args, **kwargs)
-    finally:
-        if len(own) != len(before) or not all(map(operator.is_, own.values(), before.values())):
-            # The code has stored something on its module.
-            vars(module).update({name: v for name, v in own.items() if before.get(name, before) is not v})

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from optlinear.adapters.fused import new_mask
 from optlinear.kernels.parts.choice import parts_for
-from optlinear.kernels.parts.specs import Projection
+from optlinear.kernels.parts.specs import Gating, Projection, Step
 from optlinear.kernels.parts.stack import Stack
+from optlinear.routes.parts.inputs import is_cast, is_plain
 from optlinear.routes.parts.layers import FusedLayer
 from optlinear.routes.parts.nodes import (
-    Gating,
     NormCall,
     as_rows,
     changed_since_forward,
+    gate_gradients,
+    gated_rows,
     norm_behind,
     shaped_like,
 )
@@ -29,9 +31,24 @@ class Projector:
 
     def __init__(self, layers: Sequence[FusedLayer]) -> None:
         self._layers = layers
-        self._projections = [layer.projection for layer in layers]
-        self._drops = any(dropout.probability for layer in layers for dropout in layer.dropouts)
+        self.projections = [layer.projection for layer in layers]
+        self.drops = any(dropout.probability for layer in layers for dropout in layer.dropouts)
+        weight = layers[0].projection.weight
+        self.width, self.device = weight.width, weight.resident.device
         self._stacks: dict[tuple[int, torch.dtype], Stack] = {}
+
+    def takes(self, x: object) -> bool:
+        return is_plain(x) and x.shape[-1] == self.width and x.device == self.device
+
+    def outputs(self, x: Tensor) -> Sequence[Tensor]:
+        """None at all for an input that the layers cannot take."""
+        return self([x]) if self.takes(x) else ()
+
+    def may_step(self, x: Tensor) -> bool:
+        return self.takes(x) and not self.drops and not is_cast(x)
+
+    def step(self, x: Tensor) -> Step | None:
+        return parts_for(self.device).stack_step(x, self.projections) if self.may_step(x) else None
 
     def __call__(self, sources: Sequence[Tensor], gating: Gating | None = None) -> Sequence[Tensor]:
         """Each layer's output for `sources[0]`, or for what `gating` makes of the sources."""
@@ -41,7 +58,7 @@ class Projector:
             dtype = torch.get_autocast_dtype(device)
             with torch.autocast(device, enabled=False):
                 return self([source.to(dtype) for source in sources], gating)
-        layers = self._with_masks(x.numel() // x.shape[-1]) if self._drops else self._projections
+        layers = self._with_masks(x.numel() // x.shape[-1]) if self.drops else self.projections
         if torch.is_grad_enabled():
             factors = [factor for layer in layers for term in layer.terms for factor in term[:2]]
             outputs = apply_node(_Projected, layers, gating, norm_behind(x), len(sources), *sources, *factors)
@@ -49,7 +66,7 @@ class Projector:
             return outputs
         rows = _input_of(sources, gating)
         key, leading = (rows.shape[0], rows.dtype), x.shape[:-1]
-        if self._drops or key not in self._stacks:
+        if self.drops or key not in self._stacks:
             self._stacks = {key: parts_for(x.device).stack(layers, rows)}
         return [y.view(*leading, y.shape[1]) for y in self._stacks[key].infer(rows)]
 
@@ -69,7 +86,7 @@ class Projector:
 
 def _input_of(sources: Sequence[Tensor], gating: Gating | None) -> Tensor:
     if gating is not None:
-        return gating.rows(sources)
+        return gated_rows(gating, sources)
     return sources[0].reshape(-1, sources[0].shape[-1]).contiguous()
 
 
@@ -120,7 +137,7 @@ class _Projected(torch.autograd.Function):
         if grad_x is not None and ctx.gating is not None:
             # The gate's output takes the place of its gradient.
             x = grad_x if ctx.trains_a else None
-            grad_sources = ctx.gating.gradients(kept, grad_x, x)
+            grad_sources = gate_gradients(ctx.gating, kept, grad_x, x)
         elif grad_x is not None:
             grad_sources = [grad_x.view(*leading, grad_x.shape[1])]
         grad_a: Sequence[Tensor | None] = [None] * len(grad_b)

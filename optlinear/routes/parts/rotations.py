@@ -11,15 +11,20 @@ from torch import Tensor
 
 from optlinear.interop.own_code import innermost, is_written_in
 from optlinear.interop.reach import Reach, globals_read, is_library_code, reach_of
+from optlinear.kernels.parts.choice import parts_for
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Pairing, Rotation
+from optlinear.kernels.parts.specs import Pairing, Rotation, Step
 from optlinear.layers.state import Obstacle
 from optlinear.routes.parts import nodes, trials
 from optlinear.routes.parts.inputs import is_plain
+from optlinear.routes.parts.steps import layout_of
 
 _ODD_CALL = Obstacle("its rotary embedding is given other tensors than heads and their angles")
 # A sample's sizes all differ, so that a wrong axis shows.
 _BATCH, _TOKENS, _HEADS = 2, 3, (5, 7)
+_OPTION_TYPES = {int, bool, type(None)}
+# Each length of prompt has a step of its own.
+_MOST_STEPS = 16
 
 
 class _Match(NamedTuple):
@@ -53,6 +58,7 @@ class Rotary:
     def __init__(self, name: str, function: Callable[..., Any], count: int, home: str) -> None:
         self._function, self._count = function, count
         self._matches: dict[tuple[object, ...], _Match | Obstacle] = {}
+        self._steps: dict[object, tuple[Step, bool]] = {}
         is_own = is_written_in(function, home) or is_library_code(function)
         self.reach = reach_of(function) if is_own else None
         patch = name if self.reach is None else self.reach.patch
@@ -65,26 +71,43 @@ class Rotary:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         count = self._count
-        match = self._match(args[:count], args[count : count + 2], args[count + 2 :], kwargs)
+        given, rest = args[: count + 2], args[count + 2 :]
+        key = None if torch.is_grad_enabled() else _key_of(given, rest, kwargs)
+        known = self._steps.get(key)
+        if known is not None:
+            step, is_tuple = known
+            return tuple(step(*given)) if is_tuple else step(*given)[0]
+        match = self._match(given[:count], given[count:], rest, kwargs)
         if match is None:
             return self._function(*args, **kwargs)
-        tensors, (cos, sin) = args[:count], args[count : count + 2]
+        tensors, (cos, sin) = given[:count], given[count:]
         if match.heads_first:
             tensors = tuple([x.transpose(1, 2) for x in tensors])
         if not _fit(tensors, cos):
             return self._function(*args, **kwargs)
+        if key is not None:
+            self._keep_step(key, match, tensors, cos, sin)
         results = nodes.rotate(tensors, cos, sin, match.spec, match.dtype)
         if match.heads_first:
             results = [y.transpose(1, 2) for y in results]
         return tuple(results) if match.is_tuple else results[0]
 
+    def _keep_step(
+        self, key: object, match: _Match, tensors: Sequence[Tensor], cos: Tensor, sin: Tensor
+    ) -> None:
+        if not (cos.is_contiguous() and sin.is_contiguous() and all(x.stride(3) == 1 for x in tensors)):
+            return
+        step = parts_for(cos.device).rotation_step(tensors, cos, match.spec, match.dtype, match.heads_first)
+        if len(self._steps) >= _MOST_STEPS:
+            self._steps = {}
+        if step is not None:
+            self._steps[key] = step, match.is_tuple
+
     def _match(
         self, tensors: Sequence[Any], angles: Sequence[Any], rest: Sequence[Any], kwargs: dict[str, Any]
     ) -> _Match | None:
         options = (*rest, *kwargs.values())
-        if not _are_heads(tensors, angles) or any(
-            type(value) not in (int, bool, type(None)) for value in options
-        ):
+        if not _are_heads(tensors, angles) or not _OPTION_TYPES.issuperset(map(type, options)):
             self._matches[()] = _ODD_CALL
             return None
         x, cos = tensors[0], angles[0]
@@ -116,6 +139,14 @@ class Rotary:
         spec = _find_variant(tensors, cos, sin, results)
         (dtype,) = {y.dtype for y in run(heads_first, x.dtype, like.dtype)[0]}
         return _Match(spec, heads_first, dtype, is_tuple)
+
+
+def _key_of(tensors: Sequence[Any], rest: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    """Equal for calls that one step serves. None if the arguments are of other kinds."""
+    options = (*rest, *kwargs.values())
+    if {*map(type, tensors)} != {Tensor} or not _OPTION_TYPES.issuperset(map(type, options)):
+        return None
+    return *map(layout_of, tensors), *options, *kwargs, torch.get_num_threads()
 
 
 def _are_heads(tensors: Sequence[Any], angles: Sequence[Any]) -> bool:

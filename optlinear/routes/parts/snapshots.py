@@ -1,6 +1,6 @@
 """Noticing, in a few microseconds, any change to a module between two steps of `generate`."""
 
-import copy
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -19,25 +19,28 @@ class Snapshot:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._live: list[object] = []
+        tables: list[Any] = []
+        tensors: list[Any] = []
         for inner in module.modules():
             own = vars(inner)
-            self._live.append(own)
-            self._live += [
-                v for name, v in own.items() if isinstance(v, CONTAINERS) and name not in _UNUSED_TABLES
-            ]
+            tables.append(own)
+            tables += [own[name] for name in own.keys() - _UNUSED_TABLES if isinstance(own[name], CONTAINERS)]
             if isinstance(inner, FrozenHost) and inner.base is not None:
-                self._live.append(vars(inner.base))
-        self._copies = list(map(copy.copy, self._live))
-        self._tensors = [tensor for tensor in module.parameters() if type(tensor) in PLAIN]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+                tables.append(vars(inner.base))
+            tensors += [tensor for tensor in inner._parameters.values() if type(tensor) in PLAIN]
+        self._empty = [table for table in tables if not table]
+        self._live = [table for table in tables if table]
+        self._copies = [table.copy() for table in self._live]
+        self._tensors, self._addresses = tensors, list(map(Tensor.data_ptr, tensors))
         # While this memory is held, no other tensor can get the same address.
-        self._held = [tensor.detach() for tensor in self._tensors]
+        self._held = list(map(Tensor.detach, tensors))
 
     def is_current(self) -> bool:
+        if any(self._empty) or list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            return False
         try:
             # Python takes two references to one object as equal without comparing them.
-            return self._live == self._copies and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            return self._live == self._copies
         except RuntimeError:
             # A tensor has been replaced, and was compared with the old one.
             return False
