@@ -1,8 +1,11 @@
 """The settings that every adapter method shares, and the whole of what `Init` was asked for."""
 
+import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Real
 from typing import Literal, Self
 
 import torch
@@ -18,6 +21,7 @@ from optlinear.basics.checks import (
     check_sharding,
     normalize,
 )
+from optlinear.basics.sizes import parse_size
 from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, QuantizationConfig, dense_format, get_format
 from optlinear.peft_options import PeftOptions
@@ -112,6 +116,18 @@ class AdapterConfig(PeftOptions):
         return type(self).__name__.removesuffix("Config")
 
 
+def _budget_bytes(budget: object) -> int:
+    if isinstance(budget, str):
+        with suppress(ConfigError):
+            return parse_size(budget)
+    elif isinstance(budget, Real) and not isinstance(budget, bool) and 0 <= float(budget) < math.inf:
+        return int(float(budget))
+    raise ConfigError(
+        f"budget={budget!r}, but it must be a number of bytes that is finite and not negative, a size such "
+        "as '8GB', 'auto' or None."
+    )
+
+
 @config_class()
 class ActivationConfig:
     """How a training step keeps its activations. Giving one to `Init` switches gradient checkpointing on.
@@ -121,6 +137,8 @@ class ActivationConfig:
         offload_dir: Keep those inputs in a file in this folder instead. It implies `offload`.
         tile_tokens: The most tokens that an MLP, experts or a norm work on at once. "auto" is 512 on a CPU
             and 2,048 on a GPU, and up to four times that for 64 experts or more. With None they run whole.
+        budget: Spare memory on each device, in bytes or as a size such as "8GB". As many blocks as fit in it
+            keep their activations, and are not recomputed. "auto" takes what the device has to spare.
 
     Raises:
         ConfigError: A value is wrong, whether it is given here or assigned later.
@@ -134,6 +152,7 @@ class ActivationConfig:
     offload: bool = False
     offload_dir: str | os.PathLike[str] | None = None
     tile_tokens: int | Literal["auto"] | None = "auto"
+    budget: int | str | None = None
 
     def __post_init__(self) -> None:
         check_flags(self, "offload")
@@ -141,6 +160,8 @@ class ActivationConfig:
         normalize(self, "offload", self.offload or self.offload_dir is not None)
         if self.tile_tokens not in ("auto", None):
             normalize(self, "tile_tokens", check_int("tile_tokens", self.tile_tokens, 1))
+        if self.budget not in ("auto", None):
+            normalize(self, "budget", _budget_bytes(self.budget))
 
     def _assigned(self, name: str, previous: object) -> None:
         if name == "offload" and not self.offload and self.offload_dir is not None:
@@ -300,5 +321,7 @@ class Settings:
         return facts | {
             "base_weight_sharding": repr(self.sharding),
             "embedding_format": repr(self.embedding_format),
+            # Ranks that have one tell each other which blocks they keep. Its size may differ.
+            "having an activation budget": repr(getattr(self.activations, "budget", None) is not None),
             "the calibration sample": repr(self.calibration and self.calibration.digest),
         }

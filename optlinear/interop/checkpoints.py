@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -56,9 +56,19 @@ def checkpoint_in_forward(block: nn.Module) -> Callable[..., Any] | None:
     return checkpoint_function(block) if is_due else None
 
 
+def saving_hooks() -> tuple[Callable[[Tensor], object], Callable[[object], Tensor]] | None:
+    """The functions that pack and unpack a tensor that is saved for backward now."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def has_saving_hooks() -> bool:
     """Whether something, such as a checkpoint, is told of each tensor that is saved for backward."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saving_hooks() is not None
+
+
+def leaves_inputs(function: Callable[..., Any]) -> bool:
+    """Whether this checkpoint function, if it were called now, would surely not offload its inputs."""
+    return getattr(function, "func", function) is checkpoint.checkpoint and not has_saving_hooks()
 
 
 def is_selective() -> bool:

@@ -14,6 +14,7 @@ from optlinear.interop.engines import full_shape, held_bytes, unwrap
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, named_adapters, selected_names
 from optlinear.layers.sites import find_sites, frozen_weights, packed_sites, packed_tables
 from optlinear.layers.state import choices_of, find_state
+from optlinear.routes.budget import count_kept
 from optlinear.routes.summary import RouteUse, route_uses
 from optlinear.selection.candidates import find_candidates
 
@@ -52,6 +53,8 @@ class Report:
         uncalibrated: In such a base, how many of each quantized layer's matrices the sample did not reach.
         routes: For each fast route and class of module: the `route`, the `modules`, whether it `is_taken`,
             and otherwise the `reason` and the `advice`. What depends on a batch shows after a first pass.
+        checkpointed_blocks: With an activation budget, how many blocks ran in the last training pass.
+        kept_blocks: How many of those kept their activations.
     """
 
     layers: tuple[Layer, ...]
@@ -70,6 +73,8 @@ class Report:
     base_digest: str | None = None
     uncalibrated: dict[str, int] = field(default_factory=dict, hash=False)
     routes: tuple[RouteUse, ...] = ()
+    checkpointed_blocks: int = 0
+    kept_blocks: int = 0
 
     @property
     def quantized(self) -> list[str]:
@@ -113,6 +118,7 @@ class Report:
         missed = sum(self.uncalibrated.values())
         if missed:
             calibration += f"; {missed:,} layer(s) or expert matrices saw no token, and are not calibrated"
+        kept = f"kept by {self.kept_blocks} of {self.checkpointed_blocks} blocks in the last training pass"
         summary = [
             ("Packed base", format_size(self.base_bytes) + placed),
             ("Dense rest", format_size(self.dense_bytes)),
@@ -125,6 +131,7 @@ class Report:
                 f"{self.trainable_parameters:,} of {self.total_parameters:,} ({self.trainable_share:.2%})",
             ),
             *[("Calibration", calibration)] * (self.base_digest is not None),
+            *[("Activations", kept)] * bool(self.checkpointed_blocks),
             ("Kernel", self.kernel),
             *(("" if line else "Tokens", change) for line, change in enumerate(tokens)),
         ]
@@ -196,6 +203,7 @@ def report(model: nn.Module) -> Report:
     owned = adapter_tensor_ids(model)
     shared = {t for _, _, _, adapter in named_adapters(model, Adapter) for t in adapter.shared_tensors()}
     device = next((item.device for item in (*weights, *parameters)), None)
+    kept_blocks, checkpointed_blocks = count_kept(model)
     return Report(
         layers=layers,
         base_bytes=sum(weight.nbytes for weight in weights),
@@ -215,4 +223,6 @@ def report(model: nn.Module) -> Report:
         base_digest=digest,
         uncalibrated={} if digest is None else _uncalibrated(model),
         routes=routes,
+        checkpointed_blocks=checkpointed_blocks,
+        kept_blocks=kept_blocks,
     )

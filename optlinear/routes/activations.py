@@ -1,4 +1,4 @@
-"""Adding tiles and offloaded inputs to a model's gradient checkpointing, whoever switches that on."""
+"""Adding tiles, offloading and a budget to a model's gradient checkpointing, whoever switches that on."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -13,14 +13,16 @@ from optlinear.config import ActivationConfig
 from optlinear.errors import ConfigError
 from optlinear.interop import checkpoints
 from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.engines import is_compiled
 from optlinear.interop.trainers import is_reentrant
 from optlinear.layers.host import WeaklyBound
 from optlinear.layers.ownership import ownership
 from optlinear.layers.state import activation_config, own_state
 from optlinear.log import warn
+from optlinear.routes.budget import BlockStack, budget_stacks
 from optlinear.routes.decisions import Modes, PassLog
 from optlinear.routes.heap import trim_heap
-from optlinear.routes.reentrance import is_self_contained, refusing_losses
+from optlinear.routes.reentrance import bound_keywords, is_self_contained, refusing_losses
 from optlinear.routes.stowing import Trail
 from optlinear.routes.tiling import DEFAULTS, Tiled
 from optlinear.routes.token_parts import candidates, is_norm
@@ -67,11 +69,13 @@ class _Checkpoint:
     Attributes:
         block: Gives the block, once a pass has begun.
         may_reenter: False if the block must not be reentrant, whatever it does.
+        stack: With a budget, what decides whether the block keeps its activations.
     """
 
     def __init__(self, stock: Callable[..., Any], config: ActivationConfig | None) -> None:
         self.stock, self.config = stock, config
         self.trail: Trail | None = None
+        self.stack: BlockStack | None = None
         self.block: Callable[[], nn.Module | None] = lambda: None
         self.may_reenter, self._is_reentrant = False, is_reentrant(stock)
 
@@ -80,12 +84,16 @@ class _Checkpoint:
             kwargs["use_reentrant"] = False
         if torch.compiler.is_compiling():
             return self.stock(function, *args, **kwargs)
+        keywords = bound_keywords(function)
         if self._is_reentrant is None:
             function = refusing_losses(function)
         block = self.block()
         if block is not None:
             function = _BlockCall(function, block, self.config or DEFAULTS)
         with self.trail.stowing(args[0]) if self.trail and args else nullcontext():
+            if self.stack is not None and block is not None:
+                leaves_inputs = checkpoints.leaves_inputs(self.stock)
+                function = self.stack.keeping(function, block, keywords, leaves_inputs)
             return self.stock(function, *args, **kwargs)
 
     def _may_reenter(self, function: Callable[..., Any], args: tuple[object, ...]) -> bool:
@@ -114,14 +122,23 @@ _before_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 @torch.compiler.disable
 def _warn_of_compiling() -> None:
-    warn("Under torch.compile, ActivationConfig neither tiles nor offloads. It only checkpoints the blocks.")
+    warn(
+        "Under torch.compile, ActivationConfig neither tiles nor offloads, and uses no budget. It only "
+        "checkpoints the blocks."
+    )
+
+
+def _is_compiled_block(module: nn.Module) -> bool:
+    return is_compiled(module) and any(map(checkpoints.checkpoint_attribute, module.modules()))
 
 
 class _BeforeBlocks:
     """A hook on the module that calls the blocks. It checks at each call whether checkpointing is on now."""
 
-    def __init__(self, caller: nn.Module, config: ActivationConfig | None) -> None:
-        self.config, self.may_reenter = config, True
+    def __init__(
+        self, caller: nn.Module, config: ActivationConfig | None, stack: BlockStack | None = None
+    ) -> None:
+        self.config, self.stack, self.may_reenter = config, stack, True
         self._key = str(id(caller))
         _callers[self._key] = caller
         self._forwards: weakref.WeakKeyDictionary[nn.Module, Tiled] | None = None
@@ -138,9 +155,13 @@ class _BeforeBlocks:
             self._prepare(caller)
 
     def _prepare(self, caller: nn.Module) -> None:
-        config, is_on = self.config, False
+        config, stack, is_on = self.config, self.stack, False
         trail = Trail(config.offload_dir) if config is not None and config.offload else None
+        # A reentrant checkpoint first runs its block without gradients, which leaves nothing to keep.
+        may_reenter = self.may_reenter and stack is None
         for module in caller.modules():
+            if stack is not None and _is_compiled_block(module):
+                _warn_of_compiling()
             name = checkpoints.checkpoint_attribute(module)
             if name is None:
                 continue
@@ -148,10 +169,12 @@ class _BeforeBlocks:
             if not isinstance(vars(module)[name], _Checkpoint):
                 vars(module)[name] = _Checkpoint(vars(module)[name], config)
             function = vars(module)[name]
-            function.config, function.trail = config, trail
-            function.block, function.may_reenter = weakref.ref(module), self.may_reenter
+            function.config, function.trail, function.stack = config, trail, stack
+            function.block, function.may_reenter = weakref.ref(module), may_reenter
         if is_on:
             self._tile(caller)
+        if is_on and stack is not None and config is not None:
+            stack.open(caller, config.budget)
         for forward in self._outside:
             forward.config = (config or DEFAULTS) if is_on else None
 
@@ -164,7 +187,7 @@ class _BeforeBlocks:
         _give_forwards(self._forwards.items())
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return _BeforeBlocks, (_callers[self._key], self.config)
+        return _BeforeBlocks, (_callers[self._key], self.config, self.stack)
 
 
 def manage_activations(model: nn.Module) -> None:
@@ -176,12 +199,14 @@ def manage_activations(model: nn.Module) -> None:
     if config is None and not ownership(model).has_base:
         return
     modules = dict(model.named_modules())
-    for caller in dict.fromkeys(caller_of(path, modules) for path in find_blocks(model)):
+    callers = list(dict.fromkeys(caller_of(path, modules) for path in find_blocks(model)))
+    stacks = {} if config is None or config.budget is None else budget_stacks(model, callers)
+    for caller in callers:
         hooks = [hook for hook in caller._forward_pre_hooks.values() if isinstance(hook, _BeforeBlocks)]
         if not hooks:
-            caller.register_forward_pre_hook(_BeforeBlocks(caller, config))
+            caller.register_forward_pre_hook(_BeforeBlocks(caller, config, stacks.get(caller)))
         elif config is not None:
-            hooks[0].config = config
+            hooks[0].config, hooks[0].stack = config, stacks.get(caller)
 
 
 def forgo_reentrance(model: nn.Module) -> None:

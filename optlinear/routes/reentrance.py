@@ -17,7 +17,7 @@ from optlinear.interop.trainers import is_observed, is_stock_module
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
-def _keywords(function: Callable[..., Any]) -> list[object]:
+def bound_keywords(function: Callable[..., Any]) -> list[object]:
     """transformers binds a block's keyword arguments before it checkpoints the block."""
     return list(function.keywords.values()) if isinstance(function, partial) else []
 
@@ -35,7 +35,7 @@ def is_self_contained(block: nn.Module, function: Callable[..., Any], args: tupl
     The user's own modules and hooks may keep a tensor anywhere, so a block that has one is never sure.
     """
     inputs = [value for value in args if isinstance(value, Tensor)]
-    others = [value for value in args if not isinstance(value, Tensor)] + _keywords(function)
+    others = [value for value in args if not isinstance(value, Tensor)] + bound_keywords(function)
     if not any(tensor.requires_grad for tensor in inputs) or not all(map(_is_inert, others)):
         return False
     return all(is_stock_module(module) and not is_observed(module) for module in block.modules())
@@ -55,7 +55,7 @@ def refusing_losses(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             return function(*args, **kwargs)
-        given = [args, kwargs, _keywords(function)]
+        given = [args, kwargs, bound_keywords(function)]
         before = set(_floats(given))
         result = function(*args, **kwargs)
         if not before.issuperset(_floats(given)):

@@ -104,6 +104,14 @@ class Gatherer:
         finally:
             peers.is_serving = False
 
+    def meet(self) -> "torch.distributed.ProcessGroup":
+        """Between two passes, check that the ranks are in step. Returns their group for small messages."""
+        assert self.peers is not None
+        with self._turn:
+            self._drain()
+            self.peers.finish(self._offer, self._serve)
+        return self.peers.group
+
     # Passes
 
     def _join_pass(self, weight: "FrozenWeight") -> None:

@@ -3,7 +3,8 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
@@ -47,6 +48,10 @@ class _Current(threading.local):
 
 
 _current = _Current()
+# What each tile runs in, inside its own checkpoint. A block that keeps its activations sets it.
+around_tiles: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar(
+    "optlinear_around_tiles", default=nullcontext
+)
 
 
 def current_tile() -> Tile | None:
@@ -62,6 +67,7 @@ def in_replayed_tile() -> bool:
 def working_on(tile: Tile) -> Iterator[None]:
     outer, _current.tile = _current.tile, tile
     try:
-        yield
+        with around_tiles.get()():
+            yield
     finally:
         _current.tile = outer

@@ -16,7 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import optlinear
 from optlinear import ActivationConfig, LoRAConfig
 from optlinear.layers.sites import frozen_weights
-from optlinear.weight import sliced
+from optlinear.weight import ranks, sliced
 from tests.distributed import engine_cases, sharding_cases
 from tests.distributed.engine_cases import (
     Plain,
@@ -72,6 +72,16 @@ def ranks_with_more_tiles_gather_no_more(folder, output):
         assert max(sizes(seen, "down_proj")) <= (5 if base == "llama" else 10)
         close(found, run(expected))
         assert cost(model, run) == [2, 4, 2 * sum(weight.gather_bytes for weight in frozen_weights(model))]
+
+
+def ranks_that_share_a_base_keep_the_same_blocks(folder, output):
+    """Alone, the rank with the shortest batch would keep both blocks."""
+    model = trainee(folder / "llama", ActivationConfig(tile_tokens=5, budget="60kB"), SHARDED)
+    expected, kept = trainee(folder / "llama", None), []
+    for ids in (uneven_tokens(), tokens(1, 3), tokens(1, 3 + 30 * dist.get_rank())):
+        close(gradients(model, ids), gradients(expected, ids))
+        kept.append(optlinear.report(model).kept_blocks)
+    assert kept == [1, 2, 0]
 
 
 def with_tables(path, sharding, fields=ROWS, **init):
@@ -139,11 +149,30 @@ def lean_engine_case(engine, base, folder, output):
     assert (5 in sizes(seen, "up_proj")) == (engine != "zero3")
 
 
+def budget_engine_case(engine, folder, output):
+    """The base is whole, so only the engine ties the ranks together."""
+    ranks.start(torch.device("cpu"))
+    budgets = "60kB", None
+    models = (
+        build(folder, LORA, NF4, None, 1, init={"activations": ActivationConfig(budget=b)}) for b in budgets
+    )
+    running, expected = map(engine_cases.ENGINES[engine], models)
+    kept = []
+    for longer in (14, 0, 60):
+        ids = tokens(1, 3 + longer * dist.get_rank())
+        assert running.step(ids) == expected.step(ids)
+        kept.append(optlinear.report(running.model).kept_blocks)
+    assert kept == [1, 2, 0]
+    close(adapter_state(running.model), adapter_state(expected.model), 0)
+
+
 def ulysses_case(folder, output):
     """Each rank has half of every sequence. The two take turns to supply the batch."""
     handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
     parallel = ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
-    init, batches = {"activations": TILES, "embedding_format": "dense"}, tokens(4, 16)
+    # Only one rank has room, and the other cannot recompute attention without it.
+    activations = dataclasses.replace(TILES, budget=10**9 * dist.get_rank())
+    init, batches = {"activations": activations, "embedding_format": "dense"}, tokens(4, 16)
     make, one = partial(build, folder, LORA, NF4, False), Plain(build(folder, LORA, NF4, None, 1))
     stock = dict(ALL_ATTENTION_FUNCTIONS)
     config = engine_cases.zero_config(2) | {"train_micro_batch_size_per_gpu": 1}
@@ -166,6 +195,7 @@ SHARDING_CASES = sharding_cases.CASES | {
     case.__name__: case
     for case in (
         ranks_with_more_tiles_gather_no_more,
+        ranks_that_share_a_base_keep_the_same_blocks,
         sharded_tables_serve_ranks_of_any_length,
         sharded_tables_grow_and_are_saved,
     )
@@ -174,6 +204,7 @@ ENGINE_CASES = {
     f"{engine} lean": partial(lean_engine_case, engine, base)
     for engine, base in (("ddp", "llama"), ("fsdp2", "tied"), ("zero2", "tied"), ("zero3", "llama"))
 }
+ENGINE_CASES["zero3 budget"] = partial(budget_engine_case, "zero3")
 # DeepSpeed keeps its sequence-parallel groups, so this comes last.
 ENGINE_CASES["ulysses"] = ulysses_case
 
