@@ -21,7 +21,8 @@ from optlinear.exporting.merge import merge_and_overwrite_lora
 from optlinear.foreign import make_settings
 from optlinear.formats import FORMAT_NAMES, QuantizationConfig
 from optlinear.planning.longest import Context, longest_contexts
-from optlinear.planning.plan import USABLE, Plan, Planner
+from optlinear.planning.plan import Plan, Planner
+from optlinear.routes.spare import USABLE
 from optlinear.tokens.sample import planned_sample
 
 _PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes gguf triton"
@@ -61,6 +62,9 @@ def make_parser() -> argparse.ArgumentParser:
     plan.add_argument("--embedding-format", help="dense or a format, for the embedding and the head")
     plan.add_argument("--offload-checkpoints", action="store_true", help="keep checkpoints in host memory")
     plan.add_argument("--tile-tokens", type=int, help="the most that an MLP or a norm works on at once")
+    plan.add_argument(
+        "--activation-budget", type=str.lower, help="a size in which blocks keep their activations, or auto"
+    )
     plan.add_argument("--calibration-tokens", type=int, help="also give the memory to calibrate on that many")
     plan.add_argument("--memory", help="also give what fits a device of this size, such as 80GB")
     plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
@@ -123,9 +127,9 @@ def _plan(args: argparse.Namespace) -> None:
     unquantized = args.format.lower() == "none" and args.group_size is None
     quant = None if unquantized else QuantizationConfig(format=args.format, group_size=args.group_size)
     activations, tokens = None, args.calibration_tokens
-    if args.offload_checkpoints or args.tile_tokens is not None:
+    if args.offload_checkpoints or args.tile_tokens is not None or args.activation_budget is not None:
         tile = "auto" if args.tile_tokens is None else args.tile_tokens
-        activations = ActivationConfig(args.offload_checkpoints, tile_tokens=tile)  # type: ignore[arg-type]
+        activations = ActivationConfig(args.offload_checkpoints, None, tile, args.activation_budget)  # type: ignore[arg-type]
     settings = make_settings(
         adapter,
         quant,
@@ -134,7 +138,7 @@ def _plan(args: argparse.Namespace) -> None:
         embedding_format=args.embedding_format,
         calibration=None if tokens is None else planned_sample(CalibrationConfig((), max_tokens=tokens)),
     )
-    options = ("batch_size", "seq_len", "gradient_checkpointing", "zero_stage", "trust_remote_code")
+    options = ("batch_size", "seq_len", "gradient_checkpointing", "zero_stage", "trust_remote_code", "memory")
     dtype = args.dtype and getattr(torch, args.dtype)
     planner = Planner(
         args.model, settings, args.world_size, dtype=dtype, **{o: getattr(args, o) for o in options}

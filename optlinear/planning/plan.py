@@ -25,6 +25,7 @@ from optlinear.layers.sites import Site
 from optlinear.layers.token_rows import named_rows
 from optlinear.planning.calibration_memory import calibration_bytes
 from optlinear.planning.step_memory import Step, StepMemory
+from optlinear.routes.spare import USABLE
 from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide
 from optlinear.selection.skip_names import SkipNames
 from optlinear.selection.structure import block_of, find_blocks
@@ -41,9 +42,6 @@ if TYPE_CHECKING:
     from optlinear.checkpoint.files import PathLike
 
     ModelSource: TypeAlias = PreTrainedModel | PreTrainedConfig | PathLike
-
-# The share of a device's memory that is not lost to the runtime and to fragmentation.
-USABLE = 0.9
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,6 +75,9 @@ class Plan:
         embedding_format: The format of the embedding and the head, if they are packed.
         offloads_checkpoints: Whether checkpointed inputs are kept off the device.
         calibration_bytes: The most on the device while calibrating, the model included. Otherwise 0.
+        blocks: How many blocks the model has.
+        kept_blocks: How many of them keep their activations under `ActivationConfig`'s budget.
+        has_budget: Whether there is such a budget.
     """
 
     model: str
@@ -103,6 +104,9 @@ class Plan:
     embedding_format: str | None = None
     offloads_checkpoints: bool = False
     calibration_bytes: int = 0
+    blocks: int = 0
+    kept_blocks: int = 0
+    has_budget: bool = False
 
     @property
     def resident_bytes(self) -> int:
@@ -147,6 +151,8 @@ class Plan:
             f"{self.format} base in {self.shards} shard(s) on {self.world_size} rank(s), "
             f"ZeRO stage {self.zero_stage}{tables}"
         )
+        if self.has_budget:
+            title += f"\n{self.kept_blocks} of {self.blocks} blocks keep their activations (estimate)"
         return f"{title}\n\n" + format_table(
             [("Per rank", "Size"), *((k, format_size(v)) for k, v in rows.items())]
         )
@@ -167,6 +173,7 @@ class Planner:
         gradient_checkpointing: bool = True,
         zero_stage: int = 0,
         trust_remote_code: bool = False,
+        memory: int | str | None = None,
     ) -> None:
         from optlinear.loading.hf.construction import skeleton
         from optlinear.loading.hf.inspection import check_same_format, planned_formats, take_reader
@@ -177,6 +184,7 @@ class Planner:
         self.zero_stage = check_int("zero_stage", zero_stage, 0, 3)
         self.batch_size = check_int("batch_size", batch_size, 1)
         self.tokens = self.batch_size * check_int("seq_len", seq_len, 1)
+        self.memory = None if memory is None else parse_size(memory)
         config = read_config(model_or_config, trust_remote_code)
         is_nested = getattr(config, "quantization_config", None) is None
         self.reader = take_reader(config)
@@ -245,6 +253,11 @@ class Planner:
                 raise ConfigError("activations= switches gradient checkpointing on, so that cannot be off.")
             return None
         config = settings.activations or ActivationConfig()
+        if config.budget == "auto" and self.memory is None:
+            raise ConfigError(
+                "budget='auto' depends on the device. Give its size to the plan, as in memory='80GB' or "
+                "--memory 80GB."
+            )
         return dataclasses.replace(config, tile_tokens=None) if self.zero_stage == 3 else config
 
     def _calibration_bytes(self, settings: Settings, resident: int) -> int:
@@ -319,14 +332,29 @@ class Planner:
             embedding_format=settings.embedding_format,
             offloads_checkpoints=offloads,
             calibration_bytes=self._calibration_bytes(settings, base - offloaded + dense),
+            blocks=len(self.step_memory.whole_widths),
+            has_budget=activations is not None and activations.budget is not None,
         )
-        step = Step(activations, not all(f.is_dense for f in formats), bool(tables) and not is_whole, buffers)
-        return lambda tokens: dataclasses.replace(
-            fixed,
-            tokens=tokens,
-            activation_bytes=self.step_memory.device_bytes(step, tokens),
-            host_bytes=fixed.host_bytes + in_host_memory * self.step_memory.checkpoint_bytes(tokens),
+        step = Step(
+            activations,
+            is_quantized=not all(f.is_dense for f in formats),
+            slices_head=bool(tables) and not is_whole,
+            gather_buffers=buffers,
+            trained=split(trainable, 3),
+            spare=int(USABLE * (self.memory or 0)) - fixed.total_bytes,
         )
+
+        def price(tokens: int) -> Plan:
+            kept = self.step_memory.kept_blocks(step, tokens)
+            return dataclasses.replace(
+                fixed,
+                tokens=tokens,
+                activation_bytes=self.step_memory.device_bytes(step, tokens, sum(kept)),
+                host_bytes=fixed.host_bytes + in_host_memory * self.step_memory.checkpoint_bytes(tokens),
+                kept_blocks=len(kept),
+            )
+
+        return price
 
     def fitting(self, memory: int | str) -> list[Plan]:
         """For each format, the least sharding that fits in `memory`, or else the least offload."""
@@ -372,7 +400,7 @@ def plan(
         embedding_format: As for `Init`.
         calibration: As for `Init`. The data is not read.
         **options: `dtype`, `batch_size` (1), `seq_len` (2048), `gradient_checkpointing` (True), `zero_stage`
-            (0) and `trust_remote_code` (False).
+            (0), `trust_remote_code` (False), and `memory`: the device's size, which `budget="auto"` needs.
 
     Returns:
         The sizes, which print as a table.

@@ -1,5 +1,7 @@
 """An estimate of the activations that a training step holds on a GPU at its fullest moment."""
 
+import bisect
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,6 +14,7 @@ from optlinear.kernels.backend import GPU_PANEL_WEIGHTS
 from optlinear.layers.sites import Site
 from optlinear.routes.loss import chunk_rows
 from optlinear.routes.sliced_loss import GPU_LOGITS
+from optlinear.routes.spare import step_reserve
 from optlinear.routes.token_parts import candidates
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.weight.sliced import SLICE_WEIGHTS
@@ -32,12 +35,16 @@ class Step(NamedTuple):
         activations: None without gradient checkpointing.
         slices_head: The head is sharded or offloaded.
         gather_buffers: Their bytes, which are free during the loss.
+        trained: How many values this rank trains.
+        spare: With `budget="auto"`, the device's usable bytes beside all but the activations.
     """
 
     activations: ActivationConfig | None
     is_quantized: bool
     slices_head: bool
     gather_buffers: int
+    trained: int
+    spare: int
 
 
 class StepMemory:
@@ -59,13 +66,39 @@ class StepMemory:
             width = (site.shape[1] + site.shape[2]) * (chosen if site.is_experts else 1) * self.itemsize
             widths[block_of(site.path, blocks)][site.shape[0] * (site.module in tiled)] += width
         self.blocks = list(widths.values())
+        # A block that keeps its activations does so for all its tiles.
+        self.whole_widths = [own.total() for path, own in widths.items() if path is not None]
         self.largest = max((math.prod(site.shape[1:]) for site in frozen if not site.is_experts), default=0)
 
     def checkpoint_bytes(self, tokens: int) -> int:
         return tokens * len(self.blocks) * self.hidden * self.itemsize
 
-    def device_bytes(self, step: Step, tokens: int) -> int:
-        """The peak is in the last block's backward, or else in the loss."""
+    def kept_blocks(self, step: Step, tokens: int) -> list[int]:
+        """The bytes of each block that keeps its activations. As in training, those are the last that fit."""
+        config = step.activations
+        if config is None or config.budget is None:
+            return []
+        sizes = [tokens * width for width in self.whole_widths]
+        if isinstance(config.budget, int):
+            budget = config.budget
+        else:
+            reserve = step_reserve(tokens * self.vocabulary, step.trained, max(sizes, default=0))
+            taken = max(self._input_bytes(config, tokens) + reserve, self.device_bytes(step, tokens))
+            budget = step.spare - taken
+        fitting = [size for size in reversed(sizes) if size <= budget]
+        return fitting[: bisect.bisect_right(list(itertools.accumulate(fitting)), budget)]
+
+    def _input_bytes(self, config: ActivationConfig, tokens: int) -> int:
+        """The part of the checkpoints that is on the device."""
+        every = self.checkpoint_bytes(tokens)
+        return min(every, _INPUTS_HELD * tokens * self.hidden * self.itemsize) if config.offload else every
+
+    def device_bytes(self, step: Step, tokens: int, kept_bytes: int = 0) -> int:
+        """The peak is in the last block's backward, or else in the loss.
+
+        Args:
+            kept_bytes: What blocks keep under a budget. It is freed before any block is recomputed.
+        """
         config = step.activations
 
         def at_once(experts: int) -> int:
@@ -75,8 +108,8 @@ class StepMemory:
         held = [sum(at_once(experts) * width for experts, width in own.items()) for own in self.blocks]
         kept, working = sum(held), (_BACKWARD_SHARE - 1) * max(held, default=0)
         if config is not None:
-            kept, working = self.checkpoint_bytes(tokens), _BACKWARD_SHARE * max(held, default=0)
-            kept = min(kept, _INPUTS_HELD * tokens * self.hidden * self.itemsize) if config.offload else kept
+            kept = self._input_bytes(config, tokens) + kept_bytes
+            working += max(0, max(held, default=0) - kept_bytes)
         panel = min(self.largest, GPU_PANEL_WEIGHTS) * self.itemsize * step.is_quantized
         return round(kept + max(working + panel, self._loss_bytes(step, tokens) - step.gather_buffers))
 

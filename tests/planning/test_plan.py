@@ -1,5 +1,6 @@
 import json
 import tomllib
+from functools import partial
 
 import pytest
 import torch
@@ -86,6 +87,20 @@ def test_each_longest_context_fits_with_its_settings_and_a_longer_one_does_not(c
     assert (
         main(["plan", str(config), "--memory", "1GB"]) == 0 and "No context fits" in capsys.readouterr().out
     )
+
+
+def test_a_budget_adds_the_blocks_that_fit_and_auto_stays_within_the_device(capsys):
+    config = CONFIGS / "llama-3.1-8b.json"
+    planned = partial(plan, config, LoRAConfig(16), NF4)
+    usual, some = planned(), planned(activations=ActivationConfig(budget="4GB"))
+    assert 0 < some.kept_blocks < 32 and 3e9 < some.total_bytes - usual.total_bytes <= 4e9
+    assert "keep their activations" not in repr(usual)
+    arguments = ["plan", str(config), "--format", "nf4", "--activation-budget", "auto"]
+    assert main(arguments) == 1 and "--memory 80GB" in capsys.readouterr().err
+    assert main([*arguments, "--memory", "80GB"]) == 0
+    assert "32 of 32 blocks keep their activations" in capsys.readouterr().out
+    tight = planned(activations=ActivationConfig(budget="auto"), memory="16GB")
+    assert 0 < tight.kept_blocks < 32 and usual.total_bytes < tight.total_bytes < 0.9 * 16e9
 
 
 def test_the_command_prints_tables_and_plain_errors(llama, capsys):
