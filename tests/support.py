@@ -11,6 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM
 
 from optlinear import Init, LoRAConfig, OptimizedLinear, QuantizationConfig
+from optlinear.kernels.parts.reference import Parts
+from optlinear.kernels.parts.specs import Mask
 
 ROOT = Path(__file__).parent.parent
 VOCAB = 96
@@ -72,6 +74,13 @@ def perturb(model, seed=1, std=0.1):
             if parameter.requires_grad:
                 parameter += std * torch.randn(parameter.shape, generator=generator).to(parameter)
     return model
+
+
+def with_dropout(x, probability):
+    """`x` after dropout, with the mask that an adapter would draw next. The hash is the reference's."""
+    mask = Mask(int(torch.randint(2**62, ())), probability)
+    kept = Parts().kept(mask, x.numel() // x.shape[-1], x.shape[-1], x.device)
+    return x * kept.view(x.shape) / (1 - probability)
 
 
 def tokens(batch=2, length=9, seed=0):

@@ -38,6 +38,8 @@ TORCH_OWNERS = (
     torch.ops.mkldnn,
 )
 TORCH_NAMES = {"_schema", "_is_param", "_checkpoint_offset", "_dynamo_marked_constant", "_get_default_store"}
+# And the methods of a named tuple.
+TORCH_NAMES |= {"_make", "_replace"}
 PACKAGE = ROOT / "optlinear"
 TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 # The files that may not know other libraries' internals.

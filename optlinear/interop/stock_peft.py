@@ -107,13 +107,18 @@ def _is_bare_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear and module.bias is None
 
 
+def inside_adapters(module: Any) -> Any:
+    """The layer that PEFT has adapted, or else the module itself."""
+    return module.get_base_layer() if is_adapted_layer(module) else module
+
+
 def inside_wrappers(module: Any) -> tuple[nn.Module, list[nn.Module]]:
     """The original layer inside PEFT's wrappers, and the copies of it that `modules_to_save` trains."""
     copies = []
     if hasattr(module, "original_module"):
         copies = list(module._modules.get("modules_to_save", {}).values())
         module = module.original_module
-    return module.get_base_layer() if is_adapted_layer(module) else module, copies
+    return inside_adapters(module), copies
 
 
 def get_lora_layer_modules() -> tuple[tuple[type, str, str], ...]:

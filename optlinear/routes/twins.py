@@ -28,11 +28,6 @@ def twin_of(
     module: nn.Module, forwards: Mapping[nn.Module, Callable[..., Tensor]], generator: torch.Generator
 ) -> Any:
     """A copy on the CPU, in fp32 and without hooks. Each module in `forwards` only runs that function."""
-    if module in forwards:
-        stand_in = nn.Module()
-        vars(stand_in).update({n: v for n, v in vars(module).items() if isinstance(v, int | float)})
-        vars(stand_in)["forward"] = forwards[module]
-        return stand_in
     twin: Any = object.__new__(own_class(module))
     own = vars(twin)
     own.update({n: copy.copy(v) if isinstance(v, CONTAINERS) else v for n, v in vars(module).items()})
@@ -40,6 +35,9 @@ def twin_of(
         own.pop(name, None)
     for table in HOOK_TABLES:
         own[table] = {}
+    if module in forwards:
+        own["forward"] = forwards[module]
+        return twin
     if isinstance(module, AdapterHost):
         twin.active = ()
     for table in ("_parameters", "_buffers"):

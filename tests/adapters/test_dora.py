@@ -23,6 +23,7 @@ from tests.support import (
     perturb,
     plain,
     tokens,
+    with_dropout,
 )
 
 DORA = LoRAConfig(4, 8, use_dora=True)
@@ -94,7 +95,7 @@ def test_dropout_follows_pefts_rule(llama, second, tmp_path):
         stock.base_model.set_adapter(names)
     for module in stock.modules():
         if isinstance(module, torch.nn.Dropout):
-            module.forward = lambda x: x * (torch.rand(x.shape) >= 0.25) / 0.75
+            module.forward = lambda x: with_dropout(x, 0.25)
     close(*(sorted(seeded_gradients(m), key=torch.norm) for m in (model, stock)), 1e-4)
 
 

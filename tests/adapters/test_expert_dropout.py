@@ -21,6 +21,7 @@ from tests.support import (
     logits,
     perturb,
     tokens,
+    with_dropout,
 )
 
 PASTED = peft.LoraConfig(r=2, lora_dropout=0.4, target_modules="all-linear")
@@ -35,7 +36,7 @@ def test_each_expert_drops_the_inputs_of_its_own_adapter(mixtral):
     found = projection(x, Groups.of_counts(counts, x.device))
 
     torch.manual_seed(0)
-    dropped = x * torch.rand(x.shape).ge(0.25) / 0.75
+    dropped = with_dropout(x, 0.25)
     owner = torch.arange(4).repeat_interleave(torch.tensor(counts))
     a, b = lora.lora_A.view(4, 2, 40)[owner], lora.lora_B.view(32, 2, 4)[..., owner]
     expected = torch.einsum("ti,toi->to", x, projection.stored_weight()[owner])

@@ -16,6 +16,7 @@ from tests.support import (
     perturb,
     plain,
     tokens,
+    with_dropout,
 )
 
 PVERA = PVeRAConfig(r=8)
@@ -40,7 +41,7 @@ def test_output_kl_and_gradients_equal_the_formula(rows, dropout):
     torch.manual_seed(0)
     actual = layer(x).square().sum() + 7 * pvera_kl(layer)
     torch.manual_seed(0)
-    dropped = x * (torch.rand(rows, 13) >= dropout) / (1 - dropout) if dropout else x
+    dropped = with_dropout(x, dropout) if dropout else x
     mu, logvar = posterior(adapter, dropped)
     z = mu + adapter._noise(x) * (logvar / 2).exp()
     y = x @ layer.full_weight().T + layer.bias + adapter.pvera_lambda_b * (z @ adapter.projection.b.T)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from optlinear import LoRAConfig, OptimizedLinear, PVeRAConfig, QuantizationConfig, StateError
-from tests.support import LORA, NF4, close, gradients, layers, load, logits, perturb, tokens
+from tests.support import LORA, NF4, close, gradients, layers, load, logits, perturb, tokens, with_dropout
 
 FORMATS = [None, "nf4", "int8", "fp8", "fp8_e5m2", "fp6", "fp12", "fp4"]
 
@@ -61,7 +61,7 @@ def test_dropout_and_rslora_follow_the_formula():
     torch.manual_seed(3)
     actual = layer(x)
     torch.manual_seed(3)
-    dropped = x * (torch.rand(50, 37) >= 0.25) / 0.75
+    dropped = with_dropout(x, 0.25)
     expected = F.linear(x, layer.full_weight(), layer.bias) + 4 * dropped @ lora.lora_A.T @ lora.lora_B.T
     inputs = (x, lora.lora_A, lora.lora_B)
     close(actual, expected)

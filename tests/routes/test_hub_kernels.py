@@ -83,7 +83,8 @@ def test_no_kernel_bypasses_a_packed_layer_and_the_others_stay(base):
         with pytest.warns(UserWarning, match="Qwen3_5GatedDeltaNet runs without its kernel"):
             for _ in range(2):
                 close(logits(model), logits(expected), 0)
-                close(gradients(model), gradients(expected), 0)
+                # In training the norms that have no kernel from the hub are fused, and round differently.
+                close(gradients(model), gradients(expected))
         assert model.model.norm.ran_kernel
         skipped = load(base, None, NF4, init={"skip_modules": ["linear_attn"]})
         close(logits(skipped), logits(decoded_twin(skipped, base)))

@@ -9,6 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from optlinear.kernels.parts.choice import parts_for
+from optlinear.routes.parts import projecting
 from optlinear.weight.frozen import FrozenWeight
 from tests.support import LORA, NF4, load, perturb
 
@@ -16,6 +18,23 @@ from tests.support import LORA, NF4, load, perturb
 def trainee(path, activations, adapter=LORA, quant=NF4, init=None, **options):
     torch.manual_seed(0)
     return perturb(load(path, adapter, quant, init={"activations": activations} | (init or {}), **options))
+
+
+class CountingParts:
+    """Stands in for the fused parts, and then for the stack that they give."""
+
+    def __init__(self, real, seen):
+        self._real, self._seen = real, seen
+
+    def stack(self, layers, x):
+        return CountingParts(self._real.stack(layers, x), self._seen)
+
+    def __getattr__(self, name):
+        def counted(x, *arguments):
+            self._seen.update((layer.weight.name.removesuffix(".weight"), len(x)) for layer in self.layers)
+            return getattr(self._real, name)(x, *arguments)
+
+        return counted if name in ("forward", "infer", "outputs") else getattr(self._real, name)
 
 
 @contextmanager
@@ -33,7 +52,10 @@ def products():
         return lambda self, x, *a, **k: call(self, x, *a, *k.values())
 
     methods = {name: getattr(FrozenWeight, name) for name in ("product", "grouped_product")}
-    with patch.multiple(FrozenWeight, **{name: counting(name) for name in methods}):
+    with (
+        patch.multiple(FrozenWeight, **{name: counting(name) for name in methods}),
+        patch.object(projecting, "parts_for", lambda device: CountingParts(parts_for(device), seen)),
+    ):
         yield seen
 
 

@@ -145,9 +145,13 @@ class CpuStack(Stack):
     def _with_weights(
         self, call: _Call[_Result], tensors: Sequence[Tensor], order: range
     ) -> Iterator[_Result]:
-        """Make the call once for all layers, or once for each where their weights must be fetched."""
+        """Make the call once for all layers, or once for each.
+
+        Weights that must be fetched are there one at a time. Only bf16 gains from one call, so in the other
+        dtypes a whole base gives the very bits of a sharded one.
+        """
         strides = [tensor.stride(0) for tensor in tensors]
-        if self._is_whole:
+        if self._is_whole and tensors[0].dtype == torch.bfloat16:
             yield call(self._describe(self._residents, strides), [*tensors, *self._absent])
             return
 

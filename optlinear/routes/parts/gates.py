@@ -61,7 +61,12 @@ def recording_twin(
 
     layers = zip(layers_of(module).items(), bases_of(module), strict=True)
     forwards = {child: partial(forward, name, base.rows) for (name, child), base in layers}
-    return twin_of(module, forwards, torch.Generator().manual_seed(0))
+    twin = twin_of(module, forwards, torch.Generator().manual_seed(0))
+    for name, child in layers_of(module).items():
+        # Code that reads a layer's weight then fails the trial, and so gathers nothing.
+        twin._modules[name] = nn.Module()
+        twin._modules[name].forward = forwards[child]
+    return twin
 
 
 def _trial(module: nn.Module, inner: Sequence[nn.Module], width: int) -> Wiring:

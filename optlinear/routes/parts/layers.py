@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from optlinear.formats import FLOAT_DTYPES
 from optlinear.interop.engines import is_under_zero3
 from optlinear.interop.own_code import is_linear_patched
-from optlinear.interop.stock_peft import is_adapted_layer, plain_lora
+from optlinear.interop.stock_peft import inside_adapters, is_adapted_layer, plain_lora
 from optlinear.kernels.ops import PLAIN
 from optlinear.kernels.parts.specs import Projection, Term
 from optlinear.layers.linear import OptimizedLinear
@@ -48,8 +48,8 @@ class Reading(NamedTuple):
 
 def base_of(module: Any) -> FrozenWeight | None:
     """The weight of a frozen linear layer, also where that is inside one of PEFT's."""
-    if not isinstance(module, OptimizedLinear) and is_adapted_layer(module):
-        module = module.get_base_layer()
+    if not isinstance(module, OptimizedLinear):
+        module = inside_adapters(module)
     return module.base if isinstance(module, OptimizedLinear) else None
 
 
