@@ -7,6 +7,7 @@ from optlinear.interop.architectures import is_transformers_model
 from optlinear.layers.state import marks_of
 from optlinear.routes.parts.finding import norms_in, owners_in
 from optlinear.routes.parts.forwards import norm_forward, owner_forward
+from optlinear.routes.tiling import Tiled
 from optlinear.routes.untouched import StandIn, has_own_forward
 
 
@@ -24,7 +25,8 @@ class _Forwards:
         for module, function in functions.items():
             marks_of(module).fused_forward = function
             forwards.append(StandIn(function, module))
-            if not has_own_forward(module):
+            # A tiled part finds the function in its marks.
+            if not has_own_forward(module) and not isinstance(vars(module).get("forward"), Tiled):
                 vars(module)["forward"] = forwards[-1]
         self._forwards = forwards
 

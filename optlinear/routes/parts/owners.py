@@ -120,12 +120,10 @@ def _made_up(value: object, leading: torch.Size, generator: torch.Generator) -> 
     """A small argument like this one. A mask or a cache becomes None."""
     if isinstance(value, Tensor):
         dims = len(leading)
-        has_tokens = value.dim() in (dims, dims + 1) and value.shape[dims - 1] == leading[-1]
-        return (
-            sample_like(value, (*_TRIAL_SIZES[-dims:], *value.shape[dims:]), generator)
-            if has_tokens
-            else None
-        )
+        # Another sequence, such as an encoder's output, may have any length.
+        has_tokens = value.dim() == dims + 1 or (value.dim() == dims and value.shape[-1] == leading[-1])
+        shape = *_TRIAL_SIZES[-dims:], *value.shape[dims:]
+        return sample_like(value, shape, generator) if has_tokens else None
     if type(value) is tuple:
         return tuple(_made_up(item, leading, generator) for item in value)
     if isinstance(value, Mapping):
