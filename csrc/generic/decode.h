@@ -45,6 +45,9 @@ struct Reader {
   const OlLayout &layout;
   // Whether an 8-bit code needs more than its scale.
   const bool is_shifted = (Codec == OL_INT8 && layout.unit != 1) || layout.zero_point;
+  // For reduced_less_zero: bf16 has 16 bits fewer than fp32, and fp16 has 13.
+  const F multiple =
+      splat(layout.scale_type == OL_BF16 ? 0x1p16f : layout.scale_type == OL_F16 ? 0x1p13f : 0);
   F table[kTableVectors] = {}, scale = {}, zero = {};
 
   OL_INLINE void start_group(const uint8_t *row, int64_t group) {
@@ -79,6 +82,14 @@ struct Reader {
   OL_INLINE F reduced(const uint8_t *codes, int skipped) const {
     if constexpr (Codec >= OL_E4M3) return load_values<Codec, false>(codes) * scale;
     return (*this)(codes, skipped);
+  }
+
+  // The same for E4M3 with zero points.
+  OL_INLINE F reduced_less_zero(const uint8_t *codes) const {
+    const F difference = load_values<OL_E4M3, false>(codes) - zero * (1 / half_factor(OL_E4M3));
+    // Adding a multiple of itself, and taking that away again, rounds it to the bits of the scale's type.
+    const F sum = multiply_add(difference, multiple, difference);
+    return multiply_add(difference, -multiple, sum) * scale;
   }
 };
 

@@ -5,9 +5,13 @@ constexpr int kDotBlock = 32;
 // Hardware prefetchers stop at each page, and restart too slowly for a loop this short.
 constexpr int kPrefetchBytes = 2048;
 
+// The nearest cache that a prefetch fills.
+constexpr int kFirstLevel = 3, kSecondLevel = 2;
+
+template <int Level = kFirstLevel>
 OL_INLINE void prefetch(const void *address, int64_t offset) {
   // Integer arithmetic, since the address may lie past the end of the matrix.
-  __builtin_prefetch(reinterpret_cast<const void *>(reinterpret_cast<uintptr_t>(address) + offset));
+  __builtin_prefetch(reinterpret_cast<const void *>(reinterpret_cast<uintptr_t>(address) + offset), 0, Level);
 }
 
 // The part of a dot product from `column` on, for columns that do not fill a block.
@@ -21,8 +25,8 @@ float dot_tail(const OlLayout &layout, const uint8_t *row, const float *x, int64
   return total;
 }
 
-// One row of weights against `M` rows of x.
-template <int Codec, int Block, int M>
+// One row of weights against `M` rows of x. `LessZero` is for E4M3 with zero points.
+template <int Codec, int Block, bool LessZero, int M>
 void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *out) {
   constexpr int chains = lesser(M == 1 ? 4 : 2, Block / kLanes), bits = code_bits(Codec);
   const int64_t width = layout.width, end = width - width % Block;
@@ -36,7 +40,9 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
       if constexpr (bits == 32) prefetch(codes, kPrefetchBytes + 64);
       OL_UNROLL
       for (int v = 0; v < Block / kLanes; ++v) {
-        const F weights = reader.reduced(codes + v * kLanes * bits / 8, first_bit(Codec, v * kLanes));
+        const uint8_t *own = codes + v * kLanes * bits / 8;
+        const F weights =
+            LessZero ? reader.reduced_less_zero(own) : reader.reduced(own, first_bit(Codec, v * kLanes));
         OL_UNROLL
         for (int i = 0; i < M; ++i) {
           F &sum = sums[i][v % chains];
@@ -56,15 +62,15 @@ void dot_row(const OlLayout &layout, const uint8_t *row, const float *x, float *
     out[i * kSumsStride] += dot_tail(layout, row, x + i * width, end);
 }
 
-template <int Codec, int Block>
+template <int Codec, int Block, bool LessZero = false>
 void dot_rows(const Dot &job, Range rows, float *sums) {
   const OlLayout &layout = job.layout;
   for (int64_t r = rows.begin; r < rows.end; ++r) {
     for (int64_t i = 0; i < job.m;) {
       const int64_t left = job.m - i, taken = left >= 4 ? 4 : left >= 2 ? 2 : 1;
-      const auto kernel = taken == 4   ? dot_row<Codec, Block, 4>
-                          : taken == 2 ? dot_row<Codec, Block, 2>
-                                       : dot_row<Codec, Block, 1>;
+      const auto kernel = taken == 4   ? dot_row<Codec, Block, LessZero, 4>
+                          : taken == 2 ? dot_row<Codec, Block, LessZero, 2>
+                                       : dot_row<Codec, Block, LessZero, 1>;
       kernel(layout, job.packed + r * layout.row_bytes, job.x + i * layout.width,
              sums + i * kSumsStride + (r - rows.begin));
       i += taken;
@@ -74,7 +80,7 @@ void dot_rows(const Dot &job, Range rows, float *sums) {
 
 // The weights that the loop can take at a time, or zero if it cannot run.
 int dot_block(const OlLayout &layout) {
-  if (layout.column_groups || (layout.zero_point && layout.codec == OL_E4M3)) return 0;
+  if (layout.column_groups) return 0;
   if (layout.group % kDotBlock == 0 || layout.group == layout.width) return kDotBlock;
   return layout.codec == OL_TABLE4 && layout.group % (kDotBlock / 2) == 0 ? kDotBlock / 2 : 0;
 }
@@ -85,6 +91,9 @@ int dot_limit(const OlLayout &layout, int) { return dot_block(layout) ? 8 : 0; }
 
 void dot(const Dot &job, Range rows, float *sums) {
   if (dot_block(job.layout) < kDotBlock) return dot_rows<OL_TABLE4, kDotBlock / 2>(job, rows, sums);
+  if (job.layout.codec == OL_E4M3 && job.layout.zero_point) {
+    return dot_rows<OL_E4M3, kDotBlock, true>(job, rows, sums);
+  }
   with_codec(job.layout.codec,
              [&](auto constant) { dot_rows<decltype(constant)::value, kDotBlock>(job, rows, sums); });
 }
