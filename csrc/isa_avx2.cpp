@@ -96,10 +96,32 @@ OL_INLINE I zip_first_bytes(I a, I b) { return (I)_mm256_unpacklo_epi8((__m256i)
 
 OL_INLINE I zip_last_bytes(I a, I b) { return (I)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
 
+// What add_pairs adds.
+OL_INLINE I multiply_pairs(I a, I b) { return (I)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+// a * b / 2^15 for each 16-bit half, rounded to nearest.
+OL_INLINE I multiply_fractions(I a, I b) { return (I)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b); }
+
+// The low half of each lane of `low`, and the high half of each lane of `high`.
+OL_INLINE I join_halves(I low, I high) { return (I)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA); }
+
+OL_INLINE F pick_lanes(F values, U index) { return _mm256_permutevar8x32_ps(values, (__m256i)index); }
+
+// Of each four lanes.
+OL_INLINE U swap_middle_lanes(U values) { return (U)_mm256_shuffle_epi32((__m256i)values, 0xD8); }
+
+// Each four lanes come from `stride` bytes further on.
+OL_INLINE U load_quarters(const uint8_t *bytes, int stride) {
+  return (U)_mm256_setr_m128i(load_sixteen_bytes(bytes), load_sixteen_bytes(bytes + stride));
+}
+
+// sum_lanes, which the compiler works out one lane at a time.
+OL_INLINE float add_lanes(F values) { return sum_of_eight(values); }
+
 OL_INLINE F square_root(F values) { return _mm256_sqrt_ps(values); }
 
 #include "generic/all.h"
-#include "x86/integer_dot.h"
+#include "x86/dots.h"
 #include "x86/integer_gemm.h"
 
 }  // namespace

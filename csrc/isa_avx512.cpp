@@ -32,12 +32,6 @@ typedef uint16_t H __attribute__((vector_size(32)));
 
 #include "x86/codes.h"
 
-OL_INLINE __m128i load_sixteen_bytes(const uint8_t *bytes) {
-  __m128i value;
-  memcpy(&value, bytes, 16);
-  return value;
-}
-
 OL_INLINE F multiply_add(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 
 OL_INLINE U widen(H values) { return (U)_mm512_cvtepu16_epi32((__m256i)values); }
@@ -115,10 +109,40 @@ OL_INLINE I zip_first_bytes(I a, I b) { return (I)_mm512_unpacklo_epi8((__m512i)
 
 OL_INLINE I zip_last_bytes(I a, I b) { return (I)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b); }
 
+// What add_pairs adds.
+OL_INLINE I multiply_pairs(I a, I b) { return (I)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+// a * b / 2^15 for each 16-bit half, rounded to nearest.
+OL_INLINE I multiply_fractions(I a, I b) { return (I)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b); }
+
+// The low half of each lane of `low`, and the high half of each lane of `high`.
+OL_INLINE I join_halves(I low, I high) {
+  return (I)_mm512_mask_blend_epi16(0xAAAAAAAA, (__m512i)low, (__m512i)high);
+}
+
+OL_INLINE F pick_lanes(F values, U index) { return lookup(&values, index); }
+
+// Of each four lanes.
+OL_INLINE U swap_middle_lanes(U values) { return (U)_mm512_shuffle_ps((F)values, (F)values, 0xD8); }
+
+// Each four lanes come from `stride` bytes further on.
+OL_INLINE U load_quarters(const uint8_t *bytes, int stride) {
+  __m512i all = _mm512_castsi128_si512(load_sixteen_bytes(bytes));
+  all = _mm512_inserti32x4(all, load_sixteen_bytes(bytes + stride), 1);
+  all = _mm512_inserti32x4(all, load_sixteen_bytes(bytes + 2 * stride), 2);
+  return (U)_mm512_inserti32x4(all, load_sixteen_bytes(bytes + 3 * stride), 3);
+}
+
+// sum_lanes, which the compiler works out one lane at a time.
+OL_INLINE float add_lanes(F values) {
+  const __m256 high = (__m256)_mm512_extracti64x4_epi64((__m512i)values, 1);
+  return sum_of_eight((__m256)_mm512_castsi512_si256((__m512i)values) + high);
+}
+
 OL_INLINE F square_root(F values) { return _mm512_sqrt_ps(values); }
 
 #include "generic/all.h"
-#include "x86/integer_dot.h"
+#include "x86/dots.h"
 #include "x86/integer_gemm.h"
 
 }  // namespace

@@ -15,6 +15,7 @@
 #endif
 
 #define OL_INLINE inline __attribute__((always_inline))
+#define OL_NOINLINE __attribute__((noinline))
 #define OL_PRAGMA(text) _Pragma(#text)
 #define OL_UNROLL_BY(count) OL_PRAGMA(GCC unroll count)
 #define OL_UNROLL OL_UNROLL_BY(32)
@@ -85,7 +86,7 @@ struct Kernels {
   void (*write_sums)(const float *sums, const uint8_t *addend, int addend_type, int64_t count, uint8_t *out,
                      int out_type);
   int (*dot_limit)(const OlLayout &, int weight_type);
-  // Fills at most 4 * (m + 1) * (width + 8 * kSlack) bytes.
+  // It and `dot` use at most prepared_bytes.
   void (*prepare_dot)(const Dot &);
   // Writes the products with at most kTileColumns rows of W.
   void (*dot)(const Dot &, Range rows, float *sums);
@@ -107,6 +108,13 @@ constexpr OlLayout dense_layout(int type, int64_t width, int64_t row_bytes) {
   layout.width = layout.group = width;
   layout.code_bytes = layout.row_bytes = row_bytes;
   return layout;
+}
+
+// The size of `Dot::prepared`. Column orders add, for each group, two values for each of 32 rows of
+// weights, a sum for each row of x, and an offset.
+constexpr int64_t prepared_bytes(const OlLayout &layout, int64_t m) {
+  const int64_t groups = layout.column_groups ? ceil_div(layout.width, layout.group) + kSlack : 0;
+  return 4 * ((m + 1) * (layout.width + 8 * kSlack) + (2 * 32 + m + 1) * groups);
 }
 
 constexpr bool is_all_bf16(const OlTerm &term) {

@@ -39,10 +39,10 @@ int multiply_part(const Kernels &kernels, const OlProduct &product, Range rows, 
   thread_local const Scratch scratch;
   const OlTerm &first = product.terms[0];
   const int64_t m = rows.size(), floats = by_dot ? ceil_div(m * first.depth, 16) * 16 : 0;
-  const Buffer inputs(by_dot ? 4 * (floats + (m + 1) * (first.depth + 8 * kSlack)) : 0);
-  if (!exist(scratch.tile.data, scratch.sums.data, inputs.data)) return OL_NO_MEMORY;
   OlLayout layouts[OL_TERMS] = {};
   for (int64_t t = 0; t < product.term_count; ++t) layouts[t] = right_layout(product, product.terms[t]);
+  const Buffer inputs(by_dot ? 4 * floats + prepared_bytes(layouts[0], m) : 0);
+  if (!exist(scratch.tile.data, scratch.sums.data, inputs.data)) return OL_NO_MEMORY;
   const Dot dot = {layouts[0], first.right.data, int(first.right.type), inputs.floats(), m,
                    reinterpret_cast<uint8_t *>(inputs.floats() + floats)};
   for (int64_t i = 0; i < m && by_dot; ++i) {

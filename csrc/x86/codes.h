@@ -32,6 +32,18 @@ OL_INLINE __m128i load_eight_bytes(const uint8_t *bytes) {
   return _mm_cvtsi64_si128(word);
 }
 
+OL_INLINE __m128i load_sixteen_bytes(const uint8_t *bytes) {
+  __m128i value;
+  memcpy(&value, bytes, 16);
+  return value;
+}
+
+OL_INLINE float sum_of_eight(__m256 values) {
+  __m128 sum = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  sum += _mm_movehl_ps(sum, sum);
+  return sum[0] + sum[1];
+}
+
 OL_INLINE int32_t largest_of_eight(__m256i values) {
   __m128i best = _mm_max_epi32(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
   best = _mm_max_epi32(best, _mm_shuffle_epi32(best, 0x4E));

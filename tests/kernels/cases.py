@@ -50,6 +50,22 @@ SHIPPED = [
     Format("fp8", 32, E8M0),
     Format("fp8", 4096, torch.bfloat16, zero_point=True),
 ]
+# Each way in which the fused dot reads scales and zero points.
+FUSED_DOT = [
+    *(get_format(name) for name in ("nf4", "mxfp4", "nvfp4", "int8")),
+    *SHIPPED,
+    Format("nf4", 48, torch.float32),
+    Format("nf4", 1024, torch.bfloat16),
+    Format("int4", 16, torch.bfloat16, zero_point=True),
+    Format("int4", 32, torch.bfloat16, zero_point=True),
+    Format("int4", 96, torch.float32, zero_point=True),
+    Format("int4", 4096, torch.float16, zero_point=True),
+    Format("int4", 1, torch.float32, zero_point=True, orders=_ORDERS),
+    Format("int8", 128, torch.float16, zero_point=True),
+    Format("int8", 32, torch.bfloat16, over_127=True, orders=_ORDERS),
+    Format("fp8", 64, torch.float32, zero_point=True),
+    Format("fp8", 32, torch.float16, zero_point=True),
+]
 
 
 def at_width(fmt: Format, width: int) -> Format:
@@ -203,6 +219,21 @@ def check_matmuls(
     # Only the fused kernels, which take 16 rows at most, may skip rounding the weights.
     assert_product(y, x, weights.T, rounding(x_dtype, dtype) if m <= 16 else rounding(x_dtype))
     assert_product(dx, g, weights, rounding(x_dtype))
+
+
+def check_fused_dot(backend: Backend, fmt: Format) -> None:
+    """Few rows of input, on shapes that end inside a run, a vector of groups and a panel of rows."""
+    for m, rows, width in ((1, 67, 1061), (1, 2, 128), (2, 33, 160), (7, 1, 333), (16, 5, 544)):
+        own = at_width(fmt, width)
+        fields = Fields.of(sample_rows(rows, own, width), own, width)
+        if fields.zeros is not None and fmt.name != "fp8":
+            every_code = torch.arange(fields.zeros.numel()).view(fields.zeros.shape) * 37 % 2**fmt.bits
+            fields = fields._replace(zeros=every_code.to(torch.uint8))
+        # With a mean, the inputs of a group do not cancel, and a wrong zero point shows.
+        packed, x = fields.joined(), gaussian(m, width, seed=1) + 0.5
+        for dtype in (torch.bfloat16, torch.float16):
+            y = backend.matmul(x, packed, own, width, dtype)
+            assert_product(y, x, reference.decode(packed, own, width, torch.float32).T, rounding(dtype))
 
 
 def check_backend(backend: Backend, fmt: Format, device: str = "cpu") -> None:

@@ -7,15 +7,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optlinear.formats import FLOAT_DTYPES, FORMAT_NAMES, Format, dense_format, get_format, reference
+from optlinear.formats import FLOAT_DTYPES, FORMAT_NAMES, Fields, Format, dense_format, get_format, reference
 from optlinear.kernels import library
 from optlinear.kernels.backend import Backend
 from optlinear.kernels.cpu import CpuBackend
+from optlinear.kernels.self_checks import sample_rows
 from tests.kernels import cases
 from tests.kernels.cases import assert_product, assert_same_bits, gaussian, label, rounding
 
 F32, BF16, F16 = FLOAT_DTYPES
 NATIVE = library.instruction_sets(library.load())
+X86 = [name for name in NATIVE if name.startswith("avx")]
+ORDERED = [fmt for fmt in cases.SHIPPED if fmt.orders]
 
 
 def native(name=NATIVE[-1], gemm_rows=float("inf")):
@@ -29,6 +32,18 @@ def native(name=NATIVE[-1], gemm_rows=float("inf")):
 def test_path_matches_the_reference(path, fmt):
     backend = Backend() if path == "reference" else native(gemm_rows=0) if path == "panels" else native(path)
     cases.check_backend(backend, fmt)
+
+
+@pytest.mark.parametrize("fmt", cases.FUSED_DOT, ids=label)
+@pytest.mark.parametrize("path", NATIVE)
+def test_few_rows_match_float64(path, fmt):
+    cases.check_fused_dot(native(path), fmt)
+
+
+@pytest.mark.parametrize("fmt", cases.SHIPPED, ids=label)
+@pytest.mark.parametrize("path", X86)
+def test_shipped_formats_take_the_fused_dot(path, fmt):
+    assert native(path).plan(cases.at_width(fmt, 512), 512, BF16).dot_rows >= 8
 
 
 formats = st.builds(
@@ -123,6 +138,67 @@ def test_fused_4_bit_matmul_errs_less_than_rounding_the_weights_would(path):
     x = gaussian(4, 512, seed=1) * torch.tensor([[1], [1e-30], [1e30], [1]])
     x[3, ::50] *= 1e4
     assert_product(native(path).matmul(x, packed, fmt, 512, F16), x, weights.T, rounding(F16) / 8)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=label)
+@pytest.mark.parametrize("fmt", ORDERED, ids=label)
+@pytest.mark.parametrize("path", X86)
+def test_small_groups_of_a_column_order_keep_their_precision_beside_large_ones(path, fmt, dtype):
+    fmt = cases.at_width(fmt, 384)
+    fields = Fields.of(sample_rows(40, fmt, 384), fmt, 384)
+    groups = torch.arange(fmt.groups(384))
+    scales = fields.scales.float() * (-3.0) ** (groups - 6)
+    packed = fields._replace(scales=scales.to(fmt.scale_dtype), order=fields.order * 0).joined()
+    # Each row of input meets one group alone.
+    x = gaussian(len(groups), 384) * (fmt.orders.table[0] == groups[:, None])
+    weights = reference.decode(packed, fmt, 384, F32)
+    assert_product(native(path).matmul(x, packed, fmt, 384, dtype), x, weights.T, rounding(dtype))
+
+
+@pytest.mark.parametrize("fmt", [fmt for fmt in cases.SHIPPED if fmt.scale_dtype in FLOAT_DTYPES], ids=label)
+@pytest.mark.parametrize("path", NATIVE)
+def test_nan_in_a_scale_or_an_input_spoils_its_own_results_only(path, fmt):
+    fmt, x = cases.at_width(fmt, 200), gaussian(3, 200)
+    fields = Fields.of(sample_rows(9, fmt, 200), fmt, 200)
+    fields.scales[2:5, 0] = cases.odd_nans(fmt.scale_dtype)
+    x[1, 70] = torch.nan
+    spoilt = torch.zeros(3, 9, dtype=torch.bool)
+    spoilt[1] = spoilt[:, 2:5] = True
+    assert torch.equal(native(path).matmul(x, fields.joined(), fmt, 200, BF16).isnan(), spoilt)
+
+
+@pytest.mark.parametrize("fmt", cases.SHIPPED, ids=label)
+@pytest.mark.parametrize("path", X86)
+def test_a_row_of_weights_gives_the_same_bits_whatever_its_neighbours(path, fmt):
+    fmt, x = cases.at_width(fmt, 333), gaussian(2, 333)
+    fields = Fields.of(sample_rows(37, fmt, 333), fmt, 333)
+    fields.scales[5, 0] = 2.0**12
+    packed, backend = fields.joined(), native(path)
+    alone = [backend.matmul(x, row[None], fmt, 333, BF16) for row in packed]
+    assert_same_bits(backend.matmul(x, packed, fmt, 333, BF16), torch.cat(alone, dim=1))
+
+
+@pytest.mark.parametrize("scale_dtype", FLOAT_DTYPES, ids=label)
+@pytest.mark.parametrize("path", NATIVE)
+def test_fused_dot_rounds_every_fp8_code_less_every_zero_point_as_decoding_does(path, scale_dtype):
+    fmt = Format("fp8", 256, scale_dtype, zero_point=True)
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes[codes % 128 == 127] = 0
+    packed = Fields(codes.repeat(256, 1), torch.ones(256, 1, dtype=scale_dtype), codes[:, None]).joined()
+    columns = [native(path).matmul(x, packed, fmt, 256, F32) for x in torch.eye(256).split(8)]
+    assert torch.equal(torch.cat(columns).T, reference.decode(packed, fmt, 256, F32))
+
+
+@pytest.mark.parametrize("fmt", [fmt for fmt in cases.FUSED_DOT if fmt.name != "fp8"], ids=label)
+@pytest.mark.parametrize("path", X86)
+def test_largest_codes_times_equal_inputs_do_not_overflow(path, fmt):
+    fmt, x = cases.at_width(fmt, 256), torch.tensor([[1.0], [-1.0], [1e-30], [1e30]]).repeat(1, 256)
+    fields = Fields.of(sample_rows(2, fmt, 256), fmt, 256)
+    stream = torch.full_like(fields.stream, 0x80 if fmt.bits == 8 else 0)
+    stream[1] ^= 0xFF
+    packed = fields._replace(stream=stream, scales=torch.ones_like(fields.scales)).joined()
+    weights = reference.decode(packed, fmt, 256, F32)
+    assert_product(native(path).matmul(x, packed, fmt, 256, F16), x, weights.T, rounding(F16))
 
 
 @pytest.mark.parametrize("m", [2, 40])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from optlinear.kernels import library
-from tests.kernels.cases import DEFAULTS, SHIPPED, UNUSUAL, check_backend
+from tests.kernels.cases import DEFAULTS, FUSED_DOT, SHIPPED, UNUSUAL, check_backend, check_fused_dot
 from tests.kernels.fused_cases import check_fused
 from tests.kernels.toolchain import HERE, RemoteBackend, RemoteKernels, build_driver, require, tool
 
@@ -21,6 +21,8 @@ def check_driver(command, instruction_sets):
     try:
         for name in instruction_sets:
             backend = RemoteBackend(kernels, name)
+            for fmt in FUSED_DOT:
+                check_fused_dot(backend, fmt)
             for fmt in DEFAULTS + UNUSUAL + SHIPPED:
                 check_backend(backend, fmt)
             check_fused(backend)
