@@ -288,7 +288,7 @@ void integer_dot(const Dot &job, Range wanted, float *sums) {
   const int64_t apart = ceil_div(wanted.size(), kWeightRows);
   WeightRows rows;
   // A row's scales come last but are needed first, so prefetching stays more than a row ahead.
-  rows.ahead = layout.row_bytes + kPrefetchBytes / 2;
+  rows.ahead = layout.row_bytes + kPrefetchBytes;
   rows.pace = ceil_div(layout.row_bytes, ceil_div(memory.runs, W::kRuns));
   for (int64_t turn = 0; turn < apart; ++turn) {
     // Rows that lie far apart give the memory several streams to fetch. An odd last one is done twice.
