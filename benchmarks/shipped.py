@@ -152,32 +152,54 @@ def compare_loads():
     )
 
 
-def compare_steps(args):
+def packed_layers(args):
+    """A square layer in each format, NF4 first."""
     width = args.width
-    orders = ColumnOrders((torch.randperm(width)[None] // 128).short())
+
+    def orders(group):
+        return ColumnOrders((torch.randperm(width)[None] // group).short())
+
     formats = [
         *map(get_format, ("nf4", "int4", "iq4_nl", "mxfp4", "nvfp4")),
         Format("int4", 128, F16, zero_point=True),
         Format("int4", 32, BF16, zero_point=True),
-        Format("int4", 128, F16, zero_point=True, orders=orders),
+        Format("int4", 128, F16, zero_point=True, orders=orders(128)),
+        Format("int4", 32, F16, zero_point=True, orders=orders(32)),
         Format("int8", 128, F16, zero_point=True),
-        Format("int8", 128, F16, zero_point=True, orders=orders),
+        Format("int8", 128, F16, zero_point=True, orders=orders(128)),
         Format("int8", width, torch.float32, over_127=True),
         Format("fp8", width, torch.float32),
+        Format("fp8", width, BF16, zero_point=True),
     ]
-    x = torch.randn(args.rows, width, dtype=BF16, device=args.device)
-    packed = {fmt: sample_rows(64, fmt, width).repeat(width // 64, 1).to(args.device) for fmt in formats}
-    steps = alternate({fmt: partial(packed_step, packed[fmt], fmt, x, x) for fmt in formats}, args)
+    return {fmt: sample_rows(64, fmt, width).repeat(width // 64, 1).to(args.device) for fmt in formats}
+
+
+def print_against_nf4(title, steps, args):
+    times = alternate(steps, args)
+    nf4, *others = steps
+    rows = []
+    for fmt in others:
+        ratio = statistics.median(own / base for own, base in zip(times[fmt], times[nf4], strict=False))
+        size = fmt.row_bytes(args.width) / nf4.row_bytes(args.width)
+        rows.append([fmt.spec, f"{ratio:.2f}", f"{size:.2f}"])
+    print_table(["Against nf4", title, "Bytes"], rows)
+
+
+def compare_steps(args):
+    x = torch.randn(args.rows, args.width, dtype=BF16, device=args.device)
+    steps = {fmt: partial(packed_step, packed, fmt, x, x) for fmt, packed in packed_layers(args).items()}
+    print_against_nf4(f"Forward and backward, {args.rows} rows", steps, args)
+
+
+def compare_one_row(args):
+    x = torch.randn(1, args.width, dtype=BF16, device=args.device)
     # More copies than any cache holds.
-    singles = alternate(
-        {fmt: partial(generate_step, packed[fmt].repeat(32, 1, 1), fmt, x[:1]) for fmt in formats}, args
-    )
-
-    def against_nf4(times, fmt):
-        return f"{statistics.median(a / b for a, b in zip(times[fmt], times[formats[0]], strict=False)):.2f}"
-
-    rows = [[fmt.spec, against_nf4(steps, fmt), against_nf4(singles, fmt)] for fmt in formats[1:]]
-    print_table(["Time against nf4", f"Forward and backward, {args.rows} rows", "One row"], rows)
+    copies = max(2, 2**27 // args.width**2)
+    steps = {
+        fmt: partial(generate_step, packed.repeat(copies, 1, 1), fmt, x)
+        for fmt, packed in packed_layers(args).items()
+    }
+    print_against_nf4("One row", steps, args)
 
 
 def main():
@@ -191,13 +213,15 @@ def main():
     parser.add_argument(
         "--budget", type=float, default=3, help="seconds after which a format stops repeating"
     )
-    parser.add_argument("--only", choices=("loads", "steps"))
+    parser.add_argument("--only", choices=("steps", "one-row", "loads"))
     args = parser.parse_args()
     print(machine(args.device))
     torch.manual_seed(0)
-    if args.only != "loads":
+    if args.only in (None, "steps"):
         compare_steps(args)
-    if args.only != "steps":
+    if args.only in (None, "one-row"):
+        compare_one_row(args)
+    if args.only in (None, "loads"):
         compare_loads()
 
 
