@@ -1,4 +1,4 @@
-// The scales and zero points of a vector of groups at once.
+// A row's scales and zero points as floats, read a vector of groups at a time.
 
 constexpr int64_t group_count(const OlLayout &layout) { return ceil_div(layout.width, layout.group); }
 

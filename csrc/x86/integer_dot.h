@@ -3,13 +3,12 @@
 // The table, and each run of 32 inputs, is scaled to +-16383. That errs by 2^-15 of the largest value
 // in each, less than rounding a weight to bf16 or fp16 does. fp32 weights keep the generic kernel.
 //
-// Zero points stay out of the loop: each takes its offset times the sum of its group's inputs from the
-// result.
+// Zero points stay out of the loop. Each is applied once, to the sum of its group's inputs.
 
 // The rows of weights, and the most rows of x, that the registers can take at once.
 constexpr int kWeightRows = kLanes / 8, kInputRows = kLanes / 2;
 
-// With more rows of x than this, tiles are faster.
+// More rows of x than this go to tiles.
 constexpr int kIntegerDotRows = 16;
 
 // Eight products of this size fit in 32 bits.
@@ -87,6 +86,7 @@ OL_INLINE void round_run(const float *x, float reach, uint16_t *integers) {
   }
 }
 
+// Puts 32 inputs where unpack_weights puts the weights of run `run`.
 template <class W>
 OL_INLINE void place_run(const float *x, float unit, int64_t run, typename W::InputBlock *block) {
   const __m256i evens_then_odds = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,  //
