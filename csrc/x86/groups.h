@@ -48,8 +48,8 @@ void stage_groups(const OlLayout &layout, const uint8_t *row, const uint8_t *end
   constexpr int kBytes = (ScaleType <= OL_F16 ? type_bytes(ScaleType) : 1) + HasZeros;
   // A 4-bit code is its value plus 8, and an 8-bit one with its top bit flipped is its value plus 128.
   // As the low bits of 2^23, it needs no conversion.
-  const uint32_t mask = layout.codec == OL_INT8 ? 0xFF : 0x0F,
-                 flip = bit_cast<uint32_t>(0x1p23f) | (mask & 0x80);
+  const uint32_t mask = layout.codec == OL_INT8 ? 0xFF : 0x0F;
+  const uint32_t flip = bit_cast<uint32_t>(0x1p23f) | (mask & 0x80);
   const float bias = 0x1p23f + (mask + 1) / 2;
   const uint8_t *first = row + layout.code_bytes;
   for (int64_t group = 0; group < count; group += kLanes) {

@@ -258,8 +258,8 @@ template <class W>
 OL_INLINE const uint8_t *stage_scales(const OlLayout &layout, const DotMemory<W> &memory, const uint8_t *row,
                                       const uint8_t *end, int r) {
   if constexpr (W::kDirect) return row + layout.code_bytes;
-  float *by_group = memory.group_scales + r * memory.stride,
-        *by_span = memory.span_scales + r * memory.stride;
+  float *by_group = memory.group_scales + r * memory.stride;
+  float *by_span = memory.span_scales + r * memory.stride;
   find_stager(layout)(layout, row, end, memory.groups, by_group, memory.offsets + r * memory.stride);
   if (by_span != by_group) repeat_scales(by_group, ceil_div(layout.group, W::kSpan), memory.spans, by_span);
   return reinterpret_cast<const uint8_t *>(by_span);
@@ -271,8 +271,8 @@ OL_INLINE float finish_sum(const Dot &job, const DotMemory<W> &memory, const uin
                            F sum) {
   const OlLayout &layout = job.layout;
   if (layout.zero_point) {
-    sum -=
-        sum_offsets(memory.offsets + r * memory.stride, memory.group_sums + i * memory.stride, memory.groups);
+    const float *offsets = memory.offsets + r * memory.stride;
+    sum -= sum_offsets(offsets, memory.group_sums + i * memory.stride, memory.groups);
   }
   const float total = add_lanes(sum) * row_factor(layout, row);
   if (32 * memory.runs == layout.width) return total;
