@@ -7,7 +7,7 @@ import pytest
 
 from optlinear.kernels import library
 from optlinear.kernels.parts.cpu import CpuParts
-from tests.kernels.cases import DEFAULTS, SHIPPED, UNUSUAL, check_backend
+from tests.kernels.cases import DEFAULTS, FUSED_DOT, SHIPPED, UNUSUAL, check_backend, check_fused_dot
 from tests.kernels.fused_cases import check_fused
 from tests.kernels.part_formulas import check_parts
 from tests.kernels.toolchain import HERE, RemoteBackend, RemoteKernels, build_driver, require, tool
@@ -23,6 +23,8 @@ def check_driver(command, instruction_sets):
     try:
         for name in instruction_sets:
             backend = RemoteBackend(kernels, name)
+            for fmt in FUSED_DOT:
+                check_fused_dot(backend, fmt)
             for fmt in DEFAULTS + UNUSUAL + SHIPPED:
                 check_backend(backend, fmt)
             check_fused(backend)
