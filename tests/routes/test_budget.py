@@ -174,7 +174,7 @@ def test_a_block_whose_output_is_written_to_is_recomputed():
 )
 def test_training_gives_the_same_bits(base, tmp_path, adapter, reentrant, tile, offloads):
     found, kept = [], []
-    for budget in ("80kB", None):
+    for budget in ("50kB", None):
         model = trainee(base, ActivationConfig(False, tmp_path if offloads else None, tile, budget), adapter)
         enable_checkpointing(model, reentrant)
         torch.manual_seed(0)
