@@ -71,6 +71,10 @@ def _stand_in(width: int, x: Tensor, *_: object) -> Tensor:
     return x[..., torch.arange(width, device="cpu") % x.shape[-1]] + x.mean(-1, keepdim=True)
 
 
+def _state(twin: nn.Module, inputs: Sequence[Tensor]) -> list[object]:
+    return [*state_of_twin(twin, inputs), torch.get_rng_state().numpy().tobytes()]
+
+
 def _gives_equal_rows(
     module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], length: int | None
 ) -> bool:
@@ -86,14 +90,10 @@ def _gives_equal_rows(
 
     def run(rows: list[Tensor], leading: tuple[int, ...]) -> Tensor:
         inputs = [row.view(*leading[-dims:], *row.shape[1:]) for row in rows]
-        fed, before = iter(inputs), state_of_twin(twin, inputs)
+        fed, before = iter(inputs), _state(twin, inputs)
         values = [next(fed) if isinstance(value, Tensor) else value for value in given]
         y = twin.forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-        if (
-            y.shape[:dims] != inputs[0].shape[:dims]
-            or y.dim() <= dims
-            or state_of_twin(twin, inputs) != before
-        ):
+        if y.shape[:dims] != inputs[0].shape[:dims] or y.dim() <= dims or _state(twin, inputs) != before:
             raise ValueError("The part does more than give each token an output.")
         return y.flatten(0, dims - 1)
 
@@ -131,7 +131,7 @@ def keeps_tokens_apart(
     Args:
         length: Try a row of so many tokens too, beside a short one.
     """
-    with unseen(), _NoDropout():
+    with unseen(), torch.random.fork_rng([]), _NoDropout():
         try:
             return _gives_equal_rows(module, args, kwargs, length)
         except Exception:

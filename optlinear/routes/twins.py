@@ -54,7 +54,7 @@ def state_of_twin(twin: nn.Module, inputs: Sequence[Tensor]) -> list[object]:
     objects = [v for m in twin.modules() for v in (*vars(m).values(), *m._buffers.values())] + [*inputs]
     counts: list[object] = [v._version for v in objects if isinstance(v, Tensor)]
     counts += [len(v) for v in objects if isinstance(v, CONTAINERS)]
-    return [*counts, *map(id, objects), torch.get_rng_state().numpy().tobytes()]
+    return [*counts, *map(id, objects)]
 
 
 @contextmanager
@@ -65,6 +65,5 @@ def unseen() -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng([]),
     ):
         yield

@@ -127,6 +127,22 @@ def test_what_a_hook_makes_of_an_output_is_used(model, where, change):
     assert_as_unfused(model)
 
 
+def test_a_hook_that_changes_an_input_without_a_trace_reaches_the_gradients(model):
+    def double(module, args):
+        args[0].data.mul_(2)
+
+    model.model.layers[1].mlp.register_forward_pre_hook(double)
+    assert_as_unfused(model)
+
+
+def test_trials_leave_the_random_state_alone(family_folder):
+    states = []
+    for make in (lambda own: own, unfused):
+        gradients(make(trained(family_folder("phi3", resid_pdrop=0.1)).train()))
+        states.append(torch.get_rng_state())
+    assert torch.equal(*states)
+
+
 def test_a_hook_may_give_the_gate_a_factor_that_only_broadcasts(model):
     model.model.layers[1].mlp.up_proj.register_forward_hook(lambda module, args, y: y[..., :1])
     assert_as_unfused(model)

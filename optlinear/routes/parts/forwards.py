@@ -101,6 +101,8 @@ def _choose_for_norm(module: nn.Module, call: _Call) -> Forward:
 
 
 def _choose_for_owner(module: nn.Module, call: _Call) -> Forward:
+    if module._forward_pre_hooks:
+        nodes.forget_norm(call.x)
     if not attends(module) and decide(FUSED_GATE, module, call.lone_input).is_taken:
         mlp = FusedMlp(module, gates.wiring_of(module), _fused_layers(module))
         return _of_one_input(call, mlp.step, mlp)

@@ -79,6 +79,13 @@ def norm(call: NormCall, may_repeat: bool) -> Tensor:
     return call.rows().view(x.shape)
 
 
+def forget_norm(y: Tensor) -> None:
+    """For a tensor that other code has seen, and may have changed without a trace."""
+    node: Any = y.grad_fn
+    if getattr(node, "may_repeat_norm", False):
+        node.may_repeat_norm = False
+
+
 def norm_behind(y: Tensor) -> NormCall | None:
     """The fused norm that made `y`. Saving its input, which is saved anyway, costs no memory.
 

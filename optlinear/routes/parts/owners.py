@@ -141,7 +141,7 @@ def _trial(module: nn.Module, x: Tensor, args: Sequence[Any], kwargs: Mapping[st
     twin = recording_twin(module, _strided_ones, uses)
     forward = code_of(module).copy(lambda _: _stop) or type(twin).forward
     small = partial(_made_up, leading=x.shape[:-1][:2], generator=torch.Generator().manual_seed(0))
-    with suppress(_Attending):
+    with suppress(_Attending), trials.NoChance():
         forward(twin, *map(small, args), **{name: small(value) for name, value in kwargs.items()})
     # Only neighbours, so that dropout's seeds are drawn, and shards gathered, in the model's own order.
     runs = itertools.groupby(uses, lambda use: (id(use.x), use.version))

@@ -19,10 +19,11 @@ from optlinear.routes.twins import unseen
 
 _ARITHMETIC = {
     *("add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "mean"),
-    *("var", "to", "float", "type_as", "type", "dtype", "device", "contiguous", "clone", "chunk", "split"),
+    *("var", "to", "float", "type_as", "type", "dtype", "device", "contiguous", "clone", "chunk"),
     *("silu", "gelu", "relu", "sigmoid", "tanh", "erf", "cat", "stack", "unsqueeze", "repeat_interleave"),
 }
-_SIZES = {"shape", "size", "ndim", "dim", "view", "reshape", "flatten", "transpose", "expand"}
+_SIZES = {"shape", "size", "ndim", "dim", "view", "reshape", "flatten", "transpose", "expand", "split"}
+_DRAWS = ("rand", "bernoulli", "multinomial", "uniform", "exponential", "gumbel")
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 
 NO_MATCH = Obstacle("in a trial it matched none of the fused variants")
@@ -60,6 +61,18 @@ class PlainArithmetic(TorchFunctionMode):
         if not is_plain:
             raise NoMatch(Obstacle(f"its code uses {name}, which the fused part does not"))
         return func(*args, **kwargs)
+
+
+class NoChance(TorchFunctionMode):
+    """Inside it dropout does nothing, and any other draw from the shared generator ends the trial."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = _name_of(func)
+        if "dropout" in name:
+            return args[0]
+        if (name.startswith(_DRAWS) or name == "normal") and (kwargs or {}).get("generator") is None:
+            raise NoMatch
+        return func(*args, **kwargs or {})
 
 
 def _name_of(func: Any) -> str:
