@@ -85,6 +85,7 @@ def with_adapter(adapter, quant=NF4):
     return lambda path, **options: trained(path, adapter, quant, **options)
 
 
+SOME_DORA = LoRAConfig(4, use_dora=True, lora_dropout=0.1, target_mods=["k_proj", "gate_proj"])
 # How the model is made, and how many of a block's seven layers are fused.
 SETTINGS = {
     "dropout": (with_adapter(DROPPING), 7),
@@ -97,7 +98,7 @@ SETTINGS = {
         7,
     ),
     "DoRA": (with_adapter(LoRAConfig(4, use_dora=True, lora_dropout=0.1)), 0),
-    "DoRA on some": (with_adapter(LoRAConfig(4, use_dora=True, target_mods=["k_proj", "up_proj"])), 5),
+    "DoRA on some": (with_adapter(SOME_DORA), 5),
     "PVeRA": (with_adapter(PVeRAConfig(r=16, pvera_dropout=0.1, kl_weight=0.5)), 0),
     "trained biases": (with_adapter(LoRAConfig(4, bias="lora_only", target_mods=["q_proj", "down_proj"])), 5),
 }

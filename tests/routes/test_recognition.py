@@ -13,7 +13,7 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
 import optlinear
-from optlinear import ActivationConfig
+from optlinear import ActivationConfig, LoRAConfig
 from optlinear.adapters.lora import LoRA
 from optlinear.model.refresh import refresh
 from tests.routes.fused_models import assert_alike, gradients, loss_of, refusals, trained, unfused
@@ -141,6 +141,14 @@ def test_trials_leave_the_random_state_alone(family_folder):
         gradients(make(trained(family_folder("phi3", resid_pdrop=0.1)).train()))
         states.append(torch.get_rng_state())
     assert torch.equal(*states)
+
+
+@pytest.mark.parametrize("where", ["self_attn.k_proj", "mlp.gate_proj"])
+def test_a_hooked_layer_and_its_fused_neighbours_keep_their_masks(family_folder, where):
+    model = trained(family_folder("llama"), LoRAConfig(4, lora_dropout=0.3), dtype=torch.float32).train()
+    expected = gradients(model)
+    model.model.layers[0].get_submodule(where).register_forward_hook(lambda *_: None)
+    assert_alike(gradients(model), expected, 1e-5)
 
 
 def test_a_hook_may_give_the_gate_a_factor_that_only_broadcasts(model):

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from optlinear.interop.reach import is_library_code
 from optlinear.kernels.parts.reference import gated
 from optlinear.kernels.parts.specs import ACTIVATIONS, Gate, Gating
+from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.state import Obstacle
 from optlinear.routes.parts import trials
 from optlinear.routes.parts.inputs import call_obstacle, standing_obstacle
-from optlinear.routes.parts.layers import bases_of, layers_of
+from optlinear.routes.parts.layers import base_of, bases_of, layers_of
 from optlinear.routes.twins import state_of_twin, twin_of
 from optlinear.routes.untouched import touched
 
@@ -52,20 +53,30 @@ def wide_sample(generator: torch.Generator, width: int) -> Tensor:
 def recording_twin(
     module: nn.Module, output: Callable[[Tensor, int], Tensor], uses: list[LayerUse]
 ) -> nn.Module:
-    """A twin whose layers give `output(their input, their width)`, and add each call to `uses`."""
+    """A twin whose frozen layers, at any depth, give `output(their input, their width)`.
+
+    They add each call to `uses`.
+    """
 
     def forward(name: str, width: int, x: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():
             uses.append(LayerUse(name, x, x._version, output(x, width)))
         return uses[-1].y
 
-    layers = zip(layers_of(module).items(), bases_of(module), strict=True)
-    forwards = {child: partial(forward, name, base.rows) for (name, child), base in layers}
+    inner = dict(module.named_modules())
+    bases = {name: base for name, base in zip(inner, map(base_of, inner.values()), strict=True) if base}
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {
+        inner[name]: partial(forward, name, base.rows) for name, base in bases.items()
+    }
+    if any(isinstance(part, FrozenHost) and part not in forwards for part in inner.values()):
+        # Its experts would run on their real weights.
+        raise trials.NoMatch
     twin = twin_of(module, forwards, torch.Generator().manual_seed(0))
-    for name, child in layers_of(module).items():
+    for name in (name for name in bases if name.rpartition(".")[0] not in bases):
         # Code that reads a layer's weight then fails the trial, and so gathers nothing.
-        twin._modules[name] = nn.Module()
-        twin._modules[name].forward = forwards[child]
+        bare = nn.Module()
+        vars(bare)["forward"] = forwards[inner[name]]
+        twin.set_submodule(name, bare)
     return twin
 
 

@@ -26,8 +26,12 @@ class FusedMlp:
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         wiring, children = self._wiring, self._module._modules
-        outputs = {} if self._first is None else dict(zip(self._fused, self._first.outputs(x), strict=False))
-        sources = [outputs[name] if name in outputs else children[name](x) for name in wiring.first]
+        outputs: dict[str, Tensor] = {}
+        sources = []
+        for name in wiring.first:
+            if self._first is not None and name == self._fused[0]:
+                outputs = dict(zip(self._fused, self._first.outputs(x), strict=False))
+            sources.append(outputs[name] if name in outputs else children[name](x))
         if len(outputs) < len(sources) and not self._fit(sources):
             return [self._own_code(x, sources)]
         if self._last is not None and sources[0].device == self._last.device:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Any
 
 from torch import Tensor, nn
@@ -89,10 +90,10 @@ class SharingForward:
 
 
 def _leaders(layers: Mapping[str, FusedLayer], groups: Groups) -> dict[str, list[str]]:
-    """The fused layers of each group, by the name of the first."""
+    """Each run of fused layers in a group, by the name of its first."""
+    runs = (run for group in groups for is_fused, run in groupby(group, layers.__contains__) if is_fused)
     leaders = {}
-    for group in groups:
-        names = [name for name in group if name in layers]
+    for names in map(list, runs):
         weights = [layers[name].projection.weight for name in names]
         if len({(weight.width, weight.resident.device) for weight in weights}) == 1:
             leaders[names[0]] = names
