@@ -62,14 +62,14 @@ def fused_parts(model):
     modules, found = dict(model.named_modules()), []
     uses = optlinear.report(model).routes
     for route, word in PARTS.items():
-        ran = [use for use in uses if use.route == route and _has_asked(modules[use.modules[0]], route)]
+        ran = [use for use in uses if use.route == route and _has_asked(modules, use)]
         if any(use.is_taken for use in ran):
             found.append(word if all(use.is_taken for use in ran) else f"some {word}")
     return found
 
 
-def _has_asked(module, route):
-    return route in marks_of(module).call_obstacles
+def _has_asked(modules, use):
+    return any(use.route in marks_of(modules[name]).call_obstacles for name in use.modules)
 
 
 def _first_accepted(model, candidates):
