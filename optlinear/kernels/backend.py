@@ -128,13 +128,13 @@ class Backend:
         into: Tensor | None = None,
     ) -> Tensor:
         work = g.to(compute_dtype(g.device, g.dtype))
-        step = self._panel_rows(packed, fmt, width, dtype, work.dtype)
+        step = self.panel_rows(packed, fmt, width, dtype, work.dtype)
         product = work.new_empty(g.shape[0], width)
         if step >= packed.shape[0]:
-            return torch.mm(work, self._panel(packed, fmt, width, dtype, work.dtype), out=product).to(g.dtype)
+            return torch.mm(work, self.panel(packed, fmt, width, dtype, work.dtype), out=product).to(g.dtype)
         total = torch.zeros_like(product, dtype=torch.float32)
         for piece, columns in zip(packed.split(step), work.split(step, dim=1), strict=True):
-            total += torch.mm(columns, self._panel(piece, fmt, width, dtype, work.dtype), out=product)
+            total += torch.mm(columns, self.panel(piece, fmt, width, dtype, work.dtype), out=product)
         return total.to(g.dtype)
 
     def scaled_product(self, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
@@ -150,23 +150,24 @@ class Backend:
     ) -> Tensor:
         work = x.to(compute_dtype(x.device, x.dtype))
         out = work.new_empty(x.shape[0], packed.shape[0])
-        step = self._panel_rows(packed, fmt, width, dtype, work.dtype)
+        step = self.panel_rows(packed, fmt, width, dtype, work.dtype)
         for piece, target in zip(packed.split(step), out.split(step, dim=1), strict=True):
-            torch.mm(work, self._panel(piece, fmt, width, dtype, work.dtype, copies).T, out=target)
+            torch.mm(work, self.panel(piece, fmt, width, dtype, work.dtype, copies).T, out=target)
             copies = ()
         return out.to(x.dtype)
 
     def _panel_length(self, across: int, multiple: int) -> int:
         return max(1, self.panel_weights // (across * multiple)) * multiple
 
-    def _panel_rows(
+    def panel_rows(
         self, packed: Tensor, fmt: Format, width: int, dtype: torch.dtype, work: torch.dtype
     ) -> int:
+        """The most rows of `packed` for one `panel`."""
         if dtype == work and dense_view(packed, fmt, dtype) is not None:
             return packed.shape[0]
         return self._panel_length(width, _PANEL_ALIGNMENT)
 
-    def _panel(
+    def panel(
         self,
         packed: Tensor,
         fmt: Format,

@@ -33,6 +33,7 @@ class TritonBackend(Backend):
     A fast kernel is tried first, then a plain one, then the reference.
 
     Attributes:
+        jobs: Checks, tunes and launches the fast kernels.
         fast_dtypes: What the fast kernels can decode to on this GPU.
     """
 
@@ -42,7 +43,7 @@ class TritonBackend(Backend):
     def __init__(self, device: torch.device, gpu: Gpu | None = None) -> None:
         """`gpu` gives the block sizes of another GPU than this device, for compiling without one."""
         self._device, self.checks = device, SelfChecks(device, gpu)
-        self._jobs = JobRunner(self.checks)
+        self.jobs = JobRunner(self.checks)
         # The fast kernels hold NVIDIA's PTX, and round to bf16 with an instruction that a T4 lacks.
         narrow = (torch.float16, torch.bfloat16) if self.checks.gpu.has_bf16 else (torch.float16,)
         self.fast_dtypes = () if torch.version.hip else narrow
@@ -121,7 +122,7 @@ class TritonBackend(Backend):
         matrix = self._coded(packed, fmt, width, x.dtype)
         if matrix is not None:
             job = ExpertsJob(matrix, aligned(x), groups, backward, self.checks.gpu)
-            if self._jobs.run(job):
+            if self.jobs.run(job):
                 return job.out
         return gpu_grouped.packed_matmul(self.checks, x, packed, fmt, width, groups, backward)
 
@@ -174,7 +175,7 @@ class TritonBackend(Backend):
     ) -> bool:
         """Fills `out` with the columns after the first `skipped`. Returns False if no kernel can."""
         matrix = self._coded(packed, fmt, width, out.dtype)
-        if matrix is not None and self._jobs.run(DecodeJob(matrix, out, skipped, copies)):
+        if matrix is not None and self.jobs.run(DecodeJob(matrix, out, skipped, copies)):
             return True
         cast = [tensor.dtype for tensor in copies[0]] if copies else []
         case = as_checked(fmt, width), width, out.dtype, *cast
@@ -207,19 +208,19 @@ class TritonBackend(Backend):
         if matrix is None:
             return None
         job = OneRowJob(matrix, aligned(x), terms) if m == 1 else RowsJob(matrix, aligned(x), gpu)
-        if not self._jobs.run(job):
+        if not self.jobs.run(job):
             return None
         return job.out if m == 1 else self._finish(job.out, terms, x, matrix.rows)
 
     def _terms(self, x: Tensor, lora: LoRAFactors, bias: Tensor | None) -> Terms | None:
         job = DownJob(aligned(x), aligned(lora.a))
-        if not self._jobs.run(job):
+        if not self.jobs.run(job):
             return None
         return Terms(job.out, aligned(lora.b), None if bias is None else bias.contiguous(), float(lora.scale))
 
     def _finish(self, parts: Tensor | None, terms: Terms, x: Tensor, rows: int) -> Tensor | None:
         job = FinishJob(parts, terms, x.new_empty(x.shape[0], rows))
-        return job.out if self._jobs.run(job) else None
+        return job.out if self.jobs.run(job) else None
 
     def _encode(self, rows: Tensor, fmt: Format, out: Tensor, non_finite: Tensor) -> None:
         for launch in triton_launch.encode(rows, fmt, out, non_finite):

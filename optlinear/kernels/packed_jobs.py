@@ -19,6 +19,7 @@ from optlinear.kernels.self_checks import as_checked, is_near, repeated_rows, sa
 
 # The numbers of input rows for which the tensor-core kernel is compiled.
 TOKEN_TILES = (16, 64)
+DECODE_TILES = [GpuTile((4, 32), 4), GpuTile((8, 32), 8)]
 _TRIAL_ROWS = 141
 # The rows of a trial's first experts. It has one more row, which belongs to none.
 _TRIAL_COUNTS = (3, 0, 18)
@@ -84,7 +85,7 @@ class DecodeJob(Job):
         self.variant = matrix.coding, out.dtype, *(tensor.dtype for pair in copies for tensor in pair)
 
     def tiles(self, gpu: Gpu) -> list[GpuTile]:
-        return [GpuTile((4, 32), 4), GpuTile((8, 32), 8)]
+        return DECODE_TILES
 
     def grid(self, *sizes: int) -> Grid:
         copied = max((source.numel() for source, _ in self.copies), default=0)

@@ -109,7 +109,7 @@ _STAND_INS = {
 def _format_of(arguments):
     from optlinear.formats import ColumnOrders, Format
 
-    if "CODING" not in arguments:
+    if arguments.get("CODING") is None:
         return arguments.get("format")
     orders = on_host(arguments["orders"])
     return Format.from_spec(
@@ -122,11 +122,13 @@ def shorten(triton_launch):
 
     def run(own, device):
         from optlinear.kernels.dispatch import backend_for
+        from tests.emulated_gpu import part_stand_ins
 
+        stand_ins = _STAND_INS | part_stand_ins.STAND_INS
         name, arguments = own.kernel.fn.__name__, {key: own.arguments[key] for key in own.kernel.arg_names}
-        if name not in _STAND_INS or not uses_stand_ins or device.type != "cuda":
+        if name not in stand_ins or not uses_stand_ins or device.type != "cuda":
             return stock(own, device)
-        stand_in, written = _STAND_INS[name]
+        stand_in, written = stand_ins[name]
 
         def compute(*given):
             named = dict(zip(arguments, given, strict=True))

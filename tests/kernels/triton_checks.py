@@ -5,12 +5,14 @@ test_triton.py runs this in a process of its own, since Triton reads TRITON_INTE
 
 import sys
 import warnings
+from unittest import mock
 
 import torch
 
 from optlinear.formats import FLOAT_DTYPES, Format, get_format
 from optlinear.kernels.gpu import TritonBackend
-from tests.kernels import cases, fast_cases
+from optlinear.kernels.parts.gpu import GpuParts
+from tests.kernels import cases, fast_cases, triton_part_cases
 
 ODD_GROUPS = [
     Format("nf4", 45, torch.float32),
@@ -72,7 +74,25 @@ def fast() -> None:
         fast_cases.check_products(backend, get_format(name), dtype, 288, 3, counts=[5])
         fast_cases.check_experts(backend, get_format(name), dtype, 96, 3)
     fast_cases.check_other_tiles(backend, get_format("int8"), torch.bfloat16, 160, 2)
+    # In this process, since starting another would take longer than they do.
+    parts()
+
+
+def parts() -> None:
+    torch.manual_seed(0)
+    backend = unchecked_backend()
+    # Only CUDA multiplies 16-bit matrices into fp32.
+    backend.checks.passes = lambda kernel, *case, **options: kernel != "fp32 product"
+    gpu_parts = GpuParts(backend)
+    triton_part_cases.check_norms(gpu_parts)
+    triton_part_cases.check_rotations(gpu_parts)
+    triton_part_cases.check_gates(gpu_parts)
+    triton_part_cases.check_masks(gpu_parts)
+    # The stack leaves a dtype that its device emulates to the reference.
+    with mock.patch("optlinear.kernels.parts.gpu_stack.compute_dtype", lambda device, dtype: dtype):
+        for case in triton_part_cases.KERNEL_STACKS:
+            triton_part_cases.check_stack(gpu_parts, case, every_way=False)
 
 
 if __name__ == "__main__":
-    {"plain": plain, "fast": fast}[sys.argv[1]]()
+    {"plain": plain, "fast": fast, "parts": parts}[sys.argv[1]]()

@@ -1,6 +1,7 @@
 """The Triton kernels, compiled for GPUs that are not here. test_triton.py runs this in its own process."""
 
 import itertools
+import re
 import sys
 
 import torch
@@ -9,8 +10,19 @@ from benchmarks import kernel_costs
 from benchmarks.machine_code import SHARED_MEMORY, compile_launch, read_code
 from optlinear.formats import FLOAT_DTYPES, dense_format, get_format
 from optlinear.kernels import LoRAFactors, gpu_gaussian, gpu_grouped, triton_launch
+from optlinear.kernels.coding import coding_of
 from optlinear.kernels.groups import Groups
 from optlinear.kernels.hardware import Gpu
+from optlinear.kernels.packed_jobs import Coded
+from optlinear.kernels.parts.dropout_jobs import (
+    MaskedAGradientJob,
+    MaskedHiddenJob,
+    MaskedXGradientJob,
+    MaskJob,
+)
+from optlinear.kernels.parts.panel_job import Factors, PanelJob
+from optlinear.kernels.parts.specs import Gate, Mask, Norm, Pairing, Rotation, Term
+from optlinear.kernels.parts.strided_jobs import GateJob, NormBackwardJob, NormJob, RotationJob
 from tests.kernels import cases
 
 MOST_INSTRUCTIONS = {"decode": 10, "rows_1": 5, "rows_16": 7, "rows_64": 8}
@@ -48,6 +60,46 @@ def fast():
             lambda gpu, rows=rows: gpu.add_lora(rows, rows, lora), capability
         ):
             fitting(launch, capability)
+    # In this process, since starting another would take longer than they do.
+    parts()
+
+
+def part_jobs(dtype, rank):
+    """One for each of the parts' kernels, at a real model's widths."""
+    x, weight, norm = (
+        torch.empty(64, 5120, dtype=dtype),
+        torch.empty(5120, dtype=dtype),
+        Norm(1e-5, 1.0, True),
+    )
+    heads, angles, halves = x.view(1, 64, 40, 128), x.new_empty(1, 64, 128), Pairing(1, 64)
+    a, hidden, mask = torch.empty(rank, 5120), x.new_empty(64, rank), Mask(0, 0.1)
+    fmt = get_format("nf4")
+    matrix = Coded(torch.empty(64, fmt.row_bytes(5120), dtype=torch.uint8), fmt, 5120, coding_of(fmt, 5120))
+    return {
+        "norm": NormJob(x, weight, weight, norm),
+        "norm gradient": NormBackwardJob(x, weight, x, norm),
+        "rotation": RotationJob([heads], angles, angles, Rotation(64, halves, halves, halves), dtype, True),
+        "gate": GateJob(x, x, x, Gate("gelu_tanh", limit=7.0), (x, x, x)),
+        "panel": PanelJob([matrix], x, Factors([Term(a, a.T, 1.0)], x)),
+        "mask": MaskJob(mask, *x.shape, x.device),
+        "hidden": MaskedHiddenJob(x, a, hidden, mask),
+        "A's gradient": MaskedAGradientJob(x, a, hidden, mask),
+        "x's gradient": MaskedXGradientJob(x, a.to(dtype), hidden, mask),
+    }
+
+
+def parts():
+    # The products with dropout have tiles for tensor cores, and others for a T4.
+    for capability, dtype, rank, names in (
+        (90, torch.bfloat16, 16, ("norm gradient", "panel", "hidden")),
+        (89, torch.bfloat16, 64, ("rotation", "hidden", "A's gradient")),
+        (80, torch.float16, 16, ("norm", "mask", "x's gradient")),
+        (75, torch.float16, 16, ("gate", "hidden", "A's gradient")),
+    ):
+        for job in map(part_jobs(dtype, rank).get, names):
+            ptx = fitting(job.launch(job.tiles(Gpu(capability))[0]), capability).asm["ptx"]
+            # If Triton lost the promise of alignment, it would load 16-bit values one at a time.
+            assert job.name == "panel" or not re.search(r"ld\.global\S*\.b16", ptx)
 
 
 def plain():
@@ -101,4 +153,4 @@ def adapter_and_expert_launches(quantized, dtype, backward, gpu):
 
 
 if __name__ == "__main__":
-    {"fast": fast, "plain": plain}[sys.argv[1]]()
+    {"fast": fast, "plain": plain, "parts": parts}[sys.argv[1]]()

@@ -14,6 +14,10 @@ def parts_for(device: torch.device) -> Parts:
     backend = backend_for(device)
     if isinstance(backend, CpuBackend):
         return CpuParts(backend)
+    if backend.checks is not None:
+        from optlinear.kernels.parts.gpu import GpuParts
+
+        return GpuParts(backend)
     return Parts()
 
 
