@@ -21,10 +21,12 @@ import trl
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import optlinear
+from benchmarks.gpu.families import STEPS, family_config
 from benchmarks.load_waits import block_load_counts
 from optlinear import Init, LoRAConfig, PVeRAConfig
 from optlinear.basics.sizes import format_size, format_table
 from optlinear.layers.sites import frozen_weights
+from optlinear.routes.parts.generation import generating
 from tests.emulated_gpu import native
 from tests.emulated_gpu.launches import shapes_only
 from tests.support import NF4, enable_checkpointing, word_tokenizer
@@ -94,12 +96,24 @@ def block_counts(make_config, adapter):
     return {name: more[name] - few[name] for name in ("Our launches", "Our syncs")}
 
 
+def step_launches(family, dropout):
+    """All the launches that one more block at Llama-8B's widths adds to a step, on one GPU."""
+    totals = []
+    for blocks in (1, 2):
+        model = build(family_config(family, SIZES["8B"], blocks), LoRAConfig(16, lora_dropout=dropout))
+        step(model)
+        with native.watch() as events:
+            step(model)
+        totals.append(len(events.of("launch")))
+    return totals[1] - totals[0]
+
+
 def token_launches(batch=1):
     """All the launches that one more block of Llama-8B adds to a generated token, on one GPU."""
     totals = []
     for blocks in (1, 2):
         model, ids = build(llama("8B", blocks), LoRAConfig(16)).eval(), torch.ones(batch, 1).long().cuda()
-        with torch.no_grad():
+        with torch.no_grad(), generating(model):
             cache = transformers.DynamicCache(config=model.config)
             model(input_ids=ids, cache=cache, use_cache=True)
             with native.watch() as events:
@@ -168,9 +182,10 @@ def main():
         for name, adapter in (("LoRA on attention", LORA), ("LoRA on experts too", ON_EXPERTS))
     ]
     print(format_table([("One block", "Our launches", "Our syncs"), *rows]), end="\n\n")
-    rows = [(f"Launches for a token, batch of {batch}", str(token_launches(batch))) for batch in (1, 16)]
+    rows = [(f"Launches in a step, {name}", str(step_launches(*case))) for name, case in STEPS.items()]
+    rows += [(f"Launches for a token, batch of {batch}", str(token_launches(batch))) for batch in (1, 16)]
     rows.append(("Waits in a load", str(block_load_counts()["Waits"])))
-    print(format_table([("One block of Llama-8B, on one GPU", ""), *rows]), end="\n\n")
+    print(format_table([("One block at Llama-8B's widths, on one GPU", ""), *rows]), end="\n\n")
     rows = []
     for size, blocks in (("8B", 2), ("8B", None), ("405B", 2), ("405B", None)):
         config = llama(size, blocks)
