@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ from optlinear.routes.parts.nodes import (
     shaped_like,
 )
 from optlinear.weight.derivatives import apply_node, plain_backward
-from optlinear.weight.postponing import complete, may_be_last, postpone
+from optlinear.weight.frozen import FrozenWeight
+from optlinear.weight.postponing import Experience, complete, may_be_last, postpone
 
 
 class Projector:
@@ -90,7 +91,13 @@ def _input_of(sources: Sequence[Tensor], gating: Gating | None) -> Tensor:
     return sources[0].reshape(-1, sources[0].shape[-1]).contiguous()
 
 
+def _experience(stack: Stack) -> Experience:
+    return cast(FrozenWeight, stack.layers[0].weight).experience
+
+
 def _lone_output(stack: Stack, rows: Tensor, hidden: Tensor, like: Tensor) -> Tensor:
+    if rows.is_cuda:
+        _experience(stack).note_need()
     return shaped_like(stack.outputs(rows, hidden)[0], like)
 
 
@@ -109,7 +116,8 @@ class _Projected(torch.autograd.Function):
         sources, factors = tensors[:count], tensors[count:]
         x, rows = sources[0], _input_of(sources, gating)
         stack = parts_for(x.device).stack(layers, rows)
-        if len(layers) == 1 and may_be_last(ctx, x):
+        # A GPU casts the factors as it decodes, so the two halves take more launches than the whole.
+        if len(layers) == 1 and may_be_last(ctx, x) and not _experience(stack).was_needed():
             hidden = stack.hidden(rows)
             outputs = [postpone(ctx, x, layers[0].weight.rows, partial(_lone_output, stack, rows, hidden, x))]
         else:
