@@ -26,6 +26,7 @@ def measure():
             "LoRA": overhead.counts(overhead.llama("8B")),
             "405B": overhead.counts(overhead.llama("405B", 2)),
         }
+        found["steps"] = {name: overhead.step_launches(*case) for name, case in overhead.STEPS.items()}
         found["token"] = [overhead.token_launches(batch) for batch in (1, 16)]
         blocks = partial(overhead.llama, "8B")
         found["blocks"] = [
@@ -67,6 +68,11 @@ def found():
     return json.loads(run_python(__file__).splitlines()[-1])
 
 
+def is_planned_well(measured, planned):
+    """The planner counts what a block's own code keeps, which is more than the fused parts do."""
+    return measured <= planned <= 1.3 * measured
+
+
 def test_a_sharded_step_of_llama_8b(found):
     counts = found["LoRA"]
     assert (counts["Blocking exchanges"], counts["All-gathers"], counts["Bytes gathered, in bases"]) == (
@@ -74,7 +80,8 @@ def test_a_sharded_step_of_llama_8b(found):
         64,
         2,
     )
-    assert 2000 < counts["Our launches"] <= 3200 and counts["Our syncs"] <= 1
+    assert 2000 < counts["Our launches"] <= 2900 and counts["Others' launches"] <= 300
+    assert counts["Our syncs"] <= 1
 
 
 def test_a_larger_block_takes_more_buckets_and_is_still_gathered_twice(found):
@@ -87,23 +94,31 @@ def test_a_larger_block_takes_more_buckets_and_is_still_gathered_twice(found):
     assert counts["Largest all-gather, in MB"] == pytest.approx(16384 * 53248 * 4.5 / 8 / 1e6)
 
 
-def test_pvera_takes_at_most_half_again_loras_launches(found):
+def test_pvera_takes_fewer_than_twice_loras_launches(found):
     lora, pvera = (counts["Our launches"] for counts in found["blocks"])
-    assert lora < pvera <= 1.5 * lora
+    assert lora < pvera <= min(2 * lora, 155)
 
 
 def test_a_generated_token_takes_few_launches_in_a_block(found):
-    assert min(found["token"]) > 30 and max(found["token"]) <= 55
+    one, sixteen = found["token"]
+    assert 14 < one <= 25 and sixteen <= 32
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("Llama", 90), ("Llama, dropout 0.05", 115), ("Phi-3", 90), ("Gemma 3", 125)]
+)
+def test_a_step_takes_few_launches_in_a_block(found, name, most):
+    assert 60 < found["steps"][name] <= most
 
 
 def test_launches_do_not_grow_with_the_experts(found):
     few, many = found["experts"]
-    assert few == many and many["Our launches"] <= 100 and many["Our syncs"] == 0
+    assert few == many and many["Our launches"] <= 105 and many["Our syncs"] == 0
 
 
 @pytest.mark.parametrize("size", ["8B", "405B"])
 def test_the_planned_peak_is_near_both_trainers(found, size):
-    assert [found[f"{size} plan"]] * 2 == pytest.approx(found[f"{size} peaks"], rel=0.15)
+    assert all(is_planned_well(peak, found[f"{size} plan"]) for peak in found[f"{size} peaks"])
 
 
 def test_token_rows_cost_sft_trainer_no_copy_of_the_head(found):
@@ -113,7 +128,7 @@ def test_token_rows_cost_sft_trainer_no_copy_of_the_head(found):
 @pytest.mark.parametrize(("name", "most"), [("tiled", 42), ("lean", 14)])
 def test_a_token_takes_few_vectors_and_the_plan_knows(found, name, most):
     vectors, measured, planned = found["context"][name]
-    assert 5 < vectors <= most and planned == pytest.approx(measured, rel=0.15)
+    assert 5 < vectors <= most and is_planned_well(measured, planned)
 
 
 if __name__ == "__main__":

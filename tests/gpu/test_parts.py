@@ -5,6 +5,13 @@ import warnings
 import pytest
 import torch
 
+from optlinear import LoRAConfig
+from optlinear.formats import dense_format
+from tests.gpu.twins import host_gradients, twins
+from tests.kernels.fused_cases import assert_near
+from tests.routes.fused_models import refusals
+from tests.support import enable_checkpointing
+
 pytest.importorskip("triton")
 
 from optlinear.kernels.gpu import TritonBackend
@@ -14,7 +21,6 @@ from tests.kernels import triton_part_cases as part_cases
 
 pytestmark = pytest.mark.filterwarnings("error:.*self-check")
 CUDA = torch.device("cuda", 0)
-CHECKS = part_cases.check_norms, part_cases.check_rotations, part_cases.check_gates, part_cases.check_masks
 
 
 def new_parts():
@@ -26,8 +32,7 @@ def new_parts():
 
 
 def check_everything(parts, stacks):
-    for check in CHECKS:
-        check(parts, CUDA)
+    part_cases.check_elementwise(parts, CUDA)
     for case in stacks:
         if case.dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False):
             part_cases.check_stack(parts, case, CUDA)
@@ -51,12 +56,27 @@ def test_a_part_that_is_wrong_on_this_gpu_is_named_and_not_used(monkeypatch):
 
 @pytest.mark.emulated
 def test_dense_weights_are_multiplied_where_they_are(watch):
-    parts, layer = new_parts(), part_cases.LayerCase(8, (4,), part_cases.dense_format(torch.float16))
+    parts, layer = new_parts(), part_cases.LayerCase(8, (4,), dense_format(torch.float16))
     x = torch.ones(70, 32, dtype=torch.float16, device=CUDA)
-    layers = part_cases.make_layers(part_cases.StackCase((layer, layer), is_whole=True), CUDA, [])
+    layers = part_cases.make_layers(part_cases.StackCase((layer, layer)), CUDA, [])
     for weight, _, _ in layers:
         weight.use = lambda compute, rows=weight.packed: compute(rows)
     parts.stack(layers, x).forward(x)
     with watch() as events:
         parts.stack(layers, x).forward(x)
     assert [event.what for event in events] == ["mm", "mm", "triton panel_kernel", "mm", "addmm_"]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_fused_model_gives_the_cpus_gradients(llama, dropout):
+    """One seed gives both devices the same masks."""
+    model, expected = twins(llama, LoRAConfig(4, lora_dropout=dropout), dtype=torch.float16)
+    enable_checkpointing(model.train(), reentrant=False)
+    torch.manual_seed(0)
+    right = host_gradients(expected.train())
+    # The second step knows which outputs its recomputation needs.
+    for _ in range(2):
+        torch.manual_seed(0)
+        for name, gradient in host_gradients(model).items():
+            assert_near(gradient, right[name].double(), 0.02)
+    assert not refusals(model)

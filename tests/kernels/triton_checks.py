@@ -84,10 +84,7 @@ def parts() -> None:
     # Only CUDA multiplies 16-bit matrices into fp32.
     backend.checks.passes = lambda kernel, *case, **options: kernel != "fp32 product"
     gpu_parts = GpuParts(backend)
-    triton_part_cases.check_norms(gpu_parts)
-    triton_part_cases.check_rotations(gpu_parts)
-    triton_part_cases.check_gates(gpu_parts)
-    triton_part_cases.check_masks(gpu_parts)
+    triton_part_cases.check_elementwise(gpu_parts)
     # The stack leaves a dtype that its device emulates to the reference.
     with mock.patch("optlinear.kernels.parts.gpu_stack.compute_dtype", lambda device, dtype: dtype):
         for case in triton_part_cases.KERNEL_STACKS:

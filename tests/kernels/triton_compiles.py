@@ -66,11 +66,8 @@ def fast():
 
 def part_jobs(dtype, rank):
     """One for each of the parts' kernels, at a real model's widths."""
-    x, weight, norm = (
-        torch.empty(64, 5120, dtype=dtype),
-        torch.empty(5120, dtype=dtype),
-        Norm(1e-5, 1.0, True),
-    )
+    x, weight = torch.empty(64, 5120, dtype=dtype), torch.empty(5120, dtype=dtype)
+    norm = Norm(1e-5, offset=1.0, centers=True)
     heads, angles, halves = x.view(1, 64, 40, 128), x.new_empty(1, 64, 128), Pairing(1, 64)
     a, hidden, mask = torch.empty(rank, 5120), x.new_empty(64, rank), Mask(0, 0.1)
     fmt = get_format("nf4")
@@ -91,10 +88,10 @@ def part_jobs(dtype, rank):
 def parts():
     # The products with dropout have tiles for tensor cores, and others for a T4.
     for capability, dtype, rank, names in (
-        (90, torch.bfloat16, 16, ("norm gradient", "panel", "hidden")),
-        (89, torch.bfloat16, 64, ("rotation", "hidden", "A's gradient")),
+        (90, torch.bfloat16, 64, ("norm gradient", "panel", "A's gradient")),
+        (89, torch.bfloat16, 16, ("rotation", "hidden")),
         (80, torch.float16, 16, ("norm", "mask", "x's gradient")),
-        (75, torch.float16, 16, ("gate", "hidden", "A's gradient")),
+        (75, torch.float16, 16, ("gate", "hidden")),
     ):
         for job in map(part_jobs(dtype, rank).get, names):
             ptx = fitting(job.launch(job.tiles(Gpu(capability))[0]), capability).asm["ptx"]

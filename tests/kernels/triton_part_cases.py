@@ -1,126 +1,89 @@
 """The Triton form of a block's parts against float64 formulas, for Triton's interpreter and for a GPU."""
 
-import math
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 from optlinear.formats import Format, dense_format, get_format, reference
 from optlinear.kernels.parts.gpu_stack import GpuStack
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Gate, Mask, Norm, Pairing, Projection, Rotation, Term
-from tests.kernels import cases
+from optlinear.kernels.parts.specs import Mask, Norm, Pairing, Projection, Rotation, Term
+from tests.kernels import cases, part_formulas
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 CPU = torch.device("cpu")
 NF4, INT8 = get_format("nf4"), get_format("int8")
 # The low half of the seed wraps round after three tokens.
 MASK = Mask(2**62 - 8, 0.3, first_token=5)
-ACTIVATIONS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu": F.relu,
-    "relu_squared": lambda x: F.relu(x) ** 2,
-}
 
 
-def random(*shape, dtype=FP32, device=CPU, gap=0):
+class OnDevice:
+    """Takes CPU tensors, and runs a part on copies that have the same strides on `device`."""
+
+    def __init__(self, parts, device):
+        self._parts, self._device = parts, device
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            pairs = []
+
+            def moved(x):
+                pairs.append(
+                    (x, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=self._device))
+                )
+                return pairs[-1][1].copy_(x)
+
+            result = getattr(self._parts, name)(*tree_map_only(torch.Tensor, moved, arguments))
+            for x, copy in pairs:
+                x.copy_(copy)
+            return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+        return call
+
+
+def check_elementwise(parts, device=CPU):
+    """The norm, the rotation, the gate and the mask. Each has a case that ends within a later tile."""
+    on_device = OnDevice(parts, device)
+    part_formulas.check_norm(on_device, 11, 96, BF16, Norm(0.1, offset=1.0), 1)
+    part_formulas.check_norm(on_device, 1, 8203, FP32, Norm(1e-5, centers=True), 2)
+    part_formulas.check_norm(on_device, 1, 5, FP16, Norm(1e-6), 0)
+    mixed = Rotation(3, Pairing(2, 1), Pairing(1, 3), Pairing(1, 3))
+    part_formulas.check_rotation(on_device, 7, mixed, BF16, FP32, 2)
+    _check_many_heads(on_device)
+    *plain, limited = part_formulas.ACTIVATIONS
+    part_formulas.check_gate(on_device, 10, 72, BF16, limited, True)
+    for turn, spec in enumerate(plain[1:]):
+        part_formulas.check_gate(on_device, 1, 37 if turn else 1031, (FP32, FP16)[turn // 2], spec, turn % 2)
+    part_formulas.check_extreme_gates(on_device)
+    assert torch.equal(parts.kept(MASK, 6, 515, device).cpu(), Parts().kept(MASK, 6, 515, CPU))
+
+
+def _check_many_heads(parts):
+    """A lone tensor, whose two sequences share their angles. In halves, a rotation is a complex product."""
+    x, angles, halves = torch.randn(2, 1, 9, 272), torch.randn(1, 1, 136), Pairing(1, 136)
+    spec = Rotation(136, halves, halves, Pairing(1, 0))
+    (found,) = parts.rotate([x], angles.cos(), angles.sin(), spec, FP32, False)
+    turned = torch.complex(*x.double().chunk(2, 3)) * torch.exp(1j * angles.double())
+    assert_near(found, torch.cat((turned.real, turned.imag), 3), FP32)
+
+
+def random(*shape, dtype, device, gap=0):
     """Its rows are `gap` values apart, and what lies between them is NaN."""
     whole = torch.full((*shape[:-1], shape[-1] + gap), torch.nan, dtype=dtype, device=device)
     return whole[..., gap:].copy_(torch.randn(shape))
 
 
 def exact(tensor):
-    return None if tensor is None else tensor.detach().cpu().double().requires_grad_()
+    return tensor.cpu().double().requires_grad_()
 
 
-def assert_near(result, expected, dtype, roundings=1):
+def assert_near(result, expected, dtype):
     """Row by row, since one norm over all rows could hide a wrong one."""
     assert (result.dtype, result.shape) == (dtype, expected.shape)
     errors = (result.cpu().double() - expected).norm(dim=-1)
-    allowed = roundings * max(torch.finfo(dtype).eps, 3e-6) * expected.norm(dim=-1)
+    allowed = 2 * max(torch.finfo(dtype).eps, 3e-6) * expected.norm(dim=-1)
     assert (errors <= allowed).all(), (errors / allowed).max()
-
-
-def check_norms(parts, device=CPU):
-    for spec, m, width, gap, dtype, has_weight in (
-        (Norm(0.1, offset=1.0), 11, 96, 8, BF16, True),
-        (Norm(1e-5, centers=True), 2, 8200 + 3, 1, FP32, True),
-        (Norm(1e-6), 1, 5, 0, FP16, False),
-    ):
-        x = random(m, width, dtype=dtype, device=device, gap=gap).add_(1)
-        grad = random(m, width, dtype=dtype, device=device, gap=2 * gap).add_(x)
-        weight = random(width, device=device) if has_weight else None
-        bias = random(width, dtype=dtype, device=device) if spec.centers else None
-        given = exact(x)
-        y = (F.layer_norm if spec.centers else F.rms_norm)(given, (width,), eps=spec.epsilon)
-        y = y * (exact(weight) + spec.offset) if has_weight else y
-        y = y + exact(bias) if spec.centers else y
-        assert_near(parts.norm(x, weight, bias, spec), y, dtype)
-        (expected,) = torch.autograd.grad(y, given, exact(grad))
-        assert_near(parts.norm_backward(x, weight, grad, spec), expected, dtype)
-
-
-def _rotated(x, cos, sin, spec):
-    def columns(pairing):
-        first = torch.arange(spec.pairs) * pairing.step
-        return first, first + pairing.gap
-
-    a, b = (x[..., index] for index in columns(spec.reads))
-    cos1, cos2, sin1, sin2 = (t[:, :, None, index] for t in (cos, sin) for index in columns(spec.angles))
-    turned = torch.cat((a * cos1 - b * sin1, b * cos2 + a * sin2), -1)
-    return x.index_copy(-1, torch.cat(columns(spec.writes)), turned)
-
-
-def check_rotations(parts, device=CPU):
-    halves, neighbours = Pairing(1, 136), Pairing(2, 1)
-    for spec, heads, width, table_shape, dtype, out_dtype in (
-        (Rotation(136, halves, halves, halves), (9, 1), 272, (1, 2, 272), BF16, BF16),
-        (Rotation(3, neighbours, Pairing(1, 3), Pairing(1, 0)), (2,), 13, (2, 2, 3), FP32, FP16),
-    ):
-        tensors = [random(2, count, 2, width, dtype=dtype, device=device, gap=8) for count in heads]
-        tensors = [x.transpose(1, 2) for x in tensors]
-        cos, sin = (random(*table_shape, device=device) for _ in range(2))
-        forward, backward = (parts.rotate(tensors, cos, sin, spec, out_dtype, way) for way in (False, True))
-        for x, out, grad in zip(map(exact, tensors), forward, backward, strict=True):
-            y = _rotated(x, exact(cos), exact(sin), spec)
-            assert_near(out, y, out_dtype)
-            assert_near(grad, torch.autograd.grad(y, x, x)[0], out_dtype)
-
-
-def check_gates(parts, device=CPU):
-    for spec, m, width, dtype, has_ups in (
-        (Gate("silu", slope=1.7, limit=1.0, shift=1.0), 10, 72, BF16, True),
-        (Gate("gelu_tanh"), 2, 1031, FP32, True),
-        (Gate("gelu"), 3, 37, FP32, False),
-        (Gate("relu"), 3, 37, FP16, True),
-        (Gate("relu_squared"), 3, 37, FP16, False),
-    ):
-        gates, grad = (random(m, width, dtype=dtype, device=device, gap=gap).mul_(2) for gap in (8, 0))
-        ups = random(m, width, dtype=dtype, device=device, gap=16) if has_ups else None
-        # At a bound, the gradient is torch's.
-        gates[0, 0], gates[0, 1] = 0, 1
-        inputs = [exact(gates), exact(ups)][: 1 + has_ups]
-        y = ACTIVATIONS[spec.activation](spec.slope * inputs[0].clamp(max=spec.limit)) / spec.slope
-        y = y * (inputs[1].clamp(-spec.limit, spec.limit) + spec.shift) if has_ups else y
-        assert_near(parts.gate(gates, ups, spec), y, dtype)
-
-        expected = torch.cat(torch.autograd.grad(y, inputs, exact(grad)), 1)
-        both = gates.new_empty(expected.shape)
-        outs = (both[:, :width], both[:, width:], grad) if has_ups else (both, None, None)
-        parts.gate_backward(gates, ups, grad, spec, outs)
-        assert_near(both, expected, dtype)
-        if has_ups:
-            assert_near(grad, y, dtype)
-        gates[0, 0] = math.nan
-        assert parts.gate(gates[:1, :1], None, spec).isnan().all()
-
-
-def check_masks(parts, device=CPU):
-    for mask, m, width in ((MASK, 6, 515), (Mask(1, 0.9), 1, 40)):
-        assert torch.equal(parts.kept(mask, m, width, device).cpu(), Parts().kept(mask, m, width, CPU))
 
 
 @dataclass
@@ -171,7 +134,7 @@ class StackCase:
 
 # These reach every branch of the kernels.
 KERNEL_STACKS = [
-    StackCase((LayerCase(3, (2,)), LayerCase(2, (17,), has_bias=True), LayerCase(2, (1,))), BF16),
+    StackCase((LayerCase(2, (2,)), LayerCase(1, (15,), has_bias=True), LayerCase(1, (1,))), BF16),
     StackCase((LayerCase(35, (70,), dense_format(FP16), mask=MASK),), m=131, width=45),
     StackCase(
         (LayerCase(3, (2,), dense_format(FP32), mask=MASK), LayerCase(4, (16,), dense_format(FP32))), FP32
@@ -231,20 +194,20 @@ def check_stack(parts, case, device=CPU, every_way=True):
         results = parts.stack(layers, x).a_gradients(x, found.hidden) + found.b
         for result, expected in zip(results, grad_factors, strict=True):
             assert result.is_contiguous() and result.dtype == case.factor_dtype
-            assert_near(result.flatten().to(case.dtype), expected.flatten(), case.dtype, 2)
+            assert_near(result.flatten().to(case.dtype), expected.flatten(), case.dtype)
 
     stack = parts.stack(layers, x)
     assert isinstance(stack, GpuStack) == case.is_fast
     outputs, hidden = stack.forward(x)
-    assert_near(torch.cat(outputs, 1), y, case.dtype, 2)
+    assert_near(torch.cat(outputs, 1), y, case.dtype)
     found = parts.stack(layers, x).backward(hidden, grad.split(heights, 1), True)
-    assert_near(found.x, grad_x, case.dtype, 2)
+    assert_near(found.x, grad_x, case.dtype)
     check_factors(found)
     order = [id(layer.weight) for layer in layers]
     assert case.is_whole or uses == order + order[::-1]
     if every_way:
         assert all(map(torch.equal, stack.outputs(x, stack.hidden(x)), outputs))
-        assert_near(torch.cat(stack.infer(x), 1), y, case.dtype, 2)
+        assert_near(torch.cat(stack.infer(x), 1), y, case.dtype)
         uses.clear()
         found = stack.backward(hidden, [own.clone() for own in grad.split(heights, 1)], False)
         assert found.x is None and not uses

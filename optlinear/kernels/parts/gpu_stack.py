@@ -32,6 +32,8 @@ class GpuStack(Stack):
         self._backend = backend
         self._panels = Panels(backend, [layer.weight for layer in layers], dtype)
         self._heights = [layer.weight.rows for layer in layers]
+        # Attention keeps v for backward. As columns of one matrix with q and k, it would keep those too.
+        self._matrices = [self._heights[:2], self._heights[2:]] if len(layers) > 2 else [self._heights]
         self._has_dropout = any(term.mask is not None for term in self.terms)
 
     @staticmethod
@@ -44,9 +46,9 @@ class GpuStack(Stack):
 
     def forward(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
         factors = self._factors(x)
-        y = self._panels.product(x, factors)
+        products = self._base_products(x, factors)
         hidden = self.hidden(x) if factors is None or self._has_dropout else torch.mm(x, factors.a.T)
-        return self._finished(y, hidden, factors), hidden
+        return self._finished(products, hidden, factors), hidden
 
     def infer(self, x: Tensor) -> list[Tensor]:
         if self._has_dropout or not has_few_rows(x):
@@ -67,7 +69,7 @@ class GpuStack(Stack):
 
     def outputs(self, x: Tensor, hidden: Tensor) -> list[Tensor]:
         factors = self._factors(x)
-        return self._finished(self._panels.product(x, factors), hidden, factors)
+        return self._finished(self._base_products(x, factors), hidden, factors)
 
     def backward(self, hidden: Tensor, grads: Sequence[Tensor], needs_x: bool) -> StackGradients:
         grad = _side_by_side(grads)
@@ -78,7 +80,7 @@ class GpuStack(Stack):
 
         self._panels.cast(factors)
         grad_hidden = grad.new_empty(hidden.shape)
-        for own_grad, target, b, scale in self._b_products(grad, grad_hidden, factors):
+        for own_grad, target, b, scale in self._b_products([grad], grads, grad_hidden, factors):
             target.addmm_(own_grad, b, beta=0, alpha=scale)
         grad_b = [
             self._backend.scaled_product(own_grad.T, own, term.scale, term.b.dtype)
@@ -112,28 +114,42 @@ class GpuStack(Stack):
     def _factors(self, like: Tensor) -> Factors | None:
         return Factors(self.terms, like) if self.terms else None
 
-    def _finished(self, y: Tensor, hidden: Tensor, factors: Factors | None) -> list[Tensor]:
-        """Each layer's columns of the base's product `y`, with its bias and its term added."""
-        outputs = list(columns_of(y, self._heights))
+    def _base_products(self, x: Tensor, factors: Factors | None) -> list[Tensor]:
+        products = [x.new_empty(x.shape[0], sum(heights)) for heights in self._matrices]
+        self._panels.product(x, products, factors)
+        return products
+
+    def _finished(self, products: Sequence[Tensor], hidden: Tensor, factors: Factors | None) -> list[Tensor]:
+        """Each layer's columns of the base's `products`, with its bias and its term added."""
+        outputs: list[Tensor] = []
+        for product, heights in zip(products, self._matrices, strict=True):
+            outputs += columns_of(product, heights)
         for output, layer in zip(outputs, self.layers, strict=True):
             if layer.bias is not None:
                 output.add_(layer.bias)
         if factors is not None:
-            for target, own, b, scale in self._b_products(y, hidden, factors):
+            for target, own, b, scale in self._b_products(products, outputs, hidden, factors):
                 target.addmm_(own, b.T, alpha=scale)
         return outputs
 
     def _b_products(
-        self, wide: Tensor, narrow: Tensor, factors: Factors
+        self, matrices: Sequence[Tensor], by_layer: Sequence[Tensor], hidden: Tensor, factors: Factors
     ) -> list[tuple[Tensor, Tensor, Tensor, float]]:
-        """For each product with B: its columns of `wide` and of `narrow`, its B, and its scale."""
+        """For each product with B: its columns of the outputs and of `hidden`, its B, and its scale.
+
+        Args:
+            matrices: The outputs, or their gradients, in as few pieces as can be.
+            by_layer: The same, in one piece for each layer.
+        """
         scale = self.terms[0].scale
+        if len(self.layers) == 1:
+            return [(matrices[0], hidden, factors.b, scale)]
         is_uniform = len(self.terms) == len(self.layers) and all(term.scale == scale for term in self.terms)
-        if is_uniform and (len(self.terms) == 1 or narrow.shape[1] <= _MOST_JOINED_RANKS):
-            return [(wide, narrow, factors.b, scale)]
+        if is_uniform and hidden.shape[1] <= _MOST_JOINED_RANKS:
+            every_b = factors.b.split_with_sizes([matrix.shape[1] for matrix in matrices])
+            return [(matrix, hidden, b, scale) for matrix, b in zip(matrices, every_b, strict=True)]
         products, row, rank = [], 0, 0
-        adapted = self._adapted(columns_of(wide, self._heights))
-        for columns, (term, own) in zip(adapted, self._by_term(narrow), strict=True):
+        for columns, (term, own) in zip(self._adapted(by_layer), self._by_term(hidden), strict=True):
             height, ranks = term.b.shape
             products.append((columns, own, factors.b[row : row + height, rank : rank + ranks], term.scale))
             row, rank = row + height, rank + ranks

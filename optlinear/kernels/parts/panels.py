@@ -30,16 +30,16 @@ class Panels:
         self._groups = self._grouped(weights)
         self._heights = [sum(weight.rows for weight in group) for group in self._groups]
 
-    def product(self, x: Tensor, factors: Factors | None) -> Tensor:
-        """`x @ W.T`."""
-        out = x.new_empty(x.shape[0], sum(self._heights))
-        for group, target in zip(self._groups, columns_of(out, self._heights), strict=True):
+    def product(self, x: Tensor, outs: Sequence[Tensor], factors: Factors | None) -> None:
+        """Fill `outs`, which side by side are `x @ W.T`."""
+        first = 0
+        for group, height in zip(self._groups, self._heights, strict=True):
             if len(group) == 1:
-                group[0].use(partial(self._lone_product, x, group[0], target, factors))
+                group[0].use(partial(self._lone_product, x, group[0], first, outs, factors))
             else:
-                torch.mm(x, self._shared_panel(group, x, factors, backward=False).T, out=target)
+                _multiply(x, self._shared_panel(group, x, factors, backward=False), first, outs)
+            first += height
         self.cast(factors)
-        return out
 
     def input_gradient(self, grad: Tensor, factors: Factors | None) -> Tensor:
         """`grad @ W`."""
@@ -82,12 +82,17 @@ class Panels:
         return rounds_once and has_kernel and coding_of(weight.format, weight.width) is not None
 
     def _lone_product(
-        self, x: Tensor, weight: Weight, out: Tensor, factors: Factors | None, packed: Tensor
+        self,
+        x: Tensor,
+        weight: Weight,
+        first: int,
+        outs: Sequence[Tensor],
+        factors: Factors | None,
+        packed: Tensor,
     ) -> None:
         step = self._panel_rows(weight, packed)
-        pieces = (packed,) if step >= weight.rows else packed.split(step)
-        for piece, target in zip(pieces, columns_of(out, [len(piece) for piece in pieces]), strict=True):
-            torch.mm(x, self._lone_panel(weight, piece, factors).T, out=target)
+        for index, piece in enumerate((packed,) if step >= weight.rows else packed.split(step)):
+            _multiply(x, self._lone_panel(weight, piece, factors), first + index * step, outs)
 
     def _lone_gradient(
         self, grad: Tensor, weight: Weight, total: Tensor | None, factors: Factors | None, packed: Tensor
@@ -138,6 +143,19 @@ class Panels:
 def columns_of(matrix: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
     """`matrix.split(widths, 1)`. A lone piece is the matrix itself, which saves the host a view."""
     return (matrix,) if len(widths) == 1 else matrix.split_with_sizes(widths, 1)
+
+
+def _multiply(x: Tensor, panel: Tensor, first: int, outs: Sequence[Tensor]) -> None:
+    """Write `x @ panel.T` from column `first` of `outs`, taken side by side."""
+    for out in outs:
+        start, stop = max(first, 0), min(first + panel.shape[0], out.shape[1])
+        if start < stop:
+            torch.mm(x, _run_of(panel, 0, start - first, stop - first).T, out=_run_of(out, 1, start, stop))
+        first -= out.shape[1]
+
+
+def _run_of(matrix: Tensor, dim: int, start: int, stop: int) -> Tensor:
+    return matrix if stop - start == matrix.shape[dim] else matrix.narrow(dim, start, stop - start)
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -83,17 +83,17 @@ def panel_kernel(
     tiles = tl.cdiv(rows, ROWS) * across
     if program < tiles:
         if packed is not None:
-            index = indices(program // across, ROWS)[:, None]
+            index = program // across * ROWS + tl.arange(0, ROWS)[:, None]
             start, row_bytes = program % across * RUNS, row_units * CODING.alignment
             existing = tl.minimum(index, rows - 1)
-            row = packed + existing * row_bytes
-            row = tl.where(existing < second_row, row, second + (existing - second_row) * row_bytes)
-            row = tl.where(existing < third_row, row, third + (existing - third_row) * row_bytes)
+            matrix = tl.where(existing < second_row, packed, tl.where(existing < third_row, second, third))
+            above = tl.where(existing < second_row, 0, tl.where(existing < third_row, second_row, third_row))
+            row = matrix + (existing - above).to(tl.int64) * row_bytes
             run = tl.minimum(start + tl.arange(0, RUNS)[None, :], runs - 1)
             table = code_table(values, CODING)
             pairs = decode_runs(row, run, runs, row_bytes, table, orders, CODING, out.dtype.element_ty)
             pair = start * 16 + tl.arange(0, RUNS * 16)[None, :]
-            target = out.to(tl.pointer_type(tl.uint32)) + index * (runs * 16) + pair
+            target = out.to(tl.pointer_type(tl.uint32)) + index.to(tl.int64) * (runs * 16) + pair
             tl.store(target, pairs, (index < rows) & (pair < runs * 16))
     elif all_a is not None:
         block, ranks = (program - tiles).to(tl.int64), rank_0 + rank_1 + rank_2
