@@ -5,6 +5,7 @@ from importlib import metadata
 from importlib.util import find_spec
 
 OURS = "optlinear"
+PLAIN_ROUTE = "optlinear, unfused"
 
 # The peers for one matrix.
 BNB = "bitsandbytes"
@@ -18,6 +19,7 @@ PEFT_DENSE = "PEFT, unquantized"
 QUANTIZED_PEERS = (BNB, PEFT_BNB, PEFT_LIGER)
 MODULES = {
     OURS: (),
+    PLAIN_ROUTE: (),
     BNB: ("bitsandbytes",),
     DENSE: (),
     PEFT_BNB: ("peft", "bitsandbytes"),

@@ -29,12 +29,17 @@ class Loaded(NamedTuple):
     megabytes: float
 
 
+def settings(bench):
+    """The fields of the Llama's config."""
+    fields = json.loads(_CONFIG.read_text()) | bench.sizes.config
+    if bench.blocks is not None:
+        fields["num_hidden_layers"] = bench.blocks
+    return fields
+
+
 def checkpoint(bench):
     """The folder of random weights, which the first part to need it writes."""
-    settings = json.loads(_CONFIG.read_text()) | bench.sizes.config
-    if bench.blocks is not None:
-        settings["num_hidden_layers"] = bench.blocks
-    config = LlamaConfig(**settings)
+    config = LlamaConfig(**settings(bench))
     if bench.claim("model"):
         bench.write("model", blocks=config.num_hidden_layers, width=config.hidden_size)
     try:

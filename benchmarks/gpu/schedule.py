@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 # The parts in order of value, with their shares of the budget. The last lives on what the others leave.
-SHARES = {"checks": 24, "kernels": 17, "load": 18, "step": 16, "generate": 24, "compiled": 1}
+SHARES = {"checks": 23, "kernels": 15, "load": 16, "step": 24, "generate": 21, "compiled": 1}
 
 # A worker's exit statuses, beside 0 and those of a crash.
 NO_GPU = 80

@@ -23,6 +23,8 @@ class Sizes:
     # What differs from Llama-8B's config.
     config: dict
     step_tokens: tuple[int, ...]
+    # How many of `families.STEPS` are set beside the plain route.
+    families: int
     batches: tuple[int, ...]
     # The two numbers of new tokens whose times are subtracted.
     lengths: tuple[int, int]
@@ -43,6 +45,7 @@ REAL = Sizes(
     copy_bytes=1 << 30,
     config={},
     step_tokens=(512, 2048),
+    families=4,
     batches=(1, 16, 64),
     lengths=(2, 18),
     rounds=3,
@@ -69,6 +72,7 @@ SMALL = Sizes(
         "vocab_size": 1024,
     },
     step_tokens=(32,),
+    families=1,
     batches=(2,),
     lengths=(1, 4),
     rounds=1,

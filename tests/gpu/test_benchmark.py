@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.gpu import journal, report
 from benchmarks.gpu.bench import Bench
-from benchmarks.gpu.installed import OURS, PEFT_BNB, PEFT_DENSE
+from benchmarks.gpu.installed import OURS, PEFT_BNB, PEFT_DENSE, PLAIN_ROUTE
 from tests.support import ROOT, child_environment
 
 PARTS = ["checks", "kernels", "load", "step", "generate"]
@@ -44,6 +44,8 @@ def test_the_small_run_gives_every_parts_results_and_tables(tmp_path):
     assert {result["part"] for result in results if result["contender"] == OURS} == set(PARTS)
     with_peer = {result["part"] for result in results if result["contender"] == PEFT_DENSE}
     assert with_peer == {"load", "step", "generate"}
+    assert any(result["contender"] == PLAIN_ROUTE for result in results)
+    assert "| fused parts | 1 | 0 |" in done.stdout
     for title in ("Checks", "NF4 kernels", "Load", "Training step", "One token of a captured step"):
         assert f"### {title}\n" in done.stdout
     assert torch.cuda.get_device_name() in done.stdout

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.gpu import fused_checks
 from benchmarks.gpu.installed import OURS
 from benchmarks.gpu.matrices import format_named, format_names
 from optlinear import kernels
@@ -14,6 +15,7 @@ from optlinear.kernels.groups import Groups
 from optlinear.kernels.self_checks import sample_rows
 
 TABLE = "Checks"
+_FUSED_PARTS = "fused parts"
 # One row, a few, a full tile, several tiles, and enough to decode and leave the product to cuBLAS.
 _ROWS = (1, 5, 16, 40, 200)
 # The rows of three experts, as in training and as in generation.
@@ -37,12 +39,12 @@ def run(bench):
 
 
 def _cases(sizes):
-    """All of NF4 first. Then every format gets one case before any gets a second."""
+    """All of NF4 and the fused parts first. Then every format gets one case before any gets a second."""
     cases = []
     for dtype_name in sizes.check_dtypes:
         for width in sizes.check_widths:
-            cases += [(name, dtype_name, width) for name in format_names(sizes)]
-    cases.sort(key=lambda case: case[0] != "nf4")
+            cases += [(name, dtype_name, width) for name in (*format_names(sizes), _FUSED_PARTS)]
+    cases.sort(key=lambda case: case[0] not in ("nf4", _FUSED_PARTS))
     if "mxfp4" in format_names(sizes):
         cases += [("mxfp4", dtype_name, _MXFP4_WIDTH) for dtype_name in sizes.check_dtypes]
     return cases
@@ -55,14 +57,13 @@ def _check(name, dtype, height, width):
         raise AssertionError(f"the GPU is served by the {backend}, not by Triton")
 
     torch.manual_seed(width)
-    fmt = format_named(name, width)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        packed, problems = _check_encode(fmt, dtype, height, width)
-        weights = reference.decode(packed, fmt, width, dtype)
-        packed = packed.cuda()
-        problems += _check_decode(packed, fmt, weights)
-        errors = _matrix_errors(packed, fmt, weights) | _expert_errors(packed, fmt, weights)
+        if name == _FUSED_PARTS:
+            pairs = fused_checks.results_and_expected(dtype, height, width)
+            errors, problems = {operation: _error(*pair) for operation, pair in pairs.items()}, []
+        else:
+            errors, problems = _check_format(format_named(name, width), dtype, height, width)
 
     for operation, error in errors.items():
         # Written so that NaN fails too.
@@ -74,6 +75,15 @@ def _check(name, dtype, height, width):
     if problems:
         raise AssertionError("; ".join(problems))
     return max(errors.values())
+
+
+def _check_format(fmt, dtype, height, width):
+    """Returns each product's error, and a list of problems."""
+    packed, problems = _check_encode(fmt, dtype, height, width)
+    weights = reference.decode(packed, fmt, width, dtype)
+    packed = packed.cuda()
+    problems += _check_decode(packed, fmt, weights)
+    return _matrix_errors(packed, fmt, weights) | _expert_errors(packed, fmt, weights), problems
 
 
 def _check_encode(fmt, dtype, height, width):

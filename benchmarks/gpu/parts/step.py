@@ -6,11 +6,17 @@ import torch
 
 from benchmarks import contenders
 from benchmarks.common import Growth, seconds
-from benchmarks.gpu import models
+from benchmarks.gpu import fused_blocks, models
 from benchmarks.gpu.bench import free_memory
 
 
 def run(bench):
+    _compare_with_peers(bench)
+    free_memory()
+    fused_blocks.run(bench)
+
+
+def _compare_with_peers(bench):
     everyone = models.load_together(bench, models.EVERYONE, for_training=True)
     for tokens in bench.sizes.step_tokens:
         entrants = {
