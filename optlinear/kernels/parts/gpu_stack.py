@@ -33,7 +33,7 @@ class GpuStack(Stack):
         self._panels = Panels(backend, [layer.weight for layer in layers], dtype)
         self._heights = [layer.weight.rows for layer in layers]
         # Attention keeps v for backward. As columns of one matrix with q and k, it would keep those too.
-        self._matrices = [self._heights[:2], self._heights[2:]] if len(layers) > 2 else [self._heights]
+        self._joined = [self._heights[:2], self._heights[2:]] if len(layers) > 2 else [self._heights]
         self._has_dropout = any(term.mask is not None for term in self.terms)
 
     @staticmethod
@@ -115,14 +115,14 @@ class GpuStack(Stack):
         return Factors(self.terms, like) if self.terms else None
 
     def _base_products(self, x: Tensor, factors: Factors | None) -> list[Tensor]:
-        products = [x.new_empty(x.shape[0], sum(heights)) for heights in self._matrices]
+        products = [x.new_empty(x.shape[0], sum(heights)) for heights in self._joined]
         self._panels.product(x, products, factors)
         return products
 
     def _finished(self, products: Sequence[Tensor], hidden: Tensor, factors: Factors | None) -> list[Tensor]:
         """Each layer's columns of the base's `products`, with its bias and its term added."""
         outputs: list[Tensor] = []
-        for product, heights in zip(products, self._matrices, strict=True):
+        for product, heights in zip(products, self._joined, strict=True):
             outputs += columns_of(product, heights)
         for output, layer in zip(outputs, self.layers, strict=True):
             if layer.bias is not None:

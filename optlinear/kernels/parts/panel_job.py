@@ -17,10 +17,12 @@ from optlinear.kernels.self_checks import sample_like
 SLOTS = 3
 # What one program casts of each term.
 _A_VALUES, _B_ROWS = 512, 32
+# The kernel's arguments for a half that is left out.
 _NO_MATRICES = None, None, None, 0, 0, 0, None, None, 0, 0, None, None
 _NO_FACTORS = None, None, 0, *(None, None, 0, 0) * SLOTS
-# The ranks and rows of a trial's terms, and the rows of its matrices.
+# The ranks and rows of a trial's terms, their width, and the rows of its matrices.
 _TRIAL_TERMS = (3, 41), (17, 5), (2, 9)
+_TRIAL_WIDTH = 45
 _TRIAL_ROWS = 5, 3, 11
 
 
@@ -98,7 +100,8 @@ class PanelJob(Job):
         if self.factors is not None:
             like = self.factors.sources[0][0]
             terms = [
-                Term(sample_like(like, r, 45), sample_like(like, rows, r), 1) for r, rows in _TRIAL_TERMS
+                Term(sample_like(like, rank, _TRIAL_WIDTH), sample_like(like, rows, rank), 1.0)
+                for rank, rows in _TRIAL_TERMS
             ]
             factors = Factors(terms, self.factors.a)
             factors.a.fill_(torch.nan)
@@ -108,9 +111,8 @@ class PanelJob(Job):
     def is_right(self) -> bool:
         pairs = []
         if self.panel is not None:
-            pairs.append(
-                (self.panel, torch.cat([matrix.decoded(self.panel.dtype) for matrix in self.matrices]))
-            )
+            decoded = [matrix.decoded(self.panel.dtype) for matrix in self.matrices]
+            pairs.append((self.panel, torch.cat(decoded)))
         if self.factors is not None:
             pairs += zip((self.factors.a, self.factors.b), self.factors.by_torch(), strict=True)
         return all(torch.equal(found.cpu(), expected.cpu()) for found, expected in pairs)
