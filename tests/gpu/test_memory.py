@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from optlinear import ActivationConfig, LoRAConfig, OffloadError, PVeRAConfig, kernels
+from optlinear import ActivationConfig, LoRAConfig, OffloadError, PVeRAConfig
 from optlinear.weight import sliced
 from optlinear.weight.host_rows import HostRows
 from tests.gpu.twins import assert_alike, host_gradients, on_cpu, on_gpu
@@ -92,13 +92,13 @@ def test_the_host_waits_for_no_checkpoint_and_no_tile(deep, watch):
 @pytest.mark.parametrize("tile", [None, 9])
 def test_the_last_projection_is_not_recomputed(llama, tile):
     model, widths = on_gpu(llama, init={"activations": ActivationConfig(tile_tokens=tile)}), []
+    product = pytest.importorskip("optlinear.kernels.parts.panels").Panels.product
 
-    def counting(stock):
-        return lambda x, *rest: widths.extend([x.shape[1]] * len(x)) or stock(x, *rest)
+    def counting(panels, x, *rest):
+        widths.extend([x.shape[1]] * len(x))
+        product(panels, x, *rest)
 
-    with patch.multiple(
-        kernels, matmul=counting(kernels.matmul), matmul_and_cast=counting(kernels.matmul_and_cast)
-    ):
+    with patch("optlinear.kernels.parts.panels.Panels.product", counting):
         gradients(model), gradients(model)
     assert widths.count(70) == 2 * 2 * 18
 
