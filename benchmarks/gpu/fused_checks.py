@@ -7,7 +7,7 @@ import torch
 from optlinear.formats import Format, get_format
 from optlinear.kernels.parts.choice import parts_for
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Gate, Mask, Norm, Pairing, Projection, Rotation, Term
+from optlinear.kernels.parts.specs import GateKind, LoRATerm, Mask, Norm, Pairing, Rotation, StackLayer
 from optlinear.kernels.self_checks import repeated_rows
 
 _TOKENS, _RANK, _HEAD_WIDTH = 70, 16, 128
@@ -50,9 +50,9 @@ def _results(parts, device, dtype, height, width):
     for name, backward in (("rotation", False), ("rotation's gradient", True)):
         results[name] = torch.cat(parts.rotate(heads, cos, sin, rotation, dtype, backward)).view(-1, width)
 
-    results["gate"] = parts.gate(x, other, Gate("silu"))
+    results["gate"] = parts.gate(x, other, GateKind("silu"))
     outs = x.new_empty(3, _TOKENS, width)
-    parts.gate_backward(x, other, random(_TOKENS, width), Gate("silu"), outs.unbind())
+    parts.gate_backward(x, other, random(_TOKENS, width), GateKind("silu"), outs.unbind())
     results["gate's gradients"] = outs.view(-1, width)
 
     fmt = get_format("nf4")
@@ -61,7 +61,7 @@ def _results(parts, device, dtype, height, width):
     factors = [(random(_RANK, width).float() / 4, random(height, _RANK).float()) for _ in range(3)]
     grads = [random(_TOKENS, height) / 4 for _ in factors]
     for name, mask in (("stack", None), ("stack with dropout", Mask(2**61 + 1, 0.25))):
-        stack = parts.stack([Projection(base, None, (Term(a, b, 0.5, mask),)) for a, b in factors], x)
+        stack = parts.stack([StackLayer(base, None, (LoRATerm(a, b, 0.5, mask),)) for a, b in factors], x)
         outputs, hidden = stack.forward(x)
         gradients = stack.backward(hidden, grads, True)
         results[name] = torch.cat(outputs, 1)

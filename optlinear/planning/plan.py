@@ -198,7 +198,9 @@ class Planner:
         skipped.note(self.model)
         skipped.check()
         self.decision: Decision = decide(self.model, settings, task_heads(self.model))
-        self.step_memory = StepMemory(self.model, self.decision.frozen, self.dtype)
+        adapter = self.settings.adapter
+        keeps_inputs = adapter is not None and not method_for(adapter).is_additive
+        self.step_memory = StepMemory(self.model, self.decision.frozen, self.dtype, keeps_inputs)
         self.stored_formats: dict[str, Format | None] = {}
         frozen = self.decision.frozen
         if self.reader is not None:

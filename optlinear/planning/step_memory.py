@@ -22,8 +22,10 @@ from optlinear.weight.sliced import SLICE_WEIGHTS
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# A block's backward also holds a few gradients, beside what its forward kept.
-_BACKWARD_SHARE = 1.15
+# The outputs of a block's two norms, and that of its attention.
+_OTHER_VECTORS = 3
+# A block's backward also holds gradients, beside what its forward kept.
+_BACKWARD_SHARE = 1.4
 # With offloaded checkpoints: the model's input, the running block's, and the one that is being copied.
 _INPUTS_HELD = 3
 
@@ -48,9 +50,15 @@ class Step(NamedTuple):
 
 
 class StepMemory:
-    """A block keeps about each projection's input and output, and its norms' inputs in fp32."""
+    """A fused block keeps about each projection's output, and a few vectors. Experts keep their inputs too.
 
-    def __init__(self, model: "PreTrainedModel", frozen: Sequence[Site], dtype: torch.dtype) -> None:
+    Args:
+        keeps_inputs: Whether every layer does, as with DoRA.
+    """
+
+    def __init__(
+        self, model: "PreTrainedModel", frozen: Sequence[Site], dtype: torch.dtype, keeps_inputs: bool
+    ) -> None:
         text, blocks, self.itemsize = model.config.get_text_config(), find_blocks(model), dtype.itemsize
         chosen = getattr(text, "num_experts_per_tok", None) or 1
         self.vocabulary = getattr(text, "vocab_size", 1)
@@ -61,9 +69,12 @@ class StepMemory:
             self.hidden = min((site.shape[2] for site in frozen), default=0)
         tiled = {m for block in blocks.values() for part in candidates(block) for m in part.modules()}
         # Each block's bytes for a token: under 0 what is never tiled, and the rest by its number of experts.
-        widths: dict[str | None, Counter[int]] = defaultdict(lambda: Counter({1: 8 * self.hidden}))
+        widths: dict[str | None, Counter[int]]
+        widths = defaultdict(lambda: Counter({0: _OTHER_VECTORS * self.hidden * self.itemsize}))
         for site in frozen:
-            width = (site.shape[1] + site.shape[2]) * (chosen if site.is_experts else 1) * self.itemsize
+            _, outputs, inputs = site.shape
+            values = chosen * (outputs + inputs) if site.is_experts else outputs + keeps_inputs * inputs
+            width = values * self.itemsize
             widths[block_of(site.path, blocks)][site.shape[0] * (site.module in tiled)] += width
         self.blocks = list(widths.values())
         # A block that keeps its activations does so for all its tiles.

@@ -5,7 +5,7 @@ import math
 import torch
 
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Gate, Mask, Norm, Pairing, Rotation
+from optlinear.kernels.parts.specs import GateKind, Mask, Norm, Pairing, Rotation
 
 _REFERENCE = Parts()
 
@@ -29,7 +29,7 @@ def _rotation(backend, fmt, q, k, q_out, k_out, cos, sin, PAIRS, BACKWARD, **giv
 
 
 def _gate(backend, fmt, gates, ups, grad, grad_gates, grad_ups, out, ACTIVATION, SLOPE, LIMIT, SHIFT, **_):
-    spec = Gate(ACTIVATION, SLOPE, math.inf if LIMIT is None else LIMIT, SHIFT)
+    spec = GateKind(ACTIVATION, SLOPE, math.inf if LIMIT is None else LIMIT, SHIFT)
     if grad is None:
         out.copy_(_REFERENCE.gate(gates, ups, spec))
     else:

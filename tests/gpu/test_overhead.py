@@ -68,11 +68,6 @@ def found():
     return json.loads(run_python(__file__).splitlines()[-1])
 
 
-def is_planned_well(measured, planned):
-    """The planner counts what a block's own code keeps, which is more than the fused parts do."""
-    return measured <= planned <= 1.3 * measured
-
-
 def test_a_sharded_step_of_llama_8b(found):
     counts = found["LoRA"]
     assert (counts["Blocking exchanges"], counts["All-gathers"], counts["Bytes gathered, in bases"]) == (
@@ -118,7 +113,7 @@ def test_launches_do_not_grow_with_the_experts(found):
 
 @pytest.mark.parametrize("size", ["8B", "405B"])
 def test_the_planned_peak_is_near_both_trainers(found, size):
-    assert all(is_planned_well(peak, found[f"{size} plan"]) for peak in found[f"{size} peaks"])
+    assert [found[f"{size} plan"]] * 2 == pytest.approx(found[f"{size} peaks"], rel=0.15)
 
 
 def test_token_rows_cost_sft_trainer_no_copy_of_the_head(found):
@@ -128,7 +123,7 @@ def test_token_rows_cost_sft_trainer_no_copy_of_the_head(found):
 @pytest.mark.parametrize(("name", "most"), [("tiled", 42), ("lean", 14)])
 def test_a_token_takes_few_vectors_and_the_plan_knows(found, name, most):
     vectors, measured, planned = found["context"][name]
-    assert 5 < vectors <= most and is_planned_well(measured, planned)
+    assert 5 < vectors <= most and planned == pytest.approx(measured, rel=0.15)
 
 
 if __name__ == "__main__":

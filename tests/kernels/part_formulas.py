@@ -8,18 +8,18 @@ import torch.nn.functional as F
 
 from optlinear.formats import FLOAT_DTYPES, get_format, reference
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Gate, Mask, Norm, Pairing, Projection, Rotation, Term
+from optlinear.kernels.parts.specs import GateKind, LoRATerm, Mask, Norm, Pairing, Rotation, StackLayer
 from tests.kernels.cases import gaussian, rounding
 from tests.kernels.fused_cases import BF16, F16, F32, assert_near
 
 CPU = torch.device("cpu")
 ACTIVATIONS = {
-    Gate("silu"): F.silu,
-    Gate("gelu"): F.gelu,
-    Gate("gelu_tanh"): lambda x: F.gelu(x, approximate="tanh"),
-    Gate("relu"): F.relu,
-    Gate("relu_squared"): lambda x: F.relu(x) ** 2,
-    Gate("silu", 1.702, 2.0, 1.0): lambda x: x * torch.sigmoid(1.702 * x),
+    GateKind("silu"): F.silu,
+    GateKind("gelu"): F.gelu,
+    GateKind("gelu_tanh"): lambda x: F.gelu(x, approximate="tanh"),
+    GateKind("relu"): F.relu,
+    GateKind("relu_squared"): lambda x: F.relu(x) ** 2,
+    GateKind("silu", 1.702, 2.0, 1.0): lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
@@ -116,12 +116,14 @@ def check_stack(parts, m, width, dtype, is_whole, probability):
 
     def term(rows, rank, own):
         mask = Mask(2**61 + rank, probability, 5) if probability else None
-        return Term(gaussian(rank, width, own, rank) / width**0.5, gaussian(rows, rank, own, 1), 0.25, mask)
+        return LoRATerm(
+            gaussian(rank, width, own, rank) / width**0.5, gaussian(rows, rank, own, 1), 0.25, mask
+        )
 
     layers = [
-        Projection(weights[0], gaussian(1, 70, F16)[0], (term(70, 16, F32), term(70, 3, F32))),
-        Projection(weights[1], None, ()),
-        Projection(weights[2], None, (term(33, 5, BF16),)),
+        StackLayer(weights[0], gaussian(1, 70, F16)[0], (term(70, 16, F32), term(70, 3, F32))),
+        StackLayer(weights[1], None, ()),
+        StackLayer(weights[2], None, (term(33, 5, BF16),)),
     ]
     x = gaussian(m, width, dtype, 4)
     leaves, expected = [leaf(x)], []

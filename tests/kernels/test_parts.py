@@ -6,7 +6,7 @@ import torch
 from optlinear.errors import StateError
 from optlinear.kernels.parts.cpu import CpuParts
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Gate, Mask, Norm
+from optlinear.kernels.parts.specs import GateKind, Mask, Norm
 from tests.kernels.fused_cases import BF16
 from tests.kernels.part_formulas import CPU, check_gate, check_norm, check_parts, check_stack
 from tests.kernels.test_fused import BACKENDS
@@ -25,7 +25,7 @@ def test_work_that_is_shared_among_threads_matches_float64():
     torch.set_num_threads(3)
     try:
         check_norm(FASTEST, 150, 1100, BF16, Norm(1e-5), 1)
-        check_gate(FASTEST, 150, 1100, BF16, Gate("silu"), True)
+        check_gate(FASTEST, 150, 1100, BF16, GateKind("silu"), True)
         check_stack(FASTEST, 1100, 1100, BF16, True, 0.1)
     finally:
         torch.set_num_threads(before)

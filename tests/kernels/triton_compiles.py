@@ -21,7 +21,7 @@ from optlinear.kernels.parts.dropout_jobs import (
     MaskJob,
 )
 from optlinear.kernels.parts.panel_job import Factors, PanelJob
-from optlinear.kernels.parts.specs import Gate, Mask, Norm, Pairing, Rotation, Term
+from optlinear.kernels.parts.specs import GateKind, LoRATerm, Mask, Norm, Pairing, Rotation
 from optlinear.kernels.parts.strided_jobs import GateJob, NormBackwardJob, NormJob, RotationJob
 from tests.kernels import cases
 
@@ -76,8 +76,8 @@ def part_jobs(dtype, rank):
         "norm": NormJob(x, weight, weight, norm),
         "norm gradient": NormBackwardJob(x, weight, x, norm),
         "rotation": RotationJob([heads], angles, angles, Rotation(64, halves, halves, halves), dtype, True),
-        "gate": GateJob(x, x, x, Gate("gelu_tanh", limit=7.0), (x, x, x)),
-        "panel": PanelJob([matrix], x, Factors([Term(a, a.T, 1.0)], x)),
+        "gate": GateJob(x, x, x, GateKind("gelu_tanh", limit=7.0), (x, x, x)),
+        "panel": PanelJob([matrix], x, Factors([LoRATerm(a, a.T, 1.0)], x)),
         "mask": MaskJob(mask, *x.shape, x.device),
         "hidden": MaskedHiddenJob(x, a, hidden, mask),
         "A's gradient": MaskedAGradientJob(x, a, hidden, mask),

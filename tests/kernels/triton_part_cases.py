@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from optlinear.formats import Format, dense_format, get_format, reference
 from optlinear.kernels.parts.gpu_stack import GpuStack
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Mask, Norm, Pairing, Projection, Rotation, Term
+from optlinear.kernels.parts.specs import LoRATerm, Mask, Norm, Pairing, Rotation, StackLayer
 from tests.kernels import cases, part_formulas
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -160,9 +160,9 @@ def make_layers(case, device, uses):
         for rank in layer.ranks:
             a = random(rank, case.width, dtype=case.factor_dtype, device=device).div_(4)
             b = random(layer.rows, rank, dtype=case.factor_dtype, device=device).div_(4)
-            terms.append(Term(a, b, layer.scale, layer.mask))
+            terms.append(LoRATerm(a, b, layer.scale, layer.mask))
         bias = random(layer.rows, dtype=case.dtype, device=device) if layer.has_bias else None
-        layers.append(Projection(weight, bias, tuple(terms)))
+        layers.append(StackLayer(weight, bias, tuple(terms)))
     return layers
 
 

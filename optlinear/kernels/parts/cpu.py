@@ -10,7 +10,16 @@ from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.library import ABSENT, TYPES
 from optlinear.kernels.parts import cpu_stack, cpu_steps
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import ACTIVATIONS, Gate, Gating, Mask, Norm, Projection, Rotation, Step
+from optlinear.kernels.parts.specs import (
+    ACTIVATIONS,
+    GateKind,
+    Gating,
+    Mask,
+    Norm,
+    Rotation,
+    StackLayer,
+    Step,
+)
 from optlinear.kernels.parts.stack import Stack
 
 _NORM = struct.Struct("5q2d")
@@ -55,7 +64,7 @@ class CpuParts(Parts):
             results.append(out)
         return results
 
-    def gate(self, gates: Tensor, ups: Tensor | None, spec: Gate) -> Tensor:
+    def gate(self, gates: Tensor, ups: Tensor | None, spec: GateKind) -> Tensor:
         out = torch.empty_like(gates, memory_format=torch.contiguous_format)
         self._gate(spec, gates, ups, None, None, None, out)
         return out
@@ -65,12 +74,12 @@ class CpuParts(Parts):
         gates: Tensor,
         ups: Tensor | None,
         grad: Tensor,
-        spec: Gate,
+        spec: GateKind,
         outs: tuple[Tensor, Tensor | None, Tensor | None],
     ) -> None:
         self._gate(spec, gates, ups, grad, *outs)
 
-    def _gate(self, spec: Gate, gates: Tensor, *others: Tensor | None) -> None:
+    def _gate(self, spec: GateKind, gates: Tensor, *others: Tensor | None) -> None:
         self._backend.run("ol_gate", _describe_gate(spec, gates, *others), len(gates), gates, *others)
 
     def kept(self, mask: Mask, m: int, width: int, device: torch.device) -> Tensor:
@@ -78,7 +87,7 @@ class CpuParts(Parts):
         self._backend.run("ol_mask", _MASK.pack(*cpu_stack.mask_fields(mask)), m, width, out)
         return out
 
-    def stack(self, layers: Sequence[Projection], x: Tensor) -> Stack:
+    def stack(self, layers: Sequence[StackLayer], x: Tensor) -> Stack:
         if cpu_stack.suits(self._backend, layers, x):
             return cpu_stack.CpuStack(layers, self.kept, self._backend)
         return super().stack(layers, x)
@@ -88,12 +97,12 @@ class CpuParts(Parts):
             return None
         return cpu_steps.norm_step(self._backend, _describe_norm(x, weight, bias, spec), x, weight, bias)
 
-    def stack_step(self, x: Tensor, layers: Sequence[Projection]) -> Step | None:
+    def stack_step(self, x: Tensor, layers: Sequence[StackLayer]) -> Step | None:
         stack = self._whole_stack(layers, x)
         return None if stack is None else cpu_steps.stack_step(self._backend, stack, x)
 
     def mlp_step(
-        self, x: Tensor, first: Sequence[Projection], gating: Gating, last: Projection
+        self, x: Tensor, first: Sequence[StackLayer], gating: Gating, last: StackLayer
     ) -> Step | None:
         m, before, after = x.numel() // x.shape[-1], self._whole_stack(first, x), self._whole_stack([last], x)
         if before is None or after is None or m > _MOST_HELD_TOKENS:
@@ -109,7 +118,7 @@ class CpuParts(Parts):
         rotation = _describe_rotation(tensors[0], cos, spec, dtype, False)
         return cpu_steps.rotation_step(self._backend, rotation, tensors, heads_first, dtype)
 
-    def _whole_stack(self, layers: Sequence[Projection], x: Tensor) -> cpu_stack.CpuStack | None:
+    def _whole_stack(self, layers: Sequence[StackLayer], x: Tensor) -> cpu_stack.CpuStack | None:
         if not x.is_contiguous() or not all(layer.weight.is_whole for layer in layers):
             return None
         stack = self.stack(layers, x.view(-1, x.shape[-1]))
@@ -123,7 +132,7 @@ def _describe_rotation(x: Tensor, cos: Tensor, spec: Rotation, dtype: torch.dtyp
     return _ROTATION.pack(*types, *sizes, backward, spec.pairs, *spec.reads, *spec.writes, *spec.angles)
 
 
-def _describe_gate(spec: Gate, gates: Tensor, *others: Tensor | None) -> bytes:
+def _describe_gate(spec: GateKind, gates: Tensor, *others: Tensor | None) -> bytes:
     strides = [0 if matrix is None else matrix.stride(0) for matrix in (gates, *others)]
     activation = ACTIVATIONS.index(spec.activation)
     return _GATE.pack(TYPES[gates.dtype], gates.shape[1], activation, *spec[1:], *strides)

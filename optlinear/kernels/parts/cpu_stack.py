@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.library import ABSENT, TYPES
-from optlinear.kernels.parts.specs import Mask, Projection
+from optlinear.kernels.parts.specs import Mask, StackLayer
 from optlinear.kernels.parts.stack import MakeMask, Stack, StackGradients
 
 MOST_LAYERS, MOST_TERMS = 3, 6
@@ -28,7 +28,7 @@ def mask_fields(mask: Mask | None) -> tuple[int, int, int]:
     return (0, 0, 0) if mask is None else (mask.seed, mask.threshold, mask.first_token)
 
 
-def suits(backend: CpuBackend, layers: Sequence[Projection], x: Tensor) -> bool:
+def suits(backend: CpuBackend, layers: Sequence[StackLayer], x: Tensor) -> bool:
     """Whether the kernels can take these layers, and are the fastest way for `x`."""
     if len(layers) > MOST_LAYERS or sum(len(layer.terms) for layer in layers) > MOST_TERMS:
         return False
@@ -40,7 +40,7 @@ def suits(backend: CpuBackend, layers: Sequence[Projection], x: Tensor) -> bool:
 class CpuStack(Stack):
     """It holds its tensors' addresses, so it is good only while none of them moves."""
 
-    def __init__(self, layers: Sequence[Projection], make_mask: MakeMask, backend: CpuBackend) -> None:
+    def __init__(self, layers: Sequence[StackLayer], make_mask: MakeMask, backend: CpuBackend) -> None:
         super().__init__(layers, make_mask)
         self._backend = backend
         self._is_whole = all(layer.weight.is_whole for layer in layers)

@@ -10,7 +10,7 @@ from optlinear.kernels.gpu import TritonBackend
 from optlinear.kernels.parts.dropout_jobs import MaskJob
 from optlinear.kernels.parts.gpu_stack import GpuStack
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Gate, Mask, Norm, Projection, Rotation
+from optlinear.kernels.parts.specs import GateKind, Mask, Norm, Rotation, StackLayer
 from optlinear.kernels.parts.stack import Stack
 from optlinear.kernels.parts.strided_jobs import GateJob, NormBackwardJob, NormJob, RotationJob
 
@@ -40,7 +40,7 @@ class GpuParts(Parts):
         job = RotationJob(tensors, cos, sin, spec, dtype, backward)
         return job.outs if self._jobs.run(job) else super().rotate(tensors, cos, sin, spec, dtype, backward)
 
-    def gate(self, gates: Tensor, ups: Tensor | None, spec: Gate) -> Tensor:
+    def gate(self, gates: Tensor, ups: Tensor | None, spec: GateKind) -> Tensor:
         job = GateJob(gates, ups, None, spec, (None, None, gates.new_empty(gates.shape)))
         return job.out if self._jobs.run(job) else super().gate(gates, ups, spec)
 
@@ -49,7 +49,7 @@ class GpuParts(Parts):
         gates: Tensor,
         ups: Tensor | None,
         grad: Tensor,
-        spec: Gate,
+        spec: GateKind,
         outs: tuple[Tensor, Tensor | None, Tensor | None],
     ) -> None:
         if not self._jobs.run(GateJob(gates, ups, grad, spec, outs)):
@@ -59,7 +59,7 @@ class GpuParts(Parts):
         job = MaskJob(mask, m, width, device)
         return job.out if self._jobs.run(job) else super().kept(mask, m, width, device)
 
-    def stack(self, layers: Sequence[Projection], x: Tensor) -> Stack:
+    def stack(self, layers: Sequence[StackLayer], x: Tensor) -> Stack:
         if GpuStack.takes(layers, x):
             return GpuStack(layers, self.kept, self._backend, x.dtype)
         return super().stack(layers, x)

@@ -14,7 +14,7 @@ from optlinear.kernels.ops import has_few_rows
 from optlinear.kernels.parts.dropout_jobs import MaskedAGradientJob, MaskedHiddenJob, MaskedXGradientJob
 from optlinear.kernels.parts.panel_job import SLOTS, Factors
 from optlinear.kernels.parts.panels import Panels, columns_of
-from optlinear.kernels.parts.specs import Mask, Projection, Term
+from optlinear.kernels.parts.specs import LoRATerm, Mask, StackLayer
 from optlinear.kernels.parts.stack import MakeMask, Stack, StackGradients
 
 # Beyond this many ranks in all, multiplying by the zeros around the Bs costs more than the launches it saves.
@@ -26,7 +26,7 @@ class GpuStack(Stack):
     """Each layer has at most one term. `hidden` is laid out as the reference's, which can thus stand in."""
 
     def __init__(
-        self, layers: Sequence[Projection], make_mask: MakeMask, backend: TritonBackend, dtype: torch.dtype
+        self, layers: Sequence[StackLayer], make_mask: MakeMask, backend: TritonBackend, dtype: torch.dtype
     ) -> None:
         super().__init__(layers, make_mask)
         self._backend = backend
@@ -37,7 +37,7 @@ class GpuStack(Stack):
         self._has_dropout = any(term.mask is not None for term in self.terms)
 
     @staticmethod
-    def takes(layers: Sequence[Projection], x: Tensor) -> bool:
+    def takes(layers: Sequence[StackLayer], x: Tensor) -> bool:
         """Whether this form can serve. Where `x` must be widened, the reference needs less memory."""
         terms = [term for layer in layers for term in layer.terms]
         if len(terms) > SLOTS or len({term.a.dtype for term in terms}) > 1:
@@ -102,7 +102,7 @@ class GpuStack(Stack):
                 return super().a_gradients(x, grad_hidden)
         return grads
 
-    def _few_rows(self, x: Tensor, layer: Projection, packed: Tensor) -> Tensor:
+    def _few_rows(self, x: Tensor, layer: StackLayer, packed: Tensor) -> Tensor:
         weight, bias, terms = layer
         layout = weight.format, weight.width, weight.dtype
         if terms:
@@ -163,7 +163,7 @@ class GpuStack(Stack):
             if not self._backend.jobs.run(MaskedXGradientJob(grad_x, a, own, _mask_of(term))):
                 grad_x += self._dropped(own @ a, term)
 
-    def _by_term(self, hidden: Tensor) -> Iterator[tuple[Term, Tensor]]:
+    def _by_term(self, hidden: Tensor) -> Iterator[tuple[LoRATerm, Tensor]]:
         return zip(self.terms, columns_of(hidden, self.ranks), strict=True)
 
     def _adapted(self, by_layer: Sequence[Tensor]) -> list[Tensor]:
@@ -171,7 +171,7 @@ class GpuStack(Stack):
         return [own for own, layer in zip(by_layer, self.layers, strict=True) if layer.terms]
 
 
-def _mask_of(term: Term) -> Mask:
+def _mask_of(term: LoRATerm) -> Mask:
     return _KEEPS_ALL if term.mask is None else term.mask
 
 

@@ -10,7 +10,7 @@ from optlinear.kernels.jobs import GpuTile, Grid, Job
 from optlinear.kernels.low_rank_jobs import ceil_div
 from optlinear.kernels.packed_jobs import DECODE_TILES, Coded
 from optlinear.kernels.parts import triton_panel
-from optlinear.kernels.parts.specs import Term
+from optlinear.kernels.parts.specs import LoRATerm
 from optlinear.kernels.self_checks import sample_like
 
 # The most matrices, and the most terms, that one launch takes.
@@ -34,7 +34,7 @@ class Factors:
         b: The Bs along a diagonal, with zeros around them, `[all rows, all ranks]`.
     """
 
-    def __init__(self, terms: Sequence[Term], like: Tensor) -> None:
+    def __init__(self, terms: Sequence[LoRATerm], like: Tensor) -> None:
         self.sources = [(term.a.contiguous(), term.b.contiguous()) for term in terms]
         ranks = sum(term.a.shape[0] for term in terms)
         self.a = like.new_empty(ranks, terms[0].a.shape[1])
@@ -100,7 +100,7 @@ class PanelJob(Job):
         if self.factors is not None:
             like = self.factors.sources[0][0]
             terms = [
-                Term(sample_like(like, rank, _TRIAL_WIDTH), sample_like(like, rows, rank), 1.0)
+                LoRATerm(sample_like(like, rank, _TRIAL_WIDTH), sample_like(like, rows, rank), 1.0)
                 for rank, rows in _TRIAL_TERMS
             ]
             factors = Factors(terms, self.factors.a)

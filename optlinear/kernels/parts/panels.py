@@ -10,7 +10,7 @@ from optlinear.kernels.coding import coding_of
 from optlinear.kernels.gpu import TritonBackend
 from optlinear.kernels.packed_jobs import Coded
 from optlinear.kernels.parts.panel_job import SLOTS, Factors, PanelJob
-from optlinear.kernels.parts.specs import Weight
+from optlinear.kernels.parts.specs import PackedMatrix
 from optlinear.kernels.triton_launch import aligned
 
 # Layers share a panel of up to this many rows for each column. That holds q, k and v, and is about the size
@@ -25,7 +25,7 @@ class Panels:
     have their values, whether there was such a launch or not.
     """
 
-    def __init__(self, backend: TritonBackend, weights: Sequence[Weight], dtype: torch.dtype) -> None:
+    def __init__(self, backend: TritonBackend, weights: Sequence[PackedMatrix], dtype: torch.dtype) -> None:
         self._backend, self._dtype, self._width = backend, dtype, weights[0].width
         self._groups = self._grouped(weights)
         self._heights = [sum(weight.rows for weight in group) for group in self._groups]
@@ -61,10 +61,10 @@ class Panels:
             factors.a, factors.b = factors.by_torch()
         factors.is_cast = True
 
-    def _grouped(self, weights: Sequence[Weight]) -> list[list[Weight]]:
+    def _grouped(self, weights: Sequence[PackedMatrix]) -> list[list[PackedMatrix]]:
         """Runs of weights that share a panel."""
         most_rows = min(self._backend.panel_weights // self._width, _SHARED_HEIGHT * self._width)
-        groups: list[list[Weight]] = []
+        groups: list[list[PackedMatrix]] = []
         room = 0
         for weight in weights:
             is_fast = self._is_fast(weight)
@@ -75,7 +75,7 @@ class Panels:
             room -= weight.rows
         return groups
 
-    def _is_fast(self, weight: Weight) -> bool:
+    def _is_fast(self, weight: PackedMatrix) -> bool:
         """Whether `PanelJob` can decode it. That rounds once, from fp32 to the dtype of the inputs."""
         rounds_once = weight.dtype in (self._dtype, torch.float32)
         has_kernel = self._dtype in self._backend.fast_dtypes
@@ -84,7 +84,7 @@ class Panels:
     def _lone_product(
         self,
         x: Tensor,
-        weight: Weight,
+        weight: PackedMatrix,
         first: int,
         outs: Sequence[Tensor],
         factors: Factors | None,
@@ -95,7 +95,12 @@ class Panels:
             _multiply(x, self._lone_panel(weight, piece, factors), first + index * step, outs)
 
     def _lone_gradient(
-        self, grad: Tensor, weight: Weight, total: Tensor | None, factors: Factors | None, packed: Tensor
+        self,
+        grad: Tensor,
+        weight: PackedMatrix,
+        total: Tensor | None,
+        factors: Factors | None,
+        packed: Tensor,
     ) -> Tensor:
         if self._panel_rows(weight, packed) >= weight.rows:
             return _add_product(total, grad, self._lone_panel(weight, packed, factors))
@@ -103,10 +108,10 @@ class Panels:
         own = self._backend.matmul_backward(grad, packed, weight.format, weight.width, weight.dtype)
         return own if total is None else total.add_(own)
 
-    def _panel_rows(self, weight: Weight, packed: Tensor) -> int:
+    def _panel_rows(self, weight: PackedMatrix, packed: Tensor) -> int:
         return self._backend.panel_rows(packed, weight.format, weight.width, weight.dtype, self._dtype)
 
-    def _lone_panel(self, weight: Weight, packed: Tensor, factors: Factors | None) -> Tensor:
+    def _lone_panel(self, weight: PackedMatrix, packed: Tensor, factors: Factors | None) -> Tensor:
         if not self._is_fast(weight):
             return self._backend.panel(packed, weight.format, weight.width, weight.dtype, self._dtype)
         panel = packed.new_empty(packed.shape[0], self._width, dtype=self._dtype)
@@ -114,7 +119,7 @@ class Panels:
         return panel
 
     def _shared_panel(
-        self, group: Sequence[Weight], like: Tensor, factors: Factors | None, backward: bool
+        self, group: Sequence[PackedMatrix], like: Tensor, factors: Factors | None, backward: bool
     ) -> Tensor:
         heights = [weight.rows for weight in group]
         panel, first = like.new_empty(sum(heights), self._width), group[0]
@@ -127,7 +132,7 @@ class Panels:
             weight.use(partial(self._decode, weight, target, factors))
         return panel
 
-    def _decode(self, like: Weight, panel: Tensor, factors: Factors | None, *packed: Tensor) -> None:
+    def _decode(self, like: PackedMatrix, panel: Tensor, factors: Factors | None, *packed: Tensor) -> None:
         """Fill `panel` from matrices that have the format of `like`."""
         coding = coding_of(like.format, self._width)
         assert coding is not None

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from optlinear.kernels.parts.specs import Gate, Gating, Mask, Norm, Pairing, Projection, Rotation, Step
+from optlinear.kernels.parts.specs import GateKind, Gating, Mask, Norm, Pairing, Rotation, StackLayer, Step
 from optlinear.kernels.parts.stack import Stack
 
 _LOW_BITS = 0xFFFFFFFF
@@ -67,7 +67,7 @@ class Parts:
             results.append(out)
         return results
 
-    def gate(self, gates: Tensor, ups: Tensor | None, spec: Gate) -> Tensor:
+    def gate(self, gates: Tensor, ups: Tensor | None, spec: GateKind) -> Tensor:
         """For `gates` and `ups` `[m, width]`, of one dtype. The result is contiguous."""
         return gated(gates.float(), None if ups is None else ups.float(), spec).to(gates.dtype).contiguous()
 
@@ -76,7 +76,7 @@ class Parts:
         gates: Tensor,
         ups: Tensor | None,
         grad: Tensor,
-        spec: Gate,
+        spec: GateKind,
         outs: tuple[Tensor, Tensor | None, Tensor | None],
     ) -> None:
         """Fill `outs` with the gradients of `gates` and `ups`, and with what `gate` gives.
@@ -98,7 +98,7 @@ class Parts:
         columns = torch.arange(width, device=device) * _COLUMN_STEP & _LOW_BITS
         return _mixed(keys ^ columns) >> 8 >= mask.threshold
 
-    def stack(self, layers: Sequence[Projection], x: Tensor) -> Stack:
+    def stack(self, layers: Sequence[StackLayer], x: Tensor) -> Stack:
         """These layers, for inputs with the shape and dtype of `x`. Equal arguments get the same form."""
         return Stack(layers, self.kept)
 
@@ -107,11 +107,11 @@ class Parts:
     def norm_step(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, spec: Norm) -> Step | None:
         return None
 
-    def stack_step(self, x: Tensor, layers: Sequence[Projection]) -> Step | None:
+    def stack_step(self, x: Tensor, layers: Sequence[StackLayer]) -> Step | None:
         return None
 
     def mlp_step(
-        self, x: Tensor, first: Sequence[Projection], gating: Gating, last: Projection
+        self, x: Tensor, first: Sequence[StackLayer], gating: Gating, last: StackLayer
     ) -> Step | None:
         return None
 
@@ -122,7 +122,7 @@ class Parts:
         return None
 
 
-def gated(gates: Tensor, ups: Tensor | None, spec: Gate) -> Tensor:
+def gated(gates: Tensor, ups: Tensor | None, spec: GateKind) -> Tensor:
     """The gate's formula, in the dtype of its inputs."""
     gates = gates.clamp(max=spec.limit)
     if spec.activation == "silu":

@@ -54,7 +54,7 @@ class Rotation(NamedTuple):
     angles: Pairing
 
 
-class Gate(NamedTuple):
+class GateKind(NamedTuple):
     """`activation(min(gates, limit)) * (clamp(ups, -limit, limit) + shift)`. `ups` may be absent.
 
     Attributes:
@@ -74,7 +74,7 @@ class Gating(NamedTuple):
         gates: The number of the piece that goes through the activation.
     """
 
-    spec: Gate
+    spec: GateKind
     pieces: int
     gates: int
 
@@ -104,7 +104,7 @@ class Mask(NamedTuple):
         return round(self.probability * (1 << 24))
 
 
-class Weight(Protocol):
+class PackedMatrix(Protocol):
     """A packed `[rows, width]` matrix that decodes to `dtype`. If it `is_whole`, `resident` is all of it."""
 
     format: Format
@@ -118,7 +118,7 @@ class Weight(Protocol):
         """`compute(all packed rows)`, which must not use another weight."""
 
 
-class Term(NamedTuple):
+class LoRATerm(NamedTuple):
     """`scale * (x * mask) @ a.T @ b.T`. The scale includes dropout's. `a` and `b` have one float dtype."""
 
     a: Tensor
@@ -127,9 +127,9 @@ class Term(NamedTuple):
     mask: Mask | None = None
 
 
-class Projection(NamedTuple):
+class StackLayer(NamedTuple):
     """`x @ weight.T + bias`, plus each of the terms."""
 
-    weight: Weight
+    weight: PackedMatrix
     bias: Tensor | None
-    terms: tuple[Term, ...]
+    terms: tuple[LoRATerm, ...]

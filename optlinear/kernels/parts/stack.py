@@ -8,7 +8,7 @@ from torch import Tensor
 
 from optlinear.kernels import ops
 from optlinear.kernels.hardware import compute_dtype
-from optlinear.kernels.parts.specs import Mask, Projection, Term, Weight
+from optlinear.kernels.parts.specs import LoRATerm, Mask, PackedMatrix, StackLayer
 
 MakeMask = Callable[[Mask, int, int, torch.device], Tensor]
 
@@ -38,7 +38,7 @@ class Stack:
         terms: Those of all the layers, in order.
     """
 
-    def __init__(self, layers: Sequence[Projection], make_mask: MakeMask) -> None:
+    def __init__(self, layers: Sequence[StackLayer], make_mask: MakeMask) -> None:
         self.layers, self._make_mask = layers, make_mask
         self.terms = [term for layer in layers for term in layer.terms]
         self.ranks = [len(term.a) for term in self.terms]
@@ -109,11 +109,11 @@ class Stack:
                 total += self._dropped(own @ term.a.to(own.dtype), term)
         return total
 
-    def _dropped(self, x: Tensor, term: Term) -> Tensor:
+    def _dropped(self, x: Tensor, term: LoRATerm) -> Tensor:
         return x if term.mask is None else x * self._make_mask(term.mask, len(x), x.shape[1], x.device)
 
 
-def _product(multiply: Callable[..., Tensor], x: Tensor, weight: Weight) -> Tensor:
+def _product(multiply: Callable[..., Tensor], x: Tensor, weight: PackedMatrix) -> Tensor:
     return weight.use(lambda packed: multiply(x, packed, weight.format, weight.width, weight.dtype))
 
 

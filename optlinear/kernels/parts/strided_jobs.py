@@ -13,7 +13,7 @@ from optlinear.kernels.jobs import GpuTile, Grid, Job
 from optlinear.kernels.low_rank_jobs import ceil_div, dtype_of
 from optlinear.kernels.parts import triton_gate, triton_norm, triton_rotation
 from optlinear.kernels.parts.reference import Parts
-from optlinear.kernels.parts.specs import Gate, Norm, Rotation
+from optlinear.kernels.parts.specs import GateKind, Norm, Rotation
 from optlinear.kernels.self_checks import is_near, sample_like
 
 # The 16-bit values in one load.
@@ -181,7 +181,7 @@ class GateJob(_StridedJob):
         gates: Tensor,
         ups: Tensor | None,
         grad: Tensor | None,
-        spec: Gate,
+        spec: GateKind,
         outs: Sequence[Tensor | None],
         may_align: bool = True,
     ) -> None:

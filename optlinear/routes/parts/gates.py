@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from optlinear.interop.reach import is_library_code
 from optlinear.kernels.parts.reference import gated
-from optlinear.kernels.parts.specs import ACTIVATIONS, Gate, Gating
+from optlinear.kernels.parts.specs import ACTIVATIONS, GateKind, Gating
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.state import Obstacle
 from optlinear.routes.parts import trials
@@ -98,11 +98,11 @@ def _trial(module: nn.Module, inner: Sequence[nn.Module], width: int) -> Wiring:
     return Wiring(tuple(use.name for use in first), gating, last.name)
 
 
-def _variants(numbers: Sequence[float]) -> Iterator[Gate]:
+def _variants(numbers: Sequence[float]) -> Iterator[GateKind]:
     positive = [number for number in numbers if number > 0]
     for limit, shift, activation in itertools.product((math.inf, *positive), (0.0, 1.0), ACTIVATIONS):
         for slope in dict.fromkeys((1.0, *positive)) if activation == "silu" else (1.0,):
-            yield Gate(activation, slope, limit, shift)
+            yield GateKind(activation, slope, limit, shift)
 
 
 def find_gating(sources: Sequence[Tensor], active: Tensor, numbers: Sequence[float]) -> Gating:
@@ -119,7 +119,7 @@ def find_gating(sources: Sequence[Tensor], active: Tensor, numbers: Sequence[flo
     raise trials.NoMatch
 
 
-def _gives(active: Tensor, gates: Tensor, ups: Tensor | None, spec: Gate, columns: int) -> bool:
+def _gives(active: Tensor, gates: Tensor, ups: Tensor | None, spec: GateKind, columns: int) -> bool:
     gates, ups = gates[:, :columns], None if ups is None else ups[:, :columns]
     # Where GELU is nearly zero, it is the difference of two values of this size.
     floor = (

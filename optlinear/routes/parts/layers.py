@@ -10,7 +10,7 @@ from optlinear.interop.engines import is_under_zero3
 from optlinear.interop.own_code import is_linear_patched
 from optlinear.interop.stock_peft import inside_adapters, is_adapted_layer, plain_lora
 from optlinear.kernels.ops import PLAIN
-from optlinear.kernels.parts.specs import Projection, Term
+from optlinear.kernels.parts.specs import LoRATerm, StackLayer
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.state import Obstacle
 from optlinear.routes.decisions import CallObstacle
@@ -35,7 +35,7 @@ class Dropout(NamedTuple):
 class FusedLayer(NamedTuple):
     """The terms have no masks yet. Each has its place in `dropouts`."""
 
-    projection: Projection
+    projection: StackLayer
     dropouts: tuple[Dropout, ...]
 
 
@@ -84,14 +84,14 @@ def read_layer(module: Any) -> Reading | Obstacle:
         factors = adapter.plain_factors()
         if factors is None:
             return Obstacle(f"its {type(adapter).__name__} adapter multiplies in a node of its own")
-        terms.append(Term(*factors))
+        terms.append(LoRATerm(*factors))
         dropouts.append(Dropout(adapter.dropout if adapter.training else 0.0, adapter))
         skipped.append(adapter)
     if stock is not None:
-        terms += [Term(*term[:3]) for term in stock.terms]
+        terms += [LoRATerm(*term[:3]) for term in stock.terms]
         dropouts += [Dropout(*term[3:]) for term in stock.terms]
         skipped += stock.modules
-    return Reading(FusedLayer(Projection(layer.base, bias, tuple(terms)), tuple(dropouts)), skipped)
+    return Reading(FusedLayer(StackLayer(layer.base, bias, tuple(terms)), tuple(dropouts)), skipped)
 
 
 def _is_readable(tensor: Tensor, device: torch.device, *shape: int) -> bool:
@@ -99,7 +99,7 @@ def _is_readable(tensor: Tensor, device: torch.device, *shape: int) -> bool:
     return is_plain and tensor.shape == shape and tensor.device == device
 
 
-def _can_be_read(projection: Projection) -> bool:
+def _can_be_read(projection: StackLayer) -> bool:
     weight, bias, terms = projection
     device = weight.resident.device
     if not weight.rows or (bias is not None and not _is_readable(bias, device, weight.rows)):

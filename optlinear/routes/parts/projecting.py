@@ -9,7 +9,7 @@ from torch import Tensor
 
 from optlinear.adapters.fused import new_mask
 from optlinear.kernels.parts.choice import parts_for
-from optlinear.kernels.parts.specs import Gating, Projection, Step
+from optlinear.kernels.parts.specs import Gating, StackLayer, Step
 from optlinear.kernels.parts.stack import Stack
 from optlinear.routes.parts.inputs import is_cast, is_plain
 from optlinear.routes.parts.layers import FusedLayer
@@ -71,7 +71,7 @@ class Projector:
             self._stacks = {key: parts_for(x.device).stack(layers, rows)}
         return [y.view(*leading, y.shape[1]) for y in self._stacks[key].infer(rows)]
 
-    def _with_masks(self, tokens: int) -> list[Projection]:
+    def _with_masks(self, tokens: int) -> list[StackLayer]:
         layers = []
         for projection, dropouts in self._layers:
             terms = list(projection.terms)
@@ -107,7 +107,7 @@ class _Projected(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        layers: Sequence[Projection],
+        layers: Sequence[StackLayer],
         gating: Gating | None,
         norm: NormCall | None,
         count: int,
