@@ -62,7 +62,7 @@ def stepper(path, way):
         ids = torch.randint(model.config.vocab_size, (batch, length))
         with ExitStack() as stack:
             if way == WAYS[0]:
-                stack.enter_context(patch("optlinear.adapters.lora_products.may_be_last", lambda *_: False))
+                stack.enter_context(patch("optlinear.routes.parts.projecting.may_be_last", lambda *_: False))
                 stack.enter_context(patch("optlinear.routes.activations.trim_heap", lambda: None))
             model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
