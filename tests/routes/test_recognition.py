@@ -93,6 +93,13 @@ def test_a_users_mlp_is_fused_only_if_it_is_a_variant(model, name):
     assert (("fused gate", "MyMLP") not in refusals(model)) == is_variant
 
 
+def test_an_mlp_is_recognised_in_whatever_order_it_made_its_layers(model):
+    mlp = model.model.layers[0].mlp
+    mlp._modules = dict(reversed(mlp._modules.items()))
+    assert_as_unfused(model)
+    assert not refusals(model)
+
+
 def test_a_setting_that_is_changed_after_a_first_step_takes_effect(model):
     gradients(model)
     block = model.model.layers[0]

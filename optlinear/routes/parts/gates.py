@@ -19,6 +19,7 @@ from optlinear.routes.parts.inputs import call_obstacle, standing_obstacle
 from optlinear.routes.parts.layers import base_of, bases_of, layers_of
 from optlinear.routes.twins import state_of_twin, twin_of
 from optlinear.routes.untouched import touched
+from optlinear.weight.frozen import FrozenWeight
 
 _HAS_TENSORS = Obstacle("it has parameters or buffers beside its layers'")
 # The sizes of a sample's rows. The largest pass any limit that a model clamps to.
@@ -58,15 +59,17 @@ def recording_twin(
     They add each call to `uses`.
     """
 
-    def forward(name: str, width: int, x: Tensor) -> Tensor:
+    def forward(name: str, base: FrozenWeight, x: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():
-            uses.append(LayerUse(name, x, x._version, output(x, width)))
+            if x.shape[-1] != base.width:
+                raise trials.NoMatch
+            uses.append(LayerUse(name, x, x._version, output(x, base.rows)))
         return uses[-1].y
 
     inner = dict(module.named_modules())
     bases = {name: base for name, base in zip(inner, map(base_of, inner.values()), strict=True) if base}
     forwards: dict[nn.Module, Callable[..., Tensor]] = {
-        inner[name]: partial(forward, name, base.rows) for name, base in bases.items()
+        inner[name]: partial(forward, name, base) for name, base in bases.items()
     }
     if any(isinstance(part, FrozenHost) and part not in forwards for part in inner.values()):
         # Its experts would run on their real weights.
@@ -80,7 +83,17 @@ def recording_twin(
     return twin
 
 
-def _trial(module: nn.Module, inner: Sequence[nn.Module], width: int) -> Wiring:
+def _trial(module: nn.Module, inner: Sequence[nn.Module]) -> Wiring:
+    """The module's input has the width of one of its layers."""
+    widths = dict.fromkeys(base.width for base in bases_of(module))
+    found = [trials.tried(partial(_trial_at, module, inner, width)) for width in widths]
+    for wiring in found:
+        if isinstance(wiring, Wiring):
+            return wiring
+    raise trials.NoMatch(*found[:1])  # type: ignore[arg-type]
+
+
+def _trial_at(module: nn.Module, inner: Sequence[nn.Module], width: int) -> Wiring:
     generator, uses = torch.Generator().manual_seed(0), list[LayerUse]()
     twin = recording_twin(module, lambda _, rows: wide_sample(generator, rows).view(2, -1, rows), uses)
     x = wide_sample(generator, width).view(2, -1, width)
@@ -147,4 +160,4 @@ def obstacle(module: nn.Module, x: Tensor | None) -> Obstacle | None:
         return trials.NO_MATCH
     found = standing_obstacle(module, frozen[0].device) if x is None else call_obstacle(x)
     facts += *module._modules, *((base.rows, base.width) for base in frozen)
-    return found or _findings.obstacle(module, facts, partial(_trial, module, inner, frozen[0].width))
+    return found or _findings.obstacle(module, facts, partial(_trial, module, inner))
