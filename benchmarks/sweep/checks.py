@@ -209,7 +209,7 @@ class Trial:
             torch.manual_seed(0)
             return self.load(LoRAConfig(2, target_mods=targets, init="random", lora_dropout=0.1), NF4)
 
-        def compare(what, run):
+        def compare(what, run, model):
             expected = run(unfuse(trainee()))
             for index, (own, its) in enumerate(zip(run(model), expected, strict=True)):
                 assert own.keys() == its.keys(), "fused parts change which parameters get gradients"
@@ -220,12 +220,13 @@ class Trial:
 
         model = trainee()
         if not savings.get("does not train at this size"):
-            compare(["logits", "gradients"], self.training_pass)
+            compare(["logits", "gradients"], self.training_pass, model)
         try:
             self.generated(unfuse(trainee()))
         except Exception:
             return fused_parts(model)
-        compare(["steps of generate"], lambda own: [self.generated(own)])
+        # Not `model`, in which training has moved any batch norm's statistics.
+        compare(["steps of generate"], lambda own: [self.generated(own)], trainee())
         return fused_parts(model)
 
     def check_savings(self, targets):
