@@ -1,6 +1,7 @@
 """`generate` on a quantized bf16 model, whose modules run as fused parts."""
 
 import functools
+from types import FunctionType
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ from transformers.models.llama import modeling_llama
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig, QuantizationConfig
 from optlinear.adapters.lora import LoRA
+from optlinear.routes.parts.tapes import Tape
 from tests.routes.fused_models import FAMILIES, refusals, trained, unfused
 from tests.support import (
     LORA,
@@ -170,6 +172,39 @@ def test_code_that_is_patched_after_a_first_generate_runs(family_folder, monkeyp
     generate(model)
     monkeypatch.setattr(owner, name, functools.wraps(stock)(lambda *args: -stock(*args)))
     assert error(model, *generate(model)) < 0.02
+
+
+@pytest.fixture
+def plays(monkeypatch):
+    seen, play = [], Tape.play
+    monkeypatch.setattr(Tape, "play", lambda tape, inputs: seen.append(tape) or play(tape, inputs))
+    return seen
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "granite"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
+def test_a_played_tape_gives_the_bits_of_the_blocks_own_code(family_folder, family, options, plays):
+    model = trained(family_folder(family))
+    found = generate(model, **options)[2]
+    assert len(plays) == 2 * (NEW - 2)
+    for block in model.model.layers:
+        del block.forward
+    assert torch.equal(found, generate(model, **options)[2]) and len(plays) == 2 * (NEW - 2)
+
+
+def test_a_block_that_reads_its_cache_gets_no_tape(family_folder, plays):
+    model, block_class = trained(family_folder("llama")), modeling_llama.LlamaDecoderLayer
+
+    def forward(block, x, **options):
+        cache = options["cache" if "cache" in options else "past_key_values"]
+        return block_class.forward(block, x * (1 + cache.get_seq_length()), **options)
+
+    # As if transformers had written it.
+    forward = FunctionType(forward.__code__, vars(modeling_llama), closure=forward.__closure__)
+    reading = type("Reading", (block_class,), {"forward": forward, "__module__": modeling_llama.__name__})
+    model.model.layers[1].__class__ = reading
+    generate(model)
+    assert len(plays) == NEW - 2
 
 
 def test_a_nan_in_an_adapter_reaches_the_logits(family_folder):

@@ -4,11 +4,16 @@ import torch
 from torch import nn
 
 from optlinear.interop.architectures import is_transformers_model
+from optlinear.interop.attention import attends
+from optlinear.interop.reach import is_library_code
 from optlinear.layers.state import marks_of
 from optlinear.routes.parts.finding import norms_in, owners_in
 from optlinear.routes.parts.forwards import norm_forward, owner_forward
+from optlinear.routes.parts.replays import block_forward
 from optlinear.routes.tiling import Tiled
 from optlinear.routes.untouched import StandIn, has_own_forward
+from optlinear.selection.structure import find_blocks
+from optlinear.training.hand_over import device_of
 
 
 class _Forwards:
@@ -46,6 +51,10 @@ class _Forwards:
 
 def install_parts(model: nn.Module) -> None:
     """Call this again after any change to the model's layers."""
+    device = device_of(model)
+    for block in find_blocks(model).values() if device is not None and device.type == "cpu" else ():
+        if is_library_code(type(block).forward) and any(map(attends, block.children())):
+            vars(block).setdefault("forward", StandIn(block_forward, block))
     # Trainers also call the models inside a model directly.
     for inner in filter(is_transformers_model, model.modules()):
         hook = next((h for h in inner._forward_pre_hooks.values() if isinstance(h, _Forwards)), None)

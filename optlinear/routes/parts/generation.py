@@ -14,10 +14,15 @@ from optlinear.routes.parts.snapshots import Snapshot
 
 
 class Generation:
-    """The `forward` that was chosen for each module, and for which kind of call."""
+    """The `forward` that was chosen for each module, and for which kind of call.
+
+    Attributes:
+        replays: What each block has recorded.
+    """
 
     def __init__(self, modules: frozenset[nn.Module]) -> None:
         self.modules = modules
+        self.replays: dict[nn.Module, object] = {}
         self._chosen: dict[nn.Module, tuple[object, Snapshot, Callable[..., Any]]] = {}
 
     def recall(self, module: nn.Module, kind: object) -> Callable[..., Any] | None:

@@ -24,6 +24,7 @@ from optlinear.routes.parts.inputs import call_obstacle, standing_obstacle
 from optlinear.routes.parts.layers import bases_of
 from optlinear.routes.parts.rotations import Rotary, rotary_names
 from optlinear.routes.parts.sharing import ORIGINAL, Groups
+from optlinear.routes.parts.tapes import recorder
 from optlinear.routes.twins import sample_like
 
 _TRIAL_SIZES = (2, 3)
@@ -78,9 +79,18 @@ def code_of(module: nn.Module) -> OwnerCode:
 
 def _on_original(attend: Attend) -> Attend:
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return attend_well(attend, vars(module).get(ORIGINAL, module), *args, **kwargs)
+        original, own = vars(module).get(ORIGINAL, module), recorder.get()
+        if own is None or not is_library_code(attend):
+            return attend_well(attend, original, *args, **kwargs)
+        return own.outside(1, partial(_attend_steadily, attend, original), *args, **kwargs)
 
     return call
+
+
+def _attend_steadily(attend: Attend, module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """For a tape, which needs the same layout at each token."""
+    attended, *rest = attend_well(attend, module, *args, **kwargs)
+    return attended.contiguous(), *rest
 
 
 def _obstacle(module: nn.Module, code: OwnerCode, x: Tensor | None) -> Obstacle | None:

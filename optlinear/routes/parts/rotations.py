@@ -18,6 +18,7 @@ from optlinear.layers.state import Obstacle
 from optlinear.routes.parts import nodes, trials
 from optlinear.routes.parts.inputs import is_plain
 from optlinear.routes.parts.steps import layout_of
+from optlinear.routes.parts.tapes import recorder
 
 _ODD_CALL = Obstacle("its rotary embedding is given other tensors than heads and their angles")
 # A sample's sizes all differ, so that a wrong axis shows.
@@ -72,36 +73,55 @@ class Rotary:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         count = self._count
         given, rest = args[: count + 2], args[count + 2 :]
-        key = None if torch.is_grad_enabled() else _key_of(given, rest, kwargs)
-        known = self._steps.get(key)
+        own = recorder.get()
+        with torch._C.DisableTorchFunction():
+            known = None if torch.is_grad_enabled() else self._step_for(given, rest, kwargs)
         if known is not None:
             step, is_tuple = known
-            return tuple(step(*given)) if is_tuple else step(*given)[0]
-        match = self._match(given[:count], given[count:], rest, kwargs)
-        if match is None:
+            results = step(*given) if own is None else own.step(step, *given)
+            return tuple(results) if is_tuple else results[0]
+        if own is not None:
+            own.spoil()
+        found = self._fitted(given, rest, kwargs)
+        if found is None:
             return self._function(*args, **kwargs)
-        tensors, (cos, sin) = given[:count], given[count:]
-        if match.heads_first:
-            tensors = tuple([x.transpose(1, 2) for x in tensors])
-        if not _fit(tensors, cos):
-            return self._function(*args, **kwargs)
-        if key is not None:
-            self._keep_step(key, match, tensors, cos, sin)
-        results = nodes.rotate(tensors, cos, sin, match.spec, match.dtype)
+        match, tensors = found
+        results = nodes.rotate(tensors, given[count], given[count + 1], match.spec, match.dtype)
         if match.heads_first:
             results = [y.transpose(1, 2) for y in results]
         return tuple(results) if match.is_tuple else results[0]
 
-    def _keep_step(
-        self, key: object, match: _Match, tensors: Sequence[Tensor], cos: Tensor, sin: Tensor
-    ) -> None:
+    def _fitted(
+        self, given: Sequence[Any], rest: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[_Match, Sequence[Tensor]] | None:
+        """The variant, and the tensors as `[batch, tokens, heads, width]`, if the kernels can take them."""
+        tensors, angles = given[: self._count], given[self._count :]
+        match = self._match(tensors, angles, rest, kwargs)
+        if match is None:
+            return None
+        if match.heads_first:
+            tensors = [x.transpose(1, 2) for x in tensors]
+        return (match, tensors) if _fit(tensors, angles[0]) else None
+
+    def _step_for(
+        self, given: Sequence[Any], rest: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Step, bool] | None:
+        """With whether the function gives a tuple."""
+        key = _key_of(given, rest, kwargs)
+        known = self._steps.get(key)
+        found = self._fitted(given, rest, kwargs) if key and known is None and given[0].is_cpu else None
+        if found is None:
+            return known
+        (match, tensors), (cos, sin) = found, given[self._count :]
         if not (cos.is_contiguous() and sin.is_contiguous() and all(x.stride(3) == 1 for x in tensors)):
-            return
+            return None
         step = parts_for(cos.device).rotation_step(tensors, cos, match.spec, match.dtype, match.heads_first)
+        if step is None:
+            return None
         if len(self._steps) >= _MOST_STEPS:
             self._steps = {}
-        if step is not None:
-            self._steps[key] = step, match.is_tuple
+        self._steps[key] = step, match.is_tuple
+        return step, match.is_tuple
 
     def _match(
         self, tensors: Sequence[Any], angles: Sequence[Any], rest: Sequence[Any], kwargs: dict[str, Any]

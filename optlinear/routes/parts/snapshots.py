@@ -25,18 +25,20 @@ class Snapshot:
             own = vars(inner)
             tables.append(own)
             tables += [own[name] for name in own.keys() - _UNUSED_TABLES if isinstance(own[name], CONTAINERS)]
+            if hasattr(own.get("config"), "__dict__"):
+                tables.append(vars(own["config"]))
             if isinstance(inner, FrozenHost) and inner.base is not None:
                 tables.append(vars(inner.base))
             tensors += [tensor for tensor in inner._parameters.values() if type(tensor) in PLAIN]
         self._empty = [table for table in tables if not table]
         self._live = [table for table in tables if table]
         self._copies = [table.copy() for table in self._live]
-        self._tensors, self._addresses = tensors, list(map(Tensor.data_ptr, tensors))
+        self.tensors, self._addresses = tensors, list(map(Tensor.data_ptr, tensors))
         # While this memory is held, no other tensor can get the same address.
         self._held = list(map(Tensor.detach, tensors))
 
     def is_current(self) -> bool:
-        if any(self._empty) or list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+        if any(self._empty) or list(map(Tensor.data_ptr, self.tensors)) != self._addresses:
             return False
         try:
             # Python takes two references to one object as equal without comparing them.

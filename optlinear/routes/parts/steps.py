@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from optlinear.kernels.parts.specs import Step
+from optlinear.routes.parts.tapes import recorder
 
 
 def layout_of(x: Tensor) -> tuple[object, ...]:
@@ -20,7 +22,18 @@ class Stepper:
         self._step = otherwise
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        own = recorder.get()
+        if own is None:
+            return self._step_for(x)(x)
+        with torch._C.DisableTorchFunction():
+            step = self._step_for(x)
+        if step is self._otherwise:
+            own.spoil()
+            return step(x)
+        return own.step(step, x)
+
+    def _step_for(self, x: Tensor) -> Step:
         layout = layout_of(x)
         if layout != self._layout:
             self._layout, self._step = layout, self._prepare(x) or self._otherwise
-        return self._step(x)
+        return self._step

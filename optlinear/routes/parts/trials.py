@@ -51,7 +51,7 @@ class PlainArithmetic(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = _name_of(func)
+        name = name_of(func)
         if func is F.dropout:
             is_plain = not kwargs["p"] or not kwargs["training"]
         elif name == "getitem":
@@ -67,7 +67,7 @@ class NoChance(TorchFunctionMode):
     """Inside it dropout does nothing, and any other draw from the shared generator ends the trial."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = _name_of(func)
+        name = name_of(func)
         if "dropout" in name:
             return args[0]
         if (name.startswith(_DRAWS) or name == "normal") and (kwargs or {}).get("generator") is None:
@@ -75,7 +75,7 @@ class NoChance(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
     """The same for an operator, its reflected and in-place forms, and its function."""
     name = getattr(func, "__name__", "")
     if name == "__get__":
