@@ -15,7 +15,6 @@ from optlinear.formats.tables import CANDIDATES, HALF_BINS
 from optlinear.kernels import library
 from optlinear.kernels.cpu import CpuBackend
 from optlinear.kernels.parts.cpu_stack import MOST_LAYERS, STACK
-from optlinear.kernels.products import PRODUCT
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -157,7 +156,7 @@ class RemoteKernels:
         return self._call(_DECODE, isa, *weight, first, columns, wanted, out_type)
 
     def ol_multiply(self, isa, _threads, product):
-        fields = PRODUCT.unpack(product)
+        fields = memoryview(product).cast("q").tolist()
         out, out_type, m, n, offsets, experts, splits_depth, terms = fields[:8]
         size = m * n * _TYPE_BYTES[out_type] * (experts if splits_depth else 1)
         pointers = {0: _wanted(out, size), 32: _given(offsets, 8 * (experts + 1))} | _matrix(fields, 8, m, n)

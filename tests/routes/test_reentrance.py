@@ -10,6 +10,7 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 from torch.utils.checkpoint import checkpoint
 
 from optlinear import UnsupportedError
+from tests.routes.fused_models import unfused
 from tests.support import (
     LORA,
     NF4,
@@ -61,7 +62,8 @@ def compiled(model):
 )
 def test_shared_keys_and_values_get_their_gradients(sharing, switch_on):
     model = perturb(load(sharing, LORA, NF4))
-    expected = gradients(model, use_cache=False)
+    # A compiled model runs its own code, which rounds otherwise than the fused parts.
+    expected = gradients(unfused(model) if switch_on is compiled else model, use_cache=False)
     switch_on(model)
     close(list(gradients(model, use_cache=False).values()), list(expected.values()))
 
