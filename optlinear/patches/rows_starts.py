@@ -1,0 +1,5 @@
+"""Rows on their way into the table."""
+
+from optlinear.patches.patch import Patch
+
+ROWS: tuple[Patch, ...] = ()
