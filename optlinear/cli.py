@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import metadata
+from itertools import takewhile
 
 import torch
 
@@ -23,6 +24,8 @@ from optlinear.formats import FORMAT_NAMES, QuantizationConfig
 from optlinear.planning.longest import Context, longest_contexts
 from optlinear.planning.plan import Plan, Planner
 from optlinear.routes.spare import USABLE
+from optlinear.running import flags
+from optlinear.running.program import check_program, run_program
 from optlinear.tokens.sample import planned_sample
 
 _PACKAGES = "optlinear torch transformers peft safetensors accelerate trl deepspeed bitsandbytes gguf triton"
@@ -34,14 +37,12 @@ _ADAPTERS: dict[str, tuple[Callable[..., object], int]] = {
 }
 
 
-def _sharding(text: str) -> int | str:
-    return "auto" if text.lower() == "auto" else int(text)
-
-
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="optlinear", description="Plan and export optlinear fine-tunes.")
+    parser = argparse.ArgumentParser(prog="optlinear", description="Run, plan and export fine-tunes.")
     parser.add_argument("--version", action="version", version=f"optlinear {_version('optlinear')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    flags.add_flags(commands.add_parser("run", help="run a training script, unedited, with optlinear"))
 
     plan = commands.add_parser("plan", help="print the memory and traffic that each rank needs")
     plan.set_defaults(run=_plan)
@@ -49,7 +50,9 @@ def make_parser() -> argparse.ArgumentParser:
     plan.add_argument("--format", default="none", help=f"{', '.join(FORMAT_NAMES)} or none (default)")
     plan.add_argument("--group-size", type=int, help="weights that share a scale (the format's own)")
     plan.add_argument("--world-size", type=int, default=1, help="the number of ranks (1)")
-    plan.add_argument("--sharding", type=_sharding, default="auto", help="ranks that share one base (all)")
+    plan.add_argument(
+        "--sharding", type=flags.sharding, default="auto", help="ranks that share one base (all)"
+    )
     plan.add_argument("--adapter", type=str.lower, choices=_ADAPTERS, default="lora")
     plan.add_argument("--rank", type=int, help="the adapter's rank (LoRA and DoRA 16, PVeRA 256)")
     plan.add_argument("--targets", nargs="+", help="layers to adapt (every projection)")
@@ -227,10 +230,20 @@ def _env(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # DeepSpeed's launcher puts this before all other arguments, and means it for the script.
+    launchers = list(takewhile(lambda word: word.startswith(("--local_rank=", "--local-rank=")), words))
+    command = words[len(launchers) :]
     try:
-        args.run(args)
+        if command[:1] != ["run"]:
+            args = make_parser().parse_args(words)
+            args.run(args)
+            return 0
+        own, program = flags.split_arguments(command[1:])
+        options = flags.options_of(make_parser().parse_args(["run", *own]))
+        program = check_program(program)
     except (OptlinearError, OSError) as error:
         print(f"optlinear: {error}", file=sys.stderr)
         return 1
-    return 0
+    # Outside the `try`, since the script's own errors keep their tracebacks.
+    return run_program(program._replace(arguments=[*launchers, *program.arguments]), options)

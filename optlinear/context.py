@@ -36,6 +36,7 @@ from optlinear.model.adapter_loading import load_active
 from optlinear.model.manage import ready_for
 from optlinear.model.refresh import refresh
 from optlinear.patches.patch import When
+from optlinear.patches.trl import trainer_setup
 from optlinear.routes.activations import switch_on
 from optlinear.selection.sensitive import BUILT_OUTSIDE
 from optlinear.selection.skip_names import SkipNames
@@ -184,7 +185,7 @@ class Init:
 
         _before_loading(cls)
         try:
-            settings, refusal = arguments.apply_arguments(self.settings, kwargs), None
+            settings, refusal = arguments.apply_arguments(self._settings_for_load(), kwargs), None
         except ConfigError as error:
             settings, refusal = self.settings, error
         with self._loading("Loading a model", settings, together=settings.involves_all_ranks) as load:
@@ -204,11 +205,21 @@ class Init:
         name = kwargs.get("adapter_name", "default")
         if opened is not None:
             rearrange(model, opened.adapter.arrangement)
-            state_of(model).tokens.tokenizer = self.tokenizer
+            state_of(model).tokens.tokenizer = self._tokenizer_for_load()
             wanted = settings.adapter if name == "default" else None
             load_active(ready_for(model, name), opened.adapter, name, wanted=wanted)
         self._complete(model, settings, is_fresh=opened is None or name != "default")
+        trainer_setup.note_loaded(model)
         return result
+
+    def _settings_for_load(self) -> Settings:
+        settings = self.settings
+        if not trainer_setup.is_loading_other():
+            return settings
+        return dataclasses.replace(settings, adapter=None, frozen=settings.freezes)
+
+    def _tokenizer_for_load(self) -> "AnyTokenizer | None":
+        return None if trainer_setup.is_loading_other() else self.tokenizer
 
     def _from_config(
         self, stock: Callable[..., Any], cls: type, /, config: "PreTrainedConfig", **kwargs: Any
@@ -235,9 +246,10 @@ class Init:
         if settings.activations is not None:
             switch_on(model, settings.activations)
         refresh(model)
-        if self.tokenizer is not None:
+        tokenizer = self._tokenizer_for_load()
+        if tokenizer is not None:
             with ranks.alone(settings.local):
-                repair_tokens(model, self.tokenizer, self.new_tokens, self.train_dataset)
+                repair_tokens(model, tokenizer, self.new_tokens, self.train_dataset)
             refresh(model)
         # The adapter's rows are attached only now, because they may be those of the new tokens.
         if is_fresh and (config := settings.adapter) is not None and config.trainable_token_indices:

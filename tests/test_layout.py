@@ -16,7 +16,7 @@ from tests.support import ROOT
 ORDER = (
     *("errors", "log", "basics", "peft_options", "interop", "formats", "config", "kernels", "weight"),
     *("adapters", "foreign", "layers", "selection", "tokens", "checkpoint", "loading", "training", "routes"),
-    *("model", "patches", "context", "exporting", "planning", "cli", "__init__", "__main__"),
+    *("model", "patches", "context", "running", "exporting", "planning", "cli", "__init__", "__main__"),
 )
 LIBRARIES = ("transformers", "peft", "trl", "deepspeed", "accelerate", "bitsandbytes")
 ENGINE_MODULES = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.nn.parallel")

@@ -16,6 +16,7 @@ from optlinear.layers.ownership import ownership
 from optlinear.layers.sites import frozen_weights
 from optlinear.layers.state import loaded_states
 from optlinear.log import logger
+from optlinear.patches import scripts
 from optlinear.patches.patch import Function, given_arguments
 from optlinear.routes.activations import forgo_reentrance
 from optlinear.weight import ranks
@@ -88,6 +89,7 @@ def building_trainer(stock: Function) -> Function:
 
     def __init__(self: "Trainer", *args: Any, **kwargs: Any) -> None:
         given = given_arguments(stock, self, *args, **kwargs)
+        scripts.note_trainer(self, given)
         _leave_other_gpus(given["model"], given["args"])
         stock(self, *args, **kwargs)
         # It may have made the model or the arguments itself.

@@ -17,6 +17,7 @@ class When(Enum):
     INSIDE_INIT = "While any thread is inside `Init`"
     FIRST_MODEL = "From the first model that is loaded or frozen"
     FIRST_INIT = "From the first `Init` or frozen model, as soon as the library is imported"
+    SCRIPT = "Under `optlinear run`, as soon as the library is imported"
 
 
 class How(Enum):
@@ -27,9 +28,10 @@ class How(Enum):
         CODE: A function's code is replaced, since others have imported the function by name.
         NEW_NAME: A class gets a name that it does not have.
         AUTOGRAD_FUNCTION: A module gets a stand-in for a function of which it calls only `apply`.
+        CLASS: A module gets a stand-in for a class.
     """
 
-    ATTRIBUTE, CODE, NEW_NAME, AUTOGRAD_FUNCTION = range(4)
+    ATTRIBUTE, CODE, NEW_NAME, AUTOGRAD_FUNCTION, CLASS = range(5)
 
 
 @dataclass(frozen=True, eq=False)

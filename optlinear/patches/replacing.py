@@ -50,7 +50,12 @@ def prepare(patch: Patch, place: Attribute) -> Callable[[], None]:
     """Check the place, and return the step that patches it. Raises `UnsupportedError` if it has changed."""
     if patch.how is How.CODE:
         return _prepare_code(patch, place)
-    makers = {How.ATTRIBUTE: _attribute, How.NEW_NAME: _new_name, How.AUTOGRAD_FUNCTION: _autograd_function}
+    makers = {
+        How.ATTRIBUTE: _attribute,
+        How.NEW_NAME: _new_name,
+        How.AUTOGRAD_FUNCTION: _autograd_function,
+        How.CLASS: _class,
+    }
     new = makers[patch.how](patch, place)
     return lambda: setattr(place.owner, place.name, new)
 
@@ -95,6 +100,10 @@ def _new_name(patch: Patch, place: Attribute) -> object:
     return patch.wrap(place.owner, place.name)
 
 
+def _class(patch: Patch, place: Attribute) -> object:
+    return patch.wrap(_original(patch, place))
+
+
 def _autograd_function(patch: Patch, place: Attribute) -> object:
     """Its arguments are passed by position, so the parameters must come first, and in this order."""
     function = getattr(place.owner, place.name, None)
@@ -115,10 +124,11 @@ def _prepare_code(patch: Patch, place: Attribute) -> Callable[[], None]:
         raise changed(place.text)
     stock = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
     stock.__kwdefaults__ = function.__kwdefaults__
+    # Its code may be another patch's already.
+    vars(stock)["__signature__"] = vars(function)["__signature__"] = inspect.signature(function)
     replacement = _gated(patch.gate, stock, patch.wrap(stock))
 
     def replace_code() -> None:
-        vars(function)["__signature__"] = inspect.signature(function)
         function.__kwdefaults__ = {"_optlinear": replacement}
         function.__code__, function.__defaults__ = _relay.__code__, None
 

@@ -7,8 +7,18 @@ from functools import cache, partial
 from typing import Any
 
 from optlinear.loading.hf.version import check_names
-from optlinear.patches import bookkeeping, construction, engines, gates, installing, state_dicts
-from optlinear.patches import rows_mixing, rows_optimizers, rows_starts
+from optlinear.patches import (
+    bookkeeping,
+    construction,
+    engines,
+    gates,
+    installing,
+    rows_mixing,
+    rows_optimizers,
+    rows_starts,
+    scripts,
+    state_dicts,
+)
 from optlinear.patches.gates import Gate
 from optlinear.patches.patch import How, Patch, When
 from optlinear.patches.peft import answers, guards, other_methods, recognition, stock_files, waiting_rows
@@ -670,7 +680,7 @@ _VLLM_SYNC = (
     ),
 )
 
-PATCHES = (*_LOADING, *_MODEL_METHODS, *_ENGINES, *_TRAINERS, *_PEFT, *_TRL, *_VLLM_SYNC)
+PATCHES = (*_LOADING, *_MODEL_METHODS, *_ENGINES, *_TRAINERS, *_PEFT, *_TRL, *_VLLM_SYNC, *scripts.ROWS)
 PATCHES += (*rows_mixing.ROWS, *rows_starts.ROWS, *rows_optimizers.ROWS)
 
 _passing = installing.Passing()

@@ -30,7 +30,9 @@ def apply_arguments(settings: Settings, kwargs: dict[str, Any]) -> Settings:
     if kwargs.get("weights_only") is False:
         raise ConfigError("weights_only=False would let a checkpoint run code, which Init never allows.")
     given = kwargs.pop("quantization_config", None)
-    if given is not None:
+    # TRL asks for this since it cannot train on the stored form. A frozen base has the same values, packed.
+    is_moot = settings.freezes and getattr(given, "dequantize", False)
+    if given is not None and not is_moot:
         if settings.quant is not None or settings.stays_unquantized:
             raise ConfigError("Both Init's quant_config and from_pretrained's quantization_config are set.")
         settings = with_quantization(settings, given)

@@ -19,6 +19,11 @@ def passing_as_plain(*models: object) -> AbstractContextManager[None]:
     return scoped(_plain, (*_plain.get(), *modules))
 
 
+def pass_as_plain(model: nn.Module) -> None:
+    """Hide one more model, until the innermost `passing_as_plain` ends."""
+    _plain.set((*_plain.get(), unwrap(model)))
+
+
 def passes_as_plain(model: nn.Module) -> bool:
     return any(model is other for other in _plain.get())
 

@@ -15,6 +15,7 @@ from optlinear.checkpoint.same_base import format_difference
 from optlinear.checkpoint.saving import STACKED
 from optlinear.checkpoint.writers.beside_peft import complete_stock_save
 from optlinear.errors import CheckpointError, ConfigError, StateError
+from optlinear.interop.engines import Shell
 from optlinear.interop.stock_peft import inner_model, stock_configs
 from optlinear.layers.host import selected_names
 from optlinear.layers.ownership import ownership
@@ -93,7 +94,8 @@ def from_pretrained(stock: Function) -> Function:
             same_model.check_base(model, notes, _ADVICE)
         result = stock(cls, model, model_id, *args, **kwargs)
         group = read_group(notes)
-        if group is not None and group.active != [group.top]:
+        # Under `optlinear run` the adapters are ours, and all the active ones have been loaded.
+        if group is not None and group.active != [group.top] and not isinstance(result, Shell):
             _activate(result, model_id, group, given_arguments(stock, cls, model, model_id, *args, **kwargs))
         return result
 

@@ -23,10 +23,11 @@ from optlinear.layers.sites import frozen_weights
 from optlinear.layers.state import state_of
 from optlinear.model import references
 from optlinear.model.manage import changes_nothing
+from optlinear.patches import scripts
 from optlinear.patches.gates import Gate
 from optlinear.patches.installing import is_patched
 from optlinear.patches.patch import Function, given_arguments, subclasses
-from optlinear.patches.peft.recognition import passing_as_plain
+from optlinear.patches.peft.recognition import pass_as_plain, passing_as_plain
 from optlinear.weight import ranks
 from optlinear.weight.frozen import row_chunks
 
@@ -39,12 +40,16 @@ class _Build:
     """One trainer that is being made.
 
     Attributes:
+        given: The constructor's arguments.
         chooses_reference: Whether the caller has left the reference model to TRL.
         is_checked_early: Whether that model was looked at before log-probabilities were precomputed.
+        has_policy: Whether the model to train is there. Given its path, the trainer loads that one first.
     """
 
     trainer: "Trainer"
+    given: dict[str, Any]
     chooses_reference: bool
+    has_policy: bool
     is_checked_early: bool = False
 
 
@@ -138,12 +143,36 @@ def _hidden_models(given: dict[str, Any]) -> list[object]:
     """The models whose adapters TRL must not see, since it would refuse them."""
     model, reference = given["model"], given.get("ref_model")
     hidden = [reference] if ownership(reference).is_adapter_model else []
-    if given.get("peft_config") and ownership(model).is_adapter_model:
-        # PEFT's adapter can take the place of an untrained one of ours.
-        own = unwrap(model)
-        if changes_nothing(own, selected_names(own)):
-            hidden.append(own)
-    return hidden
+    return [*hidden, model] if _gives_way(model, given) else hidden
+
+
+def _gives_way(model: Any, given: dict[str, Any]) -> bool:
+    """PEFT's adapter can take the place of an untrained one of ours."""
+    if not given.get("peft_config") or not ownership(model).is_adapter_model:
+        return False
+    own = unwrap(model)
+    return changes_nothing(own, selected_names(own))
+
+
+def is_loading_policy() -> bool:
+    """Whether a load that begins now is that of the model which one of TRL's trainers will train."""
+    build = _build.get()
+    return build is not None and not build.has_policy
+
+
+def is_loading_other() -> bool:
+    """Whether it is that trainer's reward model, teacher or reference, which gets no adapter or tokens."""
+    build = _build.get()
+    return build is not None and build.has_policy
+
+
+def note_loaded(model: nn.Module) -> None:
+    """Call this after each load."""
+    build = _build.get()
+    if build is not None and not build.has_policy:
+        build.has_policy = True
+        if _gives_way(model, build.given):
+            pass_as_plain(model)
 
 
 def building(stock: Function) -> Function:
@@ -155,7 +184,8 @@ def building(stock: Function) -> Function:
         given = {"model": None} | given_arguments(stock, self, *args, **kwargs)
         if getattr(given.get("args"), "use_vllm", False) and ownership(given["model"]).has_base:
             _require_weight_sync(type(self))
-        build = _Build(self, chooses_reference=given.get("ref_model") is None)
+        scripts.note_trainer(self, given)
+        build = _Build(self, given, given.get("ref_model") is None, isinstance(given["model"], nn.Module))
         with scoped(_build, build), passing_as_plain(*_hidden_models(given)), references.making():
             stock(self, *args, **kwargs)
         if build.chooses_reference:

@@ -1,0 +1,1 @@
+"""`optlinear run`: a script that knows nothing of optlinear, with its model loaded inside `Init`."""
