@@ -29,6 +29,7 @@ nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
+      - scripts.md
       - recipes.md
       - examples.md
       - migrating.md

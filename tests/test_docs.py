@@ -16,15 +16,19 @@ import transformers
 from safetensors.torch import load_file
 
 from optlinear import cli
+from optlinear.running.flags import options_of
 from tests.distributed.harness import free_port
 from tests.kernels.toolchain import require
 from tests.prequantized import save_mxfp4
+from tests.running.harness import run
 from tests.support import ROOT, llama_config, save_random
 from tests.tokens.tiny import make_chat_pair
 
 pytestmark = pytest.mark.hub
-BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh)\n((?s:.*?))```")
+BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh|yaml)\n((?s:.*?))```")
 TUTORIAL, RECIPES = ROOT / "docs/tutorial.md", ROOT / "docs/recipes.md"
+*PYTHON_RECIPES, YAML_RECIPE = RECIPES.read_text().split("\n## ")[1:]
+CAPITAL = {"role": "user", "content": "What is the capital of Italy?"}
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
@@ -55,7 +59,10 @@ def follow(text):
             exec(compile(code, "page", "exec"), names)
         elif not note:
             for command in map(shlex.split, code.replace("\\\n", "").splitlines()):
-                if command[0] == "optlinear":
+                if command[:2] == ["optlinear", "run"]:
+                    done = run(Path.cwd(), *command[2:])
+                    assert done.status == 0, done.output[-5000:]
+                elif command[0] == "optlinear":
                     assert cli.main(command[1:]) == 0
                 else:
                     others.append(command)
@@ -69,6 +76,29 @@ def test_the_tutorial_leads_to_a_server_that_answers_as_the_trained_model(tmp_pa
     questions.write_text("".join((ROOT / questions).read_text().splitlines(keepends=True)[:18]))
     names, (serve, ask) = follow(TUTORIAL.read_text().replace("8080", free_port()))
     assert names["after"] < names["before"] - 0.2 and "Rome" in names["reply"]
+    choice = served_answer(serve, ask)
+    assert choice["message"]["content"] == names["reply"] and choice["finish_reason"] == "stop"
+
+
+def test_a_yaml_file_leads_to_a_server_that_answers_as_the_trained_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chat = [CAPITAL, {"role": "assistant", "content": "Arr, it be Rome, matey!"}]
+    Path("data").mkdir()
+    Path("data/train.jsonl").write_text(f"{json.dumps({'messages': chat})}\n")
+    port, recipe = free_port(), YAML_RECIPE.replace("learning_rate: 2.0e-4", "learning_rate: 3e-3\nmax_steps: 8")
+    _, (serve,) = follow(recipe.replace("8080", port))
+    _, (ask,) = follow(TUTORIAL.read_text().partition("In another terminal")[2].replace("8080", port))
+    assert served_answer(serve, ask)["message"]["content"] == chat[1]["content"]
+
+
+def test_the_manuals_settings_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow((ROOT / "docs/scripts.md").read_text().partition("## Options")[2])
+    options = options_of(cli.make_parser().parse_args(["run", "--settings", "optlinear.yaml"]))
+    assert options.settings(None, None, is_trained=True).offload_ratio == 0.25
+
+
+def served_answer(serve, ask):
     require(shutil.which(serve[0]) and shutil.which(ask[0]), "llama.cpp and curl")
     with subprocess.Popen(serve) as server:
         try:
@@ -81,7 +111,7 @@ def test_the_tutorial_leads_to_a_server_that_answers_as_the_trained_model(tmp_pa
         finally:
             server.kill()
     (choice,) = json.loads(answer)["choices"]
-    assert choice["message"]["content"] == names["reply"] and choice["finish_reason"] == "stop"
+    return choice
 
 
 def save_stand_in(folder, has_experts):
@@ -98,9 +128,7 @@ def save_stand_in(folder, has_experts):
     return folder
 
 
-@pytest.mark.parametrize(
-    "recipe", RECIPES.read_text().split("\n## ")[1:], ids=lambda text: text.split("\n")[0]
-)
+@pytest.mark.parametrize("recipe", PYTHON_RECIPES, ids=lambda text: text.split("\n")[0])
 def test_a_recipe_trains_and_saves_an_adapter(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("chats.jsonl").write_text(f"{json.dumps({'messages': CHAT})}\n" * 2)

@@ -134,11 +134,13 @@ def test_every_row_is_installed_and_nothing_else_is(llama):
     import trl.experimental.gkd  # noqa: F401
 
     model, declared = load(llama), []
-    for module in {target.partition(":")[0] for patch in PATCHES for target in patch.targets}:
+    # `tests/running` has the rest, which only `optlinear run` installs.
+    patches = [patch for patch in PATCHES if patch.when is not When.SCRIPT]
+    for module in {target.partition(":")[0] for patch in patches for target in patch.targets}:
         importlib.import_module(module)
     importlib.import_module("trl.trainer.dpo_trainer")
     with Init():
-        for patch in PATCHES:
+        for patch in patches:
             for target in patch.targets:
                 module, _, path = target.partition(":")
                 *parents, name = path.split(".")
