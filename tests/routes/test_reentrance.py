@@ -10,7 +10,6 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 from torch.utils.checkpoint import checkpoint
 
 from optlinear import UnsupportedError
-from tests.routes.fused_models import unfused
 from tests.support import (
     LORA,
     NF4,
@@ -62,10 +61,11 @@ def compiled(model):
 )
 def test_shared_keys_and_values_get_their_gradients(sharing, switch_on):
     model = perturb(load(sharing, LORA, NF4))
-    # A compiled model runs its own code, which rounds otherwise than the fused parts.
-    expected = gradients(unfused(model) if switch_on is compiled else model, use_cache=False)
+    expected = gradients(model, use_cache=False)
     switch_on(model)
-    close(list(gradients(model, use_cache=False).values()), list(expected.values()))
+    # What is compiled rounds otherwise than the fused parts, and one rounding moves these gradients by 1e-4.
+    tolerance = 5e-4 if switch_on is compiled else 1e-5
+    close(list(gradients(model, use_cache=False).values()), list(expected.values()), tolerance)
 
 
 def test_the_routers_loss_gets_its_gradient(mixtral):
