@@ -2,10 +2,9 @@
 
 from functools import partial
 
-from optlinear.patches import eight_bit, gates
+from optlinear.patches import counts, eight_bit, gates
 from optlinear.patches.patch import How, Patch, When
-from optlinear.patches.peft import counting, optimizers
-from optlinear.patches.transformers import methods
+from optlinear.patches.peft import optimizers
 
 _MODELING = "transformers.modeling_utils"
 _MODEL = f"{_MODELING}:PreTrainedModel"
@@ -17,21 +16,21 @@ ROWS: tuple[Patch, ...] = (
         (f"{_MODELING}:ModuleUtilsMixin.num_parameters",),
         "only_trainable exclude_embeddings",
         gate=gates.has_base("self"),
-        wrap=methods.num_parameters,
+        wrap=counts.num_parameters,
         why="Counts the packed weights too, and so `Trainer`'s `total_flos` does",
     ),
     _first_model(
         (f"{_MODEL}.get_memory_footprint",),
         "return_buffers",
         gate=gates.has_base("self"),
-        wrap=methods.get_memory_footprint,
+        wrap=counts.get_memory_footprint,
         why="Counts this rank's packed bytes too",
     ),
     _first_init(
         ("peft:PeftModel.get_nb_trainable_parameters", "peft:PeftMixedModel.get_nb_trainable_parameters"),
         "",
         gate=gates.has_base("self"),
-        wrap=counting.get_nb_trainable_parameters,
+        wrap=counts.get_nb_trainable_parameters,
         why="Count the packed weights too",
     ),
     _first_init(

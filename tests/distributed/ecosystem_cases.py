@@ -110,6 +110,18 @@ def vllm_case(engine, folder, output):
     dist.barrier()
 
 
+def counts_case(engine, folder, output):
+    tables = {"embedding_format": "int8"}
+    model, one = (build(folder, LORA, NF4, None, shards, "tied", tables) for shards in (2, 1))
+    ENGINES[engine](model)
+    for flags in ((False, False), (True, False), (False, True)):
+        assert model.num_parameters(*flags) == one.num_parameters(*flags)
+    held = torch.tensor(model.get_memory_footprint(return_buffers=False))
+    dist.all_reduce(held)
+    assert held == one.get_memory_footprint(return_buffers=False)
+    forget_trainer()
+
+
 def unused_adapters_case(reentrant, folder, output):
     """The batches are text, so they never reach the adapters of the vision tower."""
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -150,6 +162,7 @@ CASES["DPO resumed without its reference stage2"] = partial(resume_case, 2, Fals
 CASES |= {f"PEFT checkpoint stage{stage}": partial(pefts_checkpoint_case, stage, LORA) for stage in (2, 3)}
 CASES["PEFT checkpoint in another order"] = partial(pefts_checkpoint_case, 2, PVeRAConfig(r=4))
 CASES |= {f"vLLM {engine}": partial(vllm_case, engine) for engine in ("fsdp2", "zero3")}
+CASES |= {f"counts {engine}": partial(counts_case, engine) for engine in ("fsdp2", "zero3")}
 CASES["unused adapters"] = partial(unused_adapters_case, False)
 CASES["unused adapters reentrant"] = partial(unused_adapters_case, True)
 CASES["a Trainer that would train alone"] = lone_trainer_case

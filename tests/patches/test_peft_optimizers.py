@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 from functools import partial
 
 import bitsandbytes
@@ -135,7 +136,7 @@ def test_an_idle_adapter_of_ours_leaves_lora_fa_on_stock_pefts_alone(llama):
     for ours in (lora(use_dora=True), None):
         model = load(llama, ours, NF4)
         torch.manual_seed(0)
-        with pytest.warns(UserWarning, match="switched off") if ours else torch.no_grad():
+        with pytest.warns(UserWarning, match="switched off") if ours else nullcontext():
             model = peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False))
         stacked.append(logits(train(model, lora_fa(model))))
     close(*stacked, 1e-3)
@@ -146,6 +147,8 @@ def test_the_state_of_stock_pefts_optimizer_goes_on_here(create, model):
     twin = peft_twin(model)
     stock = create(twin)
     train(twin, stock)
+    # As ZeRO does, this leaves an empty entry.
+    assert not stock.state[next(twin.parameters())]
     peft.set_peft_model_state_dict(model, adapter_values(twin))
     optimizer = create(model)
     optimizer.load_state_dict(through_a_file(stock.state_dict()))
@@ -178,7 +181,7 @@ def test_trainer_resumes_each_optimizer_exactly(create, llama, tmp_path):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_the_fused_route_is_right_with_a_frozen(checkpoints, family_folder, kernel_calls):
+def test_the_fused_route_is_right_when_lora_fa_has_frozen_each_a(checkpoints, family_folder, kernel_calls):
     model = fused_models.trained(family_folder("llama"), lora(lora_dropout=0.2), dtype=torch.float32).train()
     if checkpoints:
         enable_checkpointing(model, reentrant=False)

@@ -60,7 +60,8 @@ def _in_pairs(members: list[_Member]) -> list[_Member]:
     A step takes any two parameters in a row that have "lora" in their names for such a pair, and keeps their
     state under what comes before that word. DoRA's magnitudes or a second adapter would upset both.
     """
-    others, pairs = [], {}
+    others: list[_Member] = []
+    pairs: dict[str, list[_Member]] = {}
     for member in members:
         factor = _FACTOR.fullmatch(member.name)
         if factor is None or member.scale is None:
@@ -93,6 +94,9 @@ def _match_by_name(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any
     known = {_bare(_state_key(member.name)): member for member in members}
     state = {}
     for key, values in saved["state"].items():
+        # Looking a parameter up, as ZeRO does, leaves an empty entry.
+        if not values:
+            continue
         member = known.get(_bare(key))
         moments = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         if member is None or any(moment.shape != member.parameter.shape for moment in moments.values()):

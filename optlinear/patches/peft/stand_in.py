@@ -96,8 +96,8 @@ def _base_entries(model: nn.Module, targets: list[Site]) -> Iterator[Entry]:
                 continue
             name = key(path, *["base_layer"] * wrappers[path], field)
             host = parameter_host(module, field)
-            adapters = {} if host is None else host.adapters
-            biases = {adapter: own.bias for adapter, own in adapters.items() if isinstance(own, OwnBias)}
+            adapters = () if host is None else host.adapters.items()
+            biases = {adapter: own.bias for adapter, own in adapters if isinstance(own, OwnBias)}
             # PEFT trains the bias itself, so the default adapter's version takes its name.
             yield parameter, f"{name}_original" if biases else name, module
             for adapter, bias in biases.items():

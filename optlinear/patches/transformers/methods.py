@@ -22,7 +22,6 @@ from optlinear.errors import StateError
 from optlinear.layers.host import selected_names
 from optlinear.layers.ownership import ownership
 from optlinear.layers.state import find_marks
-from optlinear.model.counts import count_bytes, count_parameters
 from optlinear.model.hf.marking import leading_weight
 from optlinear.patches.gates import Gate
 from optlinear.patches.patch import Function, given_arguments
@@ -81,17 +80,3 @@ def of_first_weight(stock: Function) -> Function:
         return stock(self) if weight is None else getattr(weight, name)
 
     return get
-
-
-def num_parameters(stock: Function) -> Function:
-    def count(self: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-        return count_parameters(self, only_trainable, exclude_embeddings)
-
-    return count
-
-
-def get_memory_footprint(stock: Function) -> Function:
-    def count(self: PreTrainedModel, return_buffers: bool = True) -> int:
-        return count_bytes(self, return_buffers)
-
-    return count

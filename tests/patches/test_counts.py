@@ -56,3 +56,11 @@ def test_stock_peft_and_trainer_count_a_packed_base_as_a_dense_one(llama, tmp_pa
         operations = trainer.floating_point_ops({"input_ids": tokens()})
         found.append((counts(model), model.get_nb_trainable_parameters(), operations))
     assert found[0] == found[1]
+
+
+def test_layers_of_bitsandbytes_beside_our_adapter_count_in_full(llama):
+    quantization = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    model = plain(llama, quantization_config=quantization, device_map="cpu")
+    before = model.num_parameters()
+    optlinear.add_adapter(model, LoRAConfig(4, target_modules=["lm_head"]), "default")
+    assert model.num_parameters() == before + 4 * sum(model.lm_head.weight.shape)

@@ -1,4 +1,6 @@
-"""A model's parameters and bytes, with the packed weights, which torch does not know of."""
+"""transformers' and PEFT's counts of parameters and bytes, with the packed weights, which they cannot see."""
+
+import math
 
 from torch import Tensor, nn
 
@@ -10,6 +12,7 @@ from optlinear.layers.overlays import copies
 from optlinear.layers.packed_table import packed_table
 from optlinear.layers.parameters import OwnBias, parameter_host
 from optlinear.layers.sites import frozen_weights
+from optlinear.patches.patch import Function
 from optlinear.weight.matmul import Matrix
 
 
@@ -31,11 +34,17 @@ def count_parameters(model: nn.Module, only_trainable: bool = False, exclude_emb
                 continue
             is_counted = parameter.requires_grad or not (only_trainable or _has_own_bias(module, name))
             is_skipped = not is_counted or (skips_weight and name == "weight")
-            sizes.setdefault(id(parameter), 0 if is_skipped else full_shape(parameter).numel())
+            sizes.setdefault(id(parameter), 0 if is_skipped else _size(parameter))
         packed = _packed_weight(module)
         if packed is not None:
             sizes.setdefault(id(packed), 0 if only_trainable or skips_weight else packed.rows * packed.width)
     return sum(sizes.values())
+
+
+def _size(parameter: Tensor) -> int:
+    # Beside an adapter of ours a model may have layers of bitsandbytes', with two weights in a byte.
+    quantized = getattr(parameter, "quant_state", None)
+    return full_shape(parameter).numel() if quantized is None else math.prod(quantized.shape)
 
 
 def _packed_weight(module: nn.Module) -> Matrix | None:
@@ -51,13 +60,25 @@ def _has_own_bias(module: nn.Module, name: str) -> bool:
     return host is not None and any(isinstance(adapter, OwnBias) for adapter in host.adapters.values())
 
 
-def count_bytes(model: nn.Module, with_buffers: bool = True) -> int:
-    """Count what this rank holds, offloaded rows included."""
-    tensors: list[Tensor] = list(model.parameters())
-    if with_buffers:
-        tensors += model.buffers()
-        # PEFT keeps these as buffers.
-        tensors += {
-            t for _, _, _, adapter in named_adapters(model, Adapter) for t in adapter.shared_tensors()
-        }
-    return sum(map(held_bytes, tensors)) + sum(weight.nbytes for weight in frozen_weights(model))
+def num_parameters(stock: Function) -> Function:
+    return count_parameters
+
+
+def get_nb_trainable_parameters(stock: Function) -> Function:
+    def count(self: nn.Module) -> tuple[int, int]:
+        return count_parameters(self, only_trainable=True), count_parameters(self)
+
+    return count
+
+
+def get_memory_footprint(stock: Function) -> Function:
+    def count(self: nn.Module, return_buffers: bool = True) -> int:
+        """The bytes that this rank holds, offloaded rows included."""
+        tensors: list[Tensor] = list(self.parameters())
+        if return_buffers:
+            tensors += self.buffers()
+            # PEFT keeps these as buffers.
+            tensors += {t for _, _, _, own in named_adapters(self, Adapter) for t in own.shared_tensors()}
+        return sum(map(held_bytes, tensors)) + sum(weight.nbytes for weight in frozen_weights(self))
+
+    return count
