@@ -198,6 +198,8 @@ def test_an_adapter_method_is_known_to_its_own_file_and_the_front_doors_alone():
     }
     # An export is plain LoRA, whatever was trained.
     doors = {"__init__.py", "cli.py", "foreign.py", "exporting/targets/served_lora.py"}
+    # PEFT's functions for LoRA alone.
+    doors |= {"patches/peft/weighted.py", "patches/peft/functions.py"}
     assert users == doors | {"adapters/__init__.py", "adapters/dora.py"}
 
 

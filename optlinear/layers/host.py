@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from optlinear.interop.engines import plain_name
+from optlinear.layers import call_adapters
 
 _Kind = TypeVar("_Kind", bound=nn.Module)
 
@@ -18,17 +19,27 @@ class AdapterHost(nn.Module):
     Attributes:
         selected: Its adapters that `set_adapter` switched on.
         merged: For each merged adapter, what undoes the merge.
-        active: The adapters that `forward` applies.
         is_added: It is no module of the plain model, but a child that optlinear gave to one.
     """
 
     adapters: nn.ModuleDict
     selected: tuple[str, ...] = ()
-    active: tuple[str, ...] = ()
+    _active: tuple[str, ...] = ()
     disabled = False
     merged: dict[str, object]
     original_class: Any = None
     is_added = False
+
+    @property
+    def active(self) -> tuple[str, ...]:
+        """The adapters that `forward` applies. Inside a call with `adapter_names=`, those of its rows."""
+        if call_adapters.running and not self.disabled:
+            return call_adapters.names_for_call(self.adapters, self._active)
+        return self._active
+
+    @active.setter
+    def active(self, names: tuple[str, ...]) -> None:
+        self._active = names
 
     def start_hosting(self) -> None:
         self.adapters = nn.ModuleDict()
@@ -36,7 +47,7 @@ class AdapterHost(nn.Module):
 
     def stop_hosting(self, original_class: type) -> None:
         del self.adapters
-        for name in ("selected", "active", "disabled", "merged"):
+        for name in ("selected", "_active", "disabled", "merged"):
             vars(self).pop(name, None)
         self.__class__ = original_class  # type: ignore[assignment]
 
@@ -49,6 +60,9 @@ class AdapterHost(nn.Module):
 
     def active_adapters(self) -> list[Any]:
         adapters = self._modules["adapters"]._modules  # type: ignore[union-attr]
+        if not call_adapters.running:
+            return [adapters[name] for name in self._active]
+        call_adapters.require_rows_alike(self.adapters)
         return [adapters[name] for name in self.active]
 
     def excuse_absent_adapters(self, state_dict: dict[str, Any], prefix: str) -> None:

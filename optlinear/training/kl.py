@@ -149,7 +149,7 @@ def pvera_kl(model: nn.Module) -> Tensor:
 
 def _running(module: nn.Module) -> Iterator[Penalty]:
     """The penalties of the active adapters only, so that a reference pass does not reset the policy's."""
-    adapters = (a for m in module.modules() if isinstance(m, AdapterHost) for a in m.active_adapters())
+    adapters = (m.adapters[name] for m in module.modules() if isinstance(m, AdapterHost) for name in m.active)
     return (a.penalty for a in adapters if isinstance(a, Adapter) and a.penalty is not None)
 
 

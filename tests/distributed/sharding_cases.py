@@ -527,6 +527,22 @@ def a_restarted_job_reads_nothing_that_an_earlier_attempt_left(folder, output):
                 )
 
 
+def ranks_mix_their_own_adapters_and_combine_them_alike(folder, output):
+    model, expected = (one.eval() for one in pair(folder / "llama"))
+    for one in (model, expected):
+        torch.manual_seed(0)
+        optlinear.add_adapter(one, LoRAConfig(4, init="random"), "other")
+    names = (["other", "default"], ["__base__", "other"], ["other", "other"])[dist.get_rank() % 3]
+    with torch.no_grad():
+        close(*(one(tokens(), adapter_names=names).logits for one in (model, expected)))
+    options = {"adapter_names": names, "num_beams": 2, "max_new_tokens": 1 + dist.get_rank()}
+    assert torch.equal(model.generate(tokens(), **options), expected.generate(tokens(), **options))
+    torch.manual_seed(dist.get_rank())
+    model.add_weighted_adapter(["default", "other"], [1, 1], "both", "dare_linear", density=0.5)
+    values = from_all_ranks(model.get_adapter_state_dict("both"))
+    close(values[0], values[-1], 0)
+
+
 CASES = {
     case.__name__: case
     for case in (
@@ -557,6 +573,7 @@ CASES = {
         a_second_thread_or_a_fork_is_refused,
         a_save_that_needs_all_ranks_says_so,
         generate_takes_uneven_lengths_with_any_cache,
+        ranks_mix_their_own_adapters_and_combine_them_alike,
         a_restarted_job_reads_nothing_that_an_earlier_attempt_left,
     )
 }

@@ -152,5 +152,5 @@ def test_every_row_is_installed_and_nothing_else_is(llama):
         undeclared = [
             (o, name) for o, name, value in patched_names() if not any(value is d for d in declared)
         ]
-    # Other tests' models have their own `generate`.
-    assert [(owner, name) for owner, name in undeclared if name != "generate"] == []
+    # Other tests' models have their own `generate` and `forward`.
+    assert [(owner, name) for owner, name in undeclared if name not in ("generate", "forward")] == []

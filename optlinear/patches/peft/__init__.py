@@ -26,7 +26,7 @@ def as_peft(model: nn.Module) -> Any:
         >>> isinstance(optlinear.as_peft(model), peft.PeftModel)
         True
     """
-    from optlinear.patches.peft.shell import AdaptedModel
+    from optlinear.patches.peft.shell import shell_for
 
     model = unwrap(model)
     if ownership(model).adapters != "ours":
@@ -34,4 +34,4 @@ def as_peft(model: nn.Module) -> Any:
             "as_peft needs a model whose adapters are all optlinear's, and at least one. Give Init an "
             "adapter's config, or call optlinear.add_adapter."
         )
-    return AdaptedModel(model)
+    return shell_for(model)

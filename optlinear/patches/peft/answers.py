@@ -5,7 +5,7 @@ model's class stays the user's, and whatever that class defines comes first.
 """
 
 from collections import UserList
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,19 +28,23 @@ from optlinear.layers.unfrozen import was_trained
 from optlinear.model import manage, references
 from optlinear.model.adapter_loading import load_active
 from optlinear.model.merging import merge_and_dequantize_lora
-from optlinear.patches.peft import shown
+from optlinear.patches.peft import shown, status
+from optlinear.patches.peft.combining import Combination
 from optlinear.patches.peft.recognition import passes_as_plain
 from optlinear.patches.peft.stock_files import check_stock_load, notes_of
+from optlinear.patches.peft.weighted import add_combined
 
 if TYPE_CHECKING:
     from peft import PeftConfig
+    from peft.peft_model import TunerLayerStatus, TunerModelStatus
     from transformers import PreTrainedModel
 
 Names = str | Iterable[str]
 # These options have nothing to do: an adapter is always made on its layer's device, in fp32, without a second
 # copy.
-_MOOT = ("low_cpu_mem_usage", "device_map", "torch_device", "use_safetensors")
-_HONOURED = {"autocast_adapter_dtype": (True,)}
+_MOOT = ("low_cpu_mem_usage", "device_map", "torch_device", "use_safetensors", "ephemeral_gpu_offload")
+# A file that does not fit always raises.
+_HONOURED = {"autocast_adapter_dtype": (True,), "strict_adapter_check": ("warn", "error")}
 
 
 class _ActiveAdapters(UserList[str]):
@@ -101,6 +105,44 @@ class Answers:
     def active_peft_config(self) -> "PeftConfig":
         return self.peft_config[self._one_name(None)]
 
+    @property
+    def has_active_enabled_adapter(self) -> bool:
+        return any(host.active or host.merged for _, host in hosts(self.model))
+
+    @property
+    def modules_to_save(self) -> set[str] | None:
+        configs = self.peft_config.values()
+        return {name for config in configs for name in getattr(config, "modules_to_save", None) or ()} or None
+
+    @property
+    def targeted_module_names(self) -> list[str]:
+        return [site.name for site in status.targets(self.model) if not site.is_parameter]
+
+    @property
+    def targeted_parameter_names(self) -> list[str]:
+        return [site.name for site in status.targets(self.model) if site.is_parameter]
+
+    def get_layer_status(self) -> list["TunerLayerStatus"]:
+        return status.layer_status(self.model)
+
+    def get_model_status(self) -> "TunerModelStatus":
+        from peft import get_model_status
+
+        return get_model_status(self.model)
+
+    def healthcheck(self, *args: Any, **limits: Any) -> dict[str, Any]:
+        from peft.utils.healthcheck import run_healthcheck
+
+        result = run_healthcheck(self.model, *args, **limits)
+        # PEFT looks for its own wrapper around a new task head. Every adapter of ours has a copy of that.
+        result["findings"] = [one for one in result["findings"] if one["code"] != "TASK_HEAD_NOT_SAVED"]
+        return result
+
+    def print_healthcheck(self, *args: Any, **options: Any) -> None:
+        from peft import PeftModel
+
+        PeftModel.print_healthcheck(self, *args, **options)
+
     def _one_name(self, name: str | None) -> str:
         return (resolve_names(self.model, name) or adapter_names(self.model))[0]
 
@@ -133,7 +175,7 @@ class Answers:
         """`(config, name)` adds and activates, as in transformers. `(name, config)` only adds, as in PEFT."""
         as_in_peft = isinstance(args[0], str) if args else "peft_config" in options
         order = ("adapter_name", "peft_config") if as_in_peft else ("adapter_config", "adapter_name")
-        options |= dict(zip(order, args, strict=False))
+        options |= dict(zip((*order, "low_cpu_mem_usage", "autocast_adapter_dtype"), args, strict=False))
         name = options.pop("adapter_name", None) or "default"
         config = options.pop("peft_config" if as_in_peft else "adapter_config", None)
         _check_options("add_adapter", options)
@@ -143,6 +185,31 @@ class Answers:
         manage.add_adapter(self.model, config, name)
         if not as_in_peft:
             manage.set_adapter(self.model, name)
+
+    def add_weighted_adapter(
+        self,
+        adapters: Sequence[str],
+        weights: Sequence[float],
+        adapter_name: str,
+        combination_type: str = "svd",
+        svd_rank: int | None = None,
+        svd_clamp: float | None = None,
+        svd_full_matrices: bool = True,
+        svd_driver: str | None = None,
+        density: float | None = None,
+        majority_sign_method: str = "total",
+    ) -> None:
+        """Add a LoRA that combines others. As in PEFT, it is frozen and does not become active."""
+        how = Combination(
+            combination_type,
+            svd_rank,
+            svd_clamp,
+            svd_full_matrices,
+            svd_driver,
+            density,
+            majority_sign_method,
+        )
+        add_combined(self.model, adapters, weights, adapter_name, how)
 
     def load_adapter(
         self,
@@ -195,6 +262,8 @@ class Answers:
 
     def enable_adapters(self) -> None:
         manage.set_disabled({host: False for _, host in hosts(self.model)})
+
+    disable_adapter_layers, enable_adapter_layers = disable_adapters, enable_adapters
 
     def delete_adapter(self, adapter_names: Names = (), *, adapter_name: Names = ()) -> None:
         """If no adapter is left active, the first that remains becomes so."""

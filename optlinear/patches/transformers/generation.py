@@ -1,4 +1,4 @@
-"""`generate` for frozen models: fused steps, and ranks whose texts end at different lengths."""
+"""`generate` for frozen models: fused steps, `adapter_names=`, and ranks that finish apart."""
 
 import copy
 import inspect
@@ -12,8 +12,13 @@ from transformers import PreTrainedModel
 from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
 from transformers.integrations import is_fsdp_managed_module
 
+from optlinear.errors import UnsupportedError
+from optlinear.interop.batches import main_inputs
 from optlinear.interop.engines import is_under_zero3
+from optlinear.layers.call_adapters import ONE_AT_A_TIME
 from optlinear.layers.sites import frozen_weights
+from optlinear.model.mixed.calls import KEYWORD, call_by_row
+from optlinear.model.mixed.splitting import current_batch
 from optlinear.patches.patch import Function
 from optlinear.routes.parts.generation import generating
 from optlinear.weight import ranks
@@ -36,14 +41,41 @@ def generating_classes(mixin: type, model_class: type | None) -> list[type]:
 def generate(stock: Function) -> Function:
     signature = inspect.signature(stock)
 
+    def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
+
     def fused(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         with generating(self):
             if not ranks.has_peers():
                 return stock(self, *args, **kwargs)
-            named = dict(zip(list(signature.parameters)[1:], args, strict=False))
-            return _among_ranks(stock, self, named | kwargs)
+            return _among_ranks(stock, self, by_name(args, kwargs))
 
-    return fused
+    def by_row(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        if KEYWORD not in kwargs:
+            _require_same_rows(self, args, kwargs)
+            return fused(self, *args, **kwargs)
+        setting = partial(_setting, self, by_name(args, kwargs))
+        if kwargs[KEYWORD] is not None and setting("cache_implementation") == "paged":
+            raise UnsupportedError(
+                "adapter_names= cannot follow the rows in continuous batching. Use another "
+                "cache_implementation, or set_adapter."
+            )
+        copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
+        return call_by_row(self, partial(fused, self), args, kwargs, copies)
+
+    return by_row
+
+
+def _require_same_rows(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """For a `generate` inside one with `adapter_names=`. Whisper's goes on with only the unfinished rows."""
+    batch = current_batch()
+    if batch is None or batch.places.keys().isdisjoint(model.modules()):
+        return
+    if any(len(x) != batch.groups.count for x in main_inputs(model, args, kwargs)[:1]):
+        raise UnsupportedError(
+            f"adapter_names= cannot choose by row, since {type(model).__name__} goes on with another batch "
+            f"than it was given. {ONE_AT_A_TIME}"
+        )
 
 
 def _among_ranks(stock: Function, model: PreTrainedModel, arguments: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """What a call of `generate` keeps from step to step, so that a token costs few lines of Python."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from optlinear.basics.scoped import scoped
+from optlinear.layers.call_adapters import rows_differ
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.routes.parts.snapshots import Snapshot
 
@@ -52,5 +53,10 @@ def generating(model: nn.Module) -> Iterator[None]:
     modules = frozenset(model.modules())
     bases = (module.base for module in modules if isinstance(module, OptimizedLinear))
     is_quantized = any(base is not None and not base.format.is_dense for base in bases)
-    with scoped(_generation, Generation(modules) if is_quantized else None):
+    with scoped(_generation, Generation(modules) if is_quantized and not rows_differ() else None):
         yield
+
+
+def apart_from_generation() -> AbstractContextManager[None]:
+    """For a call with other adapters, as a logits processor may make. It cannot use what was kept."""
+    return scoped(_generation, None)
