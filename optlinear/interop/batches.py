@@ -25,8 +25,8 @@ def is_time_first(model: nn.Module) -> bool:
 
 def has_even_media(model: Any, prompt: Tensor) -> bool:
     """Whether each row is known to hold as much of the call's images, videos and sound as any other."""
-    placeholders = [getattr(model.config, name, None) for name in _PLACEHOLDERS]
-    placeholders = [token for token in placeholders if token is not None]
+    declared = [getattr(model.config, name, None) for name in _PLACEHOLDERS]
+    placeholders = [token for token in declared if token is not None]
     if not placeholders:
         return True
     if prompt.is_floating_point() or prompt.dim() != 2:

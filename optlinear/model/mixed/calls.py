@@ -32,7 +32,7 @@ def _check_model(model: nn.Module) -> None:
     if whose.role == "part":
         raise StateError(
             "adapter_names= has reached a part of the model, and would not hold for the rest. Give it to the "
-            "whole model. If that has a forward of its own, give it to optlinear.as_peft(model)."
+            "whole model. If that has its own forward or generate, call optlinear.as_peft(model)."
         )
     if model.training:
         raise ConfigError("adapter_names= is for inference, as in PEFT. Call model.eval() first.")

@@ -14,7 +14,7 @@ from optlinear.selection.names import ancestors, last_segment
 from optlinear.selection.structure import caller_of
 
 
-class Place(NamedTuple):
+class SplitPoint(NamedTuple):
     """One such module.
 
     Attributes:
@@ -47,7 +47,7 @@ def _owner(path: str, modules: dict[str, nn.Module]) -> tuple[nn.Module, bool]:
     return modules[lineage[-1]], False
 
 
-def find_places(model: nn.Module, names: Collection[str]) -> dict[nn.Module, Place]:
+def find_places(model: nn.Module, names: Collection[str]) -> dict[nn.Module, SplitPoint]:
     """Those for a batch with these adapters."""
     modules = plain_modules(model)
     paths = {module: path for path, module in modules.items()}
@@ -64,5 +64,5 @@ def find_places(model: nn.Module, names: Collection[str]) -> dict[nn.Module, Pla
         sees_media = in_tower is not None and in_tower(path) and path.partition(".")[0] not in heads
         is_position_table = tables is not None and isinstance(module, nn.Embedding) and module not in tables
         if routes_tokens or module not in places:
-            places[module] = Place(path, routes_tokens, sees_media, is_position_table)
+            places[module] = SplitPoint(path, routes_tokens, sees_media, is_position_table)
     return places

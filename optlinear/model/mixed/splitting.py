@@ -16,7 +16,7 @@ from optlinear.basics.scoped import scoped
 from optlinear.errors import UnsupportedError
 from optlinear.layers.call_adapters import ONE_AT_A_TIME, CallAdapters, using
 from optlinear.layers.linear import OptimizedLinear
-from optlinear.model.mixed.places import Place
+from optlinear.model.mixed.places import SplitPoint
 from optlinear.model.mixed.rows import RowGroups
 from optlinear.routes.untouched import class_forward
 
@@ -36,12 +36,12 @@ class MixedBatch:
 
     chosen: CallAdapters
     groups: RowGroups
-    places: Mapping[nn.Module, Place]
+    places: Mapping[nn.Module, SplitPoint]
     lengths: frozenset[int]
     token_counts: frozenset[int] | None
     has_even_media: bool
 
-    def shows_rows(self, place: Place, x: Tensor) -> bool:
+    def shows_rows(self, place: SplitPoint, x: Tensor) -> bool:
         if not x.dim() or place.is_position_table:
             return False
         is_flat = x.dim() <= (2 if x.is_floating_point() else 1)
@@ -55,7 +55,7 @@ class MixedBatch:
 _batch: ContextVar[MixedBatch | None] = ContextVar("optlinear_mixed_batch", default=None)
 
 
-def _lost(place: Place, why: str) -> UnsupportedError:
+def _lost(place: SplitPoint, why: str) -> UnsupportedError:
     advice = ONE_AT_A_TIME
     if place.sees_media:
         advice += " Adapters that were made with finetune_vision_layers=False can be mixed."
@@ -72,7 +72,9 @@ def _add_terms(batch: MixedBatch, layer: OptimizedLinear, x: Tensor) -> Tensor:
     return groups.join(parts)
 
 
-def _in_turns(batch: MixedBatch, place: Place, forward: Callable[..., Any], call: object, length: int) -> Any:
+def _in_turns(
+    batch: MixedBatch, place: SplitPoint, forward: Callable[..., Any], call: object, length: int
+) -> Any:
     """`call` has the arguments and the keywords. Each tensor in it must have `length` entries."""
     groups, (given, layout) = batch.groups, tree_flatten(call)
     columns: list[list[Any]] = []

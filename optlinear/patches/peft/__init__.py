@@ -10,7 +10,7 @@ from optlinear.layers.ownership import ownership
 
 
 def as_peft(model: nn.Module) -> Any:
-    """Wrap the model in a real `PeftModel`, for code that checks for that type.
+    """Wrap the model in a real `PeftModel`, for code that was written for one.
 
     Args:
         model: A model with at least one of optlinear's adapters.

@@ -12,22 +12,22 @@ from optlinear.basics.checks import check_int, check_number
 from optlinear.config import MAX_RANK
 from optlinear.errors import ConfigError
 
-# These prune their inputs. Each works on A and B apart, or with "_svd" on their product.
+# These prune their inputs: A and B apart, or with "_svd" their product.
 _PRUNING = ("ties", "dare_ties", "dare_linear", "magnitude_prune")
 KINDS = ("svd", "linear", "cat", *_PRUNING, *(f"{kind}_svd" for kind in _PRUNING))
 _SIGN_METHODS = ("total", "frequency")
 
 
-class Factors(NamedTuple):
+class MatrixPair(NamedTuple):
     """The term `b [out, r] @ a [r, in]`."""
 
     a: Tensor
     b: Tensor
 
 
-def side_by_side(terms: Sequence[Factors]) -> Factors:
+def side_by_side(terms: Sequence[MatrixPair]) -> MatrixPair:
     """The sum of the terms, whose ranks add up."""
-    return Factors(torch.cat([term.a for term in terms]), torch.cat([term.b for term in terms], dim=1))
+    return MatrixPair(torch.cat([term.a for term in terms]), torch.cat([term.b for term in terms], dim=1))
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,15 @@ class Combination:
         check_number("density", self.density, 0, 1)
 
     def of(
-        self, terms: Sequence[Factors], scales: Sequence[float], weights: Sequence[float], rank: int
-    ) -> Factors:
+        self, terms: Sequence[MatrixPair], scales: Sequence[float], weights: Sequence[float], rank: int
+    ) -> MatrixPair:
         """Combine the terms, each of which is multiplied by its scale. `rank` is what an SVD keeps."""
         gains = [scale * weight for scale, weight in zip(scales, weights, strict=True)]
         if self.needs_equal_ranks:
             roots = [math.sqrt(abs(gain)) for gain in gains]
             signed = list(map(math.copysign, roots, gains))
-            return Factors(self._sum([t.a for t in terms], signed), self._sum([t.b for t in terms], roots))
-        joined = side_by_side([Factors(t.a * gain, t.b) for t, gain in zip(terms, gains, strict=True)])
+            return MatrixPair(self._sum([t.a for t in terms], signed), self._sum([t.b for t in terms], roots))
+        joined = side_by_side([MatrixPair(t.a * gain, t.b) for t, gain in zip(terms, gains, strict=True)])
         if self.kind == "cat":
             return joined
         if self.kind == "svd" and self.svd_clamp is None and rank <= len(joined.a):
@@ -106,13 +106,13 @@ class Combination:
         signs = {"majority_sign_method": self.majority_sign_method} if name.endswith("ties") else {}
         return getattr(merge_utils, name)(tensors, factors, self.density, **signs).to(device)
 
-    def _shortened(self, term: Factors, rank: int) -> Factors:
+    def _shortened(self, term: MatrixPair, rank: int) -> MatrixPair:
         """The truncated SVD of a term, without the memory and the time that its whole product would take."""
         (left, left_rest), (right, right_rest) = torch.linalg.qr(term.b), torch.linalg.qr(term.a.T)
         core = self._factored(left_rest @ right_rest.T, rank)
-        return Factors(core.a @ right.T, left @ core.b)
+        return MatrixPair(core.a @ right.T, left @ core.b)
 
-    def _factored(self, matrix: Tensor, rank: int) -> Factors:
+    def _factored(self, matrix: Tensor, rank: int) -> MatrixPair:
         # The further vectors of a full SVD are dropped. It can only change signs, which a clamp would see.
         is_full = self.svd_full_matrices and self.svd_clamp is not None
         u, sizes, a = torch.linalg.svd(matrix, full_matrices=is_full, driver=self.svd_driver)
@@ -121,4 +121,4 @@ class Combination:
         if self.svd_clamp is not None:
             limit = torch.cat([a.flatten(), b.flatten()]).quantile(self.svd_clamp)
             a, b = a.clamp(-limit, limit), b.clamp(-limit, limit)
-        return Factors(a, b)
+        return MatrixPair(a, b)

@@ -23,6 +23,7 @@ from optlinear.model.adapter_loading import load_active
 from optlinear.model.mixed.calls import KEYWORD, call_by_row
 from optlinear.patches.peft.answers import NAMES, Answers, open_adapter
 from optlinear.patches.peft.shown import without_prefix
+from optlinear.patches.transformers.generation import generate_by_row
 
 _NO_PROMPT = "It is for learned prompts. For those, give Init no adapter, and use stock PEFT on top."
 # Why these methods of PEFT's model or tuner raise, and what to do.
@@ -95,6 +96,8 @@ class AdaptedModel(Shell, PeftModel):
         return self.base_model.forward(*args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if KEYWORD in kwargs:
+            return generate_by_row(self.inner, self.inner.generate, args, kwargs)
         return self.inner.generate(*args, **kwargs)
 
     def prepare_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
@@ -163,7 +166,7 @@ for _name in REFUSED:
 
 
 @cache
-def _shell_class(model_class: type[nn.Module], task: str | None) -> type[AdaptedModel]:
+def _shell_class(model_class: Any, task: str | None) -> type[AdaptedModel]:
     """PEFT's class for the task, with a `forward` from whose signature trainers find labels and columns."""
     stock = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(task, PeftModel)
 
@@ -178,10 +181,11 @@ def _shell_class(model_class: type[nn.Module], task: str | None) -> type[Adapted
     return type(stock.__name__, (AdaptedModel, stock), own)
 
 
-def _blank(model_class: type[nn.Module], task: str | None) -> AdaptedModel:
+def _blank(model_class: type, task: str | None) -> AdaptedModel:
     return object.__new__(_shell_class(model_class, task))
 
 
 def shell_for(model: Any) -> AdaptedModel:
     task = peft_task_type(model, bool(choices_of(model).task_heads)) if is_transformers_model(model) else None
-    return _shell_class(own_class(model), task)(model)
+    model_class: type = own_class(model)
+    return _shell_class(model_class, task)(model)

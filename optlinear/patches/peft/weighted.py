@@ -22,7 +22,7 @@ from optlinear.layers.sites import Site, frozen_weights
 from optlinear.log import warn
 from optlinear.model import manage
 from optlinear.model.refresh import refresh
-from optlinear.patches.peft.combining import Combination, Factors, side_by_side
+from optlinear.patches.peft.combining import Combination, MatrixPair, side_by_side
 from optlinear.patches.peft.weighted_rest import Shares, combined_rest
 from optlinear.selection.candidates import find_candidates
 from optlinear.weight import ranks
@@ -53,7 +53,7 @@ def _sources(site: Site, shares: Shares) -> list[_Source]:
     return found
 
 
-def _saved(site: Site, source: _Source) -> list[Factors]:
+def _saved(site: Site, source: _Source) -> list[MatrixPair]:
     """Each expert's term as a file holds it, with the ranks that subtract a start."""
     lora, files = source.lora, AdapterFiles({}, {}, {})
     lora.save({Slot(site.name, site.shape, site.dtype, ""): lora}, files, whole)
@@ -63,14 +63,14 @@ def _saved(site: Site, source: _Source) -> list[Factors]:
     if source.mirrored:
         a, b = b.T, a.T
     each_a, each_b = a.unflatten(0, (lora.experts, -1)), b.unflatten(1, (-1, lora.experts))
-    return list(map(Factors, each_a, each_b.unbind(2)))
+    return list(map(MatrixPair, each_a, each_b.unbind(2)))
 
 
-def _repair(sources: Sequence[_Source]) -> Factors | None:
+def _repair(sources: Sequence[_Source]) -> MatrixPair | None:
     """What a LoftQ or residual start adds to mend the quantized base. A file leaves that out."""
     repairs = (source.lora.repair() for source in sources if not source.mirrored)
     repair = next((found for found in repairs if isinstance(found, LowRank)), None)
-    return None if repair is None else Factors(repair.factors[0][1], repair.factors[0][0])
+    return None if repair is None else MatrixPair(repair.factors[0][1], repair.factors[0][0])
 
 
 class _Combiner:
@@ -129,10 +129,10 @@ class _Combiner:
         return lora
 
 
-def _with_repair(term: Factors, repair: Factors | None) -> tuple[Factors, tuple[Tensor, Tensor]]:
+def _with_repair(term: MatrixPair, repair: MatrixPair | None) -> tuple[MatrixPair, tuple[Tensor, Tensor]]:
     """The term with the repair added once, and the start that a save subtracts to leave the term alone."""
-    nothing = Factors(torch.zeros_like(term.a), torch.zeros_like(term.b))
-    more = [] if repair is None else [Factors(repair.a.to(term.a), repair.b.to(term.b))]
+    nothing = MatrixPair(torch.zeros_like(term.a), torch.zeros_like(term.b))
+    more = [] if repair is None else [MatrixPair(repair.a.to(term.a), repair.b.to(term.b))]
     start = side_by_side([nothing, *more])
     return side_by_side([term, *more]), (start.a.cpu(), start.b.cpu())
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
 from transformers.integrations import is_fsdp_managed_module
 
@@ -41,29 +41,35 @@ def generating_classes(mixin: type, model_class: type | None) -> list[type]:
 def generate(stock: Function) -> Function:
     signature = inspect.signature(stock)
 
-    def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(list(signature.parameters)[1:], args, strict=False)) | kwargs
-
     def fused(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         with generating(self):
             if not ranks.has_peers():
                 return stock(self, *args, **kwargs)
-            return _among_ranks(stock, self, by_name(args, kwargs))
+            named = dict(zip(list(signature.parameters)[1:], args, strict=False))
+            return _among_ranks(stock, self, named | kwargs)
 
     def by_row(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         if KEYWORD not in kwargs:
             _require_same_rows(self, args, kwargs)
             return fused(self, *args, **kwargs)
-        setting = partial(_setting, self, by_name(args, kwargs))
-        if kwargs[KEYWORD] is not None and setting("cache_implementation") == "paged":
-            raise UnsupportedError(
-                "adapter_names= cannot follow the rows in continuous batching. Use another "
-                "cache_implementation, or set_adapter."
-            )
-        copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
-        return call_by_row(self, partial(fused, self), args, kwargs, copies)
+        return generate_by_row(self, partial(fused, self), args, kwargs)
 
     return by_row
+
+
+def generate_by_row(
+    model: PreTrainedModel, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `function`, a `generate` of the model, as the `adapter_names` in `kwargs` ask."""
+    config = next((value for value in args if isinstance(value, GenerationConfig)), None)
+    setting = partial(_setting, model, {"generation_config": config} | kwargs)
+    if kwargs[KEYWORD] is not None and setting("cache_implementation") == "paged":
+        raise UnsupportedError(
+            "adapter_names= cannot follow the rows in continuous batching. Use another "
+            "cache_implementation, or set_adapter."
+        )
+    copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
+    return call_by_row(model, function, args, kwargs, copies)
 
 
 def _require_same_rows(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
