@@ -79,6 +79,16 @@ ROWS: tuple[Patch, ...] = (
         why="Has the packed weights decoded to that dtype too",
     ),
     _peft_function(
+        ("peft:replace_lora_weights_loftq", "peft:replace_lora_weights_pissa"),
+        "",
+        gate=gates.has_base("peft_model"),
+        wrap=functions.refused(
+            "It is for bitsandbytes' layers. Name the start in the config that Init gets, as in "
+            "LoRAConfig(init='loftq')."
+        ),
+        why="Raise, and name what works",
+    ),
+    _peft_function(
         ("peft:get_base_model_state_dict", "peft:set_base_model_state_dict"),
         "",
         gate=gates.has_base("model"),

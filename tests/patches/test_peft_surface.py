@@ -43,6 +43,7 @@ PATCHED = {
     *("hotswap_adapter", "hotswap_adapter_from_state_dict", "prepare_model_for_compiled_hotswap"),
     *("prepare_model_for_kbit_training", "rescale_adapter_scale", "set_base_model_state_dict"),
     *("set_peft_model_state_dict", "set_requires_grad", "set_training"),
+    *("replace_lora_weights_loftq", "replace_lora_weights_pissa"),
 }
 LEFT_TO_PEFT = {
     # They need no adapter, or add a stock one.
@@ -51,7 +52,7 @@ LEFT_TO_PEFT = {
     # Our layers take an input of any dtype.
     "disable_input_dtype_casting",
     # They are for other methods or starts, and say so.
-    *("convert_to_lora", "save_as_lora", "replace_lora_weights_loftq", "replace_lora_weights_pissa"),
+    *("convert_to_lora", "save_as_lora"),
     *("initialize_kv_prefix_from_past_key_values", "initialize_kv_prefix_from_text"),
     *("get_eva_state_dict", "initialize_lora_eva_weights"),
 }
@@ -107,7 +108,8 @@ def test_what_cannot_work_raises_with_advice(pair):
     for name, advice in REFUSED.items():
         with pytest.raises(UnsupportedError, match=advice[:15]):
             getattr(shell, name)()
-    for function in (peft.get_base_model_state_dict, hotswap.prepare_model_for_compiled_hotswap):
+    functions = (peft.get_base_model_state_dict, peft.replace_lora_weights_loftq)
+    for function in (*functions, hotswap.prepare_model_for_compiled_hotswap):
         with pytest.raises(UnsupportedError, match=function.__name__):
             function(shell)
     assert not shell.supports_lora_conversion()
