@@ -1,4 +1,4 @@
-"""`generate` for frozen models: fused steps, and ranks whose texts end at different lengths."""
+"""`generate` for frozen models: fused steps, `adapter_names=`, and ranks that finish apart."""
 
 import copy
 import inspect
@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
 from transformers.integrations import is_fsdp_managed_module
 
+from optlinear.errors import UnsupportedError
+from optlinear.interop.batches import main_inputs
 from optlinear.interop.engines import is_under_zero3
+from optlinear.layers.call_adapters import ONE_AT_A_TIME
 from optlinear.layers.sites import frozen_weights
+from optlinear.model.mixed.calls import KEYWORD, call_by_row
+from optlinear.model.mixed.splitting import current_batch
 from optlinear.patches.patch import Function
 from optlinear.routes.parts.generation import generating
 from optlinear.weight import ranks
@@ -43,7 +48,40 @@ def generate(stock: Function) -> Function:
             named = dict(zip(list(signature.parameters)[1:], args, strict=False))
             return _among_ranks(stock, self, named | kwargs)
 
-    return fused
+    def by_row(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        if KEYWORD not in kwargs:
+            _require_same_rows(self, args, kwargs)
+            return fused(self, *args, **kwargs)
+        return generate_by_row(self, partial(fused, self), args, kwargs)
+
+    return by_row
+
+
+def generate_by_row(
+    model: PreTrainedModel, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `function`, a `generate` of the model, as the `adapter_names` in `kwargs` ask."""
+    config = next((value for value in args if isinstance(value, GenerationConfig)), None)
+    setting = partial(_setting, model, {"generation_config": config} | kwargs)
+    if kwargs[KEYWORD] is not None and setting("cache_implementation") == "paged":
+        raise UnsupportedError(
+            "adapter_names= cannot follow the rows in continuous batching. Use another "
+            "cache_implementation, or set_adapter."
+        )
+    copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
+    return call_by_row(model, function, args, kwargs, copies)
+
+
+def _require_same_rows(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """For a `generate` inside one with `adapter_names=`. Whisper's goes on with only the unfinished rows."""
+    batch = current_batch()
+    if batch is None or batch.places.keys().isdisjoint(model.modules()):
+        return
+    if any(len(x) != batch.groups.count for x in main_inputs(model, args, kwargs)[:1]):
+        raise UnsupportedError(
+            f"adapter_names= cannot choose by row, since {type(model).__name__} goes on with another batch "
+            f"than it was given. {ONE_AT_A_TIME}"
+        )
 
 
 def _among_ranks(stock: Function, model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
