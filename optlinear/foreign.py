@@ -19,13 +19,20 @@ from optlinear.peft_options import PEFT_DEFAULT
 from optlinear.weight.devices import indexed
 
 # PEFT's fields that can be ignored: they describe the file, follow from the model, or matter only together
-# with a field that is refused.
+# with a field or a start that is refused.
 _DESCRIPTIVE = {
     *("task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
-    *("inference_mode", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
+    *("fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
+    *("loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
-# These only chose an adapter's first values, and left the base as it was.
-_HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# The beginnings of the starts with which PEFT rewrites the base.
+_REWRITING_STARTS = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
+# The fields that stock PEFT cannot serve on a frozen base either, and why.
+_IMPOSSIBLE = {
+    "kasa_config": "It truncates the base's weights, which are frozen here",
+    "megatron_config": "It is for Megatron's parallel layers. Here base_weight_sharding divides the base",
+    "use_qalora": "PEFT has it only on its own GPTQ layers, and passes it over on any other",
+}
 _STARTS = ("init_lora_weights", "init_weights")
 _SELECTING = (
     "target_modules",
@@ -44,6 +51,10 @@ _BNB_DEFAULTS = {
 }
 
 
+def _is_set(value: object) -> bool:
+    return not (value is None or value is False or value in ({}, []))
+
+
 def _from_peft_fields(
     fields: Mapping[str, Any], passed_on: Iterable[str], handled: Iterable[str], notes: Mapping[str, Any]
 ) -> AdapterConfig:
@@ -53,49 +64,89 @@ def _from_peft_fields(
     """
     if not fields.get("peft_type"):
         raise ConfigError('peft_type is missing. It names the method, as in "peft_type": "LORA".')
+    for name, why in _IMPOSSIBLE.items():
+        if _is_set(fields.get(name)):
+            raise ConfigError(f"PEFT's {name} cannot be honoured. {why}. Leave it out.")
     kind = str(getattr(fields.get("peft_type"), "value", fields.get("peft_type")))
     methods = methods_by_peft_type()
     method = methods.get(kind.upper())
     if method is None:
-        raise NotOursError(f"peft_type={kind} is not implemented: only {' and '.join(methods)} are. {ON_TOP}")
+        raise _only_in_peft(fields, f"peft_type={kind} is not implemented: only {' and '.join(methods)} are.")
     names = {**method.peft_fields, **{name: name for name in passed_on if fields.get(name) is not None}}
     for name, value in fields.items():
-        unset = value is None or value is False or value in ({}, [])
-        if name not in {*names, *_DESCRIPTIVE, *handled} and not unset:
-            raise NotOursError(f"PEFT's {name}={value!r} is not implemented. {ON_TOP}")
+        if name not in {*names, *_DESCRIPTIVE, *handled} and _is_set(value):
+            raise _only_in_peft(fields, f"PEFT's {name}={value!r} is not implemented.")
     return method.config_from_peft({ours: fields[n] for n, ours in names.items() if n in fields}, notes)
 
 
-def _refuse_rewritten_base(fields: Mapping[str, Any], advice: str) -> None:
+def rewriting_start(fields: Mapping[str, Any]) -> str | None:
+    """The setting in PEFT's config, if any, for which stock PEFT would write to the base."""
     for name in _STARTS:
-        if fields.get(name) not in (None, *_HARMLESS_STARTS):
-            raise ConfigError(f"PEFT's {name}={fields[name]!r} is not implemented. {advice}")
+        if str(fields.get(name)).lower().startswith(_REWRITING_STARTS):
+            return f"{name}={fields[name]!r}"
+    return None
+
+
+def _only_in_peft(fields: Mapping[str, Any], finding: str) -> ConfigError:
+    start = rewriting_start(fields)
+    if start is None:
+        return NotOursError(f"{finding} {ON_TOP}")
+    return ConfigError(
+        f"{finding} Stock PEFT could serve it, but not with {start}, for which it would rewrite the frozen "
+        "base. Leave one of the two out."
+    )
+
+
+def _peft_start(fields: Mapping[str, Any]) -> object:
+    """PEFT takes None for False."""
+    return next((fields[name] or False for name in _STARTS if name in fields), True)
+
+
+def _unknown_start(fields: Mapping[str, Any]) -> ConfigError:
+    start = _peft_start(fields)
+    if str(start).lower() == "mica":
+        return NotOursError(f"PEFT's init_lora_weights={start!r} is not implemented. {ON_TOP}")
+    advice = (
+        "LoRA takes True, False, 'gaussian', 'orthogonal', 'nora', 'pissa', 'pissa_niter_4' and its like, "
+    )
+    advice += "'olora' or 'eva'."
+    if start == "loftq":
+        advice = "Give Init optlinear.LoRAConfig(init='loftq') and a quant_config."
+    if rewriting_start(fields) is not None and not str(start).lower().startswith("pissa"):
+        advice = f"It would rewrite the base, which is frozen here. {advice}"
+    name = next(name for name in _STARTS if name in fields)
+    return ConfigError(f"PEFT's {name}={start!r} is not implemented. {advice}")
 
 
 def from_adapter_file(fields: Mapping[str, Any], notes: Mapping[str, Any]) -> AdapterConfig:
     """The config that an `adapter_config.json` describes, without its targets and its start."""
-    _refuse_rewritten_base(
-        fields,
-        "Such a start can rewrite the base, and the adapter then fits no other. Load and merge it with PEFT "
-        "outside Init, and use the merged model as the base.",
-    )
-    return _from_peft_fields(fields, _TRAINED_TOO, (*_SELECTING, *_STARTS, _TOKENS, "eva_config"), notes)
+    start = rewriting_start(fields)
+    if start is not None:
+        raise ConfigError(
+            f"With {start} PEFT has rewritten the base, and the adapter fits no other. Load and merge it "
+            "with PEFT outside Init, and use the merged model as the base. Or have PEFT save it with "
+            "path_initial_model_for_weight_conversion."
+        )
+    handled = (*_SELECTING, *_STARTS, _TOKENS, "eva_config", "inference_mode")
+    config = _from_peft_fields(fields, _TRAINED_TOO, handled, notes)
+    if config.with_peft_start(_peft_start(fields)) is None:
+        raise _unknown_start(fields)
+    return config
 
 
 def _from_peft_config(value: Any) -> AdapterConfig:
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    _refuse_rewritten_base(
-        fields,
-        "Such a start can rewrite the base, which is frozen here. Use True, False or 'gaussian'. For LoftQ "
-        "give Init optlinear.LoRAConfig(init='loftq').",
-    )
     if fields.get("target_modules") is None:
         fields["target_modules"] = PEFT_DEFAULT
-    config = _from_peft_fields(fields, (*_SELECTING, *_TRAINED_TOO, _TOKENS), _STARTS, {})
-    start = next((fields[name] for name in _STARTS if fields.get(name) is not None), True)
-    started = config.with_peft_start(start)
+    passed_on = (*_SELECTING, *_TRAINED_TOO, _TOKENS, "inference_mode")
+    config = _from_peft_fields(fields, passed_on, (*_STARTS, "eva_config"), {})
+    if configs.has_custom_layers(value):
+        raise _only_in_peft(fields, "The adapter classes that you registered with PEFT are not implemented.")
+    started = config.with_peft_start(_peft_start(fields))
     if started is None:
-        raise NotOursError(f"PEFT's init_lora_weights={start!r} is not implemented. {ON_TOP}")
+        raise _unknown_start(fields)
+    if isinstance(started, LoRAConfig) and started.init == "eva":
+        return dataclasses.replace(started, eva_config=fields["eva_config"])
     return started
 
 

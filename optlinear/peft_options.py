@@ -28,6 +28,7 @@ class PeftOptions:
             adapted layers.
         trainable_token_indices: Rows of the embedding to train, or such a list for each named table.
         ensure_weight_tying: A tied embedding and head share one adapter, or one trained copy.
+        inference_mode: The new adapter is frozen, until `set_adapter` chooses it.
     """
 
     target_modules: Sequence[str] | str | None = None
@@ -38,6 +39,7 @@ class PeftOptions:
     bias: str = "none"
     trainable_token_indices: Sequence[Any] | Mapping[str, Sequence[int]] = ()
     ensure_weight_tying: bool = False
+    inference_mode: bool = False
 
     @property
     def selects_as_peft(self) -> bool:
@@ -71,7 +73,7 @@ class PeftOptions:
         if self.bias not in _BIASES:
             raise ConfigError(f"bias={self.bias!r}, but it must be 'none', 'all' or 'lora_only'.")
         normalize(self, "trainable_token_indices", _token_indices(self.trainable_token_indices))
-        check_flags(self, "ensure_weight_tying")
+        check_flags(self, "ensure_weight_tying", "inference_mode")
 
 
 def _listed(value: Any) -> list[Any]:

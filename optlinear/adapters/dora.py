@@ -122,7 +122,10 @@ class DoRA(LoRA):
             y = y if bias is None else y + bias.to(y.dtype)
         else:
             through_base = linear(dropped, base, exact=False)
-        return (y + (gain - 1) * through_base + gain * self._product(x, None, None, mask)).to(y.dtype)
+        # The offset counts as a part of the base.
+        y, through_base = self._less_offset(y, x), self._less_offset(through_base, dropped)
+        trained = self._run(x, self.lora_A, self.lora_B, self.scale / (1 - self.dropout), mask=mask)
+        return (y + (gain - 1) * through_base + gain * trained).to(y.dtype)
 
     @torch.no_grad()
     def _squared_norms(self, base: FrozenWeight, packed: Tensor) -> Tensor:
@@ -131,10 +134,11 @@ class DoRA(LoRA):
             parts = (packed[start:stop] for start, stop in row_chunks(range(base.rows), base.width))
             self._base_squares = torch.cat([_squares(base.decode(part)) for part in parts])
             self._measured = base.version, base.dtype
-        a, b = self.lora_A.float(), self.lora_B.float() * self.scale
+        a, b = self._with_offset(self.lora_A, self.lora_B)
+        a, b = a.float(), b.float() * self.scale
         crossed = base.matmul(a.to(kernels.compute_dtype(a.device, base.dtype)), packed).T.float()
         # `out=` keeps autocast from changing the dtype.
-        gram = torch.mm(a, a.T, out=a.new_empty(self.r, self.r))
+        gram = torch.mm(a, a.T, out=a.new_empty(len(a), len(a)))
         return self._base_squares + torch.addmm(crossed, b, gram, beta=2, out=torch.empty_like(b)).mul_(
             b
         ).sum(1)

@@ -1,20 +1,26 @@
-"""LoRA: `y = base(x) + scale * B @ A @ dropout(x)`, with `A [r, in]` and `B [out, r]`."""
+"""LoRA: `y = base(x) + scale * B @ A @ dropout(x)`, with `A [r, in]` and `B [out, r]`.
+
+PiSSA and OLoRA start A and B as a part of the base, which PEFT takes out of the weight. Here the base stays
+as it is, and the adapter subtracts that part, its *offset*: `y -= scale * offset_B @ offset_A @ x`.
+"""
 
 import dataclasses
 import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from optlinear.adapters import starts
 from optlinear.adapters.fused import dropout_mask
 from optlinear.adapters.lora_products import FusedLoRA, GroupedLoRA
-from optlinear.adapters.method import Adapter, Shape, Size, Target, register_method
+from optlinear.adapters.method import Adapter, InputStart, PlainTerm, Shape, Size, Target, register_method
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, LowRank, RowUpdate
 from optlinear.basics.assignable import config_class
@@ -22,20 +28,23 @@ from optlinear.basics.checks import (
     check_dropout,
     check_flags,
     check_int,
+    check_names,
     check_number,
     check_regex,
     normalize,
 )
 from optlinear.config import MAX_RANK, AdapterConfig, Sharding
 from optlinear.errors import ConfigError
+from optlinear.interop.configs import eva_options
 from optlinear.interop.engines import unsharded, whole
 from optlinear.kernels.groups import Groups
+from optlinear.weight.decompositions import exact_svd_bytes
 from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.matmul import run
 from optlinear.weight.residual import fit_residual
 
-_STARTS = ("zero", "gaussian", "random", "loftq", "residual")
-_PEFT_STARTS = {True: "zero", "gaussian": "gaussian", False: "random"}
+# In the notes: the layers whose second half of the ranks is their offset.
+_OFFSET_LAYERS = "offset_layers"
 
 Patterns = Mapping[str, Any] | tuple[tuple[str, Any], ...]
 
@@ -77,8 +86,11 @@ class LoRAConfig(AdapterConfig):  # type: ignore[misc]
         rank_pattern: Other ranks, for layers whose names end in these regexes, as in PEFT.
         alpha_pattern: The same for `lora_alpha`.
         init: The initial values. "zero" and "gaussian" start with B at zero, and A uniform or normal.
-            "random" draws B too. "loftq" starts at a truncated SVD of the quantization error. "residual"
-            starts at the best repair of that error for the inputs of `Init`'s calibration sample.
+            "random" draws B too. "orthogonal", "nora", "pissa", "pissa_niter_N", "olora" and "eva" are
+            PEFT's. "loftq" starts at a truncated SVD of the quantization error. "residual" starts at the
+            best repair of that error for the inputs of `Init`'s calibration sample.
+        eva_config: For "eva", PEFT's `EvaConfig` or a dict of its fields. `peft.initialize_lora_eva_weights`
+            then finds the start.
         finetune_vision_layers: With False, the vision tower gets no adapter.
         finetune_language_layers: With False, the language model gets none.
         finetune_attention_modules: With False, attention gets none.
@@ -107,7 +119,8 @@ class LoRAConfig(AdapterConfig):  # type: ignore[misc]
     offload_dir: str | os.PathLike[str] | None = None
     rank_pattern: Patterns = ()
     alpha_pattern: Patterns = ()
-    init: Literal["zero", "gaussian", "random", "loftq", "residual"] = "zero"
+    init: str = "zero"
+    eva_config: object = None
     finetune_vision_layers: bool = True
     finetune_language_layers: bool = True
     finetune_attention_modules: bool = True
@@ -127,24 +140,38 @@ class LoRAConfig(AdapterConfig):  # type: ignore[misc]
             check_number("lora_alpha", alpha)
             if alpha <= 0:
                 raise ConfigError(f"lora_alpha={alpha!r}, but it must be positive.")
-        if self.init not in _STARTS:
-            raise ConfigError(f"init={self.init!r}, but it must be one of {_STARTS}.")
+        self._check_start()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eva_config and self.init != "eva":
+            raise ConfigError(f"eva_config has no effect with init={self.init!r}. Set init='eva'.")
+
+    def _check_start(self) -> None:
+        starts.check_start(self.init)
+        normalize(self, "eva_config", eva_options(self.eva_config))
+        odd = [rank for rank in (self.lora_r, *dict(self.rank_pattern).values()) if rank % 2]
+        if odd and self.init == "orthogonal":
+            raise ConfigError(f"init='orthogonal' halves the rank, so that must be even, and not {odd[0]}.")
         if self.use_dora and (start := self.start_from_error()) is not None:
             raise ConfigError(
                 f"use_dora=True cannot have {start}: PEFT's format has no way to store the two together."
             )
 
-    def with_peft_start(self, start: Any) -> Self | None:
-        return dataclasses.replace(self, init=_PEFT_STARTS[start]) if start in _PEFT_STARTS else None  # type: ignore[arg-type]
+    def with_peft_start(self, start: object) -> Self | None:
+        init = starts.from_peft(start)
+        return None if init is None else dataclasses.replace(self, init=init)
 
     def start_from_error(self) -> str | None:
-        return f"init={self.init!r}" if self.init in ("loftq", "residual") else None
+        return f"init={self.init!r}" if self.init in starts.FROM_ERROR else None
 
     def repair_rank(self, name: str) -> int | None:
         return self.rank_for(name) if self.init == "residual" else None
 
     def experts_obstacle(self) -> str | None:
-        return "use_dora" if self.use_dora else self.start_from_error()
+        if self.use_dora:
+            return "use_dora"
+        return f"init={self.init!r}" if starts.is_from_base(self.init) else self.start_from_error()
 
     def rank_for(self, name: str) -> int:
         return _look_up(self.rank_pattern, name, self.lora_r)
@@ -160,7 +187,11 @@ class LoRA(Adapter):
 
     Attributes:
         start: With a LoftQ or residual start, the `(A, B)` that only repair the quantization error.
+        offset_A, offset_B: With a PiSSA or OLoRA start, the initial A and B.
     """
+
+    offset_A: Tensor | None
+    offset_B: Tensor | None
 
     config_class = LoRAConfig
     peft_type = "LORA"
@@ -179,6 +210,9 @@ class LoRA(Adapter):
         self.out_features = b.shape[0]
         self.lora_A, self.lora_B = nn.Parameter(a), nn.Parameter(b)
         self.start: tuple[Tensor, Tensor] | None = None
+        # Buffers, so that a cast rounds them as it does A and B, and every saver of state dicts keeps them.
+        self.register_buffer("offset_A", None)
+        self.register_buffer("offset_B", None)
 
     # The start
 
@@ -197,31 +231,80 @@ class LoRA(Adapter):
             rank, device = config.rank_for(target.name) * experts, "meta" if generator is None else "cpu"
             a = torch.empty(rank, in_features, dtype=torch.float32, device=device)
             b = a.new_zeros(out_features, rank)
-            if generator is not None:
-                _draw(a, b, config, target, generator)
-            made.append(cls(config, target.name, a, b, experts))
+            if generator is not None and target.is_embedding:
+                starts.draw_for_embedding(config.init, a, b, generator)
+            elif generator is not None:
+                starts.draw(config.init, a, b, experts, generator)
+            made.append(lora := cls(config, target.name, a, b, experts))
             if target.start is not None:
-                made[-1]._start_at(target.start[0].cpu(), target.start[1].cpu())
+                lora._start_at(*target.start)
+                lora.start = lora._present_values()
+        if starts.is_from_base(config.init):
+            layers = {lora: t for lora, t in zip(made, targets, strict=True) if not t.is_embedding}
+            cls._start_from_bases(config.init, layers)
         return made
+
+    @classmethod
+    @torch.no_grad()
+    def _start_from_bases(cls, init: str, layers: Mapping[Self, Target]) -> None:
+        real = {lora: target.base for lora, target in layers.items() if target.seed is not None}
+        with ExitStack() as stack:
+            for kind in {base.device.type for base in real.values()}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            parts = starts.parts_of_bases(init, [(base, lora.r, lora.scale) for lora, base in real.items()])
+            for lora, part in zip(real, parts, strict=True):
+                lora._start_at(*part)
+        for lora in layers:
+            lora.offset_A, lora.offset_B = lora._present_values()
 
     @torch.no_grad()
     def _start_at(self, left: Tensor, right: Tensor) -> None:
-        """Set A and B so that the adapter's term equals `left @ right`.
+        """Set A and B so that `scale * B @ A` equals `left @ right`.
 
         A rank that adds almost nothing to that product gets the usual initial values.
         """
         root = math.sqrt(self.scale)
-        # With nothing to repair both factors would be zero, and neither would ever get a gradient.
-        (used,) = (right.norm(dim=1) / root > 1e-3 * self.lora_A[: len(right)].norm(dim=1)).nonzero(
-            as_tuple=True
-        )
-        self.lora_A[used] = right[used] / root
-        self.lora_B[:, used] = left[:, used] / root
-        self.start = (self.lora_A.detach().clone(), self.lora_B.detach().clone())
+        a, b = right.cpu() / root, left.cpu() / root
+        # Otherwise both factors could be zero, and neither would ever get a gradient.
+        (used,) = (a.norm(dim=1) > 1e-3 * self.lora_A[: len(a)].norm(dim=1)).nonzero(as_tuple=True)
+        self.lora_A[used] = a[used]
+        self.lora_B[:, used] = b[:, used]
+
+    def _present_values(self) -> tuple[Tensor, Tensor]:
+        return self.lora_A.detach().clone(), self.lora_B.detach().clone()
+
+    def input_start(self) -> InputStart | None:
+        options: Any = self.config.eva_config or ()
+        return InputStart(self.r, dict(options)) if self.config.init == "eva" else None
+
+    @torch.no_grad()
+    def start_from_inputs(self, directions: Tensor) -> None:
+        """At the same rank only A changes, in place."""
+        rank, wish = len(directions), self.input_start()
+        assert wish is not None
+        if rank != self.r:
+            if wish.options.get("adjust_scaling_factors", True):
+                self.alpha *= rank / self.r
+            self.r, self.scale = rank, self.alpha / _divisor(self.config, rank)
+            a, b = self.lora_A, self.lora_B
+            self.lora_A = nn.Parameter(a.new_empty(directions.shape), a.requires_grad)
+            self.lora_B = nn.Parameter(b.new_zeros(self.out_features, rank), b.requires_grad)
+        self.lora_A.copy_(directions)
 
     @classmethod
     def size(cls, config: LoRAConfig, shapes: Mapping[str, Shape]) -> Size:
-        return Size(sum(config.rank_for(name) * s[0] * (s[1] + s[2]) for name, s in shapes.items()))
+        counts = {name: config.rank_for(name) * s[0] * (s[1] + s[2]) for name, s in shapes.items()}
+        if not starts.is_from_base(config.init):
+            return Size(sum(counts.values()))
+        svds = [exact_svd_bytes(*shape[1:]) for shape in shapes.values() if config.init == "pissa"]
+        return Size(sum(counts.values()), 4 * sum(counts.values()), max(svds, default=0))
+
+    def offset(self) -> tuple[Tensor, Tensor] | None:
+        a, b = self._buffers["offset_A"], self._buffers["offset_B"]
+        return None if a is None or b is None else (a, b)
+
+    def shared_tensors(self) -> tuple[Tensor, ...]:
+        return self.offset() or ()
 
     # Running and merging
 
@@ -250,38 +333,75 @@ class LoRA(Adapter):
         self, x: Tensor, base: FrozenWeight | None, bias: Tensor | None, mask: Tensor | None
     ) -> Tensor:
         """The adapter's term, plus the product with `base` and `bias` where they are given."""
-        scale = self.scale if mask is None else self.scale / (1 - self.dropout)
-        y = run(FusedLoRA, x, self.lora_A, self.lora_B, bias, base, scale, mask, not self.training)
+        if mask is None:
+            # In one product the offset cancels before anything is rounded.
+            return self._run(x, *self._with_offset(self.lora_A, self.lora_B), self.scale, base, bias)
+        y = self._run(x, self.lora_A, self.lora_B, self.scale / (1 - self.dropout), base, bias, mask)
+        return self._less_offset(y, x)
+
+    def _run(
+        self,
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        scale: float,
+        base: FrozenWeight | None = None,
+        bias: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        y = run(FusedLoRA, x, a, b, bias, base, scale, mask, not self.training)
         return y.view(*x.shape[:-1], self.out_features)
+
+    def _offset_term(self) -> PlainTerm | None:
+        """The offset stands for a part of the base, so dropout does not apply to it."""
+        offset = self.offset()
+        if offset is None:
+            return None
+        # DDP writes the same values into buffers before each forward, which autograd would take for a change.
+        return PlainTerm(offset[0].data, offset[1].data, -self.scale, drops=False)
+
+    def _less_offset(self, y: Tensor, x: Tensor) -> Tensor:
+        term = self._offset_term()
+        return y if term is None else y + self._run(x, term.down, term.up, term.scale)
+
+    def _with_offset(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """For whole values of A and B, those of a plain LoRA that adds the same."""
+        return _less(a, b, self.offset())
 
     def factors(self, expert: int = 0) -> tuple[Tensor, Tensor]:
         """fp32 `(left [out, r], right [r, in])`, whose product is the adapter's term as a weight."""
         return self._all_factors()[expert]
 
     def _all_factors(self) -> list[tuple[Tensor, Tensor]]:
-        a = whole(self.lora_A).to(torch.float32, copy=True).view(self.experts, self.r, -1)
-        b = (whole(self.lora_B).float() * self.scale).view(-1, self.r, self.experts)
+        a, b = self._with_offset(whole(self.lora_A), whole(self.lora_B))
+        a = a.to(torch.float32, copy=True).unflatten(0, (self.experts, -1))
+        b = (b.float() * self.scale).unflatten(1, (-1, self.experts))
         return list(zip(b.permute(2, 0, 1).contiguous(), a, strict=True))
 
     def term_factors(self) -> tuple[Tensor, Tensor] | None:
         return self._live_factors() if self.experts == 1 else None
 
     def plain_factors(self) -> tuple[Tensor, Tensor, float] | None:
+        terms = self.plain_terms()
+        return terms[0][:3] if terms is not None and len(terms) == 1 else None
+
+    def plain_terms(self) -> list[PlainTerm] | None:
         own = self._parameters
         # A subclass or a patch may do anything in `forward`, and a wrapper may take the parameters away.
         is_stock = type(self) is LoRA and LoRA.forward is _OWN_FORWARD
         if not is_stock or len(own) != 2:
             return None
-        return own["lora_A"], own["lora_B"], self.scale  # type: ignore[return-value]
+        trained = PlainTerm(own["lora_A"], own["lora_B"], self.scale)  # type: ignore[arg-type]
+        offset = self._offset_term()
+        return [trained] if offset is None else [trained, offset]
 
     def _live_factors(self) -> tuple[Tensor, Tensor]:
-        return unsharded(self.lora_B).float() * self.scale, unsharded(self.lora_A).to(
-            torch.float32, copy=True
-        )
+        a, b = self._with_offset(unsharded(self.lora_A), unsharded(self.lora_B))
+        return b.float() * self.scale, a.to(torch.float32, copy=True)
 
     def adapted_weight(self, weight: Tensor) -> Tensor:
         b, a = self._live_factors()
-        b, a = b.view(-1, self.r, self.experts).permute(2, 0, 1), a.view(self.experts, self.r, -1)
+        b, a = b.unflatten(1, (-1, self.experts)).permute(2, 0, 1), a.unflatten(0, (self.experts, -1))
         if self.in_owners_call and self.training and self.dropout:
             # Dropping a column of A drops that input, for every token that this weight multiplies.
             a = a * F.dropout(torch.ones_like(a[:, :1]), self.dropout)
@@ -294,12 +414,18 @@ class LoRA(Adapter):
         return LowRank([(b.float() * self.scale, a.float())])
 
     def is_neutral(self) -> bool:
+        offset = self.offset()
+        if offset is not None:
+            return all(map(torch.equal, offset, (self.lora_A, self.lora_B)))
         return not (self.lora_A.any() and self.lora_B.any())
 
     def grow(self, outputs: int, inputs: int) -> None:
         trains = self.lora_A.requires_grad
         self.lora_A = nn.Parameter(F.pad(self.lora_A.detach(), (0, inputs)), trains)
         self.lora_B = nn.Parameter(F.pad(self.lora_B.detach(), (0, 0, 0, outputs)), trains)
+        if self.offset_A is not None and self.offset_B is not None:
+            self.offset_A = F.pad(self.offset_A, (0, inputs))
+            self.offset_B = F.pad(self.offset_B, (0, 0, 0, outputs))
         self.out_features += outputs
 
     def row_update(self, original: Chunks) -> RowUpdate:
@@ -321,13 +447,15 @@ class LoRA(Adapter):
         config = next(iter(adapters.values())).config
         ranks, alphas = {}, {}
         for slot, lora in adapters.items():
-            a, b, rank = value(lora.lora_A), value(lora.lora_B), lora.r
+            a, b = lora._with_offset(value(lora.lora_A), value(lora.lora_B))
+            if lora.offset_A is not None:
+                files.notes.setdefault(_OFFSET_LAYERS, []).append(slot.name)
             if lora.start is not None:
                 # The initial values only repair the quantized base. Subtracting them makes the file fit the
                 # original weights.
-                a, b = torch.cat([a, lora.start[0].to(a)]), torch.cat([b, -lora.start[1].to(b)], dim=1)
-                rank *= 2
+                a, b = _less(a, b, lora.start)
                 files.notes["loftq"] = True
+            rank = len(a) // lora.experts
             a, b = _flip(a, b, lora.experts) if slot.flipped else (a, b)
             files.tensors |= zip(_keys(slot), (a, b), strict=True)
             unchanged = rank == lora.r and lora.config.use_rslora == config.use_rslora
@@ -349,6 +477,7 @@ class LoRA(Adapter):
     @classmethod
     def load(cls, config: LoRAConfig, slots: Sequence[Slot], stored: StoredTensors) -> list[Self]:
         made = []
+        with_offset = set(check_names(_OFFSET_LAYERS, stored.notes.get(_OFFSET_LAYERS, ())))
         for slot in slots:
             experts, out_features, in_features = slot.shape
             if slot.flipped:
@@ -358,7 +487,14 @@ class LoRA(Adapter):
             b = stored.take(_keys(slot)[1], (out_features, rank))
             a, b = _flip(a, b, experts) if slot.flipped else (a, b)
             lora = cls(config, slot.name, a, b, experts)
-            made.append(lora._with_start() if stored.notes.get("loftq") and slot.same_format else lora)
+            if stored.notes.get("loftq") and slot.same_format:
+                # Those initial values are only right on the quantized base that they were made for.
+                lora, initial = lora._halves()
+                lora.start = initial
+            elif slot.name in with_offset and experts == 1 and rank % 2 == 0:
+                lora, initial = lora._halves()
+                lora.offset_A, lora.offset_B = initial
+            made.append(lora)
         return made
 
     @classmethod
@@ -371,20 +507,15 @@ class LoRA(Adapter):
         used = [0] * experts
         places = []
         for (expert, row), part in sorted(parts.items()):
-            places.append(
-                (
-                    expert,
-                    slice(row, row + part.out_features),
-                    slice(used[expert], used[expert] + part.r),
-                    part,
-                )
-            )
-            used[expert] += part.r
+            own_a, own_b = part._with_offset(part.lora_A.detach(), part.lora_B.detach())
+            rows, ranks = slice(row, row + len(own_b)), slice(used[expert], used[expert] + len(own_a))
+            places.append((expert, rows, ranks, own_a, own_b * (part.scale / first.scale)))
+            used[expert] += len(own_a)
         rank = max(used)
         a, b = torch.zeros(experts, rank, in_features), torch.zeros(out_features, rank, experts)
-        for expert, rows, ranks, part in places:
-            a[expert, ranks] = part.lora_A.detach()
-            b[rows, ranks, expert] = part.lora_B.detach() * (part.scale / first.scale)
+        for expert, rows, ranks, own_a, own_b in places:
+            a[expert, ranks] = own_a
+            b[rows, ranks, expert] = own_b
         return cls(first._config_at(rank), "", a.flatten(0, 1), b.flatten(1), experts)
 
     def _config_at(self, rank: int) -> LoRAConfig:
@@ -394,31 +525,23 @@ class LoRA(Adapter):
             self.config, lora_r=rank, lora_alpha=alpha, rank_pattern=(), alpha_pattern=()
         )
 
-    def _with_start(self) -> Self:
-        """Recover the trained A and B from a file that had their initial values subtracted.
-
-        This is only right on the quantized base that those values were made for.
-        """
+    def _halves(self) -> tuple[Self, tuple[Tensor, Tensor]]:
+        """For one that was saved less its initial values: the trained adapter, and those values."""
         rank = self.r // 2
         a, b = self.lora_A.detach(), self.lora_B.detach()
-        lora = type(self)(self._config_at(rank), "", a[:rank].clone(), b[:, :rank].clone())
-        lora.start = (a[rank:].clone(), -b[:, rank:])
-        return lora
+        trained = type(self)(self._config_at(rank), "", a[:rank].clone(), b[:, :rank].clone())
+        return trained, (a[rank:].clone(), -b[:, rank:])
 
     def extra_repr(self) -> str:
-        return f"r={self.r}, scale={self.scale:g}" + (f", experts={self.experts}" if self.experts > 1 else "")
+        experts = f", experts={self.experts}" if self.experts > 1 else ""
+        return f"r={self.r}, scale={self.scale:g}{experts}" + ("" if self.offset_A is None else ", offset")
 
 
-def _draw(a: Tensor, b: Tensor, config: LoRAConfig, target: Target, generator: torch.Generator) -> None:
-    """Draw the initial values. B usually starts at zero, but on an embedding A does."""
-    if target.is_embedding:
-        b.normal_(generator=generator)
-        a.normal_(generator=generator) if config.init == "random" else a.zero_()
-    elif config.init == "gaussian":
-        a.normal_(std=1 / config.rank_for(target.name), generator=generator)
-    else:
-        for factor in (a, b) if config.init == "random" else (a,):
-            nn.init.kaiming_uniform_(factor, a=math.sqrt(5), generator=generator)
+def _less(a: Tensor, b: Tensor, initial: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
+    """The A and B, of twice the rank, of this product less that of `initial`, if there are such values."""
+    if initial is None:
+        return a, b
+    return torch.cat([a, initial[0].to(a)]), torch.cat([b, -initial[1].to(b)], dim=1)
 
 
 def _keys(slot: Slot) -> tuple[str, str]:

@@ -44,10 +44,33 @@ class Target:
 
 
 class Size(NamedTuple):
-    """An adapter's trainable fp32 values, and the bytes of the frozen tensors that its layers share."""
+    """What an adapter takes.
+
+    Attributes:
+        parameters: Its trainable fp32 values.
+        shared_bytes: Its frozen tensors, which its copies share.
+        start_bytes: The most that is held beside the model while its initial values are found.
+    """
 
     parameters: int
     shared_bytes: int = 0
+    start_bytes: int = 0
+
+
+class PlainTerm(NamedTuple):
+    """`scale * x @ down.T @ up.T`. With `drops`, the adapter's dropout applies to `x`."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    drops: bool = True
+
+
+class InputStart(NamedTuple):
+    """What a layer's adapter asks of EVA: its share of all ranks, and the fields of PEFT's `EvaConfig`."""
+
+    rank: int
+    options: Mapping[str, object]
 
 
 class Adapter(nn.Module):
@@ -146,6 +169,19 @@ class Adapter(nn.Module):
         """
         return None
 
+    def plain_terms(self) -> list[PlainTerm] | None:
+        """As `plain_factors`, for a method that adds several such terms. A factor may be frozen."""
+        factors = self.plain_factors()
+        return None if factors is None else [PlainTerm(*factors)]
+
+    def input_start(self) -> InputStart | None:
+        """Set if the adapter is to start from the main directions of its layer's inputs."""
+        return None
+
+    def start_from_inputs(self, directions: Tensor) -> None:
+        """Take those directions, `[rank, in]`. The rank may be another than the adapter asked for."""
+        raise NotImplementedError
+
     def adapted_weight(self, weight: Tensor) -> Tensor:
         """A dense fp32 `[rows, in]` weight with this adapter, differentiable, for code that reads it."""
         if (factors := self.term_factors()) is None:
@@ -158,6 +194,10 @@ class Adapter(nn.Module):
 
     def repair(self) -> RowUpdate | None:
         """The part of `row_update` that only repairs the base's quantization error, if it began as one."""
+        return None
+
+    def offset(self) -> tuple[Tensor, Tensor] | None:
+        """The initial `(down, up)` that it subtracts, if it began as a part of the base."""
         return None
 
     def is_neutral(self) -> bool:

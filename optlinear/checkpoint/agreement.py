@@ -24,7 +24,8 @@ _SELECTING = ("target_", "exclude_modules", "layers_", "finetune_")
 # These say where the base is kept, or how a new adapter starts.
 _NOT_STORED = (
     *("base_weight_sharding", "offload", "offload_ratio", "offload_dir", "delay_lora_init"),
-    *("init", "init_weights", "trainable_token_indices", "ensure_weight_tying"),
+    *("init", "init_weights", "eva_config", "inference_mode"),
+    *("trainable_token_indices", "ensure_weight_tying"),
 )
 
 

@@ -1,11 +1,12 @@
 """Writing adapter folders, for users and for `Trainer`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor, nn
 
+from optlinear.adapters.method import Adapter
 from optlinear.adapters.stored import AdapterFiles, Value
 from optlinear.basics.checks import unhonoured
 from optlinear.checkpoint import peft_keys as names
@@ -21,7 +22,7 @@ from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
-from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, selected_names
+from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, named_adapters, selected_names
 from optlinear.layers.merge import resolve_names
 from optlinear.layers.ownership import ownership
 from optlinear.layers.state import loaded_states, state_of
@@ -80,6 +81,7 @@ def save_pretrained(
     is_main_process: bool = True,
     state_dict: Mapping[str, Tensor] | None = None,
     selected_adapters: Iterable[str] | None = None,
+    path_initial_model_for_weight_conversion: PathLike | None = None,
     **options: object,
 ) -> None:
     """Write every adapter as PEFT does: "default", or the only one, at the top and others in subfolders."""
@@ -91,6 +93,8 @@ def save_pretrained(
             f"save_pretrained writes an adapter as safetensors, and cannot honour {refused}. Leave that out."
         )
     known = adapter_names(model) if selected_adapters is None else resolve_names(model, selected_adapters)
+    if path_initial_model_for_weight_conversion is not None:
+        _require_offset(model, known)
     # As in PEFT, an adapter that was asked for by name is found in a subfolder of that name.
     top = "default" if "default" in known or selected_adapters is not None else known[0]
     folders = {"" if name == top else name: name for name in known}
@@ -98,6 +102,17 @@ def save_pretrained(
         _save(model, Path(save_directory), folders, writes=is_main_process)
     elif is_main_process:
         _save(model, Path(save_directory), folders, value=given_values(state_dict, model))
+
+
+def _require_offset(model: nn.Module, saved: Collection[str]) -> None:
+    """PEFT needs a folder with the initial values to subtract them. Here they are always subtracted."""
+    own = (adapter for _, _, name, adapter in named_adapters(model, Adapter) if name in saved)
+    if all(adapter.offset() is None for adapter in own):
+        raise ConfigError(
+            "path_initial_model_for_weight_conversion is for an adapter that started as PiSSA or OLoRA on "
+            f"this base, and {list(saved)} did not. Leave it out. If the base is one from which PEFT has "
+            "taken such a start, train on the original base with init_lora_weights='pissa' or 'olora'."
+        )
 
 
 def require_savable(model: nn.Module) -> None:

@@ -58,6 +58,8 @@ def finish(model: nn.Module, load: Load) -> None:
         seed = None if load.device.type == "meta" else load.seed
         create_adapter(model, "default", decision.config, decision.targets, seed, load.starts)
         activate(model, ["default"])
+        if decision.config.inference_mode:
+            freeze_adapter(model, "default")
 
 
 def create_adapter(
@@ -117,6 +119,12 @@ def activate(model: nn.Module, names: Sequence[str]) -> None:
         trains = name in names and not (isinstance(adapter, Copy) and adapter.group is None)
         for parameter in adapter.parameters():
             parameter.requires_grad_(trains and parameter.is_floating_point())
+
+
+def freeze_adapter(model: nn.Module, name: str) -> None:
+    for _, _, own, adapter in named_adapters(model, nn.Module):
+        if own == name:
+            adapter.requires_grad_(False)
 
 
 def warn_if_mostly_dense(model: nn.Module) -> None:

@@ -135,12 +135,16 @@ def add_adapter(model: nn.Module, config: object, name: str) -> None:
     rows = named_rows(model, checked.tokens_by_table(), checked.ensure_weight_tying)
     check_named_rows(rows)
     freeze_if_plain(model, copied)
-    with ranks.alone(all(weight.placement.shards == 1 for weight in frozen_weights(model))):
-        seed = ranks.exchange("add_adapter", draw_seed())[0]
-    postinit.create_adapter(model, name, choice.config, choice.targets, seed, {})
+    is_alone = all(weight.placement.shards == 1 for weight in frozen_weights(model))
+    facts = {"init": repr(getattr(checked, "init", None))}
+    # A start may be worked out by all ranks, and then must fail on all if it fails on one.
+    with ranks.alone(is_alone), ranks.together("add_adapter", facts, draw_seed()) as task:
+        postinit.create_adapter(model, name, choice.config, choice.targets, task.seed, {})
     attach_named_rows(name, rows)
     own_state(model).choices.unadapted.update(choice.unadapted)
     postinit.activate(model, selected_names(model) or [name])
+    if checked.inference_mode:
+        postinit.freeze_adapter(model, name)
     refresh(model)
 
 

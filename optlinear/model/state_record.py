@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optlinear.adapters.method import Adapter
 from optlinear.adapters.rows import TokenRows
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.calibrated_base import check_calibrated_base, live_digest
@@ -55,12 +56,18 @@ def _adapter_settings(model: nn.Module) -> dict[str, dict[str, Any]]:
             "rank": getattr(part, "r", None),
             "scale, alpha over the rank,": getattr(part, "scale", None),
             "projection_prng_key": getattr(getattr(part, "config", None), "projection_prng_key", None),
+            "rank of its PiSSA or OLoRA start": _offset_rank(part) if isinstance(part, Adapter) else None,
             "set of token rows": digest(part.ids) if isinstance(part, TokenRows) else None,
         }
         for setting, value in own.items():
             if value is not None:
                 found.setdefault(name, {}).setdefault(setting, set()).add(value)
     return {name: {setting: sorted(values) for setting, values in own.items()} for name, own in found.items()}
+
+
+def _offset_rank(adapter: Adapter) -> int:
+    offset = adapter.offset()
+    return 0 if offset is None else len(offset[0])
 
 
 def _block_origins(model: nn.Module) -> dict[str, list[int | None]]:

@@ -7,8 +7,17 @@ from functools import cache, partial
 from typing import Any
 
 from optlinear.loading.hf.version import check_names
-from optlinear.patches import bookkeeping, construction, engines, gates, installing, state_dicts
-from optlinear.patches import rows_mixing, rows_optimizers, rows_starts
+from optlinear.patches import (
+    bookkeeping,
+    construction,
+    engines,
+    gates,
+    installing,
+    rows_mixing,
+    rows_optimizers,
+    rows_starts,
+    state_dicts,
+)
 from optlinear.patches.gates import Gate
 from optlinear.patches.patch import How, Patch, When
 from optlinear.patches.peft import answers, guards, other_methods, recognition, stock_files, waiting_rows

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import nn
 
-from optlinear.adapters.method import method_for
+from optlinear.adapters.method import Size, method_for
 from optlinear.basics.checks import check_int
 from optlinear.basics.sizes import format_size, format_table, parse_size
 from optlinear.config import ActivationConfig, Settings, Sharding
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 class Plan:
     """What `plan` returns: the bytes that the fullest rank needs. It prints as a table.
 
-    `activation_bytes` and `calibration_bytes` are estimates. The other sizes are exact.
+    `activation_bytes`, `calibration_bytes` and `start_bytes` are estimates. The other sizes are exact.
 
     Attributes:
         model: The model's class.
@@ -64,8 +64,8 @@ class Plan:
         base_bytes: The packed frozen weights, offloaded ones included.
         offloaded_bytes: The part of those that is off the device.
         dense_bytes: The weights that are not packed, such as norms and the embedding.
-        adapter_bytes: The adapter's parameters.
-        gradient_bytes: Their gradients.
+        adapter_bytes: The adapter's parameters and frozen tensors, such as a PiSSA or OLoRA start.
+        gradient_bytes: The parameters' gradients.
         optimizer_bytes: AdamW's state.
         gather_buffer_bytes: The buffers into which sharded or offloaded weights are fetched.
         activation_bytes: The activations at the peak of a step.
@@ -78,6 +78,7 @@ class Plan:
         blocks: How many blocks the model has.
         kept_blocks: How many of them keep their activations under `ActivationConfig`'s budget.
         has_budget: Whether there is such a budget.
+        start_bytes: The most on the device while PiSSA's exact SVD runs, the model included. Otherwise 0.
     """
 
     model: str
@@ -107,6 +108,7 @@ class Plan:
     blocks: int = 0
     kept_blocks: int = 0
     has_budget: bool = False
+    start_bytes: int = 0
 
     @property
     def resident_bytes(self) -> int:
@@ -141,6 +143,7 @@ class Plan:
             f"Activations (estimate, {self.tokens} tokens{checkpointing})": self.activation_bytes,
             "Total on the device": self.total_bytes,
             **({"While calibrating (estimate)": self.calibration_bytes} if self.calibration_bytes else {}),
+            **({"While finding the start (estimate)": self.start_bytes} if self.start_bytes else {}),
             "Host memory": self.host_bytes,
             "Traffic per step: base": self.gather_traffic_bytes,
             "Traffic per step: gradients": self.gradient_traffic_bytes,
@@ -219,12 +222,17 @@ class Planner:
         other = dense_format(site.dtype) if is_spared else settings.format_for(site.dtype)
         return self.stored_formats.get(site.key) or other
 
-    def _adapter_bytes(self) -> tuple[int, int, int]:
-        """Trainable parameters, their bytes, and the bytes of the frozen tensors that its layers share."""
+    def _adapter_size(self) -> Size:
+        """With all that the adapter trains beside its method's own parameters."""
         config, targets = self.decision.config, self.decision.targets
         if config is None:
-            return 0, 0, 0
-        count, shared = method_for(config).size(config, {site.name: site.shape for site in targets})
+            return Size(0)
+        method = method_for(config)
+        size = method.size(config, {site.name: site.shape for site in targets})
+        count, layers = size.parameters, [site for site in targets if site.kind != "embedding"]
+        if size.shared_bytes and len(layers) < len(targets):
+            # An embedding takes no start from the base.
+            size = method.size(config, {site.name: site.shape for site in layers})
         modules = plain_modules(self.model)
         paths = copied_modules(self.model, config, self.decision.task_heads)
         copies = [p for path in paths for p in modules[path].parameters(recurse=False)]
@@ -233,7 +241,7 @@ class Planner:
         rows = named_rows(self.model, config.tokens_by_table(), config.ensure_weight_tying)
         count += sum(len(ids) * base_weight(tables[0]).shape[1] for tables, ids in rows)
         count += sum(p.numel() for p in copies)
-        return count, 4 * count, shared
+        return size._replace(parameters=count)
 
     def _gather_buffer_bytes(self, sizes: list[int]) -> int:
         """A span of buckets, and the bucket that is fetched ahead. `sizes` are the frozen weights'."""
@@ -299,7 +307,8 @@ class Planner:
         dense = sum(p.nbytes for p in parameters) - sum(
             math.prod(s.matrix) * s.dtype.itemsize for s in (*frozen, *tables)
         )
-        trainable, adapter, shared = self._adapter_bytes()
+        trainable, shared, start = self._adapter_size()
+        adapter = 4 * trainable
         in_files = settings.offload_dir is not None
 
         def split(count: int, from_stage: int) -> int:
@@ -336,6 +345,7 @@ class Planner:
             calibration_bytes=self._calibration_bytes(settings, base - offloaded + dense),
             blocks=len(self.step_memory.whole_widths),
             has_budget=activations is not None and activations.budget is not None,
+            start_bytes=start and start + base - offloaded + dense + buffers,
         )
         step = Step(
             activations,
@@ -370,7 +380,7 @@ class Planner:
             for ratio, shards in placements:
                 placed = {"sharding": shards, "offload_ratio": ratio, "offload_dir": None}
                 option = self.price(dataclasses.replace(self.settings, quant=quant, **placed))  # type: ignore[arg-type]
-                if max(option.total_bytes, option.calibration_bytes) <= limit:
+                if max(option.total_bytes, option.calibration_bytes, option.start_bytes) <= limit:
                     found.append(option)
                     break
         return found

@@ -1,14 +1,15 @@
 """Low-rank repairs of a weight's quantization error, found without ever holding the error whole."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from optlinear.weight.decompositions import iterated_svd, random_basis
 from optlinear.weight.frozen import FrozenWeight, RowReader
 
 _PASSES = 3
-_SPARE_COLUMNS = 16
 
 
 def _errors(weight: FrozenWeight, read: RowReader) -> Iterator[tuple[slice, Tensor]]:
@@ -17,33 +18,10 @@ def _errors(weight: FrozenWeight, read: RowReader) -> Iterator[tuple[slice, Tens
         yield slice(start, stop), read(start, stop).to(weight.device, torch.float32) - held
 
 
-def _random_basis(weight: FrozenWeight, rank: int) -> Tensor:
-    shape, generator = (
-        (weight.width, min(rank + _SPARE_COLUMNS, weight.width)),
-        torch.Generator().manual_seed(0),
-    )
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(weight.device)
-
-
 @torch.no_grad()
 def fit_residual(weight: FrozenWeight, read: RowReader, rank: int) -> tuple[Tensor, Tensor]:
-    """`(left [rows, rank], right [rank, width])` whose product is nearest to `original - decoded`.
-
-    Subspace iteration over this rank's rows, a chunk at a time; ranks add up their small partial sums.
-    """
-    basis = _random_basis(weight, rank)
-    for _ in range(_PASSES):
-        image = torch.zeros_like(basis)
-        for _, error in _errors(weight, read):
-            image.addmm_(error.T, error @ basis)
-        basis = torch.linalg.qr(weight.sum_over_shards(image)).Q
-    projected = basis.new_zeros(weight.rows, basis.shape[1])
-    for rows, error in _errors(weight, read):
-        projected[rows] = error @ basis
-    u, s, vh = torch.linalg.svd(weight.sum_over_shards(projected), full_matrices=False)
-    kept = min(rank, len(s))
-    root = s[:kept].sqrt()
-    return u[:, :kept] * root, root[:, None] * (vh[:kept] @ basis.T)
+    """`(left [rows, rank], right [rank, width])` whose product is nearest to `original - decoded`."""
+    return iterated_svd(weight, partial(_errors, weight, read), rank, _PASSES)
 
 
 @torch.no_grad()
@@ -59,7 +37,7 @@ def fit_to_inputs(
     def weighted(vectors: Tensor) -> Tensor:
         return torch.cat([block @ vectors[span.start : span.stop] for span, block in moments])
 
-    right = _random_basis(weight, rank)
+    right = random_basis(weight, rank)
     for _ in range(_PASSES + 1):
         image = weighted(right)
         left = torch.linalg.qr(torch.cat([error @ image for _, error in _errors(weight, read)])).Q

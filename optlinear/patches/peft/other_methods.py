@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from optlinear.errors import UnsupportedError
+from optlinear.foreign import rewriting_start
 from optlinear.interop import peft_targets
 from optlinear.layers.sites import frozen_weights, packed_sites
 from optlinear.patches.patch import Function, given_arguments
@@ -24,9 +25,15 @@ _NEED_DENSE = {
 }
 
 
+def _why_dense(config: "PeftConfig") -> str | None:
+    setting = "kasa_config" if getattr(config, "kasa_config", None) else rewriting_start(vars(config))
+    return _NEED_DENSE.get(config.peft_type) if setting is None else f"with {setting} writes into the weight"
+
+
 def refuse_packed_targets(model: nn.Module, config: "PeftConfig") -> None:
     """Refuse a method that needs its targets dense, before PEFT has changed the model."""
-    if config.peft_type not in _NEED_DENSE:
+    why = _why_dense(config)
+    if why is None:
         return
     model_config = getattr(model, "config", None)
     wanted = config.target_modules or peft_targets.default_targets(config.peft_type, model_config)
@@ -36,8 +43,9 @@ def refuse_packed_targets(model: nn.Module, config: "PeftConfig") -> None:
         covering = [path for path in (*ancestors(site.path), site.path) if path in targets]
         if covering:
             raise UnsupportedError(
-                f"PEFT's {type(config).__name__} {_NEED_DENSE[config.peft_type]}, and {site.name} is packed. "
-                f"Keep it dense with Init's skip_modules=[{last_segment(covering[0])!r}], or use LoRA."
+                f"PEFT's {type(config).__name__} {why}, and {site.name} is packed. Keep it dense with Init's "
+                f"skip_modules=[{last_segment(covering[0])!r}], or give Init a LoraConfig. That may have "
+                "the start 'pissa' or 'olora'."
             )
 
 
