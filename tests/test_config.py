@@ -21,7 +21,8 @@ from tests.support import PROJECTIONS, layers, load
         (LoRAConfig, "offload", True),
         (LoRAConfig, "offload_ratio", 0.5),
         (LoRAConfig, "modules_to_save", "lm_head"),
-        (LoRAConfig, "init", "pissa"),
+        *((LoRAConfig, "init", value) for value in ("corda", "pissa_niter_N", "pissa_niter_99999", True)),
+        *((LoRAConfig, "eva_config", value) for value in ({"rho": 2}, {"rho": 0}, {"tao": 1}, 3)),
         (PVeRAConfig, "r", 0),
         (PVeRAConfig, "kl_weight", -1),
         (PVeRAConfig, "save_projection", "no"),
@@ -90,7 +91,7 @@ def test_peft_and_bitsandbytes_configs_are_honoured(llama):
     ("lora", "quant", "field"),
     [
         (peft.LoraConfig(lora_bias=True), None, "lora_bias"),
-        (peft.LoraConfig(init_lora_weights="pissa"), None, "init_lora_weights"),
+        (peft.LoraConfig(init_lora_weights="mica"), None, "init_lora_weights"),
         (peft.LoraConfig(layer_replication=[(0, 1)]), None, "layer_replication"),
         (peft.IA3Config(), None, "IA3"),
         ({"lora_r": 8}, None, "lora_config"),

@@ -94,8 +94,7 @@ def _side_by_side(wanted: Sequence[tuple[FrozenWeight, int]]) -> list[Pair]:
     found = []
     for turn, (weight, rank) in enumerate(wanted):
         if turn in mine:
-            dense = weight.decode(mine.pop(turn)).float()
-            found.append(_balanced(*torch.linalg.svd(dense, full_matrices=False), rank))
+            found.append(_exact_svd(weight.decode(mine.pop(turn)).float(), rank))
         else:
             kept = min(rank, weight.rows, weight.width)
             blank = torch.zeros(0, dtype=torch.float32, device=weight.device)
@@ -104,6 +103,11 @@ def _side_by_side(wanted: Sequence[tuple[FrozenWeight, int]]) -> list[Pair]:
         for factor in pair:
             weight.sum_over_shards(factor)
     return found
+
+
+def _exact_svd(dense: Tensor, rank: int) -> Pair:
+    u, s, vh = torch.linalg.svd(dense, full_matrices=False)
+    return _balanced(u, s, vh, rank)
 
 
 def _nothing(packed: Tensor) -> None:

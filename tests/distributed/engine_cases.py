@@ -2,9 +2,12 @@
 
 import dataclasses
 import os
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
@@ -320,6 +323,29 @@ def bf16_case(engine, folder, output):
     close(shard_bytes(model), before, 0)
 
 
+def starts_case(folder, output):
+    """PEFT's starts, added to a loaded model, are those of one process."""
+    sharded, one = (load(folder / "llama", None, NF4, init={"base_weight_sharding": n}) for n in (2, 1))
+    batches = [{"input_ids": tokens(4, 16, dist.get_rank())}]
+    for start in ("pissa", "pissa_niter_2", "olora", "eva"):
+        # The head stays dense, so every rank has it whole.
+        config = LoRAConfig(4, 8, target_mods=["k_proj", "down_proj", "lm_head"], init=start)
+        for model in (sharded, one):
+            optlinear.add_adapter(model, config, start)
+            optlinear.set_adapter(model, start)
+            if start == "eva":
+                peft.initialize_lora_eva_weights(model, batches, adapter_name=start, show_progress_bar=False)
+        dist.all_gather_object(everywhere := [None, None], adapter_state(sharded))
+        close(*everywhere, 0)
+        # A singular vector may have either sign.
+        close(*({key: p.abs() for key, p in adapter_state(m).items()} for m in (sharded, one)), 1e-3)
+    failing = patch("torch.linalg.svd", side_effect=MemoryError("no room"))
+    with failing if dist.get_rank() == 1 else nullcontext(), pytest.raises(Exception, match="no room"):
+        optlinear.add_adapter(sharded, LoRAConfig(4, init="pissa"), "failed")
+    assert "failed" not in sharded.peft_config
+    close(logits(sharded), logits(one), 1e-4)
+
+
 def edited_case(engine, folder, output):
     """Under an engine the logits stay unmade, and a merge keeps the user's changes, not the engine's."""
     model, one = (build(folder, LORA, NF4, False, shards) for shards in (2, 1))
@@ -414,6 +440,7 @@ WHOLE = dataclasses.replace(
     LORA, modules_to_save=["embed_tokens", "lm_head"], offload=True, offload_ratio=0.5
 )
 EXPERTS = dataclasses.replace(LORA, target_mods=["experts", "q_proj"])
+PISSA = dataclasses.replace(LORA, init="pissa")
 DORA = dataclasses.replace(LORA, use_dora=True)
 DENSE = LoRAConfig(4, 8, target_modules=["embed_tokens", "lm_head", "q_proj"], bias="all")
 CASES = {}
@@ -433,7 +460,12 @@ CASES |= {f"{engine} bf16": partial(bf16_case, engine) for engine in ("fsdp2", "
 CASES |= {
     f"{e} dense targets": partial(engine_case, e, DENSE, NF4, False, "llama") for e in ("fsdp2", "zero3")
 }
+CASES |= {
+    f"{e} pissa": partial(engine_case, e, PISSA, NF4, False, "llama")
+    for e in ("ddp", "fsdp2", "zero2", "zero3")
+}
 CASES["accelerate fsdp2 tied rows"] = accelerate_fsdp2_case
+CASES["sharded starts"] = starts_case
 CASES["untested version"] = untested_version_case
 CASES["trainer stage3 ungathered"] = ungathered_case
 CASES |= {f"dpo stage{stage}": partial(dpo_case, stage) for stage in (2, 3)}

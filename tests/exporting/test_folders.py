@@ -207,6 +207,7 @@ ADAPTERS = {
     "pvera": PVeRAConfig(r=8),
     "ranks": LoRAConfig(4, 8, use_rslora=True, rank_pattern={"v_proj": 2}, alpha_pattern={"up_proj": 1}),
     "loftq": LoRAConfig(4, 8, init="loftq"),
+    "pissa": LoRAConfig(4, 8, init="pissa"),
     "modules": peft.LoraConfig(
         r=4, bias="all", modules_to_save=["lm_head", "norm"], target_modules=["q_proj"]
     ),

@@ -100,6 +100,19 @@ def test_loftq_finds_the_cpus_start(llama):
     close(logits(model), logits(expected), 1e-3)
 
 
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_2", "olora", "eva"])
+def test_pefts_starts_are_the_cpus(llama, start):
+    found = []
+    for device in ("cuda", "cpu"):
+        config = LoRAConfig(4, 8, offload=True, offload_ratio=0.5, init=start)
+        model = load(llama, config, NF4, init={"device": device})
+        if start == "eva":
+            peft.initialize_lora_eva_weights(model, [{"input_ids": tokens(4, 16)}], show_progress_bar=False)
+        # A singular vector may have either sign.
+        found.append([logits(model), *(grad.abs().cpu() for grad in gradients(model).values())])
+    close(*found, 1e-2)
+
+
 @pytest.mark.parametrize(("config", "name"), [(llama_config, "nf3"), (mixtral_config, "int8")])
 def test_calibration_is_as_good_as_on_the_cpu(config, name, tmp_path):
     exact = logits(plain(save_random(config(num_hidden_layers=1), tmp_path)), ids := tokens(8, 32))
