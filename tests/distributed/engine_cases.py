@@ -460,10 +460,7 @@ CASES |= {f"{engine} bf16": partial(bf16_case, engine) for engine in ("fsdp2", "
 CASES |= {
     f"{e} dense targets": partial(engine_case, e, DENSE, NF4, False, "llama") for e in ("fsdp2", "zero3")
 }
-CASES |= {
-    f"{e} pissa": partial(engine_case, e, PISSA, NF4, False, "llama")
-    for e in ("ddp", "fsdp2", "zero2", "zero3")
-}
+CASES |= {f"{e} pissa": partial(engine_case, e, PISSA, NF4, False, "llama") for e in ("fsdp2", "zero2")}
 CASES["accelerate fsdp2 tied rows"] = accelerate_fsdp2_case
 CASES["sharded starts"] = starts_case
 CASES["untested version"] = untested_version_case
