@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from optlinear.adapters import starts
 from optlinear.adapters.lora import LoRAConfig
 from optlinear.adapters.method import method_for, methods_by_peft_type
 from optlinear.basics.assignable import GIVEN, snapshot
@@ -103,19 +104,18 @@ def _peft_start(fields: Mapping[str, Any]) -> object:
 
 
 def _unknown_start(fields: Mapping[str, Any]) -> ConfigError:
-    start = _peft_start(fields)
-    if str(start).lower() == "mica":
-        return NotOursError(f"PEFT's init_lora_weights={start!r} is not implemented. {ON_TOP}")
-    advice = (
-        "LoRA takes True, False, 'gaussian', 'orthogonal', 'nora', 'pissa', 'pissa_niter_4' and its like, "
-    )
-    advice += "'olora' or 'eva'."
-    if start == "loftq":
-        advice = "Give Init optlinear.LoRAConfig(init='loftq') and a quant_config."
-    if rewriting_start(fields) is not None and not str(start).lower().startswith("pissa"):
-        advice = f"It would rewrite the base, which is frozen here. {advice}"
     name = next(name for name in _STARTS if name in fields)
-    return ConfigError(f"PEFT's {name}={start!r} is not implemented. {advice}")
+    start = str(fields[name]).lower()
+    finding = f"PEFT's {name}={fields[name]!r} is not implemented."
+    if start == "mica":
+        return NotOursError(f"{finding} {ON_TOP}")
+    if start == "loftq":
+        return ConfigError(f"{finding} Give Init optlinear.LoRAConfig(init='loftq') and a quant_config.")
+    why = " It would rewrite the base, which is frozen here." if start in _REWRITING_STARTS else ""
+    return ConfigError(
+        f"{finding}{why} LoRA takes True, False, 'gaussian', 'orthogonal', 'nora', 'pissa', 'olora', 'eva', "
+        "and 'pissa_niter_' with a number."
+    )
 
 
 def from_adapter_file(fields: Mapping[str, Any], notes: Mapping[str, Any]) -> AdapterConfig:
@@ -129,7 +129,7 @@ def from_adapter_file(fields: Mapping[str, Any], notes: Mapping[str, Any]) -> Ad
         )
     handled = (*_SELECTING, *_STARTS, _TOKENS, "eva_config", "inference_mode")
     config = _from_peft_fields(fields, _TRAINED_TOO, handled, notes)
-    if config.with_peft_start(_peft_start(fields)) is None:
+    if starts.from_peft(_peft_start(fields)) is None:
         raise _unknown_start(fields)
     return config
 

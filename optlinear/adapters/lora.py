@@ -4,6 +4,7 @@ PiSSA and OLoRA start A and B as a part of the base, which PEFT takes out of the
 as it is, and the adapter subtracts that part, its *offset*: `y -= scale * offset_B @ offset_A @ x`.
 """
 
+import copy
 import dataclasses
 import math
 import os
@@ -235,7 +236,8 @@ class LoRA(Adapter):
                 starts.draw_for_embedding(config.init, a, b, generator)
             elif generator is not None:
                 starts.draw(config.init, a, b, experts, generator)
-            made.append(lora := cls(config, target.name, a, b, experts))
+            lora = cls(config, target.name, a, b, experts)
+            made.append(lora)
             if target.start is not None:
                 lora._start_at(*target.start)
                 lora.start = lora._present_values()
@@ -299,12 +301,22 @@ class LoRA(Adapter):
         svds = [exact_svd_bytes(*shape[1:]) for shape in shapes.values() if config.init == "pissa"]
         return Size(sum(counts.values()), 4 * sum(counts.values()), max(svds, default=0))
 
-    def offset(self) -> tuple[Tensor, Tensor] | None:
+    def offset_factors(self) -> tuple[Tensor, Tensor] | None:
         a, b = self._buffers["offset_A"], self._buffers["offset_B"]
         return None if a is None or b is None else (a, b)
 
+    def less(self, initial: Adapter) -> Self | None:
+        if not isinstance(initial, LoRA) or self.experts > 1 or initial.offset_factors() is not None:
+            return None
+        if initial.r != self.r or not math.isclose(initial.scale, self.scale):
+            return None
+        twin = copy.copy(self)
+        twin._buffers = dict(self._buffers)
+        twin.offset_A, twin.offset_B = initial._present_values()
+        return twin
+
     def shared_tensors(self) -> tuple[Tensor, ...]:
-        return self.offset() or ()
+        return self.offset_factors() or ()
 
     # Running and merging
 
@@ -354,11 +366,12 @@ class LoRA(Adapter):
 
     def _offset_term(self) -> PlainTerm | None:
         """The offset stands for a part of the base, so dropout does not apply to it."""
-        offset = self.offset()
+        offset = self.offset_factors()
         if offset is None:
             return None
         # DDP writes the same values into buffers before each forward, which autograd would take for a change.
-        return PlainTerm(offset[0].data, offset[1].data, -self.scale, drops=False)
+        down, up = (factor.data.to(self.lora_A.dtype) for factor in offset)
+        return PlainTerm(down, up, -self.scale, drops=False)
 
     def _less_offset(self, y: Tensor, x: Tensor) -> Tensor:
         term = self._offset_term()
@@ -366,7 +379,7 @@ class LoRA(Adapter):
 
     def _with_offset(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """For whole values of A and B, those of a plain LoRA that adds the same."""
-        return _less(a, b, self.offset())
+        return _less(a, b, self.offset_factors())
 
     def factors(self, expert: int = 0) -> tuple[Tensor, Tensor]:
         """fp32 `(left [out, r], right [r, in])`, whose product is the adapter's term as a weight."""
@@ -414,7 +427,7 @@ class LoRA(Adapter):
         return LowRank([(b.float() * self.scale, a.float())])
 
     def is_neutral(self) -> bool:
-        offset = self.offset()
+        offset = self.offset_factors()
         if offset is not None:
             return all(map(torch.equal, offset, (self.lora_A, self.lora_B)))
         return not (self.lora_A.any() and self.lora_B.any())

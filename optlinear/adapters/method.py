@@ -48,7 +48,7 @@ class Size(NamedTuple):
 
     Attributes:
         parameters: Its trainable fp32 values.
-        shared_bytes: Its frozen tensors, which its copies share.
+        shared_bytes: Its frozen tensors, which no engine splits.
         start_bytes: The most that is held beside the model while its initial values are found.
     """
 
@@ -196,8 +196,12 @@ class Adapter(nn.Module):
         """The part of `row_update` that only repairs the base's quantization error, if it began as one."""
         return None
 
-    def offset(self) -> tuple[Tensor, Tensor] | None:
+    def offset_factors(self) -> tuple[Tensor, Tensor] | None:
         """The initial `(down, up)` that it subtracts, if it began as a part of the base."""
+        return None
+
+    def less(self, initial: "Adapter") -> Self | None:
+        """A twin, to be saved, that has `initial` as its offset. None if the two do not fit."""
         return None
 
     def is_neutral(self) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from optlinear.basics.checks import check_int
 from optlinear.errors import ConfigError
+from optlinear.interop.progress import progress_bar
 from optlinear.weight.decompositions import Pair, decoded_rows, exact_svds, iterated_svd, truncated_qr
 from optlinear.weight.frozen import FrozenWeight
 
@@ -82,10 +83,18 @@ def _draw_orthogonal(a: Tensor, b: Tensor, generator: torch.Generator) -> None:
     b.copy_(normal(len(b), rank // 2) @ for_b.T / 10)
 
 
+def _with_progress(parts: Iterator[Pair], count: int) -> Iterator[Pair]:
+    with progress_bar("Finding PiSSA's start", count) as progress:
+        for part in parts:
+            progress.update()
+            yield part
+
+
 def parts_of_bases(init: str, layers: Sequence[tuple[FrozenWeight, int, float]]) -> Iterator[Pair]:
     """For each `(base, rank, scale)`, two factors whose product is the term with which the adapter starts."""
     if init == "pissa":
-        yield from exact_svds([(base, rank) for base, rank, _ in layers])
+        parts = exact_svds([(base, rank) for base, rank, _ in layers])
+        yield from _with_progress(parts, len(layers)) if len(layers) > 1 else parts
         return
     iterated = _ITERATED.fullmatch(init)
     for base, rank, scale in layers:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from optlinear.adapters.method import Adapter
 from optlinear.adapters.stored import AdapterFiles, Value
 from optlinear.basics.checks import unhonoured
 from optlinear.checkpoint import peft_keys as names
@@ -14,6 +13,7 @@ from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike, read_header
 from optlinear.checkpoint.same_base import mark_edited
 from optlinear.checkpoint.writers.adapter_companions import AdapterCompanions
+from optlinear.checkpoint.writers.converted_adapter import Converted, converted_layers, forget_base
 from optlinear.checkpoint.writers.own_base import keep_base, needs_all_ranks
 from optlinear.checkpoint.writers.peft_adapter import export_adapter, place_notes, write_adapter
 from optlinear.checkpoint.writers.peft_extras import add_frozen_for_peft, add_unfrozen, hide_from_peft
@@ -22,7 +22,7 @@ from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
-from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, named_adapters, selected_names
+from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, selected_names
 from optlinear.layers.merge import resolve_names
 from optlinear.layers.ownership import ownership
 from optlinear.layers.state import loaded_states, state_of
@@ -72,7 +72,7 @@ def save_adapter(model: nn.Module, path: PathLike, name: str | None = None) -> N
     chosen = chosen or adapter_names(model)
     if len(chosen) != 1:
         raise ConfigError(f"save_adapter writes one adapter, and there are {chosen}. Pass name=.")
-    _save(model, Path(path), {"": chosen[0]})
+    _save(model, Path(path), {"": chosen[0]}, {})
 
 
 def save_pretrained(
@@ -93,26 +93,15 @@ def save_pretrained(
             f"save_pretrained writes an adapter as safetensors, and cannot honour {refused}. Leave that out."
         )
     known = adapter_names(model) if selected_adapters is None else resolve_names(model, selected_adapters)
-    if path_initial_model_for_weight_conversion is not None:
-        _require_offset(model, known)
+    initial = path_initial_model_for_weight_conversion
+    converted = {} if initial is None else converted_layers(wrapped_model(model), known, initial)
     # As in PEFT, an adapter that was asked for by name is found in a subfolder of that name.
     top = "default" if "default" in known or selected_adapters is not None else known[0]
     folders = {"" if name == top else name: name for name in known}
     if state_dict is None:
-        _save(model, Path(save_directory), folders, writes=is_main_process)
+        _save(model, Path(save_directory), folders, converted, writes=is_main_process)
     elif is_main_process:
-        _save(model, Path(save_directory), folders, value=given_values(state_dict, model))
-
-
-def _require_offset(model: nn.Module, saved: Collection[str]) -> None:
-    """PEFT needs a folder with the initial values to subtract them. Here they are always subtracted."""
-    own = (adapter for _, _, name, adapter in named_adapters(model, Adapter) if name in saved)
-    if all(adapter.offset() is None for adapter in own):
-        raise ConfigError(
-            "path_initial_model_for_weight_conversion is for an adapter that started as PiSSA or OLoRA on "
-            f"this base, and {list(saved)} did not. Leave it out. If the base is one from which PEFT has "
-            "taken such a start, train on the original base with init_lora_weights='pissa' or 'olora'."
-        )
+        _save(model, Path(save_directory), folders, converted, value=given_values(state_dict, model))
 
 
 def require_savable(model: nn.Module) -> None:
@@ -167,14 +156,22 @@ def given_values(state_dict: Mapping[str, Tensor], model: nn.Module) -> Value:
 
 
 def _save(
-    model: nn.Module, folder: Path, adapters: dict[str, str], writes: bool = True, value: Value | None = None
+    model: nn.Module,
+    folder: Path,
+    adapters: dict[str, str],
+    converted: Converted,
+    writes: bool = True,
+    value: Value | None = None,
 ) -> None:
     """`adapters` has the name of the adapter for each subfolder, and for "", which is the folder itself."""
     shared = value is None and any(map(is_partitioned, trained_state(model).values()))
     inner = wrapped_model(model)
     writes = writes and not (shared and ranks.has_peers() and ranks.rank() != 0)
     with ranks.alone(not shared), ranks.together("Saving an adapter", adapters, seconds=ranks.SAVE_SECONDS):
-        exported = {place: export_adapter(inner, name, value or whole) for place, name in adapters.items()}
+        exported = {
+            place: export_adapter(inner, name, value or whole, converted.get(name))
+            for place, name in adapters.items()
+        }
         for place, name in adapters.items():
             add_unfrozen(exported[place], inner, name, value or whole)
         outer = {
@@ -186,7 +183,7 @@ def _save(
             # A killed save must not leave an adapter without its base.
             if not needs_all_ranks(inner):
                 keep_base(inner, folder, writes)
-            _write(inner, folder, adapters, exported, outer)
+            _write(inner, folder, adapters, exported, outer, converted.keys())
     # A sharded base comes last, so that the adapter is safe even if some rank does not take part.
     if needs_all_ranks(inner):
         keep_base(inner, folder, writes)
@@ -198,6 +195,7 @@ def _write(
     adapters: dict[str, str],
     exported: dict[str, AdapterFiles],
     outer: dict[str, Tensor],
+    for_original_base: Collection[str],
 ) -> None:
     for place, name in adapters.items():
         if not add_frozen_for_peft(exported[place], model, name):
@@ -205,6 +203,8 @@ def _write(
         if is_transformers_model(model):
             publish_names(exported[place], model)
         exported[place].notes |= place_notes(model, folder, place)
+        if name in for_original_base:
+            forget_base(exported[place])
     state = state_of(model)
     with replacing(folder, names.CONFIG_FILE, lambda name: name in outdated) as new:
         outdated = _earlier_weights(folder, adapters)

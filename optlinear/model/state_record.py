@@ -66,7 +66,7 @@ def _adapter_settings(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def _offset_rank(adapter: Adapter) -> int:
-    offset = adapter.offset()
+    offset = adapter.offset_factors()
     return 0 if offset is None else len(offset[0])
 
 

@@ -179,6 +179,25 @@ def test_it_merges_and_exports(trained, llama, tmp_path):
     close(x @ layer.weight.clone().T, layer(x), 1e-4)
 
 
+def test_an_adapter_on_a_base_that_peft_has_rewritten_is_converted_for_the_original(llama, tmp_path):
+    stock = peft.get_peft_model(plain(llama), config("pissa"))
+    stock.peft_config["default"].init_lora_weights = True
+    stock.save_pretrained(tmp_path / "initial")
+    stock.unload().save_pretrained(tmp_path / "rewritten")
+    model, conversion = load(tmp_path / "rewritten", None), "path_initial_model_for_weight_conversion"
+    optlinear.load_adapter(model, tmp_path / "initial")
+    expected = logits(perturb(model))
+    model.save_pretrained(tmp_path / "out", **{conversion: tmp_path / "initial"})
+    close(logits(model), expected, 0)
+    close(logits(peft.PeftModel.from_pretrained(plain(llama), tmp_path / "out")), expected, 1e-4)
+    with pytest.raises(CheckpointError, match="does not name its base"):
+        load(tmp_path / "out", None)
+    optlinear.load_adapter(original := load(llama, None), tmp_path / "out")
+    close(logits(original), expected, 1e-4)
+    with pytest.raises(ConfigError, match="one rank and alpha"):
+        load(llama, config(True, r=2)).save_pretrained(tmp_path / "no", **{conversion: tmp_path / "initial"})
+
+
 def test_a_run_resumes_exactly(llama, tmp_path):
     def run(output, checkpoint=None):
         model = load(llama, config("pissa", lora_dropout=0.1), NF4)
@@ -219,11 +238,9 @@ def test_the_plan_counts_the_frozen_start(llama):
     assert pissa.start_bytes > pissa.base_bytes + pissa.dense_bytes + 4 * 70 * 40
 
 
-def test_what_cannot_have_such_a_start_is_refused(llama, mixtral, tmp_path):
+def test_what_cannot_have_such_a_start_is_refused(llama, mixtral):
     with pytest.raises(ConfigError, match=r"fused experts.*init='pissa'"):
         load(mixtral, LoRAConfig(4, target_mods=["experts"], init="pissa"))
-    with pytest.raises(ConfigError, match="original base"):
-        load(llama).save_pretrained(tmp_path, path_initial_model_for_weight_conversion=tmp_path)
     model = load(llama, None, NF4)
     with pytest.raises(optlinear.UnsupportedError, match="give Init a LoraConfig"):
         peft.get_peft_model(model, config("pissa"))
@@ -282,6 +299,7 @@ def test_eva_that_fails_leaves_the_model_as_it_was(llama):
         ("another model", {"eva_state_dict": {path: torch.ones(2, 41)}}),
         ("NaN", {"eva_state_dict": {path: torch.full((2, 40), torch.nan)}}),
         ("no adapter 'other'", {"dataloader": BATCHES, "adapter_name": "other"}),
+        ("does not reach", {"dataloader": BATCHES, "forward_fn": lambda model, batch: None}),
         ("input_ids", {"dataloader": [BATCHES[0], {}], "show_progress_bar": False}),
     ):
         with pytest.raises((ValueError, KeyError), match=message):

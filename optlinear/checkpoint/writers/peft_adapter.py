@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,13 +78,20 @@ def place_notes(model: nn.Module, folder: Path, subfolder: str = "") -> dict[str
     return notes
 
 
-def export_adapter(model: "PreTrainedModel", name: str, value: Value) -> AdapterFiles:
-    """The contents of PEFT's files for one adapter. `value(parameter)` gathers a parameter."""
+def export_adapter(
+    model: "PreTrainedModel", name: str, value: Value, instead: Mapping[str, Adapter] | None = None
+) -> AdapterFiles:
+    """The contents of PEFT's files for one adapter.
+
+    Args:
+        value: Gathers a parameter.
+        instead: Layers to save in place of the live ones, by their sites' names.
+    """
     sites = find_candidates(model)
     targets = [site for site in sites if name in site.adapters]
     adapters: dict[Slot, Adapter] = {}
     for slot, site in zip(names.slots(targets), targets, strict=True):
-        adapter = site.adapters[name]
+        adapter = (instead or {}).get(site.name, site.adapters[name])
         if isinstance(adapter, Mirror):
             slot, adapter = dataclasses.replace(slot, flipped=True), adapter.source
         adapters[slot] = adapter

@@ -1,7 +1,9 @@
 """PEFT's EVA start for our adapters. PEFT finds the directions of the layers' inputs, and we put them in."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ from optlinear.layers.parameters import parameter_host
 from optlinear.layers.sites import Site
 from optlinear.layers.state import state_of
 from optlinear.log import warn
-from optlinear.model.manage import adapters_disabled, keeping_modes, require_no_engine
+from optlinear.model.manage import adapters_disabled, require_no_engine
 from optlinear.model.refresh import refresh
 from optlinear.patches.patch import Function, given_arguments
 from optlinear.selection.candidates import find_candidates
@@ -90,25 +92,45 @@ def get_state_dict(stock: Function) -> Function:
         # In an adapter model PEFT looks for its own layers. This module has the same children, and is none.
         bare = nn.Module()
         bare._modules.update(model._modules)
-        forward, modes = given["forward_fn"], {module: module.training for module in model.modules()}
-        given |= {"model": bare, "peft_config": config, "forward_fn": lambda _, batch: forward(model, batch)}
-        hooks = {module: set(module._forward_hooks) for module in modes}
-        try:
-            with keeping_modes(unwrap(model)), adapters_disabled(model.eval()):
-                return stock(**given)
-        finally:
-            for module, is_training in modes.items():
-                module.training = is_training
-                _remove_pefts_hooks(module, hooks[module])
+        watched = {m: path for m, path in _paths(model).items() if re.fullmatch(config.target_modules, path)}
+        forward = partial(_run_batch, given["forward_fn"], model, watched)
+        with _left_as_it_was(model), adapters_disabled(model.eval()):
+            return stock(**given | {"model": bare, "peft_config": config, "forward_fn": forward})
 
     return get
 
 
-def _remove_pefts_hooks(module: nn.Module, before: set[int]) -> None:
-    """PEFT leaves them behind if a batch fails, and they would then break every later forward pass."""
-    for key in module._forward_hooks.keys() - before:
-        if type(module._forward_hooks[key]).__module__.startswith("peft."):
-            del module._forward_hooks[key]
+def _run_batch(
+    forward: Function, model: nn.Module, unseen: dict[nn.Module, str], bare: nn.Module, batch: object
+) -> None:
+    """Run the real model. The first batch must reach every layer, as PEFT takes for granted."""
+
+    def note(module: nn.Module, inputs: object) -> None:
+        unseen.pop(module, None)
+
+    with ExitStack() as stack:
+        for module in unseen:
+            stack.enter_context(module.register_forward_pre_hook(note))
+        forward(model, batch)
+    if unseen:
+        raise ConfigError(
+            f"EVA needs the inputs of every adapted layer, and the first batch does not reach "
+            f"{next(iter(unseen.values()))}. Give it data that does, or leave such layers out of the targets."
+        )
+
+
+@contextmanager
+def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """PEFT leaves its hooks behind if a batch fails, and they would then break every later forward pass."""
+    before = {module: (module.training, set(module._forward_hooks)) for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, (is_training, hooks) in before.items():
+            module.training = is_training
+            for key in module._forward_hooks.keys() - hooks:
+                if type(module._forward_hooks[key]).__module__.startswith("peft."):
+                    del module._forward_hooks[key]
 
 
 def initialize(stock: Function) -> Function:
