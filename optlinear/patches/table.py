@@ -7,27 +7,17 @@ from functools import cache, partial
 from typing import Any
 
 from optlinear.loading.hf.version import check_names
-from optlinear.patches import (
-    bookkeeping,
-    construction,
-    engines,
-    gates,
-    installing,
-    rows_mixing,
-    rows_optimizers,
-    rows_starts,
-    scripts,
-    state_dicts,
-)
+from optlinear.patches import bookkeeping, construction, counts, eight_bit, engines, gates, installing, scripts, state_dicts
 from optlinear.patches.gates import Gate
 from optlinear.patches.patch import How, Patch, When
-from optlinear.patches.peft import answers, guards, other_methods, recognition, stock_files, waiting_rows
+from optlinear.patches.peft import answers, eva, functions, guards, optimizers, other_methods, recognition, stock_files, waiting_rows
 from optlinear.patches.transformers import (
     adapter_folders,
     generation,
     methods,
     resizing,
     resuming,
+    row_names,
     seams,
     trainer_saving,
 )
@@ -54,6 +44,7 @@ _OVERLAID = Gate("A module with trained rows or an adapter's copy")
 _inside_init = partial(Patch, when=When.INSIDE_INIT)
 _first_model = partial(Patch, when=When.FIRST_MODEL)
 _first_init = partial(Patch, when=When.FIRST_INIT)
+_peft_function = partial(_first_init, gate=functions.ONLY_OURS, how=How.CODE)
 
 _LOADING = (
     _inside_init(
@@ -191,6 +182,28 @@ _MODEL_METHODS = (
         gate=methods.STARTS_PACKED,
         wrap=methods.of_first_weight,
         why="Are those of that weight, and not an adapter's",
+    ),
+    _first_model(
+        (f"{_MODELING}:ModuleUtilsMixin.num_parameters",),
+        "only_trainable exclude_embeddings",
+        gate=gates.has_base("self"),
+        wrap=counts.num_parameters,
+        why="Counts the packed weights too, and so `Trainer`'s `total_flos` does",
+    ),
+    _first_model(
+        (f"{_MODEL}.get_memory_footprint",),
+        "return_buffers",
+        gate=gates.has_base("self"),
+        wrap=counts.get_memory_footprint,
+        why="Counts this rank's packed bytes too",
+    ),
+    _first_model(
+        (f"{_MODEL}.forward",),
+        "",
+        gate=Gate("A frozen model's call with `adapter_names=`"),
+        wrap=row_names.forward,
+        why="In each of the model's classes, gives each row its adapter",
+        owners=row_names.forwarding_classes,
     ),
     _first_model(
         ("transformers:GenerationMixin.generate",),
@@ -374,6 +387,13 @@ _TRAINERS = (
         # Where earlier versions have it. They can still train, and only refuse to resume.
         doors=("sentence_transformers.trainer:SentenceTransformerTrainer._load_from_checkpoint",),
     ),
+    _first_init(
+        ("bitsandbytes.optim:GlobalOptimManager.register_module_override",),
+        "param_name config",
+        gate=eight_bit.IS_OVERLAID,
+        wrap=eight_bit.register_module_override,
+        why="Reaches the adapters' copies, so that a trained embedding's optimizer stays in 32 bits",
+    ),
 )
 
 _PEFT = (
@@ -492,6 +512,122 @@ _PEFT = (
         wrap=stock_files.auto_from_pretrained,
         why="Takes the recorded dtype, and refuses to lose the recorded format",
         doors=_INTO_PEFT,
+    ),
+)
+
+_PEFT_HELPERS = (
+    _first_init(
+        ("peft:PeftModel.get_nb_trainable_parameters", "peft:PeftMixedModel.get_nb_trainable_parameters"),
+        "",
+        gate=gates.has_base("self"),
+        wrap=counts.get_nb_trainable_parameters,
+        why="Count the packed weights too",
+    ),
+    _first_init(
+        ("peft.optimizers:create_loraplus_optimizer", "peft.optimizers:create_riemannian_optimizer"),
+        "",
+        gate=optimizers.HAS_OUR_ADAPTERS,
+        wrap=optimizers.on_stand_in,
+        why="See our parameters under PEFT's names",
+        how=How.CODE,
+    ),
+    _first_init(
+        ("peft.optimizers:create_lorafa_optimizer",),
+        "",
+        gate=optimizers.HAS_OUR_ADAPTERS,
+        wrap=optimizers.create_lorafa_optimizer,
+        why="Sees them so too, pairs each A with its own B, and resumes by name",
+        how=How.CODE,
+    ),
+    _peft_function(
+        ("peft:get_eva_state_dict",),
+        "dataloader peft_config forward_fn adapter_name",
+        wrap=eva.get_state_dict,
+        why="Watches the inputs of the layers that have our adapter",
+    ),
+    _peft_function(
+        ("peft:initialize_lora_eva_weights",),
+        "dataloader eva_state_dict adapter_name",
+        wrap=eva.initialize,
+        why="Gives our adapter EVA's start and ranks",
+    ),
+    *(
+        _peft_function(
+            (f"peft.tuners.tuners_utils:{function.__name__}",),
+            parameters,
+            wrap=functions.instead(function),
+            why="Acts on our adapters",
+        )
+        for function, parameters in (
+            (functions.set_adapter, "adapter_name inference_mode"),
+            (functions.delete_adapter, "adapter_name prefix"),
+            (functions.set_requires_grad, "adapter_names requires_grad"),
+            (functions.set_training, "adapter_names training"),
+            (functions.cast_adapter_dtype, "adapter_name autocast_adapter_dtype"),
+        )
+    ),
+    _peft_function(
+        ("peft.helpers:rescale_adapter_scale",),
+        "multiplier",
+        wrap=functions.instead(functions.rescale_adapter_scale),
+        why="Rescales our LoRA",
+    ),
+    _peft_function(
+        ("peft.utils.hotswap:hotswap_adapter",),
+        "model_name_or_path adapter_name",
+        wrap=functions.instead(functions.hotswap_adapter),
+        why="Loads the values into our adapter",
+    ),
+    _peft_function(
+        (
+            "peft.utils.hotswap:prepare_model_for_compiled_hotswap",
+            "peft.utils.hotswap:hotswap_adapter_from_state_dict",
+        ),
+        "",
+        wrap=functions.refused(
+            "hotswap_adapter and set_peft_model_state_dict need no preparation. They fill an adapter in "
+            "place if its shapes stay the same."
+        ),
+        why="Raise, and name what works",
+    ),
+    _peft_function(
+        ("peft:get_layer_status",),
+        "",
+        wrap=functions.instead(functions.get_layer_status),
+        why="Describes our adapters' layers",
+    ),
+    _peft_function(
+        ("peft:get_model_status",),
+        "",
+        wrap=functions.get_model_status,
+        why="Describes our adapters, and counts the packed weights",
+    ),
+    _peft_function(
+        ("peft:cast_mixed_precision_params",),
+        "dtype",
+        gate=gates.has_base("model"),
+        wrap=functions.cast_mixed_precision_params,
+        why="Has the packed weights decoded to that dtype too",
+    ),
+    _peft_function(
+        ("peft:replace_lora_weights_loftq", "peft:replace_lora_weights_pissa"),
+        "",
+        gate=gates.has_base("peft_model"),
+        wrap=functions.refused(
+            "It is for bitsandbytes' layers. Name the start in the config that Init gets, as in "
+            "LoRAConfig(init='loftq')."
+        ),
+        why="Raise, and name what works",
+    ),
+    _peft_function(
+        ("peft:get_base_model_state_dict", "peft:set_base_model_state_dict"),
+        "",
+        gate=gates.has_base("model"),
+        wrap=functions.refused(
+            "A packed weight is in no state dict. To read the base, call merge_and_dequantize_lora with the "
+            "adapters disabled. To write it, give dense weights to the model's load_state_dict."
+        ),
+        why="Raise, since they would leave out the packed weights",
     ),
 )
 
@@ -680,8 +816,7 @@ _VLLM_SYNC = (
     ),
 )
 
-PATCHES = (*_LOADING, *_MODEL_METHODS, *_ENGINES, *_TRAINERS, *_PEFT, *_TRL, *_VLLM_SYNC, *scripts.ROWS)
-PATCHES += (*rows_mixing.ROWS, *rows_starts.ROWS, *rows_optimizers.ROWS)
+PATCHES = (*_LOADING, *_MODEL_METHODS, *_ENGINES, *_TRAINERS, *_PEFT, *_PEFT_HELPERS, *_TRL, *_VLLM_SYNC, *scripts.ROWS)
 
 _passing = installing.Passing()
 

@@ -104,8 +104,9 @@ def test_a_model_in_training_with_checkpointing_and_autocast_generates_as_in_eva
         LoRAConfig(4, bias="all"),
         LoRAConfig(4, modules_to_save=["input_layernorm", "lm_head"]),
         LoRAConfig(4, offload=True, offload_ratio=0.5),
+        LoRAConfig(4, init="pissa"),
     ],
-    ids=["dora", "pvera", "bias", "copies", "offload"],
+    ids=["dora", "pvera", "bias", "copies", "offload", "pissa"],
 )
 def test_other_adapters_and_offload_are_fused_around(family_folder, adapter, kernel_calls):
     model = trained(family_folder("llama"), adapter)

@@ -28,6 +28,7 @@ from optlinear.layers.unfrozen import was_trained
 from optlinear.model import manage, references
 from optlinear.model.adapter_loading import load_active
 from optlinear.model.merging import merge_and_dequantize_lora
+from optlinear.patches.counts import count_parameters
 from optlinear.patches.peft import shown, status
 from optlinear.patches.peft.combining import Combination
 from optlinear.patches.peft.recognition import passes_as_plain
@@ -152,9 +153,7 @@ class Answers:
 
     def get_nb_trainable_parameters(self) -> tuple[int, int]:
         """The numbers of trainable and of all parameters, with the packed ones."""
-        sizes = [(full_shape(p).numel(), p.requires_grad) for p in self.model.parameters()]
-        packed = sum(weight.rows * weight.width for weight in frozen_weights(self.model))
-        return sum(size for size, trains in sizes if trains), packed + sum(size for size, _ in sizes)
+        return count_parameters(self.model, only_trainable=True), count_parameters(self.model)
 
     def print_trainable_parameters(self) -> None:
         trained, total = self.get_nb_trainable_parameters()

@@ -81,11 +81,12 @@ def read_layer(module: Any) -> Reading | Obstacle:
     skipped: list[nn.Module] = [layer]
     terms, dropouts = [], []
     for adapter in layer.active_adapters():
-        factors = adapter.plain_factors()
-        if factors is None:
+        own = adapter.plain_terms()
+        if own is None:
             return Obstacle(f"its {type(adapter).__name__} adapter multiplies in a node of its own")
-        terms.append(LoRATerm(*factors))
-        dropouts.append(Dropout(adapter.dropout if adapter.training else 0.0, adapter))
+        for down, up, scale, drops in own:
+            terms.append(LoRATerm(down, up, scale))
+            dropouts.append(Dropout(adapter.dropout if drops and adapter.training else 0.0, adapter))
         skipped.append(adapter)
     if stock is not None:
         terms += [LoRATerm(*term[:3]) for term in stock.terms]
