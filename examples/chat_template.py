@@ -13,85 +13,55 @@ from typing import Any
 
 import datasets
 import torch
-from data_files import DEFAULT_DATA, as_chat, read_examples
+from finetune import parse_arguments, training_settings
+from model_rows import load_rows
 from precision import best_precision
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
-from trl import SFTConfig, SFTTrainer
+from transformers import AutoModelForCausalLM, PrinterCallback
+from trl import SFTTrainer
 
 from optlinear import Init, LoRAConfig
 
 HELD_OUT = 20
 REPLY_TOKENS = 32
-# transformers 5.20 has only the older name, which later versions deprecate.
-CHECKPOINTING = (
-    "activation_checkpointing" if hasattr(SFTConfig, "activation_checkpointing") else "gradient_checkpointing"
-)
 
 
-def train(args: argparse.Namespace, chats: datasets.Dataset, fixes: bool) -> tuple[Any, Any]:
-    precision = best_precision()
-    tokenizer = AutoTokenizer.from_pretrained(args.template_from)
+def train(args: argparse.Namespace, fixes: bool) -> tuple[Any, Any, datasets.Dataset]:
+    tokenizer, chats, held_out = load_rows(parse_arguments(["--model", args.template_from]), HELD_OUT)
     torch.manual_seed(0)
     with Init(LoRAConfig(lora_r=16, lora_alpha=32), tokenizer=tokenizer if fixes else None):
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=precision.dtype)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=best_precision().dtype)
     with tempfile.TemporaryDirectory() as folder:
-        settings = SFTConfig(
-            folder,
-            max_steps=args.steps,
-            learning_rate=1e-3,
-            per_device_train_batch_size=4,
-            **{CHECKPOINTING: False},
-            use_cpu=precision.use_cpu,
-            bf16=precision.bf16,
-            fp16=precision.fp16,
-            disable_tqdm=True,
-            save_strategy="no",
-            report_to="none",
-        )
+        options = {"max_steps": args.steps, "learning_rate": 1e-3, "per_device_train_batch_size": 4}
+        settings = training_settings(folder, checkpointing=False, disable_tqdm=True, **options)
         trainer = SFTTrainer(model, settings, train_dataset=chats, processing_class=tokenizer)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    return model.eval(), tokenizer
+    return model.eval(), tokenizer, held_out
 
 
 def replies(model: Any, tokenizer: Any, prompts: list[Any], sample: bool) -> torch.Tensor:
     tokenizer.padding_side = "left"
-    inputs = tokenizer.apply_chat_template(
-        prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
+    texts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
+    inputs = tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt").to(model.device)
     length = inputs["input_ids"].shape[1]
     torch.manual_seed(0)
-    output = model.generate(
-        **inputs.to(model.device),
-        max_length=length + REPLY_TOKENS,
-        do_sample=sample,
-        eos_token_id=tokenizer.eos_token_id,
-        use_cache=True,
-    )
-    return output[:, length:]
+    ends = {"max_length": length + REPLY_TOKENS, "eos_token_id": tokenizer.eos_token_id}
+    return model.generate(**inputs, **ends, do_sample=sample, use_cache=True)[:, length:]
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="the base model")
-    parser.add_argument(
-        "--template-from",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="a model with the same vocabulary, whose tokenizer has the template and ends turns with its eos",
-    )
+    sibling = "a model with the same vocabulary, whose tokenizer has the template and ends turns with its eos"
+    parser.add_argument("--template-from", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=sibling)
     parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args(argv)
     datasets.disable_progress_bars()
-    data = read_examples(DEFAULT_DATA).map(as_chat).train_test_split(HELD_OUT, seed=0)
-    prompts = list(data["test"]["prompt"])
-
     for fixes in (False, True):
-        model, tokenizer = train(args, data["train"], fixes)
+        model, tokenizer, held_out = train(args, fixes)
         print("With the fixes:" if fixes else "Without the fixes:")
         for sample in (False, True):
-            ids = replies(model, tokenizer, prompts, sample)
+            ids = replies(model, tokenizer, list(held_out["prompt"]), sample)
             stopped = int((ids == tokenizer.eos_token_id).any(1).sum())
             first = "".join(tokenizer.decode(ids[0]).partition(tokenizer.eos_token)[:2])
             print(f"  {'sampled' if sample else 'greedy'}: {stopped} of {HELD_OUT} replies stop; {first!r}")

@@ -1,93 +1,63 @@
 """Reading training examples from a file, a folder or a data set on the hub."""
 
-import csv
-import json
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import datasets
-from data_layouts import (
-    KNOWN_COLUMNS,
-    BlankError,
-    DataError,
-    Row,
-    as_chat,
-    choose,
-    column_name,
-    is_chat,
-    make_example,
-)
-from datasets.features.features import register_feature
-from typed_files import READERS
-
-__all__ = ["DEFAULT_DATA", "DataError", "as_chat", "as_dataset", "read_examples"]
-
-DEFAULT_DATA = Path(__file__).parent / "data" / "questions.jsonl"
-_TABLES = (".parquet", ".arrow")
+from data_layouts import KNOWN_COLUMNS, BlankError, DataError, Example, Row, UnwantedError, make_example
+from typed_files import READERS, column_name, named
 
 
-@dataclass
-class ExactJson(datasets.Json):
-    """The parser that `datasets` uses turns 0.3 into 0.30000000000000004."""
-
-    _type: str = field(default="ExactJson", init=False, repr=False)
-
-    def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
-        return example_data and json.loads(example_data)
-
-
-with warnings.catch_warnings(action="ignore"):
-    register_feature(ExactJson, "ExactJson")
-
-
-def read_examples(
-    path: str | Path,
-    columns: Sequence[str] = (),
-    encoding: str | None = None,
-    subset: str | None = None,
-    split: str | None = None,
-) -> datasets.Dataset:
-    """A data set with the column `messages`, the column `text`, or the columns `prompt` and `completion`.
-
-    `columns` names one column of chats or text, or a prompt and a completion column. By default the first
-    of KNOWN_COLUMNS that the data has is used. Names ignore case and surrounding spaces. A `system` column
-    opens each chat, or stays beside a plain prompt. A `tools` column is kept.
-    """
-    choices = [tuple(map(column_name, columns))] if columns else KNOWN_COLUMNS
-    reader = None if Path(path).is_dir() else READERS.get(Path(path).suffix.lower())
+def read_examples(args: Namespace) -> dict[str, Example | str]:
+    """The chats or plain texts that finetune.py's options name, by their place in the data."""
+    path, ignored = Path(args.data), set(map(column_name, args.ignore))
+    choices = [tuple(map(column_name, args.columns))] if args.columns else KNOWN_COLUMNS
+    reader = None if path.is_dir() else READERS.get(path.suffix.lower())
     try:
-        if len(columns) > 2:
-            raise DataError(f"--columns takes one or two names, but got {len(columns)}.")
-        if (subset or split) if reader else encoding:
+        if len(args.columns) > 2:
+            raise DataError(f"--columns takes one or two names, but got {len(args.columns)}.")
+        if (args.subset or args.split) if reader else args.encoding:
             raise DataError("--encoding is for a text file, and --subset and --split are for a data set.")
-        rows = list(reader(Path(path), encoding, choices) if reader else _loaded_rows(path, subset, split))
+        rows = reader(path, args.encoding, choices) if reader else _load(args.data, args.subset, args.split)
         if not rows:
             raise DataError("it holds no examples.")
-        chosen = choose(list(dict.fromkeys(name for _, row in rows for name in row)), choices)
+        names = list(dict.fromkeys(name for row in rows.values() for name in row if name not in ignored))
+        chosen = next((choice for choice in choices if set(choice) <= set(names)), None)
+        if not chosen:
+            wanted = args.columns or "a layout of docs/examples.md"
+            raise DataError(f"its columns are {names}, but it needs {wanted}. Name yours with `--columns`.")
+        rows = {place: {name: row.get(name) for name in names} for place, row in rows.items()}
         # A blank in the user's own file is a mistake that they can mend. Public data sets have a few.
-        return as_dataset(_examples(rows, chosen, skips_blanks=reader is None))
-    except (DataError, OSError, csv.Error) as error:
-        raise DataError(f"Cannot read {path}: {error}") from None
+        skipped = (UnwantedError,) if reader else (UnwantedError, BlankError)
+        return convert_each(rows, lambda row: make_example(row, chosen, ignored), skipped)
+    except (DataError, OSError) as error:
+        raise DataError(f"Cannot read {args.data}: {error}") from None
 
 
-def as_dataset(examples: Sequence[dict[str, Any]]) -> datasets.Dataset:
-    """Messages and tools are held as JSON. As Arrow's records, each would gain the keys of all the others."""
-    columns, features = {}, {}
-    for name in dict.fromkeys(name for example in examples for name in example):
-        values = [example.get(name) for example in examples]
-        is_listed = any(isinstance(value, list) for value in values)
-        columns[name] = [v and [json.dumps(item) for item in v] for v in values] if is_listed else values
-        features[name] = datasets.List(ExactJson()) if is_listed else datasets.Value("string")
-    return datasets.Dataset.from_dict(columns, datasets.Features(features))
+def convert_each(items: Row, convert: Callable, skipped: tuple[type, ...], advice: str = "") -> Row:
+    """Stop at the first item that fails, with its place, or leave it out if its error is a `skipped` one."""
+    made, faults = {}, []
+    for place, item in items.items():
+        try:
+            made[place] = convert(item)
+        except skipped as error:
+            faults.append(f"{place} {error}")
+        except DataError as error:
+            raise DataError(f"{place} {error}{advice}") from None
+    if not made:
+        raise DataError(f"no example is left. For one, {faults[0]}")
+    if faults:
+        warnings.warn(f"Left out {len(faults)} of {len(items)} examples. For one, {faults[0]}", stacklevel=2)
+    return made
 
 
-def _loaded_rows(source: str | Path, subset: str | None, split: str | None) -> Iterator[Row]:
+def _load(source: str | Path, subset: str | None, split: str | None) -> dict[str, Row]:
     path, suffix = Path(source), Path(source).suffix.lower()
-    if path.is_file() and suffix not in _TABLES:
-        raise DataError(f"its name must end in one of {', '.join([*READERS, *_TABLES])}.")
+    if path.is_file() and suffix not in (".parquet", ".arrow"):
+        raise DataError(f"its name must end in one of {', '.join(READERS)}, .parquet and .arrow.")
     try:
         if path.is_file():
             loaded = datasets.load_dataset(suffix[1:], subset, data_files=str(path), split=split or "train")
@@ -98,25 +68,13 @@ def _loaded_rows(source: str | Path, subset: str | None, split: str | None) -> I
             loaded = datasets.load_dataset(str(source), subset, split=split or "train")
     except (ValueError, KeyError, OSError, datasets.exceptions.DatasetsError) as error:
         raise DataError(f"`datasets` cannot load it as a file, a folder or a hub id. {error}") from None
-    for number, row in enumerate(loaded, 1):
-        yield f"example {number}", {column_name(key): value for key, value in row.items()}
+    return {f"example {number}": named(_unpadded(row)) for number, row in enumerate(loaded.to_list(), 1)}
 
 
-def _examples(rows: list[Row], columns: tuple[str, ...], skips_blanks: bool) -> list[dict[str, Any]]:
-    made = {}
-    for row in rows:
-        try:
-            made[row[0]] = make_example(row, columns)
-        except BlankError:
-            if not skips_blanks:
-                raise
-    if not made:
-        raise DataError(f"every example is blank under {' or '.join(map(repr, columns))}.")
-    if len(made) < len(rows):
-        warnings.warn(
-            f"{len(rows) - len(made)} of {len(rows)} examples are blank, and left out.", stacklevel=3
-        )
-    if len(places := {"text" in example: place for place, example in made.items()}) > 1:
-        raise DataError(f"{' and '.join(places.values())} mix chats with plain text. Use one or the other.")
-    has_chats = any("tools" in e or is_chat(e.get("messages", e.get("prompt"))) for e in made.values())
-    return [as_chat(example) if has_chats else example for example in made.values()]
+def _unpadded(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others, and `datasets` reads 0.3 as 0.30000000000000004."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_unpadded, value))
+    return float(f"{value:.15g}") if isinstance(value, float) else value

@@ -1,174 +1,212 @@
-"""From a row in one of the usual layouts (chats, pairs, Alpaca, ShareGPT, text) to an example for TRL."""
+"""What a row means in the usual layouts: chats, pairs, preferences, Alpaca, ShareGPT and plain text."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+import re
+from decimal import Decimal
+from typing import Any, NamedTuple
 
-KNOWN_COLUMNS = (
-    ("messages",),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("conversations",),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("text",),
-)
-ROLES = ("system", "developer", "user", "assistant", "tool")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+import rapidjson
 
-Row = tuple[str, dict[str, Any]]  # Where in the file it is, and its values by column.
-Choices = Sequence[tuple[str, ...]]
-Chat = list[dict[str, Any]]
+PROMPTS = ("prompt", "conversations", "messages", "question", "instruction", "input")
+KNOWN_COLUMNS = [(prompt, "chosen", "rejected") for prompt in PROMPTS]
+KNOWN_COLUMNS += [("messages",), ("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
+KNOWN_COLUMNS += [("conversations",), ("instruction", "output"), ("instruction", "response")]
+KNOWN_COLUMNS += [("chosen", "rejected"), ("text",)]
+ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
+ROLES |= dict.fromkeys(("assistant", "gpt", "function_call"), "assistant")
+ROLES |= dict.fromkeys(("tool", "function", "observation"), "tool")
+WEIGHTS = {"weight", "train", "training", "loss"}
+MEDIA = re.compile(r"(decoded_)?(image|img|video|audio)s?(_(urls?|paths?|files?|\d+))?")
+# A table holds a chat as JSON text.
+CHAT = re.compile(rf"""[\s\[]*\{{.*?["'](role|from)["']: *["']({"|".join(ROLES)})["']""", re.S | re.I)
+NUMBERS = rapidjson.NM_DECIMAL | rapidjson.NM_NAN
+
+Row = dict[str, Any]
 
 
 class DataError(ValueError):
-    """The data cannot be read without guessing."""
+    """The data cannot be trained on without guessing."""
 
 
 class BlankError(DataError):
     """A row has no text where it needs some."""
 
 
-class Number(str):
-    """A JSON number as it was written. As text 1.50 stays "1.50"; in a tool's arguments it is a number."""
+class UnwantedError(DataError):
+    """The file says that a row is not to be learned."""
 
 
-def column_name(column: str) -> str:
-    return column.strip().casefold()
+class Example(NamedTuple):
+    turns: list[Row]
+    options: Row  # For the chat template, with the tools.
+    replies: list[int]  # The turns to learn.
+    is_whole: bool  # The file singles out no reply, so the other turns may be learned too.
+    is_pair: bool  # It was two texts, which need no chat template.
 
 
-def choose(names: list[str], choices: Choices) -> tuple[str, ...]:
-    for choice in choices:
-        if set(choice) <= set(names):
-            return choice
-    wanted = ", or ".join(" and ".join(map(repr, choice)) for choice in choices)
-    raise DataError(f"its columns are {names}, but it needs {wanted}. Name yours with `--columns`.")
-
-
-def is_chat(value: Any) -> bool:
-    turns = value if isinstance(value, list) and value else [None]
-    return all(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= {*turn}) for turn in turns)
-
-
-def make_example(row: Row, columns: tuple[str, ...]) -> dict[str, Any]:
-    """`text`, `messages`, or `prompt` and `completion`; beside them the row's `system` and `tools`."""
-    place, values = row
-    first = values.get(columns[0])
-    if len(columns) == 2 and is_chat(first):
-        example = {"prompt": _chat(row, columns[0]), "completion": _chat(row, columns[1])}
-    elif len(columns) == 2:
-        example = _pair(row, *columns)
-    elif columns[0] in ("messages", "conversations") or isinstance(first, list):
-        example = {"messages": _chat(row, columns[0])}
+def make_example(row: Row, columns: tuple[str, ...], ignored: set[str]) -> Example | str:
+    """`columns` hold a chat or a text, or a prompt and its answer. `ignored` are keys to drop from turns."""
+    _refuse_media(row)
+    first = columns[0]
+    is_chat = first in ("messages", "conversations") or (first != "text" and CHAT.match(str(row[first])))
+    if len(columns) == 1 and not is_chat:
+        return _text(row[first], first)
+    labels = {"label", "kto_tag"} & (row.keys() - columns)
+    if not all(_flag(row[name], name) for name in labels):
+        raise UnwantedError("has a label that marks it as bad.")
+    if len(columns) == 1 or first == "chosen":
+        prompt, answer = _chat(row, first, ignored), []
     else:
-        return {"text": _text(row, columns[0])}
-    if "system" not in columns and not _is_blank(values.get("system")):
-        example["system"] = _text(row, "system")
-    if not _is_blank(values.get("tools")) and (tools := _listed(row, "tools")):
-        example["tools"] = _with_numbers(tools)
-    chat = example.get("messages", example.get("prompt"))
-    if "system" in example and is_chat(chat) and chat[0]["role"] == "system":
-        if example.pop("system") != chat[0]["content"]:
-            raise DataError(f"{place} has one system prompt in its chat and another under 'system'.")
-    return example
+        prompt = _chat(row, first, ignored) if is_chat else _question(row, first, columns[1])
+        answer = _answer(row, columns[1], is_chat or "chosen" in columns, ignored)
+        if answer[0]["role"] in ("system", "user") and (prompt[-1]["role"] == "user" or "chosen" in columns):
+            prompt, answer = answer, []  # The answer repeats the prompt.
+    turns = _with_system(prompt + answer, None if "system" in columns else row.get("system"))
+    options = next(iter(_objects(row.get("chat_template_kwargs"), "chat_template_kwargs")), {})
+    tools = _objects(row.get("tools") or row.get("functions") or options.get("tools"), "tools")
+    options["tools"] = [_function(tool) for tool in tools] or None
+    # Decimals have kept a text such as 1.50 as it was written. Templates need floats.
+    turns, options = json.loads(rapidjson.dumps([turns, options], default=str, number_mode=NUMBERS))
+
+    start = len(turns) - len(answer) if answer else 0
+    if not answer and (labels or len(columns) > 1):
+        # A label or a preference is about what follows the last question.
+        start = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    is_whole = len(columns) == 1 and not labels and not any(WEIGHTS & turn.keys() for turn in turns)
+    is_pair = not is_chat and not tools and len(prompt) == len(answer) == 1 and "tool_calls" not in turns[-1]
+    return Example(turns, options, _replies(turns, start), is_whole, is_pair)
 
 
-def as_chat(example: dict[str, Any]) -> dict[str, Any]:
-    """The example as turns, of which its system prompt is the first."""
-    chat = {name: value for name, value in example.items() if name != "system"}
-    if isinstance(chat.get("prompt"), str):
-        chat |= {
-            "prompt": [_turn("user", chat["prompt"])],
-            "completion": [_turn("assistant", chat["completion"])],
-        }
-    if example.get("system"):
-        name = "prompt" if "prompt" in chat else "messages"
-        chat[name] = [_turn("system", example["system"]), *chat[name]]
-    return chat
+def _replies(turns: list[Row], start: int) -> list[int]:
+    replies = [i for i in range(start, len(turns)) if turns[i]["role"] == "assistant"]
+    if not replies:
+        raise BlankError("has no reply to learn. If another column has it, name both with `--columns`.")
+    wanted = [i for i in replies if all(_flag(turns[i][name], name) for name in WEIGHTS & turns[i].keys())]
+    if not wanted:
+        raise UnwantedError("has a weight of 0 on every reply.")
+    if not all(turns[i]["content"].strip() or "tool_calls" in turns[i] for i in wanted):
+        raise BlankError("has an empty reply. Fill or delete it.")
+    return wanted
 
 
-def _turn(role: str, content: str) -> dict[str, Any]:
+def _turn(role: str, content: str) -> Row:
     return {"role": role, "content": content}
 
 
 def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+    # NaN, which differs from itself, is how a table's empty cell is often saved.
+    return value in (None, [], {}) or value != value or not str(value).strip()
 
 
-def _text(row: Row, column: str) -> str:
-    place, text = row[0], row[1].get(column)
-    if _is_blank(text) or type(text) not in (str, Number, int, float):
-        kind = BlankError if _is_blank(text) else DataError
-        raise kind(f"{place} needs text under {column!r}, but has {text!r:.40}. Fill or delete it.")
-    return str(text)
+def _text(value: Any, name: str) -> str:
+    if _is_blank(value) or type(value) not in (str, int, float, Decimal):
+        kind = BlankError if _is_blank(value) else DataError
+        raise kind(f"needs text under {name!r}, but has {value!r:.40}. Fill or delete it.")
+    return f"{value:f}" if isinstance(value, Decimal) else str(value)
 
 
-def _pair(row: Row, prompt: str, completion: str) -> dict[str, Any]:
-    """Alpaca's instructions may have an `input` or a `context`, and a `history` of earlier pairs."""
-    place, values = row
-    is_alpaca = prompt == "instruction"
-    more = [c for c in ("input", "context") if is_alpaca and c != completion and not _is_blank(values.get(c))]
-    asked = "\n\n".join(_text(row, column) for column in (prompt, *more))
-    pair = {"prompt": asked, "completion": _text(row, completion)}
-    if not is_alpaca or _is_blank(values.get("history")) or not (history := _listed(row, "history")):
-        return pair
-    if not all(isinstance(two, list) and [isinstance(t, str) for t in two] == [True] * 2 for two in history):
-        raise DataError(f"'history' in {place} must list pairs of a question and its answer.")
-    earlier = [
-        _turn(role, str(t)) for two in history for role, t in zip(("user", "assistant"), two, strict=True)
-    ]
-    chat = as_chat(pair)
-    return chat | {"prompt": earlier + chat["prompt"]}
+def _flag(value: Any, name: str) -> bool:
+    word = str(value).strip().lower().removesuffix(".0")
+    if word not in ("true", "false", "1", "0"):
+        raise DataError(f"has the {name} '{value}'. Use true, false, 1 or 0, or pass `--ignore {name}`.")
+    return word in ("true", "1")
 
 
-def _parsed(text: str, what: str) -> Any:
+def _refuse_media(values: Row) -> None:
+    for name in filter(MEDIA.fullmatch, values):
+        if not _is_blank(values[name]) and values[name] != "[]":
+            raise DataError(f"has {name!r}, but only text is read. See vision.py, or pass `--ignore {name}`.")
+
+
+def _parsed(value: Any, name: str) -> Any:
+    """A list or an object, which may be given as JSON text."""
     try:
-        return json.loads(text, strict=False)
+        return json.loads(value, strict=False, parse_float=Decimal) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
-        raise DataError(f"{what} is not JSON: {error.msg}.") from None
+        raise DataError(f"has {value!r:.40} under {name!r}, which is not JSON: {error}.") from None
 
 
-def _listed(row: Row, column: str) -> list[Any]:
-    """A list, which a table holds as JSON text."""
-    what, value = f"{column!r} in {row[0]}", row[1].get(column)
-    value = _parsed(value, what) if isinstance(value, str) else value
-    if not isinstance(value, list):
-        raise DataError(f"{what} must be a list, but is {value!r:.40}.")
-    return value
+def _objects(value: Any, name: str) -> list[Row]:
+    value = [] if _is_blank(value) else _parsed(value, name) or []
+    objects = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in objects):
+        raise DataError(f"needs a list of objects under {name!r}, but has {value!r:.40}.")
+    return objects
 
 
-def _with_numbers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
+def _question(row: Row, column: str, answer: str) -> list[Row]:
+    """Alpaca's instructions may have an `input` or a `context`, and a `history` of earlier pairs."""
+    if column != "instruction":
+        return [_turn("user", _text(row[column], column))]
+    history = [] if _is_blank(row.get("history")) else _parsed(row["history"], "history")
+    if not isinstance(history, list) or not all(isinstance(two, list) and len(two) == 2 for two in history):
+        raise DataError("must list pairs of a question and its answer under 'history'.")
+    texts = [_text(text, "history") for two in history for text in two]
+    turns = [_turn("assistant" if i % 2 else "user", text) for i, text in enumerate(texts)]
+    more = [name for name in ("input", "context") if name != answer and not _is_blank(row.get(name))]
+    return [*turns, _turn("user", "\n\n".join(_text(row[name], name) for name in (column, *more)))]
+
+
+def _answer(row: Row, column: str, may_be_chat: bool, ignored: set[str]) -> list[Row]:
+    """After a plain prompt, a text that looks like a chat is what the model should write."""
+    if (may_be_chat or not isinstance(row[column], str)) and CHAT.match(str(row[column])):
+        return _chat(row, column, ignored)
+    return [_turn("assistant", _text(row[column], column))]
+
+
+def _with_system(turns: list[Row], system: Any) -> list[Row]:
+    if _is_blank(system):
+        return turns
+    if turns[0]["role"] == "system" and turns[0]["content"] != system:
+        raise DataError("has one system prompt in its chat and another under 'system'.")
+    return turns if turns[0]["role"] == "system" else [_turn("system", _text(system, "system")), *turns]
+
+
+def _chat(row: Row, column: str, ignored: set[str]) -> list[Row]:
+    turns = _objects(row[column], column)
+    if not turns:
+        raise BlankError(f"has no messages under {column!r}. Fill or delete it.")
+    return [_message({key: turn[key] for key in turn if key.lower() not in ignored}) for turn in turns]
+
+
+def _message(given: Row) -> Row:
+    """A turn of OpenAI's or ShareGPT's, as templates expect it. They take an empty key for a real one."""
+    _refuse_media(given)
+    turn = {key: value for key, value in given.items() if value not in (None, [])}
+    speaker = str(turn.pop("role", None) or turn.pop("from", None)).strip().lower()
+    if speaker not in ROLES:
+        raise DataError(f"has the role {speaker!r}. Give each turn a 'role' among {', '.join(ROLES)}.")
+    content = turn.pop("content", turn.pop("value", None))
+    calls = turn.pop("tool_calls", turn.pop("function_call", None))
+    if speaker == "function_call":
+        content, calls = None, content
+    calls = [_call(call) for call in _objects(calls, "tool_calls")]
+    turn |= _turn(ROLES[speaker], "" if calls and content is None else _content(content))
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def _content(value: Any) -> str:
     if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
-    return json.loads(value) if isinstance(value, Number) else value
+        return "".join(map(_content, value))
+    if isinstance(value, dict) and value.get("type") not in ("text", "input_text", "output_text"):
+        raise DataError(f"has the content {value!r:.60}, but only text is read. See vision.py for images.")
+    text = value.get("text") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else _text(text, "content")
 
 
-def _chat(row: Row, column: str) -> Chat:
-    what, turns = f"{column!r} in {row[0]}", _listed(row, column)
-    if not is_chat(turns):
-        raise DataError(f"{what} must list messages, each with a 'role' and 'content'.")
-    return [_message(turn if "role" in turn else _from_sharegpt(turn, what), what) for turn in turns]
+def _function(given: Row) -> Row:
+    """A tool or a call in OpenAI's form. ShareGPT has the function alone."""
+    function = given.get("function") or {key: given[key] for key in given if key not in ("id", "type")}
+    if not isinstance(function, dict) or _is_blank(function.get("name")):
+        raise DataError(f"has a tool or a call with no 'name': {given!r:.60}.")
+    return {"type": "function", "function": function} | {key: given[key] for key in given.keys() & {"id"}}
 
 
-def _from_sharegpt(turn: dict[str, Any], what: str) -> dict[str, Any]:
-    speaker, value = column_name(str(turn["from"])), turn["value"]
-    if speaker != "function_call":
-        return _turn(SHAREGPT_ROLES.get(speaker, speaker), value)
-    calls = _parsed(value, f"a function_call of {what}") if isinstance(value, str) else value
-    calls = [{"type": "function", "function": one} for one in (calls if isinstance(calls, list) else [calls])]
-    return _turn("assistant", "") | {"tool_calls": calls}
-
-
-def _message(turn: dict[str, Any], what: str) -> dict[str, Any]:
-    role, content = column_name(str(turn["role"])), turn.get("content")
-    # A template passes an unknown role through, or drops the turn, without an error.
-    if role not in ROLES:
-        raise DataError(f"{what} has the role {turn['role']!r}. Use one of {', '.join(ROLES)}.")
-    if not isinstance(content, str) and not (content is None and turn.get("tool_calls")):
-        raise DataError(f"{what} has a message whose 'content' is {content!r:.40}, and not text.")
-    # In a table each message has the keys of all, and a template would take an empty one for a real one.
-    given = {key: _with_numbers(value) for key, value in turn.items() if value is not None}
-    return given | _turn(role, str(content or ""))
+def _call(given: Row) -> Row:
+    call = _function(given)
+    name, text = call["function"]["name"], call["function"].get("arguments")
+    # OpenAI's arguments are JSON text, which a template would quote again.
+    arguments = {} if text == "" else _parsed(text, "arguments")
+    if not isinstance(arguments, dict):
+        raise DataError(f"calls {name!r} with the 'arguments' {text!r:.40}, which must be an object.")
+    return call | {"function": {"name": name, "arguments": arguments}}

@@ -4,172 +4,128 @@
 """
 
 import csv
-import io
-import json
 import re
-from collections import Counter
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import rapidjson
-from data_layouts import Choices, DataError, Number, Row, choose, column_name, is_chat
+from data_layouts import NUMBERS, DataError, Row
 
 # Where one line of JSONL ends and the next begins. No string holds a line end, so this is outside them all.
-_BETWEEN_ROWS = re.compile(r"(?<=[\]}\"])(?=[ \t]*\n(?:\s*//.*\n)*\s*[\[{\"])")
+BETWEEN_ROWS = re.compile(r"(?<=[\]}\"])(?=[ \t]*\n(?:\s*//.*\n)*\s*[\[{\"])")
+ENCLOSED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|"")*)"(?![^\t\n])')
+
+Choices = list[tuple[str, ...]]
 
 
-def _text_rows(path: Path, encoding: str | None, choices: Choices) -> Iterator[Row]:
-    for number, line in enumerate(_decode(path, encoding).split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", {"text": line}
+def column_name(column: str) -> str:
+    return column.strip().casefold()
 
 
-def _decode(path: Path, encoding: str | None) -> str:
-    encoding = encoding or json.detect_encoding(path.read_bytes())
-    advice = "Save it as UTF-8, or pass its encoding, such as `--encoding cp1252` for Western Windows."
+def named(row: Row) -> Row:
+    return _without_repeats([(column_name(key), value) for key, value in row.items()])
+
+
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> Row:
+    found = {}
+    for name, value in pairs:
+        if name and name in found:
+            raise DataError(f"{name!r} names two columns or keys. Keep one.")
+        found[name] = value
+    return found
+
+
+def _read(path: Path, encoding: str | None) -> str:
+    advice = "Save it as UTF-8, or pass its encoding, such as `--encoding cp1252` or `--encoding utf-16`."
     try:
-        text = path.read_text(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(f"line {line} is not {encoding}. {advice}") from None
-    except LookupError:
-        raise DataError(f"the encoding {encoding!r} is unknown. {advice}") from None
+        text = path.read_text(encoding or "utf-8")
+    except (UnicodeError, LookupError) as error:
+        raise DataError(f"{error}. {advice}") from None
     if "\0" in text:
         raise DataError(f"it holds zero bytes, as UTF-16 does. {advice}")
     # Files that were joined have a byte-order mark where each began.
-    text = re.sub(r"(?m)^\ufeff", "", text)
-    if not text.strip():
-        raise DataError("it is empty.")
-    return text
+    return re.sub(r"(?m)^\ufeff", "", text)
+
+
+def _text_rows(path: Path, encoding: str | None, choices: Choices) -> dict[str, Row]:
+    lines = _read(path, encoding).split("\n")
+    return {f"line {number}": {"text": line} for number, line in enumerate(lines, 1) if line.strip()}
 
 
 class _Decoder(rapidjson.Decoder):
-    """Keeps numbers as they were written, and refuses a key that is given twice."""
-
-    def start_object(self) -> list[tuple[str, Any]]:
-        return []
-
-    def end_object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for name, count in Counter(column_name(key) for key, _ in pairs).items():
-            if count > 1:
-                raise DataError(f"an object has the key {name!r} {count} times. Keep one.")
-        return {key: _as_written(value) for key, value in pairs}
+    start_object = staticmethod(list)
+    end_object = staticmethod(_without_repeats)
 
 
-def _as_written(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_as_written, value))
-    if isinstance(value, Decimal):
-        # NaN is how a table's empty cell is often saved.
-        return Number(f"{value:f}") if value.is_finite() else None
-    return Number(value) if type(value) is int else value
-
-
-def _json_values(text: str) -> list[Any]:
-    """One value, or one for each line."""
-    listed = f"[{_BETWEEN_ROWS.sub(',', text)}\n]".encode()
-    decode = _Decoder(
-        parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS,
-        number_mode=rapidjson.NM_DECIMAL | rapidjson.NM_NAN,
-    )
+def _json_rows(path: Path, encoding: str | None, choices: Choices) -> dict[str, Row]:
+    """Objects one after another, in a list, or in the one list of an enclosing object."""
+    listed = f"[{BETWEEN_ROWS.sub(',', _read(path, encoding))}\n]".encode()
     try:
-        return _as_written(decode(listed))
+        values = _Decoder(NUMBERS, parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(listed)
     except rapidjson.JSONDecodeError as error:
         offset, cause = re.fullmatch(r"\D*(\d+): (.*)", str(error)).groups()
         line = listed.count(b"\n", 0, int(offset)) + 1
         raise DataError(f"line {line} is not JSON. {cause}") from None
     except RecursionError:
         raise DataError("its brackets are nested too deeply to be examples.") from None
-
-
-def _json_rows(path: Path, encoding: str | None, choices: Choices) -> Iterator[Row]:
-    """Objects one after another, in a list, or in the one list of an enclosing object."""
-    values = _json_values(_decode(path, encoding))
-    names = {*map(column_name, values[0])} if len(values) == 1 and isinstance(values[0], dict) else set()
-    if names and not any(len(choice) > 1 and set(choice) <= names for choice in choices):
+    if len(values) == 1 and isinstance(values[0], dict):
         lists = [value for value in values[0].values() if isinstance(value, list)]
-        values = lists if len(lists) == 1 and not is_chat(lists[0]) else values
-    if len(values) == 1 and isinstance(values[0], list) and not is_chat(values[0]):
-        values = values[0]
+        is_chat = re.match(r"\[\[\{'(role|from)':", str(lists))
+        values = lists if len(lists) == 1 and not is_chat else values
+    values = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    rows = {}
     for number, value in enumerate(values, 1):
         column = "messages" if isinstance(value, list) else "text"
-        row = value if isinstance(value, dict) else {column: value}
-        yield f"example {number}", {column_name(key): item for key, item in row.items()}
+        rows[f"example {number}"] = named(value) if isinstance(value, dict) else {column: value}
+    return rows
 
 
-def _table_rows(path: Path, encoding: str | None, choices: Choices) -> Iterator[Row]:
-    """The rows under the header, which is the first line that names the wanted columns."""
+def _table_rows(path: Path, encoding: str | None, choices: Choices) -> dict[str, Row]:
     csv.field_size_limit(2**31 - 1)
-    lines = _decode(path, encoding).split("\n")
-    headers = [
-        (start, delimiter, [column_name(cell) for cell in _cells(line, delimiter)])
-        for start, line in enumerate(lines[:50])
-        for delimiter in ",;\t|"
-    ]
-    if path.suffix.lower() == ".tsv":
-        headers.sort(key=lambda header: (header[0], header[1] != "\t"))
-    fitting = [header for header in headers if any(set(choice) <= set(header[2]) for choice in choices)]
-    start, delimiter, names = fitting[0] if fitting else max(headers[:20], key=lambda header: len(header[2]))
-    for name in choose(names, choices):
-        if names.count(name) > 1:
-            raise DataError(f"the column {name!r} occurs {names.count(name)} times. Rename the others.")
-    split = _split_at_tabs if delimiter == "\t" else _split_quoted
-    for number, cells in split(lines, start, delimiter):
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise DataError(
-                f"line {number} has {len(cells)} cells under a header of {len(names)}. Put quotes around "
-                f"text that contains {delimiter!r}."
-            )
-        if any(cell.strip() for cell in cells) and [column_name(cell) for cell in cells] != names:
-            yield f"line {number}", dict(zip(names, cells, strict=False))
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _split_quoted(lines: list[str], header: int, delimiter: str) -> list[tuple[int, list[str]]]:
-    """A space after the delimiter is part of the text, unless the header has one too."""
-    body, is_spaced = io.StringIO("\n".join(lines[header + 1 :])), f"{delimiter} " in lines[header]
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    found, first = [], header + 2
+    lines = _read(path, encoding).split("\n")
+    start, delimiter, names = _header(lines, "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", choices)
+    quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(lines, start) else csv.QUOTE_MINIMAL
+    # A space after the delimiter is part of the text, unless the header has one too.
+    is_spaced = f"{delimiter} " in lines[start]
+    body = [f"{line}\n" for line in lines[start + 1 :]]
+    reader = csv.reader(body, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
+    rows, place = {}, f"line {start + 2}"
     try:
         for cells in reader:
-            found.append((first, cells))
-            first = header + 2 + reader.line_num
+            if "".join(cells[len(names) :]).strip():
+                raise DataError(f"{place} has more cells than the header. Quote text that has {delimiter!r}.")
+            if "".join(cells).strip() and list(map(column_name, cells)) != names:
+                rows[place] = _without_repeats(zip(names, cells, strict=False))
+            place = f"line {start + 2 + reader.line_num}"
     except csv.Error:
-        raise DataError(
-            f"a quoted cell in line {first} is never closed, or goes on after its closing quote. Put the "
-            'whole cell in quotes, and write a quote inside it as "".'
-        ) from None
-    return found
+        raise DataError(f'{place} has a stray quote. Quote the cell, and write "" for one in it.') from None
+    return rows
 
 
-def _split_at_tabs(lines: list[str], header: int, tab: str) -> list[tuple[int, list[str]]]:
-    """Quotes are text, unless the file shows that they enclose cells, as a spreadsheet's do."""
-    plain = [(number, line.split(tab)) for number, line in enumerate(lines[header + 1 :], header + 2)]
-    width = lines[header].count(tab) + 1
-    is_whole = all(len(cells) == width for _, cells in plain if cells != [""])
-    try:
-        quoted = _split_quoted(lines, header, tab)
-    except DataError:
-        if is_whole:
-            return plain
-        raise
-    spanning = next((number for number, cells in quoted if any("\n" in cell for cell in cells)), None)
-    if spanning is not None and is_whole and width > 1:
-        raise DataError(
-            f"line {spanning} is either a row of its own, or begins a quoted cell of several lines. Save the "
-            "file as CSV or JSONL, where that is clear."
-        )
-    doubles = any(re.fullmatch(r'".*"".*"', cell) for _, cells in plain for cell in cells)
-    return quoted if doubles or spanning or not is_whole or lines[header].startswith('"') else plain
+def _header(lines: list[str], delimiters: str, choices: Choices) -> tuple[int, str, list[str]]:
+    """The first line that names the wanted columns, or else the widest of the first few."""
+    headers = []
+    for (start, line), delimiter in product(enumerate(lines[:50]), delimiters):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        headers.append((start, delimiter, list(map(column_name, cells))))
+        if any(set(choice) <= set(headers[-1][2]) for choice in choices):
+            return headers[-1]
+    return max(headers[:20], key=lambda header: len(header[2]))
 
 
-READERS = {
-    **dict.fromkeys((".jsonl", ".json", ".ndjson"), _json_rows),
-    **dict.fromkeys((".csv", ".tsv"), _table_rows),
-    **dict.fromkeys((".txt", ".text"), _text_rows),
-}
+def _quotes_are_text(lines: list[str], start: int) -> bool:
+    """They are in a TSV file, unless it shows that they enclose cells, as a spreadsheet's do."""
+    text = "\n".join(lines[start:])
+    is_even = len({line.count("\t") for line in lines[start:] if line}) == 1
+    enclosed = [cell for cell in ENCLOSED_CELL.finditer(text) if re.search('"|\n', cell[1])]
+    for cell in enclosed:
+        if "\n" in cell[1] and is_even and "\t" in lines[start]:
+            line = start + text.count("\n", 0, cell.start()) + 1
+            raise DataError(f"line {line} is either a row or the start of a quoted cell. Save it as CSV.")
+    return is_even and not enclosed and not text.startswith('"')
+
+
+READERS = dict.fromkeys((".jsonl", ".json", ".ndjson"), _json_rows)
+READERS |= {".csv": _table_rows, ".tsv": _table_rows, ".txt": _text_rows, ".text": _text_rows}

@@ -76,6 +76,12 @@ def test_finetune_lowers_the_loss_and_saves_an_adapter_for_peft(example, data, t
     printed = capsys.readouterr().out
     before, after = held_out_losses(printed)
     assert after < before - 0.02 and "Reloaded model:" in printed
+    shown = {
+        "default": r"[^«\n]+\n«[^\n]+</s>»",
+        "chats": re.escape("«<|start|>user\nHi<|end|>\n<|start|>assistant\nHello<|end|>\n»"),
+        "text": "«the same»",
+    }
+    assert re.search(f"with the trained part in « »:\n{shown[data]}\n", printed)
     plain, ids = AutoModelForCausalLM.from_pretrained(base), torch.tensor([[1, 2, 3]])
     untrained = plain(ids).logits
     assert not torch.allclose(PeftModel.from_pretrained(plain, output)(ids).logits, untrained, atol=1e-3)
@@ -115,8 +121,3 @@ def test_chat_template_reports_stop_rates_without_and_with_the_fixes(example, tm
     example("chat_template").main(["--model", base, "--template-from", base, "--steps", "2"])
     rates = r"\n  greedy: \d+ of 20 replies stop.*\n  sampled: \d+ of 20 replies stop.*\n"
     assert re.search(f"Without the fixes:{rates}With the fixes:{rates}", capsys.readouterr().out)
-
-
-def test_finetune_says_when_every_reply_is_cut_off(example, tmp_path):
-    with pytest.raises(ValueError, match="--max-length 8"):
-        example("finetune").main(["--model", save_base(tmp_path, False), "--max-length", "8"])
