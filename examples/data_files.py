@@ -45,12 +45,12 @@ def convert_each(items: Row, convert: Callable, skipped: tuple[type, ...], advic
             made[place] = convert(item)
         except skipped as error:
             faults.append(f"{place} {error}")
-        except DataError as error:
+        except (DataError, UnicodeError) as error:
             raise DataError(f"{place} {error}{advice}") from None
     if not made:
-        raise DataError(f"no example is left. For one, {faults[0]}")
+        raise DataError(f"no example is left. First, {faults[0]}")
     if faults:
-        warnings.warn(f"Left out {len(faults)} of {len(items)} examples. For one, {faults[0]}", stacklevel=2)
+        warnings.warn(f"Left out {len(faults)} of {len(items)} examples. First, {faults[0]}", stacklevel=2)
     return made
 
 

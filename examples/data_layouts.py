@@ -11,10 +11,11 @@ PROMPTS = ("prompt", "conversations", "messages", "question", "instruction", "in
 KNOWN_COLUMNS = [(prompt, "chosen", "rejected") for prompt in PROMPTS]
 KNOWN_COLUMNS += [("messages",), ("prompt", "completion"), ("prompt", "response"), ("question", "answer")]
 KNOWN_COLUMNS += [("conversations",), ("instruction", "output"), ("instruction", "response")]
-KNOWN_COLUMNS += [("chosen", "rejected"), ("text",)]
+KNOWN_COLUMNS += [("input", "preferred_output"), ("chosen", "rejected"), ("text",)]
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 ROLES |= dict.fromkeys(("assistant", "gpt", "function_call"), "assistant")
 ROLES |= dict.fromkeys(("tool", "function", "observation"), "tool")
+ANSWERS = {"completion", "response", "answer", "output", "chosen"}
 WEIGHTS = {"weight", "train", "training", "loss"}
 MEDIA = re.compile(r"(decoded_)?(image|img|video|audio)s?(_(urls?|paths?|files?|\d+))?")
 # A table holds a chat as JSON text.
@@ -46,6 +47,8 @@ class Example(NamedTuple):
 
 def make_example(row: Row, columns: tuple[str, ...], ignored: set[str]) -> Example | str:
     """`columns` hold a chat or a text, or a prompt and its answer. `ignored` are keys to drop from turns."""
+    if columns == ("input", "preferred_output") and isinstance(row["input"], dict):
+        row, columns = {"messages": None, **row, **row["input"]}, ("messages", "preferred_output")
     _refuse_media(row)
     first = columns[0]
     is_chat = first in ("messages", "conversations") or (first != "text" and CHAT.match(str(row[first])))
@@ -69,7 +72,8 @@ def make_example(row: Row, columns: tuple[str, ...], ignored: set[str]) -> Examp
     turns, options = json.loads(rapidjson.dumps([turns, options], default=str, number_mode=NUMBERS))
 
     start = len(turns) - len(answer) if answer else 0
-    if not answer and (labels or len(columns) > 1):
+    is_answered_elsewhere = turns[-1]["role"] == "user" and ANSWERS & row.keys()
+    if not answer and (labels or len(columns) > 1 or is_answered_elsewhere):
         # A label or a preference is about what follows the last question.
         start = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0)
     is_whole = len(columns) == 1 and not labels and not any(WEIGHTS & turn.keys() for turn in turns)
@@ -80,7 +84,7 @@ def make_example(row: Row, columns: tuple[str, ...], ignored: set[str]) -> Examp
 def _replies(turns: list[Row], start: int) -> list[int]:
     replies = [i for i in range(start, len(turns)) if turns[i]["role"] == "assistant"]
     if not replies:
-        raise BlankError("has no reply to learn. If another column has it, name both with `--columns`.")
+        raise BlankError("has no reply to learn. If it is in another column, name both with `--columns`.")
     wanted = [i for i in replies if all(_flag(turns[i][name], name) for name in WEIGHTS & turns[i].keys())]
     if not wanted:
         raise UnwantedError("has a weight of 0 on every reply.")

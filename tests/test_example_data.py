@@ -211,6 +211,16 @@ MEANINGS = {
         [{"conversations": [said("human", "Tree?")], "chosen": said("gpt", "Oak"), "rejected": {}}],
         LAST,
     ),
+    "preferred in OpenAI's form": (
+        [
+            {
+                "input": {"messages": [ASK], "tools": TOOLS},
+                "preferred_output": [OAK],
+                "non_preferred_output": [COD],
+            }
+        ],
+        LISTED + LAST,
+    ),
     "preferred in a table's cells": (
         [{"prompt": json.dumps([ASK]), "chosen": json.dumps([OAK]), "rejected": json.dumps([COD])}],
         LAST,
@@ -309,6 +319,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "oak.png"}}
     ("row", "template", "message"),
     [
         ({"messages": [ASK]}, TEMPLATE, "has no reply to learn"),
+        ({"messages": [ASK, COD, ASK], "response": "Oak"}, TEMPLATE, "has no reply.*--columns"),
         ({"messages": [ASK, turn("assistant", " ")]}, TEMPLATE, "has an empty reply"),
         ({"messages": [{"role": "user", "text": "Tree?"}, OAK]}, TEMPLATE, "needs text under 'content'"),
         ({"messages": [turn("narrator", "Once"), OAK]}, TEMPLATE, "has the role 'narrator'"),
