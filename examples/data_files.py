@@ -6,15 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import data_layouts
 import datasets
-from data_layouts import KNOWN_COLUMNS, BlankError, DataError, Example, Row, UnwantedError, make_example
+from data_layouts import BlankError, DataError, Example, Row, UnwantedError, make_example
 from typed_files import READERS, column_name, named
 
 
 def read_examples(args: Namespace) -> dict[str, Example | str]:
     """The chats or plain texts that finetune.py's options name, by their place in the data."""
     path, ignored = Path(args.data), set(map(column_name, args.ignore))
-    choices = [tuple(map(column_name, args.columns))] if args.columns else KNOWN_COLUMNS
+    choices = [tuple(map(column_name, args.columns))] if args.columns else data_layouts.KNOWN_COLUMNS
     reader = None if path.is_dir() else READERS.get(path.suffix.lower())
     try:
         if len(args.columns) > 2:
@@ -68,7 +69,10 @@ def _load(source: str | Path, subset: str | None, split: str | None) -> dict[str
             loaded = datasets.load_dataset(str(source), subset, split=split or "train")
     except (ValueError, KeyError, OSError, datasets.exceptions.DatasetsError) as error:
         raise DataError(f"`datasets` cannot load it as a file, a folder or a hub id. {error}") from None
-    return {f"example {number}": named(_unpadded(row)) for number, row in enumerate(loaded.to_list(), 1)}
+    # `to_list` leaves images and sounds undecoded, which is quick. In `datasets` 4.7 it leaves JSON so too.
+    decoded = loaded.remove_columns(list(filter(data_layouts.MEDIA.fullmatch, loaded.column_names)))
+    rows = (raw | row for raw, row in zip(loaded.to_list(), decoded, strict=False))
+    return {f"example {number}": named(_unpadded(row)) for number, row in enumerate(rows, 1)}
 
 
 def _unpadded(value: Any) -> Any:

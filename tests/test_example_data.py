@@ -7,6 +7,7 @@ from pathlib import Path
 import datasets
 import pytest
 import trl
+from PIL import Image
 
 from tests.support import ROOT, training_arguments
 from tests.tokens.tiny import CHAT as CONTROL_TOKENS
@@ -400,3 +401,11 @@ def test_what_datasets_loads_is_read_without_its_blank_rows_or_arrows_padding(le
             assert learned(*source) == expected
     with pytest.raises(ValueError, match=r"train.*test"):
         load(file.parent)
+
+
+def test_a_data_sets_images_are_not_dropped_unasked(load, tmp_path):
+    rows = [{"messages": CHAT, "image": image} for image in (None, Image.new("RGB", (2, 2)))]
+    datasets.Dataset.from_list(rows).to_parquet(file := tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="example 2 has 'image'"):
+        load(file)
+    assert load(file, "--ignore", "image")[1][0]["messages"] == CHAT
