@@ -85,7 +85,10 @@ def test_a_yaml_file_leads_to_a_server_that_answers_as_the_trained_model(tmp_pat
     chat = [CAPITAL, {"role": "assistant", "content": "Arr, it be Rome, matey!"}]
     Path("data").mkdir()
     Path("data/train.jsonl").write_text(f"{json.dumps({'messages': chat})}\n")
-    port, recipe = free_port(), YAML_RECIPE.replace("learning_rate: 2.0e-4", "learning_rate: 3e-3\nmax_steps: 8")
+    port, recipe = (
+        free_port(),
+        YAML_RECIPE.replace("learning_rate: 2.0e-4", "learning_rate: 3e-3\nmax_steps: 8"),
+    )
     _, (serve,) = follow(recipe.replace("8080", port))
     _, (ask,) = follow(TUTORIAL.read_text().partition("In another terminal")[2].replace("8080", port))
     assert served_answer(serve, ask)["message"]["content"] == chat[1]["content"]

@@ -164,7 +164,7 @@ class Adapter(nn.Module):
     def plain_terms(self) -> list[PlainTerm] | None:
         """Return the terms if `forward` would add just their sum. A factor may be frozen.
 
-        A fused layer may then leave `forward` out. It applies `dropout`, and gives the factors their gradients.
+        A fused layer may then leave `forward` out. It applies `dropout`, and finds their gradients.
         """
         return None
 

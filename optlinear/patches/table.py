@@ -7,10 +7,30 @@ from functools import cache, partial
 from typing import Any
 
 from optlinear.loading.hf.version import check_names
-from optlinear.patches import bookkeeping, construction, counts, eight_bit, engines, gates, installing, scripts, state_dicts
+from optlinear.patches import (
+    bookkeeping,
+    construction,
+    counts,
+    eight_bit,
+    engines,
+    gates,
+    installing,
+    scripts,
+    state_dicts,
+)
 from optlinear.patches.gates import Gate
 from optlinear.patches.patch import How, Patch, When
-from optlinear.patches.peft import answers, eva, functions, guards, optimizers, other_methods, recognition, stock_files, waiting_rows
+from optlinear.patches.peft import (
+    answers,
+    eva,
+    functions,
+    guards,
+    optimizers,
+    other_methods,
+    recognition,
+    stock_files,
+    waiting_rows,
+)
 from optlinear.patches.transformers import (
     adapter_folders,
     generation,
@@ -816,7 +836,17 @@ _VLLM_SYNC = (
     ),
 )
 
-PATCHES = (*_LOADING, *_MODEL_METHODS, *_ENGINES, *_TRAINERS, *_PEFT, *_PEFT_HELPERS, *_TRL, *_VLLM_SYNC, *scripts.ROWS)
+PATCHES = (
+    *_LOADING,
+    *_MODEL_METHODS,
+    *_ENGINES,
+    *_TRAINERS,
+    *_PEFT,
+    *_PEFT_HELPERS,
+    *_TRL,
+    *_VLLM_SYNC,
+    *scripts.ROWS,
+)
 
 _passing = installing.Passing()
 

@@ -53,7 +53,7 @@ settings = TrainingArguments(
     learning_rate=1e-2,
     logging_steps=1,
     gradient_checkpointing=True,
-    use_cpu=args.deepspeed is None,
+    use_cpu=True,
     deepspeed=args.deepspeed,
     report_to="none",
 )

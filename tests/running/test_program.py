@@ -13,14 +13,10 @@ from tests.support import child_environment
 SELF_PORTRAIT = """
 import atexit, json, os, signal, sys
 
-def portrait():
-    main = sys.modules["__main__"]
-    facts = [sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name]
-    facts += [vars(main) is globals(), sorted(globals()), signal.getsignal(signal.SIGTERM)]
-    facts.append([name for name in ("huggingface_hub", "transformers") if name in sys.modules])
-    print(json.dumps(facts))
-
-atexit.register(portrait)
+facts = [sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name]
+facts += [sorted(globals()), signal.getsignal(signal.SIGTERM)]
+facts.append([name for name in ("huggingface_hub", "transformers") if name in sys.modules])
+atexit.register(lambda: print(json.dumps([facts, vars(sys.modules["__main__"]) is globals()])))
 if sys.argv[-1] == "interrupt":
     os.kill(os.getpid(), signal.SIGINT)
 if sys.argv[-1] == "fail":

@@ -100,17 +100,19 @@ def test_a_quantized_checkpoint_and_an_adapter_that_records_a_format_are_ours(ba
 
 
 def test_a_seed_gives_the_start_that_it_gives_in_peft(base, tmp_path):
+    experts = str(save_random(mixtral_config(), tmp_path / "experts"))
     text = f"""
     starts = []
     for path, dtype, fields in [
         (BASE, torch.bfloat16, dict(init_lora_weights="gaussian")),
         (BASE, torch.float32, dict(target_modules=["embed_tokens", "up_proj", "lm_head"])),
-        ({str(save_random(mixtral_config(), tmp_path / "experts"))!r}, None, dict(target_modules="all-linear")),
+        ({experts!r}, None, dict(target_modules="all-linear")),
     ]:
         torch.manual_seed(3)
         model = peft.get_peft_model(Auto.from_pretrained(path, dtype=dtype), peft.LoraConfig(r=2, **fields))
         tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-        starts.append({{key: value.tolist() for key, value in tensors.items()}} | {{"next": torch.rand(()).item()}})
+        tensors["the next draw"] = torch.rand(())
+        starts.append({{key: value.tolist() for key, value in tensors.items()}})
     done(starts=starts)
     """
     file = write_script(tmp_path, base, text)
@@ -128,9 +130,10 @@ def test_a_method_that_we_lack_is_left_to_stock_peft(script):
     copied = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"])
     for config in (peft.IA3Config(task_type="CAUSAL_LM"), prompt, copied):
         model = peft.get_peft_model(Auto.from_pretrained(BASE, quantization_config=BNB), config)
-        before = torch.cat([p.flatten() for p in model.parameters() if p.requires_grad])
+        trained = [p for p in model.parameters() if p.requires_grad]
+        before = [p.detach().clone() for p in trained]
         trainer(model).train()
-        assert not torch.equal(before, torch.cat([p.flatten() for p in model.parameters() if p.requires_grad]))
+        assert not all(map(torch.equal, before, trained))
     done()
     """
     done = script(text)

@@ -101,11 +101,18 @@ def test_the_options_give_an_adapter_to_a_script_that_has_none(base, tmp_path):
     assert losses_in(tmp_path / "out")[0][0] == pytest.approx(0.6931, abs=1e-4)
 
 
-def test_a_qlora_tutorial_trains_saves_and_merges(base, tmp_path):
+@pytest.fixture(scope="module")
+def alone(base, tmp_path_factory):
+    """The tutorial without optlinear, in one process and on the whole batch."""
+    return run(tmp_path_factory.mktemp("alone"), TUTORIAL, base, "--bits", "16", is_plain=True)
+
+
+def test_a_qlora_tutorial_trains_saves_and_merges(alone, base, tmp_path):
     done = run(tmp_path, TUTORIAL, base)
     result = done.result
     ids, trained = torch.tensor(result["ids"]), torch.tensor(result["logits"])
-    assert result["is_peft"] and "trainable params: 4,560 || all params: 38,840" in done.output
+    (counts,) = (line for line in alone.output.splitlines() if line.startswith("trainable params"))
+    assert result["is_peft"] and counts in done.output
     assert "14 frozen weights in nf4, dtype bfloat16" in done.said[0]
     config = peft.LoraConfig.from_pretrained(tmp_path / "adapter")
     assert (config.target_modules, config.task_type) == ({*PROJECTIONS}, "CAUSAL_LM")
@@ -113,20 +120,18 @@ def test_a_qlora_tutorial_trains_saves_and_merges(base, tmp_path):
     close(logits(plain(tmp_path / "merged"), ids).float(), trained, 0.05)
 
 
-@pytest.fixture(scope="module")
-def alone(base, tmp_path_factory):
-    """The tutorial without optlinear, in one process and on the whole batch."""
-    return run(tmp_path_factory.mktemp("alone"), TUTORIAL, base, "--bits", "16", is_plain=True)
-
-
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate", "deepspeed"])
 def test_two_ranks_on_a_sharded_base_train_as_one_process_does(launcher, alone, base, tmp_path):
-    arguments = ["--module", "optlinear", "run", "--shard", "auto", str(TUTORIAL), str(base), "--bits", "16"]
+    arguments = ["--module", "optlinear", "run", "--shard", "auto", "train.py", str(base), "--bits", "16"]
+    text = TUTORIAL.read_text()
     if launcher == "deepspeed":
+        # DeepSpeed would otherwise spend minutes compiling its shared-memory collectives.
+        text = f"import deepspeed; deepspeed.ops.__compatible_ops__.clear()\n{text}"
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
         zero = dict.fromkeys(automatic, "auto") | {"zero_optimization": {"stage": 2}}
         (tmp_path / "zero.json").write_text(json.dumps(zero))
         arguments += ["--deepspeed", "zero.json"]
+    (tmp_path / "train.py").write_text(text)
     environment = child_environment(GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 600}
     done = subprocess.run([*command(launcher, 2), *arguments], **options)

@@ -19,11 +19,9 @@ from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.hub import HUB_OPTIONS
 from optlinear.checkpoint.writers.model_card import write_card
 from optlinear.errors import ConfigError, NonFiniteError, NotOursError
-from optlinear.interop.engines import full_shape
 from optlinear.layers.host import adapter_names, hosts, named_adapters, selected_names
 from optlinear.layers.merge import merge_adapters, require_unmerged, resolve_names, unmerge_adapters
 from optlinear.layers.ownership import ownership
-from optlinear.layers.sites import frozen_weights
 from optlinear.layers.unfrozen import was_trained
 from optlinear.model import manage, references
 from optlinear.model.adapter_loading import load_active

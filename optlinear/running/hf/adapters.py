@@ -11,6 +11,7 @@ from optlinear.config import AdapterConfig
 from optlinear.model.manage import add_adapter
 from optlinear.patches.peft import shown
 from optlinear.patches.peft.answers import Answers
+from optlinear.selection.candidates import find_candidates
 
 
 def add_scripts_adapter(model: nn.Module, config: AdapterConfig, given: dict[str, Any]) -> None:
@@ -30,10 +31,9 @@ def add_scripts_adapter(model: nn.Module, config: AdapterConfig, given: dict[str
 def _draw_as_peft(model: Any, name: str, is_gaussian: bool) -> None:
     """Draw LoRA's start from torch's generator as PEFT does, so that a seed gives the run that it did."""
     tensors = shown.adapter_state(model, name)
-    parameters = Answers(model).peft_config[name].target_parameters or ()
-    owners = [f"{parameter.rpartition('.')[0]}." for parameter in parameters]
-    # PEFT adapts all the modules first, and then the bare parameters.
-    for key in sorted(tensors, key=lambda key: any(owner in key for owner in owners)):
+    owners = {site.path for site in find_candidates(model) if site.is_parameter}
+    # PEFT adapts all the bare parameters first, and then the modules.
+    for key in sorted(tensors, key=lambda key: _owner(key) not in owners):
         if key.endswith(".lora_A.weight"):
             b = tensors[key.removesuffix("A.weight") + "B.weight"]
             tensors[key] = _linear_start(tensors[key], b, is_gaussian).to(model.dtype).float()
@@ -43,6 +43,11 @@ def _draw_as_peft(model: Any, name: str, is_gaussian: bool) -> None:
             torch.randn(a.shape)
             tensors[key] = torch.randn(tensors[key].shape).normal_().to(model.dtype).float()
     shown.set_adapter_state(model, name, tensors)
+
+
+def _owner(key: str) -> str:
+    """The path of the module that a tensor of PEFT's belongs to."""
+    return key.removeprefix("base_model.model.").partition(".lora_")[0].replace(".base_layer", "")
 
 
 def _linear_start(a: Tensor, b: Tensor, is_gaussian: bool) -> Tensor:
