@@ -42,7 +42,7 @@ class _BlockCall:
         parts = list(block.modules())
         self.function, self.modes, self.log = function, Modes(parts), PassLog(config)
         self.has_run = False
-        forwards = ((part, vars(part).get("forward")) for part in parts)
+        forwards = ((part, vars(part).get("forward")) for part in parts if not has_own_forward(part))
         self.forwards = [(part, forward) for part, forward in forwards if isinstance(forward, Tiled)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -23,11 +23,15 @@ def class_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Whether someone else has set a `forward` on this very module."""
+    """Whether someone else has set a `forward` on this very module. It may be that of another module."""
     forward = module.__dict__.get("forward")
-    if forward is None or isinstance(forward, StandIn):
-        return False
-    return not (isinstance(forward, MethodType) and forward.__func__ is type(module).forward)
+    if isinstance(forward, StandIn):
+        owner = forward.module()
+        # A shallow copy has the tables and the `forward` of its original.
+        return owner is not None and owner.__dict__["_modules"] is not module.__dict__["_modules"]
+    if isinstance(forward, MethodType):
+        return forward.__self__ is not module or forward.__func__ is not type(module).forward
+    return forward is not None
 
 
 def touched(modules: Iterable[nn.Module]) -> Obstacle | None:

@@ -108,6 +108,16 @@ def test_a_setting_that_is_changed_after_a_first_step_takes_effect(model):
     assert not refusals(model)
 
 
+@pytest.mark.parametrize("where", ["input_layernorm", "mlp", "mlp.up_proj", "self_attn.o_proj"])
+def test_a_forward_that_is_taken_from_another_module_runs(model, where):
+    first, second = (block.get_submodule(where) for block in model.model.layers)
+    before = loss_of(model).item()
+    second.forward = first.forward
+    refresh(model)
+    expected = loss_of(model.eval()).item()
+    assert loss_of(model.train()).item() == pytest.approx(expected, rel=1e-5) != before
+
+
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_a_hook_on_any_module_runs(family_folder, kind):
     model = trained(family_folder("qwen3")).train()

@@ -1,5 +1,6 @@
 """Noticing, in a few microseconds, any change to a module between two steps of `generate`."""
 
+from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +11,12 @@ from optlinear.routes.twins import CONTAINERS, HOOK_TABLES
 
 # Of a module's own tables, only these can change what a call does.
 _UNUSED_TABLES = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", *HOOK_TABLES}
+
+
+def _copy_of(table: Any) -> Any:
+    # ZeRO-3's table of parameters cannot copy itself, and gathers one that is looked up.
+    is_custom = isinstance(table, dict) and type(table) not in (dict, OrderedDict)
+    return dict(dict.items(table)) if is_custom else table.copy()
 
 
 class Snapshot:
@@ -32,7 +39,7 @@ class Snapshot:
             tensors += [tensor for tensor in inner._parameters.values() if type(tensor) in PLAIN]
         self._empty = [table for table in tables if not table]
         self._live = [table for table in tables if table]
-        self._copies = [table.copy() for table in self._live]
+        self._copies = list(map(_copy_of, self._live))
         self.tensors, self._addresses = tensors, list(map(Tensor.data_ptr, tensors))
         # While this memory is held, no other tensor can get the same address.
         self._held = list(map(Tensor.detach, tensors))
