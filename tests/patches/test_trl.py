@@ -12,8 +12,21 @@ from datasets import Dataset
 
 import optlinear
 from optlinear import ConfigError, LoRAConfig, PVeRAConfig, QuantizationConfig
-from tests.patches.twins import PAIRS, adapter_values, history, peft_twin, trl_trainer
-from tests.support import LORA, NF4, close, load, logits, losses, perturb, plain, run_python, word_tokenizer
+from tests.patches.twins import PAIRS, adapter_values, history, peft_twin, training_arguments, trl_trainer
+from tests.support import (
+    LORA,
+    NF4,
+    close,
+    llama_config,
+    load,
+    logits,
+    losses,
+    perturb,
+    plain,
+    run_python,
+    save_random,
+    word_tokenizer,
+)
 
 
 def train(trainer, **options):
@@ -220,6 +233,39 @@ def test_a_peft_config_takes_the_place_of_an_untrained_adapter_only(llama, tmp_p
         trainer = train(trl_trainer("SFT", load(llama, quant=NF4), tmp_path, peft_config=config))
     trainer.save_model(tmp_path / "out")
     close(logits(load(tmp_path / "out", None, NF4)), logits(trainer.model))
+
+
+def test_a_model_that_trl_loads_by_its_path_trains_as_one_that_it_is_given(llama, tmp_path):
+    def trainer(model):
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"])
+        arguments = training_arguments(tmp_path, trl.SFTConfig)
+        data = Dataset.from_dict({"text": PAIRS["chosen"]})
+        made = trl.SFTTrainer(model, arguments, None, data, None, word_tokenizer(), peft_config=config)
+        torch.manual_seed(0)
+        for parameter in (p for p in made.model.parameters() if p.requires_grad):
+            parameter.data.normal_(std=0.1)
+        return made
+
+    with pytest.warns(UserWarning, match="switched off"):
+        given = trainer(load(llama, quant=NF4))
+        with optlinear.Init(LORA, NF4, device="cpu"):
+            by_path = trainer(str(llama))
+    assert isinstance(by_path.model, peft.PeftModel)
+    close(history(train(by_path)), history(train(given)))
+
+
+def test_a_reward_model_that_trl_loads_gets_no_adapter_and_no_tokens(llama, tmp_path):
+    auto = transformers.AutoModelForSequenceClassification
+    reward = save_random(llama_config(num_labels=1), tmp_path / "reward", auto)
+    word_tokenizer().save_pretrained(reward)
+    tokenizer, data = word_tokenizer(), Dataset.from_dict({"prompt": PAIRS["prompt"]})
+    arguments = training_arguments(tmp_path, trl.GRPOConfig, num_generations=2)
+    with optlinear.Init(LORA, NF4, tokenizer=tokenizer, new_tokens=["<tool>"], device="cpu"):
+        trainer = trl.GRPOTrainer(str(llama), str(reward), arguments, data, processing_class=tokenizer)
+    policy, judge = optlinear.report(trainer.model), optlinear.report(trainer.reward_funcs[0])
+    assert policy.adapted and not judge.adapted and judge.base_bytes == policy.base_bytes
+    rows = [model.get_input_embeddings().num_embeddings for model in (trainer.model, trainer.reward_funcs[0])]
+    assert rows[0] > rows[1] == llama_config().vocab_size
 
 
 def test_other_models_are_not_taken_for_adapter_models(llama, tmp_path):
