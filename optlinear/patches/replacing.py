@@ -29,7 +29,7 @@ def changed(target: str) -> UnsupportedError:
     library = module_of(target).partition(".")[0]
     return UnsupportedError(
         f"This version of {library} has changed {target.replace(':', '.')}, which optlinear relies on. "
-        f"Upgrade optlinear, or install an earlier {library}."
+        f"Upgrade optlinear, or install a version of {library} that it supports."
     )
 
 
