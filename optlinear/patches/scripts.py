@@ -61,6 +61,11 @@ def note_trainer(trainer: "Trainer", given: Arguments) -> None:
         _listeners[0].note_trainer(given)
 
 
+def adapter_config_in(given: Arguments) -> object:
+    """PEFT's config among the arguments of `get_peft_model` or of a trainer, or None."""
+    return given.get("peft_config")
+
+
 def before_pass(model: nn.Module, args: object) -> None:
     """A forward pre-hook. It holds nothing, so the model can still be copied and pickled."""
     for listener in _listeners:

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from optlinear.adapters.method import methods_by_peft_type
 from optlinear.basics.checks import check_flags, check_int, check_names
+from optlinear.checkpoint.files import read_json
 from optlinear.config import ActivationConfig, AdapterConfig, CalibrationConfig, Sample, Settings, Sharding
 from optlinear.errors import ConfigError
 from optlinear.foreign import make_settings
@@ -188,7 +189,8 @@ def read_settings(path: str) -> dict[str, Any]:
     """The contents of a settings file, in YAML or JSON, without the entries that are left empty."""
     try:
         # From bytes, YAML finds the encoding by itself.
-        found = YAML(typ="safe", pure=True).load(Path(path))
+        load = read_json if path.lower().endswith(".json") else YAML(typ="safe", pure=True).load
+        found = load(Path(path))
     except (YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(found, dict):

@@ -120,7 +120,7 @@ class Session:
     def adapt(self, stock: Function, given: Arguments) -> nn.Module:
         from optlinear.running.hf.adapters import add_scripts_adapter
 
-        model, theirs = given["model"], given["peft_config"]
+        model, theirs = given["model"], scripts.adapter_config_in(given)
         if model not in self._models:
             return stock()
         loaded, name = self._models[model], f"the script's {type(theirs).__name__}"
@@ -204,7 +204,7 @@ class Session:
     # Training
 
     def note_trainer(self, given: Arguments) -> None:
-        self._expects_adapter = given.get("peft_config") is not None
+        self._expects_adapter = scripts.adapter_config_in(given) is not None
         self.tokens.note_trainer(given.get("processing_class"), given.get("train_dataset"))
         models = self._models_in(given["model"])
         # In a wrapper around several, the trained one is the one to which the script gives an adapter.

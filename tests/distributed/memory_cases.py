@@ -76,7 +76,7 @@ def ranks_with_more_tiles_gather_no_more(folder, output):
 
 def ranks_that_share_a_base_keep_the_same_blocks(folder, output):
     """Alone, the rank with the shortest batch would keep both blocks."""
-    model = trainee(folder / "llama", ActivationConfig(tile_tokens=5, budget="60kB"), SHARDED)
+    model = trainee(folder / "llama", ActivationConfig(tile_tokens=5, budget="40kB"), SHARDED)
     expected, kept = trainee(folder / "llama", None), []
     for ids in (uneven_tokens(), tokens(1, 3), tokens(1, 3 + 30 * dist.get_rank())):
         close(gradients(model, ids), gradients(expected, ids))

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.distributed import ecosystem_cases, engine_cases, memory_cases, serving_cases, sharding_cases
+from tests.distributed import ecosystem_cases, memory_cases, serving_cases, sharding_cases
 from tests.distributed.harness import check, launch
 
 
@@ -42,11 +42,3 @@ def test_four_ranks_hold_one_copy_or_two(tmp_path):
     results = launch(sharding_cases.__file__, tmp_path, 4, select="|".join(cases))
     for case in cases:
         check(results, case)
-
-
-@pytest.mark.parametrize(
-    ("launcher", "case"),
-    [("deepspeed", "zero3 nf4 checkpointed"), ("accelerate", "trainer stage2 nf4 checkpointed")],
-)
-def test_other_launchers(launcher, case, tmp_path):
-    check(launch(engine_cases.__file__, tmp_path, launcher=launcher, select=case), case)

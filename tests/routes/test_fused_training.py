@@ -90,7 +90,7 @@ SOME_DORA = LoRAConfig(4, use_dora=True, lora_dropout=0.1, target_mods=["k_proj"
 SETTINGS = {
     "dropout": (with_adapter(DROPPING), 7),
     "two adapters": (two_adapters, 7),
-    "OLoRA": (with_adapter(LoRAConfig(4, lora_dropout=0.2, init="olora")), 7),
+    "PiSSA": (with_adapter(LoRAConfig(4, lora_dropout=0.2, init="pissa")), 7),
     "stock PEFT": (stock_peft_on_top, 7),
     "unquantized": (with_adapter(DROPPING, None), 7),
     "offload": (with_adapter(LoRAConfig(4, lora_dropout=0.1, offload=True, offload_ratio=0.5)), 7),

@@ -41,6 +41,11 @@ def test_a_file_means_the_same_however_it_was_saved(data, tmp_path):
     assert options("--rank", 2, "--settings", tmp_path / "settings").adapter().lora_r == 2
 
 
+def test_a_json_file_may_have_comments(tmp_path):
+    (tmp_path / "settings.json").write_text('{\n// small\n"lora_config": {"lora_r": 2}\n}')
+    assert options("--settings", tmp_path / "settings.json").adapter() == LoRAConfig(2)
+
+
 def test_the_options_replace_only_the_fields_that_they_name():
     own = adapter_config(
         peft.LoraConfig(r=8, lora_alpha=3, target_modules=["q_proj"], modules_to_save=["norm"])
