@@ -40,7 +40,7 @@ def command(launcher, ranks):
     return [sys.executable, "-m", "accelerate.commands.launch", *options]
 
 
-def launch(script, folder, ranks=2, launcher="torchrun", select="", on_gpus=False):
+def launch(script, folder, ranks=2, select="", on_gpus=False):
     """The failures by case name, with an empty text for each case that passed on all ranks."""
     if not (folder / "llama").exists():
         save_random(llama_config(attention_bias=True), folder / "llama")
@@ -52,7 +52,11 @@ def launch(script, folder, ranks=2, launcher="torchrun", select="", on_gpus=Fals
     for old in folder.glob("rank*.json"):
         old.unlink()
     done = subprocess.run(
-        [*command(launcher, ranks), str(script)], env=environment, capture_output=True, text=True, timeout=900
+        [*command("torchrun", ranks), str(script)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
     )
     results = [json.loads(file.read_text()) for file in folder.glob("rank*.json")]
     assert len(results) == ranks, done.stdout[-2000:] + done.stderr[-6000:]
