@@ -50,7 +50,7 @@ class ScriptLoad:
 
 def plan_load(options: RunOptions, path: Any, given: dict[str, Any], is_trained: bool) -> ScriptLoad | None:
     """None if the model is not ours, and loads as it would without optlinear."""
-    keywords, notes = dict(given), []
+    keywords, notes = dict(given), list[str]()
     asked = _as_config(keywords.pop("quantization_config", None))
     is_bitsandbytes = isinstance(asked, BitsAndBytesConfig)
     is_stored = _is_quantized(path, keywords)
