@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from optlinear.checkpoint.sources import Source
+from optlinear.checkpoint.sources import InFile, Source
 from optlinear.errors import CheckpointError
 from optlinear.layers.sites import Site
 from optlinear.layers.state import BaseDigests, Sketch
@@ -155,14 +155,17 @@ def _sums(source: Source, site: Site | None, own_rows: Sequence[range] | None) -
     rows = math.prod(source.shape[:leading])
     count = min(rows, max(_SAMPLED_ROWS, source.shape[0] if is_stack else 0))
     sample = torch.zeros(count, *source.shape[leading:], dtype=source.dtype, device="cpu")
-    for position in range(count):
-        # The middle of each part. Rows at the ends of a token table are often written again.
-        row = (2 * position + 1) * rows // (2 * count)
-        place = (divmod(row, source.shape[1]) if is_stack else (row,))[:leading]
-        for columns in _own_columns(source, site, own_rows, row):
-            box = sample[position, ..., columns.start : columns.stop]
-            inner = (0,) * (box.dim() - 1)
-            source.read_into(box[(None,) * leading], (*place, *inner, columns.start))
+    # The middle of each part. Rows at the ends of a token table are often written again.
+    chosen = [(2 * position + 1) * rows // (2 * count) for position in range(count)]
+    if own_rows is None and type(source) is InFile:
+        source.read_runs(sample, chosen)
+    else:
+        for out, row in zip(sample, chosen, strict=True):
+            place = (divmod(row, source.shape[1]) if is_stack else (row,))[:leading]
+            for columns in _own_columns(source, site, own_rows, row):
+                box = out[..., columns.start : columns.stop]
+                inner = (0,) * (box.dim() - 1)
+                source.read_into(box[(None,) * leading], (*place, *inner, columns.start))
     values = sample.flatten(1).float()
     by_row = (values.signbit() * _factors(values.shape[1])).sum(1).tolist()
     signs = sum(total * (2 * position + 1) for position, total in enumerate(by_row))

@@ -190,6 +190,11 @@ class InFile(Source):
         if not direct:
             out.copy_(target)
 
+    def read_runs(self, out: Tensor, numbers: Sequence[int]) -> None:
+        """Fill the contiguous `out[i]` with the run of that size which is at place `numbers[i]`."""
+        size = out.nbytes // len(numbers)
+        read_runs(self.open_file(), [self.offset + number * size for number in numbers], out)
+
     def viewed(self, shape: Sequence[int], dtype: torch.dtype) -> Source:
         return InFile(self.open_file, self.offset, shape, dtype)
 

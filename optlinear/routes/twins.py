@@ -30,7 +30,9 @@ def twin_of(
     """A copy on the CPU, in fp32 and without hooks. Each module in `forwards` only runs that function."""
     twin: Any = object.__new__(own_class(module))
     own = vars(twin)
-    own.update({n: copy.copy(v) if isinstance(v, CONTAINERS) else v for n, v in vars(module).items()})
+    # In one step, since a call in another thread may give the module an attribute.
+    own.update(vars(module))
+    own.update({name: copy.copy(value) for name, value in own.items() if isinstance(value, CONTAINERS)})
     for name in ("forward", "_compiled_call_impl"):
         own.pop(name, None)
     for table in HOOK_TABLES:

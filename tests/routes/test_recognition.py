@@ -111,7 +111,7 @@ def test_a_setting_that_is_changed_after_a_first_step_takes_effect(model):
 @pytest.mark.parametrize("where", ["input_layernorm", "mlp", "mlp.up_proj", "self_attn.o_proj"])
 def test_a_forward_that_is_taken_from_another_module_runs(model, where):
     first, second = (block.get_submodule(where) for block in model.model.layers)
-    model.model.layers[0].input_layernorm.weight.data *= 3
+    model.model.layers[0].input_layernorm.weight.data[::2] *= 3
     before = loss_of(model).item()
     second.forward = first.forward
     refresh(model)

@@ -159,9 +159,10 @@ class Findings(Generic[Finding]):
         known_facts, found = self._last.get(module, (None, NO_MATCH))
         if known_facts != facts:
             found = tried(trial)
-            self._last[module] = facts, found
             if not isinstance(found, Obstacle):
                 self._matches[module] = found
+            # Last, since another thread that sees this goes on to ask for the match.
+            self._last[module] = facts, found
         return found if isinstance(found, Obstacle) else None
 
     def match(self, module: nn.Module) -> Finding:
