@@ -111,12 +111,14 @@ def test_a_setting_that_is_changed_after_a_first_step_takes_effect(model):
 @pytest.mark.parametrize("where", ["input_layernorm", "mlp", "mlp.up_proj", "self_attn.o_proj"])
 def test_a_forward_that_is_taken_from_another_module_runs(model, where):
     first, second = (block.get_submodule(where) for block in model.model.layers)
-    model.model.layers[0].input_layernorm.weight.data[::2] *= 3
-    before = loss_of(model).item()
-    second.forward = first.forward
-    refresh(model)
-    expected = loss_of(model.eval()).item()
-    assert loss_of(model.train()).item() == pytest.approx(expected, rel=1e-5) != before
+    before, found = loss_of(model).item(), []
+    for is_training in (False, True):
+        # This may take a module's `forward` away.
+        model.train(is_training)
+        second.forward = first.forward
+        refresh(model)
+        found.append(loss_of(model).item())
+    assert found[1] == pytest.approx(found[0], rel=1e-5) != before
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
