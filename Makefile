@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 SITE = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 AFTER_test = echo "import gc; gc.set_threshold(50000, 20, 100)" > $(call SITE,.venv-test)/quick_imports.pth
 
-.PHONY: demo docs test test-quick test-builds test-servers test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
+.PHONY: demo docs test test-quick test-scripts test-builds test-servers test-oldest test-gpu test-emulated-gpu lint benchmark check-packages
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -34,7 +34,12 @@ test-quick: .venv-test/installed
 		tests/checkpoint/test_layouts.py tests/formats/test_formats.py tests/test_docstrings.py tests/test_layout.py
 
 test: .venv-test/installed
-	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5 -m "not builds and not servers"
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist loadfile --durations 5 \
+		-m "not builds and not scripts and not servers"
+
+test-scripts: .venv-test/installed
+	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist worksteal --durations 5 -m scripts \
+		tests/test_docs.py tests/test_examples.py tests/running
 
 test-builds: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 -m builds tests/kernels tests/layers/test_layer.py \

@@ -24,7 +24,7 @@ from tests.running.harness import run
 from tests.support import ROOT, llama_config, save_random
 from tests.tokens.tiny import make_chat_pair
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.scripts]
 BLOCK = re.compile(r"(?:<!-- (.*?) -->\n)?```(python|sh|yaml)\n((?s:.*?))```")
 TUTORIAL, RECIPES = ROOT / "docs/tutorial.md", ROOT / "docs/recipes.md"
 *PYTHON_RECIPES, YAML_RECIPE = RECIPES.read_text().split("\n## ")[1:]

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.tokens.tiny import make_chat_pair
 
+pytestmark = pytest.mark.scripts
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 

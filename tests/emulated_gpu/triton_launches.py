@@ -6,6 +6,7 @@ import numpy
 import torch
 
 from tests.emulated_gpu.launches import launch, on_host
+from tests.kernels.interpreting import patch_once_for_each_launch
 
 # The interpreter takes seconds for optlinear's kernels that encode and decode, so the C++ kernels stand in.
 # A test can turn this off.
@@ -16,6 +17,7 @@ def interpret(interpreter):
     from triton.language import core
     from triton.language.extra import libdevice
 
+    patch_once_for_each_launch(interpreter)
     # The interpreter keeps its state in globals, and backward has a thread for each device.
     stock, turn = interpreter.InterpretedFunction.run, threading.Lock()
     # TRL's loss needs this, and the interpreter has none of CUDA's math library.

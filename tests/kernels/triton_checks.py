@@ -8,11 +8,13 @@ import warnings
 from unittest import mock
 
 import torch
+from triton.runtime import interpreter
 
 from optlinear.formats import FLOAT_DTYPES, Format, get_format
 from optlinear.kernels.gpu import TritonBackend
 from optlinear.kernels.parts.gpu import GpuParts
 from tests.kernels import cases, fast_cases, triton_part_cases
+from tests.kernels.interpreting import patch_once_for_each_launch
 
 ODD_GROUPS = [
     Format("nf4", 45, torch.float32),
@@ -92,4 +94,5 @@ def parts() -> None:
 
 
 if __name__ == "__main__":
+    patch_once_for_each_launch(interpreter)
     {"plain": plain, "fast": fast, "parts": parts}[sys.argv[1]]()

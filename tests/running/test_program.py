@@ -10,6 +10,7 @@ import pytest
 from tests.running.harness import write_script
 from tests.support import child_environment
 
+pytestmark = pytest.mark.scripts
 SELF_PORTRAIT = """
 import atexit, json, os, signal, sys
 

@@ -24,6 +24,7 @@ from tests.support import (
     word_tokenizer,
 )
 
+pytestmark = pytest.mark.scripts
 SETTINGS = """
 model_name_or_path: {base}
 dataset_name: {data}
