@@ -63,7 +63,8 @@ _WITH_VALUE: dict[str, tuple[str, str, Any, str]] = {
 _SWITCHES = {
     "--offload-checkpoints": ("activations.offload", "keep checkpoints in host memory"),
     "--repair-tokens": ("repair_tokens", "repair a bad pad token and untrained tokens"),
-    "--local": ("local", "do not wait for other ranks"),
+    # torchrun would take `--local` for the beginning of one of its own flags.
+    "--load-alone": ("local", "do not wait for other ranks"),
     "--allow-other-base": ("allow_other_base", "open an adapter that was trained on other weights"),
     "--report": ("report", "print what was done to each layer, before the first step"),
 }

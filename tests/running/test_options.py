@@ -1,14 +1,16 @@
 """The flags and the settings file."""
 
+import argparse
 import dataclasses
 import inspect
 
 import peft
 import pytest
+import torch.distributed.run as torchrun
 
 from optlinear import Init, LoRAConfig, PVeRAConfig, cli
 from optlinear.foreign import adapter_config
-from optlinear.running.flags import options_of
+from optlinear.running.flags import add_flags, options_of
 from optlinear.running.options import RunOptions
 
 SETTINGS = "quant_config:\n  format: int4  # é\nlora_config:\n  lora_r: 8\n  lora_dropout: 5e-2\nlocal:\n"
@@ -39,6 +41,13 @@ def test_a_file_means_the_same_however_it_was_saved(data, tmp_path):
     assert found.adapter() == LoRAConfig(8, lora_dropout=0.05)
     assert found.settings(None, None, False).quant.format == "int4"
     assert options("--rank", 2, "--settings", tmp_path / "settings").adapter().lora_r == 2
+
+
+def test_torchrun_passes_on_every_flag():
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+    words = ["run", *(flag for action in parser._actions[1:] for flag in action.option_strings)]
+    assert torchrun.parse_args(["-m", "optlinear", *words]).training_script_args == words
 
 
 def test_a_json_file_may_have_comments(tmp_path):
