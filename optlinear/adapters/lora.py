@@ -451,6 +451,11 @@ class LoRA(Adapter):
             given["lora_dropout"] = notes["lora_dropout"]
         return LoRAConfig(**{"lora_r": 8, "lora_alpha": 8, **given})
 
+    @property
+    def saved_rank(self) -> int:
+        """The rank in a file, which also subtracts an offset and a start."""
+        return self.r * (1 + (self.offset_A is not None) + (self.start is not None))
+
     @classmethod
     def save(cls, adapters: Mapping[Slot, Self], files: AdapterFiles, value: Value) -> None:
         config = next(iter(adapters.values())).config
@@ -464,7 +469,7 @@ class LoRA(Adapter):
                 # original weights.
                 a, b = _less(a, b, lora.start)
                 files.notes["loftq"] = True
-            rank = len(a) // lora.experts
+            rank = lora.saved_rank
             a, b = _flip(a, b, lora.experts) if slot.flipped else (a, b)
             files.tensors |= zip(_keys(slot), (a, b), strict=True)
             unchanged = rank == lora.r and lora.config.use_rslora == config.use_rslora

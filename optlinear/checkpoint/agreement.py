@@ -13,7 +13,7 @@ from optlinear.config import AdapterConfig
 from optlinear.layers.host import named_adapters
 from optlinear.layers.overlays import Copy
 from optlinear.layers.parameters import OwnBias
-from optlinear.selection.candidates import find_candidates
+from optlinear.selection.candidates import adapted_sites
 
 # Settings that each layer works out for itself, by the attribute in which it keeps the result.
 _BY_LAYER = {
@@ -30,7 +30,7 @@ _NOT_STORED = (
 
 
 def _live_adapters(model: nn.Module, name: str) -> dict[str, Adapter]:
-    return {site.name: site.adapters[name] for site in find_candidates(model) if name in site.adapters}
+    return {site.name: site.adapters[name] for site in adapted_sites(model, name)}
 
 
 def _layer_difference(

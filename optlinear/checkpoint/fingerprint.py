@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from optlinear.checkpoint.sources import InFile, Source
+from optlinear.checkpoint.sources import Source
 from optlinear.errors import CheckpointError
 from optlinear.layers.sites import Site
 from optlinear.layers.state import BaseDigests, Sketch
@@ -157,7 +157,7 @@ def _sums(source: Source, site: Site | None, own_rows: Sequence[range] | None) -
     sample = torch.zeros(count, *source.shape[leading:], dtype=source.dtype, device="cpu")
     # The middle of each part. Rows at the ends of a token table are often written again.
     chosen = [(2 * position + 1) * rows // (2 * count) for position in range(count)]
-    if own_rows is None and type(source) is InFile:
+    if own_rows is None:
         source.read_runs(sample, chosen)
     else:
         for out, row in zip(sample, chosen, strict=True):
@@ -173,12 +173,10 @@ def _sums(source: Source, site: Site | None, own_rows: Sequence[range] | None) -
     return signs % _PRIME, int(sizes.long().sum())
 
 
-def _own_columns(source: Source, site: Site | None, own: Sequence[range] | None, row: int) -> Iterator[range]:
+def _own_columns(source: Source, site: Site | None, own: Sequence[range], row: int) -> Iterator[range]:
     """The parts of a stored row that belong to this rank. In a transposed weight its rows are columns."""
     width = source.shape[-1]
-    if own is None:
-        yield range(width)
-    elif site is None or not site.transposed:
+    if site is None or not site.transposed:
         yield from (range(width) for rows in own if row in rows)
     else:
         first = row // source.shape[-2] * width

@@ -1,7 +1,7 @@
 """Finding files that are either in a local folder or on the Hugging Face hub."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,11 @@ from optlinear.checkpoint.files import PathLike
 from optlinear.errors import CheckpointError, ConfigError
 
 HUB_OPTIONS = {"revision", "token", "cache_dir", "local_files_only", "force_download"}
+
+
+def place_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a call's keywords that say where its files are."""
+    return {name: keywords[name] for name in (*HUB_OPTIONS, "subfolder") if keywords.get(name)}
 
 
 def local_folder(path: PathLike, patterns: Sequence[str], subfolder: str | None = None, **hub: Any) -> Path:

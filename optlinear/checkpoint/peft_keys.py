@@ -44,13 +44,19 @@ OWN_PATHS = "own_paths"
 # Set in the notes of a calibrated base whose original checkpoint has more, which a merge must keep.
 NEEDS_BASE_FILES = "needs_base_files"
 
+_PREFIX = "base_model.model"
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
 def key(*parts: str) -> str:
-    return ".".join(part for part in ("base_model.model", *parts) if part)
+    return ".".join(part for part in (_PREFIX, *parts) if part)
+
+
+def without_prefix(key: str) -> str:
+    """A key of a `PeftModel`, as the model inside it has it."""
+    return key.removeprefix(f"{_PREFIX}.")
 
 
 def without_wrappers(key: str) -> str:

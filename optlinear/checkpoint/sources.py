@@ -92,6 +92,13 @@ class Source:
         self.read_into(out, (start, *[0] * (self.ndim - 1)))
         return out
 
+    def read_runs(self, out: Tensor, numbers: Sequence[int]) -> None:
+        """Fill the contiguous `out[i]` with the slice of its shape that is at place `numbers[i]`."""
+        leading = self.shape[: self.ndim - out.dim() + 1]
+        for run, number in zip(out, numbers, strict=True):
+            place = (number // math.prod(leading[dim + 1 :]) % size for dim, size in enumerate(leading))
+            self.read_into(run[(None,) * len(leading)], (*place, *[0] * run.dim()))
+
     def row_reader(self, staging: "Staging | Uploads") -> RowReader:
         """Reads this matrix, or this stack of matrices, as one long run of rows."""
         *stack, height, width = self.shape
@@ -191,7 +198,6 @@ class InFile(Source):
             out.copy_(target)
 
     def read_runs(self, out: Tensor, numbers: Sequence[int]) -> None:
-        """Fill the contiguous `out[i]` with the run of that size which is at place `numbers[i]`."""
         size = out.nbytes // len(numbers)
         read_runs(self.open_file(), [self.offset + number * size for number in numbers], out)
 

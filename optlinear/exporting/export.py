@@ -18,6 +18,7 @@ from optlinear.checkpoint.atomic import replacing
 from optlinear.checkpoint.files import PathLike
 from optlinear.checkpoint.peft_keys import NOTES_FILE
 from optlinear.checkpoint.saving import wrapped_model
+from optlinear.checkpoint.writers.own_base import needs_all_ranks
 from optlinear.context import check_transformers
 from optlinear.errors import ConfigError, NonFiniteError, StateError
 from optlinear.exporting.destination import check_output, replaced_by_export
@@ -27,7 +28,7 @@ from optlinear.exporting.targets.to_compressed_tensors import CompressedTensorsT
 from optlinear.exporting.targets.to_gguf import GGUFTarget
 from optlinear.exporting.trained import Trained, TrainedLayer, Weight
 from optlinear.interop.architectures import is_transformers_model
-from optlinear.interop.engines import is_partitioned, unwrap
+from optlinear.interop.engines import unwrap
 from optlinear.layers.ownership import ownership
 from optlinear.layers.sites import frozen_weights
 from optlinear.log import warn
@@ -122,9 +123,7 @@ def export(
             "model."
         )
     live = _exportable(model)
-    shared = any(w.placement.shards > 1 for w in frozen_weights(live)) or any(
-        map(is_partitioned, live.parameters())
-    )
+    shared = needs_all_ranks(live)
     facts = {"target": target, "merge": str(merge)}
     with ranks.alone(not shared), ranks.together("export", facts, seconds=ranks.SAVE_SECONDS) as task:
         leads = not ranks.has_peers() or ranks.rank() == 0

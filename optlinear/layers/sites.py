@@ -171,6 +171,11 @@ def frozen_weights(model: nn.Module) -> list[FrozenWeight]:
     return [*layers, *(weight for table in tables for _, weight in table.slices)]
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether other ranks hold a part of the model's base."""
+    return any(weight.placement.shards > 1 for weight in frozen_weights(model))
+
+
 def packed_tables(model: nn.Module) -> dict[str, SlicedWeight]:
     """By the key of each weight that it stands for. A tied table has several."""
     found = ((path, packed_table(module)) for path, module in plain_modules(model).items())

@@ -34,7 +34,7 @@ from optlinear.layers.merge import (
 from optlinear.layers.overlays import Copy, Overlaid, base_weight, drop_empty_hosts, own_tensors
 from optlinear.layers.ownership import ownership
 from optlinear.layers.parameters import OwnBias, parameter_host
-from optlinear.layers.sites import find_sites, frozen_weights
+from optlinear.layers.sites import find_sites, frozen_weights, is_sharded
 from optlinear.layers.state import choices_of, own_state, state_of
 from optlinear.layers.token_rows import attach_named_rows, check_named_rows, named_rows
 from optlinear.loading import postinit
@@ -135,10 +135,9 @@ def add_adapter(model: nn.Module, config: object, name: str) -> None:
     rows = named_rows(model, checked.tokens_by_table(), checked.ensure_weight_tying)
     check_named_rows(rows)
     freeze_if_plain(model, copied)
-    is_alone = all(weight.placement.shards == 1 for weight in frozen_weights(model))
     facts = {"init": repr(getattr(checked, "init", None))}
     # A start may be worked out by all ranks, and then must fail on all if it fails on one.
-    with ranks.alone(is_alone), ranks.together("add_adapter", facts, draw_seed()) as task:
+    with ranks.alone(not is_sharded(model)), ranks.together("add_adapter", facts, draw_seed()) as task:
         postinit.create_adapter(model, name, choice.config, choice.targets, task.seed, {})
     attach_named_rows(name, rows)
     own_state(model).choices.unadapted.update(choice.unadapted)

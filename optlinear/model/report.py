@@ -10,13 +10,14 @@ from optlinear import kernels
 from optlinear.adapters.method import Adapter
 from optlinear.basics.sizes import format_size, format_table
 from optlinear.checkpoint.calibrated_base import live_digest
-from optlinear.interop.engines import full_shape, held_bytes, unwrap
+from optlinear.interop.engines import held_bytes, unwrap
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, named_adapters, selected_names
 from optlinear.layers.sites import find_sites, frozen_weights, packed_sites, packed_tables
 from optlinear.layers.state import choices_of, find_state
+from optlinear.model.counts import count_parameters
 from optlinear.routes.budget import count_kept
 from optlinear.routes.summary import RouteUse, route_uses
-from optlinear.selection.candidates import find_candidates
+from optlinear.selection.candidates import adapted_sites
 
 
 @dataclass(frozen=True)
@@ -186,7 +187,7 @@ def report(model: nn.Module) -> Report:
     token_changes = None if state is None else state.tokens.changes
     sites = find_sites(model)
     known = {site.key for site in sites}
-    sites += [site for site in find_candidates(model) if site.adapters and site.key not in known]
+    sites += [site for site in adapted_sites(model) if site.key not in known]
     layers = tuple(
         Layer(site.name, None, tuple(site.adapters), choices.dense.get(site.name, "not frozen"))
         if site.host is None
@@ -211,9 +212,8 @@ def report(model: nn.Module) -> Report:
         dense_bytes=sum(held_bytes(p) for p in parameters if id(p) not in owned),
         adapter_bytes=sum(held_bytes(p) for p in parameters if id(p) in owned)
         + sum(tensor.nbytes for tensor in shared),
-        trainable_parameters=sum(full_shape(p).numel() for p in parameters if p.requires_grad),
-        total_parameters=sum(full_shape(p).numel() for p in parameters)
-        + sum(w.rows * w.width for w in weights),
+        trainable_parameters=count_parameters(model, only_trainable=True),
+        total_parameters=count_parameters(model),
         shards=max((weight.placement.shards for weight in weights), default=1),
         kernel="none" if device is None or device.type == "meta" else kernels.describe(device),
         adapters=tuple(adapter_names(model)),

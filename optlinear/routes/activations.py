@@ -42,8 +42,9 @@ class _BlockCall:
         parts = list(block.modules())
         self.function, self.modes, self.log = function, Modes(parts), PassLog(config)
         self.has_run = False
-        forwards = ((part, vars(part).get("forward")) for part in parts if not has_own_forward(part))
-        self.forwards = [(part, forward) for part, forward in forwards if isinstance(forward, Tiled)]
+        forwards = ((part, vars(part).get("forward")) for part in parts)
+        tiled = ((part, forward) for part, forward in forwards if isinstance(forward, Tiled))
+        self.forwards = [(part, forward) for part, forward in tiled if not has_own_forward(part)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], torch.Tensor) and args[0].is_cpu:

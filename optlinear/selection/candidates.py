@@ -50,6 +50,11 @@ def find_candidates(model: nn.Module) -> list[Site]:
     return [site for path, module in modules for site in sites.get(path) or _other_matrices(path, module)]
 
 
+def adapted_sites(model: nn.Module, name: str | None = None) -> list[Site]:
+    """Those that have the adapter `name`, or by default any."""
+    return [s for s in find_candidates(model) if (s.adapters if name is None else name in s.adapters)]
+
+
 def outline(model: nn.Module) -> dict[str, Outline]:
     """The plain model's modules and parameters, whatever has been packed since."""
     modules = plain_modules(model)

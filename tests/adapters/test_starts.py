@@ -179,7 +179,8 @@ def test_it_merges_and_exports(trained, llama, tmp_path):
     close(x @ layer.weight.clone().T, layer(x), 1e-4)
 
 
-def test_an_adapter_on_a_base_that_peft_has_rewritten_is_converted_for_the_original(llama, tmp_path):
+@pytest.mark.parametrize("saver", [lambda model: model, as_peft], ids=["the model", "as_peft"])
+def test_an_adapter_on_a_base_that_peft_has_rewritten_is_converted_for_the_original(llama, tmp_path, saver):
     stock = peft.get_peft_model(plain(llama), config("pissa"))
     stock.peft_config["default"].init_lora_weights = True
     stock.save_pretrained(tmp_path / "initial")
@@ -187,7 +188,7 @@ def test_an_adapter_on_a_base_that_peft_has_rewritten_is_converted_for_the_origi
     model, conversion = load(tmp_path / "rewritten", None), "path_initial_model_for_weight_conversion"
     optlinear.load_adapter(model, tmp_path / "initial")
     expected = logits(perturb(model))
-    model.save_pretrained(tmp_path / "out", **{conversion: tmp_path / "initial"})
+    saver(model).save_pretrained(tmp_path / "out", **{conversion: tmp_path / "initial"})
     close(logits(model), expected, 0)
     close(logits(peft.PeftModel.from_pretrained(plain(llama), tmp_path / "out")), expected, 1e-4)
     with pytest.raises(CheckpointError, match="does not name its base"):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
+from peft.optimizers import create_loraplus_optimizer
 from safetensors.torch import load_file
 from transformers import Trainer
 
@@ -364,6 +365,20 @@ def edited_case(engine, folder, output):
         assert not (ours._forward_pre_hooks or ours._state_dict_pre_hooks or ours._backward_hooks), name
 
 
+def peft_habits_case(engine, folder, output):
+    """Rows with different adapters are refused, and LoRA+ steps as it does in one process."""
+    model, one = (build(folder, LORA, NF4, None, shards) for shards in (2, 1))
+    running, alone = ENGINES[engine](model), Plain(one)
+    with pytest.raises(optlinear.UnsupportedError, match="ZeRO-3 or FSDP2"):
+        model.eval()(tokens(2), adapter_names=["default", "__base__"])
+    if engine == "fsdp2":
+        for each in (running, alone):
+            options = {"loraplus_lr_ratio": 4, **ADAM}
+            each.optimizer = create_loraplus_optimizer(each.model.train(), torch.optim.AdamW, **options)
+        close(mean_over_ranks(running.step(BATCHES[0].chunk(2)[dist.get_rank()])), alone.step(BATCHES[0]))
+        close(adapter_state(model), adapter_state(one))
+
+
 def accelerate_fsdp2_case(folder, output):
     """accelerate must see that a head and an embedding with trained rows are still one parameter."""
     import accelerate
@@ -461,6 +476,7 @@ CASES |= {
     f"{e} dense targets": partial(engine_case, e, DENSE, NF4, False, "llama") for e in ("fsdp2", "zero3")
 }
 CASES |= {f"{e} pissa": partial(engine_case, e, PISSA, NF4, False, "llama") for e in ("fsdp2", "zero2")}
+CASES |= {f"{e} peft habits": partial(peft_habits_case, e) for e in ("fsdp2", "zero3")}
 CASES["accelerate fsdp2 tied rows"] = accelerate_fsdp2_case
 CASES["sharded starts"] = starts_case
 CASES["untested version"] = untested_version_case

@@ -12,7 +12,7 @@ from optlinear.checkpoint.calibrated_base import folder_name, is_checkpoint, liv
 from optlinear.checkpoint.writers.base_files import base_files, save_base, stored_digest
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.engines import is_partitioned
-from optlinear.layers.sites import frozen_weights
+from optlinear.layers.sites import is_sharded
 from optlinear.layers.state import own_state
 from optlinear.weight import ranks
 
@@ -27,8 +27,7 @@ def place_for_base(model: nn.Module, adapter_folder: Path) -> Path | None:
 
 
 def needs_all_ranks(model: nn.Module) -> bool:
-    is_sharded = any(weight.placement.shards > 1 for weight in frozen_weights(model))
-    return is_sharded or any(map(is_partitioned, model.parameters()))
+    return is_sharded(model) or any(map(is_partitioned, model.parameters()))
 
 
 def keep_base(model: nn.Module, adapter_folder: Path, writes: bool) -> None:

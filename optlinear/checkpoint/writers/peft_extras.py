@@ -13,7 +13,7 @@ from optlinear.layers.overlays import Copy, base_weight, own_tensors
 from optlinear.layers.packed_table import table_of
 from optlinear.layers.token_rows import tied_to_embedding
 from optlinear.layers.unfrozen import changed_buffers, unfrozen_parameters
-from optlinear.selection.candidates import find_candidates
+from optlinear.selection.candidates import adapted_sites
 from optlinear.selection.names import ancestors, ends_with
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def add_unfrozen(files: AdapterFiles, model: nn.Module, name: str, value: Value)
     """Add the base's tensors that training has changed, under the keys by which PEFT loads them too."""
     parameters = unfrozen_parameters(model)
     tensors = parameters | changed_buffers(model)
-    targets = [site for site in find_candidates(model) if name in site.adapters] if tensors else []
+    targets = adapted_sites(model, name) if tensors else []
     keys, seen = {}, set()
     for key, tensor in tensors.items():
         path, _, own_name = key.rpartition(".")

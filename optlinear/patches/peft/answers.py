@@ -25,13 +25,14 @@ from optlinear.layers.ownership import ownership
 from optlinear.layers.unfrozen import was_trained
 from optlinear.model import manage, references
 from optlinear.model.adapter_loading import load_active
+from optlinear.model.counts import count_parameters
 from optlinear.model.merging import merge_and_dequantize_lora
-from optlinear.patches.counts import count_parameters
 from optlinear.patches.peft import shown, status
 from optlinear.patches.peft.combining import Combination
 from optlinear.patches.peft.recognition import passes_as_plain
 from optlinear.patches.peft.stock_files import check_stock_load, notes_of
 from optlinear.patches.peft.weighted import add_combined
+from optlinear.selection.candidates import adapted_sites
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -115,11 +116,11 @@ class Answers:
 
     @property
     def targeted_module_names(self) -> list[str]:
-        return [site.name for site in status.targets(self.model) if not site.is_parameter]
+        return [site.name for site in adapted_sites(self.model) if not site.is_parameter]
 
     @property
     def targeted_parameter_names(self) -> list[str]:
-        return [site.name for site in status.targets(self.model) if site.is_parameter]
+        return [site.name for site in adapted_sites(self.model) if site.is_parameter]
 
     def get_layer_status(self) -> list["TunerLayerStatus"]:
         return status.layer_status(self.model)
@@ -161,7 +162,7 @@ class Answers:
     def get_adapter_state_dict(
         self, adapter_name: str | None = None, state_dict: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
-        return shown.without_prefix(shown.adapter_state(self.model, self._one_name(adapter_name), state_dict))
+        return shown.inner_state(shown.adapter_state(self.model, self._one_name(adapter_name), state_dict))
 
     def create_or_update_model_card(self, output_dir: str) -> None:
         write_card(Path(output_dir), shown.config_fields(self.active_peft_config))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from optlinear.adapters.method import InputStart
+from optlinear.checkpoint.peft_keys import without_prefix
 from optlinear.errors import ConfigError, NonFiniteError
 from optlinear.interop.engines import plain_name, unwrap
 from optlinear.layers.merge import require_unmerged, resolve_names
@@ -20,17 +21,15 @@ from optlinear.log import warn
 from optlinear.model.manage import adapters_disabled, require_no_engine
 from optlinear.model.refresh import refresh
 from optlinear.patches.patch import Function, given_arguments
-from optlinear.selection.candidates import find_candidates
+from optlinear.selection.candidates import adapted_sites
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-_PREFIX = "base_model.model."
-
 
 def _adapted_sites(model: nn.Module, name: str) -> list[Site]:
     resolve_names(model, [name])
-    return [site for site in find_candidates(model) if name in site.adapters]
+    return adapted_sites(model, name)
 
 
 def _has_inputs(site: Site) -> bool:
@@ -158,7 +157,7 @@ def initialize(stock: Function) -> Function:
 
 def _by_site(found: Mapping[str, Tensor], layers: list[Site]) -> dict[Site, Tensor]:
     """Check all the directions, before any is used."""
-    by_path = {plain_name(key).removeprefix(_PREFIX): value for key, value in found.items()}
+    by_path = {without_prefix(plain_name(key)): value for key, value in found.items()}
     directions = {site: by_path[site.path] for site in layers if site.path in by_path}
     for site, rows in directions.items():
         width = site.shape[2]

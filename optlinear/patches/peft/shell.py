@@ -22,7 +22,7 @@ from optlinear.model import manage
 from optlinear.model.adapter_loading import load_active
 from optlinear.model.mixed.calls import KEYWORD, call_by_row
 from optlinear.patches.peft.answers import NAMES, Answers, open_adapter
-from optlinear.patches.peft.shown import without_prefix
+from optlinear.patches.peft.shown import inner_state
 from optlinear.patches.transformers.generation import generate_by_row
 
 _NO_PROMPT = "It is for learned prompts. For those, give Init no adapter, and use stock PEFT on top."
@@ -132,16 +132,16 @@ class AdaptedModel(Shell, PeftModel):
     ) -> None:
         """PEFT's options, for a script that was written for it. An error here would cost the whole run."""
         given: Mapping[str, Tensor] | None = options.get("state_dict")
-        options |= {"state_dict": without_prefix(given)} if given else {}
+        options |= {"state_dict": inner_state(given)} if given else {}
         if not safe_serialization and safe_serialization is not None:
             warn("The adapter is written as safetensors, which PEFT opens too, and not as a pickle.")
-        # Neither `save_embedding_layers` nor the initial model has anything left to do: the file always has
-        # the token rows that differ from the base's, and fits the original base.
+        # `save_embedding_layers` has nothing to do: the file always has the rows that differ from the base's.
         save_pretrained(
             self.inner,
             save_directory,
             is_main_process=is_main_process,
             selected_adapters=selected_adapters,
+            path_initial_model_for_weight_conversion=path_initial_model_for_weight_conversion,
             **options,
         )
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from optlinear.checkpoint.adapter_source import StoredAdapter
+from optlinear.checkpoint.peft_keys import without_prefix
 from optlinear.checkpoint.saving import given_values
 from optlinear.checkpoint.writers.peft_adapter import export_adapter
 from optlinear.interop.engines import whole, without_values
@@ -66,7 +67,7 @@ def adapter_state(
 ) -> dict[str, Tensor]:
     """The tensors under their keys in PEFT's file. Their values are the live ones, or `state_dict`'s."""
     resolve_names(model, [name])
-    value = whole if state_dict is None else given_values(without_prefix(state_dict), model)
+    value = whole if state_dict is None else given_values(inner_state(state_dict), model)
     return export_adapter(model, name, value).tensors
 
 
@@ -78,6 +79,6 @@ def set_adapter_state(model: nn.Module, name: str, tensors: Mapping[str, Tensor]
         load_stored(model, StoredAdapter(files.config, tensors, files.notes), name)
 
 
-def without_prefix(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def inner_state(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The state dict of a `PeftModel`, under the names of the model inside it."""
-    return {key.removeprefix("base_model.model."): value for key, value in state_dict.items()}
+    return {without_prefix(key): value for key, value in state_dict.items()}

@@ -18,7 +18,7 @@ from optlinear.layers.host import named_adapters, plain_modules
 from optlinear.layers.overlays import Copy
 from optlinear.layers.parameters import OwnBias, parameter_host
 from optlinear.layers.sites import Site
-from optlinear.selection.candidates import find_candidates
+from optlinear.selection.candidates import adapted_sites
 
 # A parameter, its name in a `PeftModel`, and the module whose class its owner would have there.
 Entry = tuple[Tensor, str, nn.Module | None]
@@ -32,7 +32,7 @@ def without_lora(name: str) -> str:
 def stand_in(model: nn.Module) -> nn.Module:
     """The tree for a model with our adapters. It shares the parameters, and cannot be run."""
     model, root = unwrap(model), nn.Module()
-    targets = [site for site in find_candidates(model) if site.adapters]
+    targets = adapted_sites(model)
     entries: dict[Tensor, Entry] = {}
     for entry in (*_base_entries(model, targets), *_method_entries(targets), *_overlay_entries(model)):
         entries.setdefault(entry[0], entry)

@@ -10,14 +10,10 @@ from optlinear.adapters.mirror import Mirror
 from optlinear.layers.host import AdapterHost, plain_modules, selected_names
 from optlinear.layers.overlays import Copy, Overlaid
 from optlinear.layers.sites import Site
-from optlinear.selection.candidates import find_candidates
+from optlinear.selection.candidates import adapted_sites
 
 if TYPE_CHECKING:
     from peft.peft_model import TunerLayerStatus
-
-
-def targets(model: nn.Module) -> list[Site]:
-    return [site for site in find_candidates(model) if site.adapters]
 
 
 def _kind(site: Site) -> str:
@@ -38,7 +34,7 @@ def layer_status(model: nn.Module, prefix: str = "") -> list["TunerLayerStatus"]
     from peft.peft_model import TunerLayerStatus
 
     found: dict[str, list[tuple[str, AdapterHost | None]]] = defaultdict(list)
-    for site in targets(model):
+    for site in adapted_sites(model):
         found[site.path].append((_kind(site), site.adapter_host))
     active, entries = selected_names(model), []
     for path, module in plain_modules(model).items():

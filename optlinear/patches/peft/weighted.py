@@ -18,7 +18,7 @@ from optlinear.interop.engines import whole
 from optlinear.layers.frozen_host import draw_seed
 from optlinear.layers.host import adapter_names, named_adapters
 from optlinear.layers.merge import resolve_names
-from optlinear.layers.sites import Site, frozen_weights
+from optlinear.layers.sites import Site, is_sharded
 from optlinear.log import warn
 from optlinear.model import manage
 from optlinear.model.refresh import refresh
@@ -90,7 +90,7 @@ class _Combiner:
                 f"An adapter on {site.name} cannot be combined with one that has a LoftQ or residual start, "
                 "since no file could hold the result. Give both names to set_adapter."
             )
-        saved_ranks = {source.name: len(_saved(site, source)[0].a) for source in sources}
+        saved_ranks = {source.name: source.lora.saved_rank for source in sources}
         self.largest_rank = max(self.largest_rank, *saved_ranks.values())
         if self.how.needs_equal_ranks and len(set(saved_ranks.values())) > 1:
             raise ConfigError(
@@ -170,7 +170,7 @@ def add_combined(
     combiner = _Combiner(sources, how)
     rest = combined_rest(model, shares, list(sources))
     first = next(lora for _, _, own, lora in named_adapters(model, LoRA) if own == shares[0][0])
-    with ranks.alone(all(weight.placement.shards == 1 for weight in frozen_weights(model))):
+    with ranks.alone(not is_sharded(model)):
         seed = ranks.exchange("add_weighted_adapter", draw_seed())[0]
     with torch.random.fork_rng(devices=[]), torch.autocast(first.lora_A.device.type, enabled=False):
         torch.default_generator.manual_seed(seed)

@@ -19,7 +19,7 @@ from optlinear.errors import UnsupportedError
 from optlinear.interop.engines import unwrap
 from optlinear.layers.host import named_adapters, selected_names
 from optlinear.layers.ownership import ownership
-from optlinear.layers.sites import frozen_weights
+from optlinear.layers.sites import frozen_weights, is_sharded
 from optlinear.layers.state import state_of
 from optlinear.model import references
 from optlinear.model.manage import changes_nothing
@@ -235,7 +235,7 @@ def hash_with_base(stock: Function) -> Function:
             digest.update(weight.format.spec.encode())
             for start, stop in row_chunks(range(len(weight.own)), weight.width):
                 digest.update(weight.own_packed(start, stop).cpu().numpy().tobytes())
-        with ranks.alone(all(weight.placement.shards == 1 for weight in weights)):
+        with ranks.alone(not is_sharded(module)):
             shards = ranks.exchange("Hashing the base", digest.hexdigest())
         settings = [(repr(adapter), host.active) for _, host, _, adapter in named_adapters(model, Adapter)]
         return hashlib.sha256(repr((stock(module), shards, settings)).encode()).hexdigest()

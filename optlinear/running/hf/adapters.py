@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optlinear.checkpoint.hub import HUB_OPTIONS
+from optlinear.checkpoint.hub import place_options
+from optlinear.checkpoint.peft_keys import without_prefix
 from optlinear.config import AdapterConfig
 from optlinear.model.manage import add_adapter
 from optlinear.patches.peft import shown
@@ -47,7 +48,7 @@ def _draw_as_peft(model: Any, name: str, is_gaussian: bool) -> None:
 
 def _owner(key: str) -> str:
     """The path of the module that a tensor of PEFT's belongs to."""
-    return key.removeprefix("base_model.model.").partition(".lora_")[0].replace(".base_layer", "")
+    return without_prefix(key).partition(".lora_")[0].replace(".base_layer", "")
 
 
 def _linear_start(a: Tensor, b: Tensor, is_gaussian: bool) -> Tensor:
@@ -61,7 +62,7 @@ def _linear_start(a: Tensor, b: Tensor, is_gaussian: bool) -> Tensor:
 
 def load_scripts_adapter(model: nn.Module, given: dict[str, Any]) -> None:
     """Carry out a call of `PeftModel.from_pretrained`, which passes over keywords that it does not know."""
-    where = {name: given[name] for name in (*HUB_OPTIONS, "subfolder") if given.get(name)}
+    where = place_options(given)
     Answers(model).load_adapter(
         given["model_id"], given["adapter_name"], given["config"], is_trainable=given["is_trainable"], **where
     )

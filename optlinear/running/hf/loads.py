@@ -12,7 +12,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from optlinear.basics.checks import check_names
 from optlinear.checkpoint.files import read_json
-from optlinear.checkpoint.hub import HUB_OPTIONS
+from optlinear.checkpoint.hub import place_options
 from optlinear.config import Sample, Settings
 from optlinear.context import Init
 from optlinear.errors import ConfigError
@@ -87,12 +87,8 @@ def _as_config(value: Any) -> Any:
     return value
 
 
-def _where(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {name: keywords[name] for name in (*HUB_OPTIONS, "subfolder") if keywords.get(name)}
-
-
 def _is_quantized(path: Any, keywords: dict[str, Any]) -> bool:
-    config, where = keywords.get("config"), _where(keywords)
+    config, where = keywords.get("config"), place_options(keywords)
     if isinstance(config, PreTrainedConfig):
         fields = config.to_dict()
     else:
@@ -109,7 +105,7 @@ def _records_a_format(path: Any, keywords: dict[str, Any]) -> bool:
     for_adapter = keywords.get("adapter_kwargs") or {}
     # An auto class has put the base in the adapter's place.
     folder = for_adapter.get("_adapter_model_path")
-    where = _where(for_adapter if folder else keywords)
+    where = place_options(for_adapter if folder else keywords)
     if folder is None and (path is None or find_adapter_config_file(str(path), **where) is None):
         return False
     return bool(notes_of(folder or path, where).get("formats"))
@@ -141,7 +137,7 @@ def _sample(options: RunOptions, path: Any, keywords: dict[str, Any]) -> Sample 
     config.data = _rows(Path(str(config.data)))
     trusted = keywords.get("trust_remote_code")
     return take_sample(
-        config, AutoTokenizer.from_pretrained(path, trust_remote_code=trusted, **_where(keywords))
+        config, AutoTokenizer.from_pretrained(path, trust_remote_code=trusted, **place_options(keywords))
     )
 
 
