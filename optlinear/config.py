@@ -278,6 +278,7 @@ class Settings:
     calibration: Sample | None = None
     stays_unquantized: bool = False
     allow_other_base: bool = False
+    expert_parallel: bool = False
 
     @property
     def involves_all_ranks(self) -> bool:
@@ -320,6 +321,7 @@ class Settings:
         facts.pop(GIVEN, None)
         return facts | {
             "base_weight_sharding": repr(self.sharding),
+            "expert_parallel": repr(self.expert_parallel),
             "embedding_format": repr(self.embedding_format),
             # Ranks that have one tell each other which blocks they keep. Its size may differ.
             "having an activation budget": repr(getattr(self.activations, "budget", None) is not None),

@@ -86,6 +86,8 @@ class Init:
             format's name quantizes them.
         calibration: Texts, token ids, a data set or a `CalibrationConfig`, to fit the quantized weights to.
         allow_other_base: Let the model take adapters and state dicts that were trained on other weights.
+        expert_parallel: Give each rank whole experts with their adapters, and send tokens to those ranks. The
+            rest is sharded, by default over all ranks.
 
     Raises:
         ConfigError: A setting is wrong, or contradicts another. Loading raises it too, for a target that
@@ -118,13 +120,14 @@ class Init:
         embedding_format: str | None = None,
         calibration: object = None,
         allow_other_base: bool = False,
+        expert_parallel: bool = False,
     ) -> None:
         skipped = check_names("skip_modules", skip_modules)
         self._skip_names = SkipNames(skipped)
         self._arguments = (lora_config, quant_config, skipped, base_weight_sharding, device, local)
         self._options: dict[str, Any] = {"activations": activations, "embedding_format": embedding_format}
         self._options["calibration"] = take_sample(calibration, tokenizer)
-        self._options["allow_other_base"] = allow_other_base
+        self._options |= {"allow_other_base": allow_other_base, "expert_parallel": expert_parallel}
         # A wrong setting fails here, before the block.
         _ = self.settings
         if isinstance(new_tokens, str):

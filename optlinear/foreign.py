@@ -251,6 +251,7 @@ def make_settings(
     embedding_format: object = None,
     calibration: Sample | None = None,
     allow_other_base: bool = False,
+    expert_parallel: bool = False,
 ) -> Settings:
     if not isinstance(activations, ActivationConfig | None):
         raise ConfigError(f"activations={activations!r}, but it must be an ActivationConfig.")
@@ -263,7 +264,17 @@ def make_settings(
                 f"base_weight_sharding is {sharding!r} in Init but {own!r} in the adapter's config. "
                 "Set it in one place."
             )
+    is_named = sharding is not None or (
+        adapter is not None and "base_weight_sharding" in adapter.given_fields()
+    )
     sharding = own if sharding is None else sharding
+    if expert_parallel is True and sharding == 1:
+        if is_named or local:
+            raise ConfigError(
+                "expert_parallel=True divides the experts among the ranks that share a base, so it cannot go "
+                f"with {'local=True' if local else 'base_weight_sharding=1'}. Leave one of them out."
+            )
+        sharding = "auto"
     if local and sharding != 1:
         raise ConfigError(f"base_weight_sharding={sharding!r} needs other ranks. Leave local=True out.")
     try:
@@ -283,8 +294,9 @@ def make_settings(
         embedding_format=_embedding_format(embedding_format),
         calibration=calibration,
         allow_other_base=allow_other_base,
+        expert_parallel=expert_parallel,
     )
-    check_flags(settings, "allow_other_base")
+    check_flags(settings, "allow_other_base", "expert_parallel")
     settings = with_quantization(settings, quant_config)
     if settings.quant is None and (start := shared.start_from_error()) is not None:
         raise ConfigError(f"{start} absorbs the quantization error, so it needs a quant_config.")

@@ -35,7 +35,7 @@ from optlinear.basics.checks import (
     normalize,
 )
 from optlinear.config import MAX_RANK, AdapterConfig, Sharding
-from optlinear.errors import ConfigError
+from optlinear.errors import ConfigError, UnsupportedError
 from optlinear.interop.configs import eva_options
 from optlinear.interop.engines import unsharded, whole
 from optlinear.kernels.groups import Groups
@@ -201,6 +201,7 @@ class LoRA(Adapter):
         for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
     }
     peft_reads_token_rows = fuses_base = is_additive = adapts_embeddings = can_grow = True
+    expert_dims: ClassVar = {"lora_A": 0, "lora_B": 1}
 
     def __init__(self, config: LoRAConfig, name: str, a: Tensor, b: Tensor, experts: int = 1) -> None:
         super().__init__()
@@ -237,6 +238,8 @@ class LoRA(Adapter):
             elif generator is not None:
                 starts.draw(config.init, a, b, experts, generator)
             lora = cls(config, target.name, a, b, experts)
+            # At once, since a rank may have no room for every layer's whole adapter.
+            lora.keep_own_experts(target.base.share)
             made.append(lora)
             if target.start is not None:
                 lora._start_at(*target.start)
@@ -331,8 +334,8 @@ class LoRA(Adapter):
         """On fused experts the rows of `x` are sorted by expert, as `groups` says."""
         mask = dropout_mask(self, x, self.dropout, self.training)
         if groups is not None:
-            a = self.lora_A.view(self.experts, self.r, -1)
-            b = self.lora_B.view(-1, self.r, self.experts).permute(2, 0, 1)
+            a = self.lora_A.view(groups.experts, self.r, -1)
+            b = self.lora_B.view(-1, self.r, groups.experts).permute(2, 0, 1)
             if mask is None:
                 return run(GroupedLoRA, x, y, a, b, groups, self.scale)
             return run(GroupedLoRA, x * mask, y, a, b, groups, self.scale / (1 - self.dropout))
@@ -405,8 +408,18 @@ class LoRA(Adapter):
         return [trained] if offset is None else [trained, offset]
 
     def _live_factors(self) -> tuple[Tensor, Tensor]:
-        a, b = self._with_offset(unsharded(self.lora_A), unsharded(self.lora_B))
+        a, b = self._with_offset(self._live(self.lora_A), self._live(self.lora_B))
         return b.float() * self.scale, a.to(torch.float32, copy=True)
+
+    def _live(self, factor: Tensor) -> Tensor:
+        if self.expert_share is None:
+            return unsharded(factor)
+        if torch.is_grad_enabled() and factor.requires_grad:
+            raise UnsupportedError(
+                "With expert_parallel=True no gradient flows through a read of the experts' weight. Read it "
+                "inside torch.no_grad() on every rank, or call the experts' module."
+            )
+        return whole(factor).to(factor.device)
 
     def adapted_weight(self, weight: Tensor) -> Tensor:
         b, a = self._live_factors()

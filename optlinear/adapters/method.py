@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from optlinear.adapters.own_experts import WithOwnExperts
 from optlinear.adapters.penalty import Penalty
 from optlinear.adapters.stored import AdapterFiles, Slot, StoredTensors, Value
 from optlinear.adapters.updates import Chunks, RowUpdate, apply_all, chunks_of
@@ -73,7 +74,7 @@ class InputStart(NamedTuple):
     options: Mapping[str, object]
 
 
-class Adapter(nn.Module):
+class Adapter(WithOwnExperts):
     """One layer's adapter. A method is a subclass, registered with `register_method`.
 
     Each method has a config class of its own, so `config` is untyped here.

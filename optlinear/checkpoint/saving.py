@@ -21,7 +21,7 @@ from optlinear.checkpoint.writers.published_adapter import publish_names
 from optlinear.checkpoint.writers.shards import write_tensors
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, StateError
 from optlinear.interop.architectures import is_transformers_model
-from optlinear.interop.engines import full_shape, is_partitioned, state_dict_key, unwrap, whole
+from optlinear.interop.engines import full_shape, is_divided, state_dict_key, unwrap, whole
 from optlinear.layers.host import adapter_names, adapter_tensor_ids, hosts, selected_names
 from optlinear.layers.merge import resolve_names
 from optlinear.layers.ownership import ownership
@@ -164,7 +164,7 @@ def _save(
     value: Value | None = None,
 ) -> None:
     """`adapters` has the name of the adapter for each subfolder, and for "", which is the folder itself."""
-    shared = value is None and any(map(is_partitioned, trained_state(model).values()))
+    shared = value is None and any(map(is_divided, trained_state(model).values()))
     inner = wrapped_model(model)
     writes = writes and not (shared and ranks.has_peers() and ranks.rank() != 0)
     with ranks.alone(not shared), ranks.together("Saving an adapter", adapters, seconds=ranks.SAVE_SECONDS):

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 # The names under which activation checkpointing and `torch.compile` hold the module that they wrap.
 _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 _ENGINES = ("torch.nn.parallel", "torch._dynamo", "deepspeed")
+# The attribute of a parameter that holds only this rank's experts. Its value is an `ExpertPart`.
+EXPERT_PART = "expert_part"
 
 
 class Shell(nn.Module):
@@ -89,7 +91,19 @@ def is_partitioned(parameter: Tensor) -> bool:
     return is_under_zero3(parameter) or is_dtensor(parameter)
 
 
+def expert_part(parameter: Tensor) -> Any:
+    """How the parameter is divided under expert parallelism, or None if it is not."""
+    return getattr(parameter, EXPERT_PART, None)
+
+
+def is_divided(parameter: Tensor) -> bool:
+    """Whether other ranks hold a part of it, so that all must ask for its value together."""
+    return is_partitioned(parameter) or expert_part(parameter) is not None
+
+
 def full_shape(parameter: Tensor) -> torch.Size:
+    if (part := expert_part(parameter)) is not None:
+        return part.whole_shape(parameter)
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
@@ -151,6 +165,8 @@ def whole(parameter: Tensor) -> Tensor:
         return parameter.produce()
     if is_dtensor(parameter):
         return unsharded(parameter.detach())
+    if (part := expert_part(parameter)) is not None:
+        return part.gather(parameter)
     if not is_under_zero3(parameter):
         return parameter.detach()
     with gathered([parameter]):
@@ -160,6 +176,8 @@ def whole(parameter: Tensor) -> Tensor:
 @torch.no_grad()
 def assign(parameter: Any, value: Tensor) -> None:
     """Write a full value, equal on all ranks, into a parameter that may be partitioned."""
+    if (part := expert_part(parameter)) is not None:
+        value = part.own_part(value)
     if is_dtensor(parameter):
         from torch.distributed.tensor import distribute_tensor
 

@@ -8,9 +8,14 @@ from torch import Tensor, nn
 
 
 class _Forward:
-    """Mixed into an experts module, whose `projections[name](x, groups)` multiplies rows sorted by expert."""
+    """Mixed into an experts module, whose `projections[name](x, groups)` multiplies rows sorted by expert.
+
+    `forward` hands its rows to `run_chosen(x, chosen, choices)`. That sorts them, perhaps sends them to other
+    ranks, and calls `run_sorted(x, experts, groups)`, where `experts` has each row's number.
+    """
 
     projections: Mapping[str, Any]
+    run_chosen: Callable[[Tensor, Tensor, int], Tensor]
     has_bias: bool
     has_gate: bool
     num_experts: int
@@ -24,13 +29,15 @@ class _Routed(_Forward):
     """Experts in transformers' registry, which get each token's chosen experts and their weights."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        experts, order, groups = self.projections["down_proj"].sort(top_k_index.reshape(-1))
-        x, has_norm = (
-            hidden_states[order // top_k_index.shape[-1]],
-            getattr(self, "has_post_expert_norm", False),
-        )
+        out = self.run_chosen(hidden_states, top_k_index.reshape(-1), top_k_index.shape[-1])
+        by_choice = out.view(*top_k_index.shape, out.shape[-1])
+        return (by_choice * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
+
+    def run_sorted(self, x: Tensor, experts: Tensor, groups: object) -> Tensor:
+        has_norm = getattr(self, "has_post_expert_norm", False)
+        last = self.projections["down_proj"].stored_shape[0] - 1
         # An index past the last expert means no expert. Products give zeros there, but biases would not.
-        known = experts.clamp(max=groups.experts - 1) if self.has_bias or has_norm else experts
+        known = experts.clamp(max=last) if self.has_bias or has_norm else experts
 
         def project(name: str, x: Tensor) -> Tensor:
             y = self.projections[name](x, groups)
@@ -44,10 +51,7 @@ class _Routed(_Forward):
         out = project("down_proj", hidden)
         if has_norm:
             out = self._apply_post_expert_norm(out, known)
-        if known is not experts:
-            out = out * known.eq(experts)[:, None]
-        by_choice = torch.empty_like(out).index_copy_(0, order, out).view(*top_k_index.shape, -1)
-        return (by_choice * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
+        return out if known is experts else out * known.eq(experts)[:, None]
 
 
 class _Masked(_Forward):
@@ -57,18 +61,23 @@ class _Masked(_Forward):
         x = hidden_states.reshape(self.num_experts, -1, self.hidden_size)
         # A row of zeros gives zeros and gets no gradient, so leaving it out changes nothing.
         chosen = x.ne(0).any(-1).nonzero(as_tuple=True)
-        groups = self.projections["down_proj"].sort(chosen[0])[2]
-        gate, up = self.projections["gate_up_proj"](x[chosen], groups).chunk(2, dim=-1)
-        out = self.projections["down_proj"](up * self.act_fn(gate), groups)
+        out = self.run_chosen(x[chosen], chosen[0], 1)
         return out.new_zeros(x.shape).index_put(chosen, out).view(-1, self.hidden_size)
+
+    def run_sorted(self, x: Tensor, experts: Tensor, groups: object) -> Tensor:
+        gate, up = self.projections["gate_up_proj"](x, groups).chunk(2, dim=-1)
+        return self.projections["down_proj"](up * self.act_fn(gate), groups)
 
 
 class _Sorted(_Forward):
     """JetMoE, which sorts the tokens itself."""
 
     def forward(self, inputs: Tensor, expert_size: Sequence[int]) -> Tensor:
-        projection = self.projections["weight"]
-        return projection(inputs, projection.group(expert_size, inputs.device))
+        chosen = torch.repeat_interleave(torch.as_tensor(expert_size, device="cpu"))
+        return self.run_chosen(inputs, chosen.to(inputs.device, non_blocking=inputs.is_cuda), 1)
+
+    def run_sorted(self, x: Tensor, experts: Tensor, groups: object) -> Tensor:
+        return self.projections["weight"](x, groups)
 
 
 class ExpertLayout(NamedTuple):

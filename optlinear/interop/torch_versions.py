@@ -21,9 +21,9 @@ def cpu_features() -> frozenset[str]:
     return frozenset(listing.read_text("ascii", "replace").split() if listing.exists() else ())
 
 
-def all_gather_single(whole: Tensor, own: Tensor, group: "dist.ProcessGroup") -> None:
+def all_gather_single(whole: Tensor, own: Tensor, group: "dist.ProcessGroup", async_op: bool = False) -> Any:
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    gather(whole, own, group=group)
+    return gather(whole, own, group=group, async_op=async_op)
 
 
 def run_body(function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -19,6 +19,7 @@ def move_to_gpus(sites: Sequence[Site], adapters: Sequence[Adapter]) -> None:
     devices = set()
     for site, adapter in zip(sites, adapters, strict=True):
         if site.host is not None and has_own_memory(site.base.device):
+            adapter.keep_own_experts(site.base.share)
             adapter._apply(partial(_queue_copy, site.base.device))
             devices.add(site.base.device)
     # The caller may go on to use the model on another stream.

@@ -1,6 +1,6 @@
 """Mixture-of-experts layers whose experts are fused in 3-D parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,9 @@ from optlinear.interop.expert_forwards import expert_layout
 from optlinear.kernels.groups import Groups
 from optlinear.layers.frozen_host import FrozenHost
 from optlinear.layers.host import extended_class
+from optlinear.weight import passes
+from optlinear.weight.derivatives import refuse_tracing
+from optlinear.weight.expert_exchange import OwnExperts
 from optlinear.weight.matmul import grouped_linear
 
 
@@ -19,15 +22,6 @@ class ExpertProjection(FrozenHost):
     def __init__(self) -> None:
         super().__init__()
         self.start_hosting()
-
-    def sort(self, chosen: Tensor) -> tuple[Tensor, Tensor, Groups]:
-        """The experts in `chosen` in rising order, where each came from, and the groups that they form."""
-        experts, order = chosen.sort(stable=True)
-        return experts, order, Groups.of_sorted(experts, self.stored_shape[0])
-
-    def group(self, counts: Sequence[int], device: torch.device) -> Groups:
-        """For rows that are sorted already, `counts[e]` of them for expert `e`."""
-        return Groups.of_counts(counts, device)
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
         assert self.base is not None
@@ -42,6 +36,26 @@ class FusedExperts(nn.Module):
 
     projections: Any
     original_class: type[nn.Module]
+    run_sorted: Callable[[Tensor, Tensor, Groups], Tensor]
+
+    def run_chosen(self, x: Tensor, chosen: Tensor, choices: int) -> Tensor:
+        """Row `i` of the result is what expert `chosen[i]` gives for `x[i // choices]`."""
+        first = next(iter(self.projections.values()))
+        if first.base.share is not None:
+            return _send_to_owners(self, x, chosen, choices)
+        experts, order = chosen.sort(stable=True)
+        groups = Groups.of_sorted(experts, first.stored_shape[0])
+        out = self.run_sorted(x[order // choices], experts, groups)
+        return torch.empty_like(out).index_copy_(0, order, out)
+
+    def own_experts(self) -> OwnExperts | None:
+        """None unless each rank owns some of them."""
+        projections = list(self.projections.values())
+        first, last = projections[0].base, projections[-1].base
+        if first.share is None:
+            return None
+        state = [(one.base.edition, one.active, one.training) for one in projections]
+        return OwnExperts(self, first, first.share, self.run_sorted, last.rows // last.share.experts, state)
 
     def __getattr__(self, name: str) -> Any:
         projections = vars(self).get("_modules", {}).get("projections", ())
@@ -59,6 +73,35 @@ class FusedExperts(nn.Module):
         del self.projections
         self.__class__ = self.original_class  # type: ignore[assignment]
         self._parameters = {**weights, **self._parameters}
+
+
+@torch.compiler.disable
+def _send_to_owners(module: FusedExperts, x: Tensor, chosen: Tensor, choices: int) -> Tensor:
+    refuse_tracing("which experts get which tokens")
+    for projection in module.projections.values():
+        for adapter in projection.active_adapters():
+            adapter.watch_own_experts()
+    own = module.own_experts()
+    assert own is not None
+    return own.run(x, chosen, choices)
+
+
+def owned_experts(model: nn.Module) -> list[OwnExperts]:
+    """For each of the model's modules whose experts are divided among ranks."""
+    return list(_owned_experts(model))
+
+
+def _owned_experts(model: nn.Module) -> Iterator[OwnExperts]:
+    found = (module.own_experts() for module in model.modules() if isinstance(module, FusedExperts))
+    return (own for own in found if own is not None)
+
+
+@torch.compiler.disable
+def tell_of_failure(model: nn.Module, args: object) -> None:
+    """A forward pre-hook. If this pass fails, however early, the other ranks raise too."""
+    placement = next(_owned_experts(model)).weight.placement
+    if not passes.in_backward():
+        passes.join(lambda is_complete: None if is_complete else placement.gatherer.tell_failure(placement))
 
 
 def adopt_experts(module: Any, parameter: str) -> ExpertProjection:

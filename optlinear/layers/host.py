@@ -72,7 +72,7 @@ class AdapterHost(nn.Module):
         """
         own = f"{prefix}adapters."
         if not any(key.startswith(own) for key in state_dict):
-            state_dict.update(self.adapters.state_dict(prefix=own))
+            state_dict.update(self.adapters.state_dict(prefix=own, keep_vars=True))
         for name, child in self.added_children().items():
             child.excuse_absent_adapters(state_dict, f"{prefix}{name}.")
 

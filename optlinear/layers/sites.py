@@ -121,6 +121,7 @@ class Site:
             if self.is_parameter:
                 enable_dropout(self.module)
         else:
+            adapter.keep_own_experts(self.base.share)
             host.adapters[name] = adapter.to(self.base.device).train(host.training)
 
     def install(self, base: FrozenWeight) -> None:

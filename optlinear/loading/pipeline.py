@@ -21,7 +21,7 @@ from optlinear.layers.state import StoredLayout
 from optlinear.loading.calibration import Fitted, calibrate_block
 from optlinear.loading.rehearsal import Rehearsal
 from optlinear.log import warn
-from optlinear.selection.decision import Decision
+from optlinear.selection.decision import Decision, require_experts
 from optlinear.selection.names import ancestors
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.selection.token_tables import Table
@@ -30,6 +30,7 @@ from optlinear.weight.buckets import assign_buckets
 from optlinear.weight.calibrated import Calibrated
 from optlinear.weight.devices import has_own_memory
 from optlinear.weight.digests import digest
+from optlinear.weight.expert_shares import ExpertShare
 from optlinear.weight.frozen import FrozenWeight, RowReader
 from optlinear.weight.matmul import Matrix
 from optlinear.weight.placement import Placement, start_ranks
@@ -131,8 +132,14 @@ class Load:
         above = ancestors(key) if self.elsewhere else ()
         return next((self.elsewhere[path] for path in above if path in self.elsewhere), self.device)
 
+    def share_of(self, site: Site) -> ExpertShare | None:
+        return self.placement.share_of(site.shape[0]) if site.is_experts else None
+
     def run(self, origin: Origin) -> None:
         self.decision = origin.decide(self.settings)
+        # A model that is only frozen beside the trained one, such as a reward model, may well be dense.
+        if not self.settings.frozen or self.settings.adapter is not None:
+            require_experts(self.settings.expert_parallel, self.decision.frozen)
         self.starts = dict.fromkeys(site.name for site in self.decision.targets)
         self._warn_of_emulation()
         with nullcontext() if self.uploads is None else self.uploads.running():
@@ -142,6 +149,7 @@ class Load:
         origin.finish(self.decision)
         for site in self.decision.frozen:
             site.install(self.bases[site.name])
+        self.placement.gatherer.make_room_for_counts(self.bases.values())
         for table in self.decision.tables:
             for site in table:
                 hold_table(site.module, self.tables[table[0].key])
@@ -234,7 +242,7 @@ class Load:
         if self.uploads is not None:
             self.uploads.checks.end_batch()
         if part.path:
-            apart = self.placement.reads_busy_experts
+            apart = self.placement.reads_busy_experts or self.placement.expert_groups is not None
             assign_buckets([self.bases[site.name] for site in part.sites if not (apart and site.is_experts)])
 
     def _encode_table(self, site: Site, rows: Rows) -> None:
@@ -249,7 +257,8 @@ class Load:
     def _encode(self, site: Site, rows: Rows) -> None:
         ranks.current_task().poll()
         fmt, config = rows.format or self.settings.format_for(site.dtype), self.decision.config
-        base = FrozenWeight(site.key, site.matrix, fmt, site.dtype, self.device_for(site.key), self.placement)
+        device, share = self.device_for(site.key), self.share_of(site)
+        base = FrozenWeight(site.key, site.matrix, fmt, site.dtype, device, self.placement, share)
         self.bases[site.name] = base
         if rows.is_packed:
             base.fill_packed(rows.read, self.uploads)

@@ -14,7 +14,7 @@ from optlinear.checkpoint.same_base import live_fingerprint
 from optlinear.config import AdapterConfig, Settings
 from optlinear.errors import ConfigError, StateError
 from optlinear.foreign import adapter_config
-from optlinear.interop.engines import is_partitioned, unwrap
+from optlinear.interop.engines import is_divided, is_partitioned, unwrap
 from optlinear.layers.frozen_host import draw_seed
 from optlinear.layers.host import (
     AdapterHost,
@@ -200,7 +200,7 @@ def set_adapter(model: nn.Module, names: str | Iterable[str]) -> None:
 @torch.no_grad()
 def changes_nothing(model: nn.Module, names: Collection[str]) -> bool:
     """Whether the model is known to compute the same with these adapters as without them."""
-    if merged_names(model) or any(is_partitioned(p) or p.is_meta for p in model.parameters()):
+    if merged_names(model) or any(is_divided(p) or p.is_meta for p in model.parameters()):
         return False
     modules = plain_modules(model)
     for path, host, name, part in named_adapters(model, nn.Module):

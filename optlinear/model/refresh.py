@@ -2,10 +2,12 @@
 
 from torch import nn
 
+from optlinear.adapters.method import Adapter
 from optlinear.interop.architectures import is_transformers_model
 from optlinear.interop.engines import own_class
+from optlinear.layers.experts import owned_experts, tell_of_failure
 from optlinear.layers.frozen_host import FrozenHost
-from optlinear.layers.host import has_hook
+from optlinear.layers.host import has_hook, named_adapters
 from optlinear.layers.overlays import Overlaid
 from optlinear.layers.ownership import ownership
 from optlinear.layers.parameters import ParameterHost
@@ -29,6 +31,8 @@ def refresh(model: nn.Module) -> None:
         return
     guard_against_kernels(model)
     install_state_hooks(model)
+    for _, _, _, adapter in named_adapters(model, Adapter):
+        adapter.mark_own_experts()
     requires_grad_for_gradient_checkpointing(model)
     install_penalty_hooks(model)
     models = [module for module in model.modules() if is_transformers_model(module)]
@@ -43,7 +47,7 @@ def refresh(model: nn.Module) -> None:
     for inner in frozen_models:
         _install_patches(inner, own_class(inner))
     has_overlays = any(isinstance(module, Overlaid | ParameterHost) for module in model.modules())
-    if has_overlays and model not in frozen_models:
+    if (has_overlays or owned_experts(model)) and model not in frozen_models:
         _install_patches(model, None)
 
 
@@ -52,7 +56,7 @@ def _install_patches(module: nn.Module, model_class: type | None) -> None:
     # can be frozen without `Init`, by `add_adapter`.
     from optlinear.patches.table import Installation
 
-    marks_of(module).installation = Installation(model_class)
+    marks_of(module).installation = Installation(model_class, owns_experts=bool(owned_experts(module)))
 
 
 def _mark_passes(root: nn.Module, models: list[nn.Module]) -> None:
@@ -63,3 +67,5 @@ def _mark_passes(root: nn.Module, models: list[nn.Module]) -> None:
         if not has_hook(module, passes.enter):
             module.register_forward_pre_hook(passes.enter)
             module.register_forward_hook(passes.leave, always_call=True)
+        if not has_hook(module, tell_of_failure) and owned_experts(module):
+            module.register_forward_pre_hook(tell_of_failure)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from optlinear.errors import ConfigError
-from optlinear.interop.engines import is_partitioned
+from optlinear.interop.engines import is_divided
 from optlinear.layers.ownership import ownership
 from optlinear.layers.sites import frozen_weights
 from optlinear.layers.state import loaded_states
@@ -71,7 +71,7 @@ def prepare_fsdp2(stock: Function) -> Function:
             return stock(accelerator, model)
         with torch.no_grad():
             for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
-                if not is_partitioned(tensor):
+                if not is_divided(tensor):
                     values = tensor.detach().to(accelerator.device).contiguous()
                     dist.broadcast(values, 0)
                     tensor.copy_(values)

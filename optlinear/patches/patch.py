@@ -17,6 +17,7 @@ class When(Enum):
     INSIDE_INIT = "While any thread is inside `Init`"
     FIRST_MODEL = "From the first model that is loaded or frozen"
     FIRST_INIT = "From the first `Init` or frozen model, as soon as the library is imported"
+    EXPERT_PARALLEL = "From the first model with `expert_parallel=True`, as soon as the library is imported"
     SCRIPT = "Under `optlinear run`, as soon as the library is imported"
 
 

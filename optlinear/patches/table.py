@@ -18,6 +18,8 @@ from optlinear.patches import (
     scripts,
     state_dicts,
 )
+from optlinear.patches.experts import rows as expert_rows
+from optlinear.patches.experts import zero
 from optlinear.patches.gates import Gate
 from optlinear.patches.patch import How, Patch, When
 from optlinear.patches.peft import (
@@ -292,6 +294,15 @@ _ENGINES = (
         wrap=engines.building_deepspeed,
         why="Checks the same",
         doors=("deepspeed:initialize",),
+    ),
+    _first_init(
+        ("deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer.load_state_dict",),
+        "state_dict_list",
+        gate=Gate("A checkpoint of a run with `expert_parallel=True`"),
+        wrap=zero.refuse_divided_state,
+        why="Says why another run cannot resume from it",
+        check="DeepSpeed does not find its keys",
+        doors=None,
     ),
     _first_init(
         ("accelerate.utils.fsdp_utils:fsdp2_prepare_model",),
@@ -845,6 +856,7 @@ PATCHES = (
     *_PEFT_HELPERS,
     *_TRL,
     *_VLLM_SYNC,
+    *expert_rows.ROWS,
     *scripts.ROWS,
 )
 
@@ -855,7 +867,7 @@ def install(when: When, model_class: type | None = None) -> None:
     """Install the patches of that time. Those of `INSIDE_INIT` last until as many calls of `leave_init`.
 
     Args:
-        model_class: For `FIRST_MODEL`, the model's class, which may have a `generate` of its own.
+        model_class: The model's class, which may have a `generate` or an auxiliary loss of its own.
 
     Raises:
         UnsupportedError: transformers or torch has changed, so that no frozen model would be right.
@@ -870,7 +882,7 @@ def install(when: When, model_class: type | None = None) -> None:
 @cache
 def _install_lasting(when: When, model_class: type | None) -> None:
     for patch in (patch for patch in PATCHES if patch.when is when):
-        if when is When.FIRST_MODEL:
+        if when is When.FIRST_MODEL or (when is When.EXPERT_PARALLEL and patch.owners):
             installing.install_now(patch, model_class)
         else:
             installing.install_on_import(patch)
@@ -883,10 +895,12 @@ def leave_init() -> None:
 class Installation:
     """Installs the lasting patches when it is made, and again when a model that holds it is unpickled."""
 
-    def __init__(self, model_class: type | None) -> None:
+    def __init__(self, model_class: type | None, owns_experts: bool = False) -> None:
         self.model_class = model_class
         install(When.FIRST_INIT)
         install(When.FIRST_MODEL, model_class)
+        if owns_experts:
+            install(When.EXPERT_PARALLEL, model_class)
 
     def __reduce__(self) -> tuple[type, tuple[type | None]]:
         return Installation, (self.model_class,)

@@ -20,7 +20,6 @@ from optlinear.layers.ownership import ownership
 from optlinear.layers.state import activation_config, own_state
 from optlinear.log import warn
 from optlinear.routes.budget import BlockStack, budget_stacks
-from optlinear.routes.decisions import Modes, PassLog
 from optlinear.routes.heap import trim_heap
 from optlinear.routes.reentrance import bound_keywords, is_self_contained, refusing_losses
 from optlinear.routes.stowing import Trail
@@ -31,6 +30,7 @@ from optlinear.selection.structure import caller_of, find_blocks
 from optlinear.training.checkpointing import track_embeddings
 from optlinear.training.hand_over import device_of
 from optlinear.weight.devices import has_own_memory
+from optlinear.weight.pass_log import Modes, PassLog
 from optlinear.weight.passes import in_backward
 from optlinear.weight.spill import SpillFolder
 

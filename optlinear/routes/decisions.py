@@ -1,19 +1,14 @@
 """Asking whether a module takes a route: once in a forward pass, with the same answer in recomputation."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
-from optlinear.basics.scoped import scoped
-from optlinear.config import ActivationConfig
-from optlinear.interop.checkpoints import running_checkpoint
 from optlinear.layers.state import Obstacle, find_marks, marks_of
+from optlinear.weight.pass_log import recall
 
 Call = TypeVar("Call")
 
@@ -46,67 +41,9 @@ class Verdict(NamedTuple):
         return self.obstacle is None
 
 
-class PassLog:
-    """What was decided during one call of a checkpointed block.
-
-    Its recomputation must save the same tensors, though hooks may have come or gone since.
-
-    Attributes:
-        config: How the block is tiled, or None if it is not.
-    """
-
-    def __init__(self, config: ActivationConfig | None) -> None:
-        self.config = config
-        self._verdicts: defaultdict[tuple[str, int], list[Verdict]] = defaultdict(list)
-        self._asked: Counter[tuple[str, int]] = Counter()
-
-    def running(self, is_repeat: bool) -> AbstractContextManager[None]:
-        """The block runs inside this: for the first time, or again."""
-        self.rewind()
-        if not is_repeat:
-            self._verdicts.clear()
-        return scoped(_log, self)
-
-    def rewind(self) -> None:
-        self._asked.clear()
-
-    def verdict(self, route: Route[Call], module: nn.Module, call: Call) -> Verdict:
-        # A block may call one module several times.
-        key = route.name, id(module)
-        number, known = self._asked[key], self._verdicts[key]
-        self._asked[key] += 1
-        if number == len(known):
-            known.append(_decide_now(route, module, call))
-        return known[number]
-
-
-_log: ContextVar[PassLog | None] = ContextVar("optlinear_pass_log", default=None)
-
-
-def current_log() -> PassLog | None:
-    return _log.get()
-
-
-# For a checkpoint that the user's own code has made: its log, and the run that last asked.
-_own_checkpoints: WeakKeyDictionary[object, tuple[PassLog, ref[object]]] = WeakKeyDictionary()
-
-
-def _log_of_own_checkpoint() -> PassLog | None:
-    running = running_checkpoint()
-    if running is None:
-        return None
-    checkpoint, run = running
-    log, last_run = _own_checkpoints.get(checkpoint) or (PassLog(None), None)
-    if last_run is None or last_run() is not run:
-        log.rewind()
-        _own_checkpoints[checkpoint] = log, ref(run)
-    return log
-
-
 def decide(route: Route[Call], module: nn.Module, call: Call) -> Verdict:
     """Whether this call takes the route. It must not be asked under `torch.compile`, where none is taken."""
-    log = _log.get() or _log_of_own_checkpoint()
-    return _decide_now(route, module, call) if log is None else log.verdict(route, module, call)
+    return recall((route.name, id(module)), partial(_decide_now, route, module, call))
 
 
 def _decide_now(route: Route[Call], module: nn.Module, call: Call) -> Verdict:
@@ -121,21 +58,3 @@ def expected(route: Route[Call], module: nn.Module) -> Verdict:
     marks = find_marks(module)
     last = None if marks is None else marks.call_obstacles.get(route.name)
     return Verdict(route.obstacle(module, None) or last)
-
-
-class Modes:
-    """Which of these modules are in training mode now, for a recomputation after `eval()`."""
-
-    def __init__(self, parts: Iterable[nn.Module]) -> None:
-        self._modes = [(part, part.training) for part in parts]
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        changed = [(part, mode) for part, mode in self._modes if part.training != mode]
-        for part, mode in changed:
-            part.training = mode
-        try:
-            yield
-        finally:
-            for part, mode in changed:
-                part.training = not mode

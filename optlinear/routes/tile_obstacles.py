@@ -11,6 +11,7 @@ from optlinear.interop import checkpoints
 from optlinear.interop.engines import is_under_zero3
 from optlinear.interop.trainers import is_stock_module
 from optlinear.interop.transforms import may_be_transformed
+from optlinear.layers.experts import owned_experts
 from optlinear.layers.sites import frozen_weights
 from optlinear.layers.state import Obstacle, marks_of
 from optlinear.routes.decisions import CallObstacle
@@ -23,6 +24,7 @@ _ZERO3 = Obstacle("ZeRO-3 would gather its parameters for each tile", "Use ZeRO 
 _OWN_FORWARD = Obstacle("it has a forward of its own", "Remove that")
 _MANY_SPANS = Obstacle("its sharded weights are too many to hold at once")
 _ODD_ARGUMENTS = CallObstacle("it is given something other than plain tensors with a row for each token")
+_IN_ROUNDS = CallObstacle("its tokens go to other ranks, in rounds of at most two tiles")
 _SWITCHED_OFF = CallObstacle("tile_tokens is None")
 _SHORT = CallObstacle("the batch fits in one tile")
 _FUSED = CallObstacle("it is fused, and so keeps only its input anyway")
@@ -107,6 +109,8 @@ def _input_obstacle(call: PartCall) -> Obstacle | None:
 def _part_obstacle(part: nn.Module) -> Obstacle | None:
     if is_under_zero3(part):
         return _ZERO3
+    if owned_experts(part):
+        return _IN_ROUNDS
     modules = list(part.modules())
     # The part's own hooks run around all its tiles. Those inside would see single tiles.
     obstacle = touched(modules[1:]) if len(modules) > 1 else None

@@ -19,11 +19,12 @@ from optlinear.config import ActivationConfig
 from optlinear.layers.sites import find_sites
 from optlinear.layers.state import find_marks
 from optlinear.log import warn
-from optlinear.routes.decisions import CallObstacle, Modes, PassLog, current_log, decide
+from optlinear.routes.decisions import CallObstacle, decide
 from optlinear.routes.table import TILES
 from optlinear.routes.tile_obstacles import PartCall, Trials
 from optlinear.routes.token_parts import in_one_row
 from optlinear.routes.untouched import StandIn, class_forward
+from optlinear.weight.pass_log import Modes, PassLog, current_log
 from optlinear.weight.tiles import Shared, Tile, current_tile, working_on
 
 DEFAULTS = ActivationConfig()

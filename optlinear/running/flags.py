@@ -62,6 +62,7 @@ _WITH_VALUE: dict[str, tuple[str, str, Any, str]] = {
 }
 _SWITCHES = {
     "--offload-checkpoints": ("activations.offload", "keep checkpoints in host memory"),
+    "--expert-parallel": ("expert_parallel", "give each rank whole experts, and send the tokens to them"),
     "--repair-tokens": ("repair_tokens", "repair a bad pad token and untrained tokens"),
     # torchrun would take `--local` for the beginning of one of its own flags.
     "--load-alone": ("local", "do not wait for other ranks"),

@@ -50,13 +50,14 @@ class RunOptions:
     local: bool = False
     embedding_format: str | None = None
     allow_other_base: bool = False
+    expert_parallel: bool = False
     repair_tokens: bool = False
     dtype: str | None = None
     trained: int | None = None
     report: bool = False
 
     def __post_init__(self) -> None:
-        check_flags(self, "local", "allow_other_base", "repair_tokens", "report")
+        check_flags(self, "local", "allow_other_base", "expert_parallel", "repair_tokens", "report")
         check_names("new_tokens", self.new_tokens)
         if self.trained is not None:
             check_int("trained", self.trained, 1)
@@ -78,7 +79,7 @@ class RunOptions:
     @property
     def takes_every_model(self) -> bool:
         """Whether a format or sharding is named."""
-        return bool(self.quant_config) or self._sharding() is not None
+        return bool(self.quant_config) or self._sharding() is not None or self.expert_parallel
 
     @property
     def adapter_fields(self) -> Section:
@@ -139,6 +140,7 @@ class RunOptions:
             self.embedding_format,
             sample,
             self.allow_other_base,
+            self.expert_parallel,
         )
         # The plain config checks these fields, as it does for `Init`.
         placement = _config_class("lora")(**{n: v for n, v in self.lora_config.items() if n in _PLACEMENT})

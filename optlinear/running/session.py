@@ -12,6 +12,7 @@ from optlinear.foreign import adapter_config
 from optlinear.layers.host import adapter_names, selected_names
 from optlinear.layers.linear import OptimizedLinear
 from optlinear.layers.ownership import ownership
+from optlinear.layers.sites import packed_sites
 from optlinear.model.manage import add_adapter, delete_adapter
 from optlinear.model.report import report
 from optlinear.patches import scripts
@@ -22,6 +23,7 @@ from optlinear.patches.trl import trainer_setup
 from optlinear.running.options import RunOptions
 from optlinear.running.summary import Summary, describe_adapter, describe_base
 from optlinear.running.tokens import TokenRepairs
+from optlinear.selection.decision import require_experts
 from optlinear.selection.skip_names import SkipNames
 
 if TYPE_CHECKING:
@@ -251,6 +253,7 @@ class Session:
                 f"{loaded.number}, which the script has loaded or added by itself. Leave them out."
             )
         self._skip_names.check()
+        require_experts(self.options.expert_parallel, packed_sites(model))
         self.tokens.check(model, dataset)
         loaded.has_started = self._has_trained_model = True
         if self.options.report:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from optlinear.basics.sizes import format_size
+from optlinear.interop.engines import full_shape
 from optlinear.layers.host import named_adapters
 from optlinear.layers.sites import frozen_weights
 from optlinear.log import is_first_rank
@@ -43,5 +44,5 @@ def describe_base(model: Any) -> str:
 
 def describe_adapter(model: nn.Module, name: str) -> str:
     parts = [adapter for _, _, own, adapter in named_adapters(model, nn.Module) if own == name]
-    count = sum(p.numel() for p in {p for part in parts for p in part.parameters()})
+    count = sum(full_shape(p).numel() for p in {p for part in parts for p in part.parameters()})
     return f"optlinear's adapter {name!r}, with {count:,} parameters in {len(parts)} layers"

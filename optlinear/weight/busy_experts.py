@@ -28,7 +28,7 @@ class BusyExperts:
         self._held: dict[object, tuple[Tensor, set[int]]] = {}
 
     def product(self, weight: "FrozenWeight", x: Tensor, groups: Groups, backward: bool) -> Tensor:
-        layout, height = (weight.format, weight.width, weight.dtype), weight.rows // groups.experts
+        layout, height = (weight.format, weight.width, weight.dtype), len(weight.own) // groups.experts
         busy = [expert for expert, _ in groups.spans()]
         if has_own_memory(weight.device):
             return grouped.packed_matmul(x, self._collect(weight, busy, height), *layout, groups, backward)
@@ -43,7 +43,7 @@ class BusyExperts:
         with self._turn:
             if (held := self._held.get(key)) is None:
                 self._held = dict(list(self._held.items())[1 - _WEIGHTS_HELD :])
-                held = weight.resident.new_empty(weight.rows, weight.row_bytes), set()
+                held = weight.resident.new_empty(len(weight.own), weight.row_bytes), set()
                 held[0][: len(weight.resident)] = weight.resident
                 if passes.join(lambda is_complete: self._held.clear()):
                     self._held[key] = held

@@ -121,7 +121,8 @@ class Fetch:
 
     def rows(self, weight: "FrozenWeight") -> Tensor:
         self.wait()
-        return self._wholes[self.places[weight.identity]][: weight.rows]
+        gathered = self._wholes[self.places[weight.identity]]
+        return gathered[: weight.rows] if weight.share is None else weight.share.without_padding(gathered)
 
     def release(self) -> None:
         """Free the buffer. A GPU's allocator reuses it at once, so its stream first waits for all readers."""

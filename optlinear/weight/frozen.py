@@ -25,6 +25,7 @@ from optlinear.weight import ranks, scratch
 from optlinear.weight.buckets import Bucket
 from optlinear.weight.calibrated import Calibrated
 from optlinear.weight.digests import digest
+from optlinear.weight.expert_shares import ExpertShare
 from optlinear.weight.finite_checks import non_finite_error
 from optlinear.weight.host_rows import HostRows
 from optlinear.weight.placement import Placement, offloaded_rows, rows_per_shard
@@ -60,6 +61,7 @@ class FrozenWeight:
     Attributes:
         dtype: What the values decode to. Casting the model changes this, never the bytes.
         own: The rows that this rank holds; the first are `resident`, the rest `offloaded`.
+        share: Set if those are whole experts, to which tokens are sent. No pass then gathers the weight.
         tag: Identifies the weight to the other ranks.
         edition: Stands for the changes to a sharded weight since it was loaded. Ranks must agree on it.
         bucket: The weights that it is fetched with, in a pass.
@@ -68,6 +70,7 @@ class FrozenWeight:
     """
 
     calibrated: Calibrated | None = None
+    share: ExpertShare | None = None
 
     def __init__(
         self,
@@ -77,15 +80,20 @@ class FrozenWeight:
         dtype: torch.dtype,
         device: torch.device,
         placement: Placement,
+        share: ExpertShare | None = None,
     ) -> None:
         check_dtype(name, dtype)
         self.name, self.format, self.dtype, self.placement = name, format, dtype, placement
         self.rows, self.width = shape
         self.row_bytes = format.row_bytes(self.width)
-        self.own = placement.own_rows(self.rows)
+        self.share = share
+        self.own = (share or placement).own_rows(self.rows)
         self.version = self.edition = 0
         self.is_whole = placement.shards == 1 and placement.offload_ratio == 0
-        self.gather_bytes = rows_per_shard(self.rows, placement.shards) * placement.shards * self.row_bytes
+        most = rows_per_shard(self.rows, placement.shards)
+        if share is not None:
+            most = self.rows // share.experts * share.most
+        self.gather_bytes = most * placement.shards * self.row_bytes
         self.tag = digest(name, tuple(shape), format.spec, placement.serial)
         away = offloaded_rows(len(self.own), placement.offload_ratio)
         self.resident = torch.empty(len(self.own) - away, self.row_bytes, dtype=torch.uint8, device=device)
@@ -344,6 +352,8 @@ class FrozenWeight:
         if self.placement.reads_busy_experts:
             return _with_busy_experts(self, x, groups, backward)
         layout = self.format, self.width, self.dtype
+        if self.share is not None:
+            return grouped.packed_matmul(x, self.resident, *layout, groups, backward)
         return self.use(lambda packed: grouped.packed_matmul(x, packed, *layout, groups, backward))
 
 

@@ -45,6 +45,11 @@ def is_inference() -> bool:
     return bool(_forward.modules) and not _forward.has_gradients and not in_backward()
 
 
+def running_model() -> nn.Module | None:
+    """The outermost module of this thread's forward pass, if it is in one."""
+    return _forward.outermost() if _forward.modules else None
+
+
 def join(ending: Ending) -> bool:
     """Whether this thread is in a pass. If it is, `ending` will be called, unless a backward pass fails."""
     if in_backward():

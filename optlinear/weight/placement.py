@@ -12,13 +12,15 @@ from optlinear.config import Settings, Sharding
 from optlinear.errors import ConfigError, StateError
 from optlinear.weight import ranks
 from optlinear.weight.busy_experts import BusyExperts
+from optlinear.weight.expert_shares import ExpertGroups, ExpertShare
 from optlinear.weight.fetch import Buffers
 from optlinear.weight.gather import Gatherer
 from optlinear.weight.host_rows import PinnedSlabs
 from optlinear.weight.peers import Peers
 from optlinear.weight.spill import SpillFolder
 
-_gatherers: WeakKeyDictionary["dist.ProcessGroup | None", dict[int, Gatherer]] = WeakKeyDictionary()
+_Shared = tuple[Gatherer, ExpertGroups | None]
+_shared: WeakKeyDictionary["dist.ProcessGroup | None", dict[tuple[int, bool], _Shared]] = WeakKeyDictionary()
 _serials = itertools.count(1)
 
 
@@ -53,7 +55,12 @@ def offloaded_rows(own_rows: int, ratio: float) -> int:
 
 @dataclass(eq=False)
 class Placement:
-    """One model's share of ranks and memory, with the buffers that its layers gather into."""
+    """One model's share of ranks and memory, with the buffers that its layers gather into.
+
+    Attributes:
+        expert_groups: Set if each rank owns whole experts.
+        tells_failures: Whether a rank whose pass fails says so to the others.
+    """
 
     shards: int = 1
     index: int = 0
@@ -64,6 +71,8 @@ class Placement:
     buffers: Buffers = field(default_factory=Buffers)
     slabs: PinnedSlabs = field(default_factory=PinnedSlabs)
     experts: BusyExperts = field(default_factory=BusyExperts)
+    expert_groups: ExpertGroups | None = None
+    tells_failures: bool = False
     _staging: torch.Tensor | None = None
 
     @classmethod
@@ -72,7 +81,8 @@ class Placement:
         shards = shard_count(settings.sharding, ranks.world_size())
         placement = cls(shards, ranks.rank() % shards)
         if shards > 1:
-            placement.gatherer = _shared_gatherer(shards)
+            placement.gatherer, placement.expert_groups = _shared_groups(shards, settings.expert_parallel)
+            placement.tells_failures = settings.expert_parallel
             # Tells two models with the same layer names apart. Sharded loads count alike on all ranks.
             placement.serial = next(_serials)
         placement.offload_ratio = settings.offload_ratio
@@ -84,9 +94,13 @@ class Placement:
     def reads_busy_experts(self) -> bool:
         """Whether to read only the experts in use.
 
-        Not if sharded: ranks would have to exchange their routing.
+        Not if they are gathered: ranks would have to exchange their routing.
         """
-        return self.shards == 1 and self.offload_ratio > 0
+        return (self.shards == 1 or self.expert_groups is not None) and self.offload_ratio > 0
+
+    def share_of(self, experts: int) -> ExpertShare | None:
+        """None unless each rank owns whole experts."""
+        return None if self.expert_groups is None else ExpertShare(experts, self.expert_groups)
 
     def own_rows(self, rows: int) -> range:
         step = rows_per_shard(rows, self.shards)
@@ -112,11 +126,18 @@ class Placement:
         return Placement, (1, 0, self.offload_ratio)
 
 
-def _shared_gatherer(shards: int) -> Gatherer:
-    """The gatherer of the ranks with which this one holds a base in that many shards."""
-    known = _gatherers.setdefault(dist.group.WORLD, {})
-    if shards not in known:
+def _shared_groups(shards: int, owns_experts: bool) -> _Shared:
+    """Those of the ranks with which this one holds a base in that many shards."""
+    known, key = _shared.setdefault(dist.group.WORLD, {}), (shards, owns_experts)
+    if key not in known:
         data = ranks.new_subgroup(shards)
         words = data if ranks.is_simulated() else ranks.new_subgroup(shards, "gloo")
-        known[shards] = Gatherer(Peers(data, words))
-    return known[shards]
+        known[key] = Gatherer(Peers(data, words)), _expert_groups(shards) if owns_experts else None
+    return known[key]
+
+
+def _expert_groups(shards: int) -> ExpertGroups:
+    # Tokens have a group of their own, so that they do not wait behind the next block's gather.
+    owners, world = ranks.new_subgroup(shards), ranks.world_size()
+    same_experts = [range(index, world, shards) for index in range(shards)]
+    return ExpertGroups(owners, ranks.new_groups(same_experts) if world > shards else None)

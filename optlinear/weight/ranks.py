@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
@@ -111,7 +111,13 @@ def exchange(purpose: str, value: object, seconds: float = _WAIT_SECONDS) -> lis
 
 def new_subgroup(size: int, backend: str | None = None) -> "dist.ProcessGroup":
     """Divide all ranks into groups of `size`, and return this rank's. All must call it."""
-    make = partial(dist.new_subgroups, size, timeout=timedelta(seconds=timeout()), backend=backend)
+    return new_groups([range(first, first + size) for first in range(0, world_size(), size)], backend)
+
+
+def new_groups(members: Sequence[range], backend: str | None = None) -> "dist.ProcessGroup":
+    """Make a group of each of these sets of ranks, and return this rank's. All must call it."""
+    lists, patience = list(map(list, members)), timedelta(seconds=timeout())
+    make = partial(dist.new_subgroups_by_enumeration, lists, timeout=patience, backend=backend)
     if is_simulated():
         return make()[0]
     _join("Sharding the base", timeout())

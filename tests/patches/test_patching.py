@@ -13,7 +13,7 @@ from optlinear import Init, OptimizedLinear, UnsupportedError
 from optlinear.patches import gates
 from optlinear.patches.installing import install_on_import
 from optlinear.patches.patch import How, Patch, When
-from optlinear.patches.table import PATCHES
+from optlinear.patches.table import PATCHES, install
 from tests.support import LORA, load
 
 LIBRARIES = ("torch", "transformers", "peft", "accelerate", "trl", "deepspeed", "sentence_transformers")
@@ -134,6 +134,7 @@ def test_every_row_is_installed_and_nothing_else_is(llama):
     import trl.experimental.gkd  # noqa: F401
 
     model, declared = load(llama), []
+    install(When.EXPERT_PARALLEL)
     # `tests/running` has the rest, which only `optlinear run` installs.
     patches = [patch for patch in PATCHES if patch.when is not When.SCRIPT]
     for module in {target.partition(":")[0] for patch in patches for target in patch.targets}:

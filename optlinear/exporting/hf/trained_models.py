@@ -29,7 +29,7 @@ from optlinear.exporting.trained import Factors, Held, Trained, TrainedLayer, We
 from optlinear.foreign import make_settings
 from optlinear.formats import Format
 from optlinear.interop.architectures import copy_model_code, task_heads, tied_keys, towers
-from optlinear.interop.engines import is_partitioned, own_class
+from optlinear.interop.engines import is_divided, own_class
 from optlinear.layers.arrangement import arrangement_of, original_key
 from optlinear.layers.plain_tensors import plain_tensors
 from optlinear.layers.sites import Site
@@ -99,7 +99,7 @@ def _original_reader(site: Site, source: Source | None, dtype: torch.dtype) -> R
 
 def _has_moved(adapter: Adapter) -> bool:
     """Whether an adapter may do something. One on a tower does not, after training on text alone."""
-    return any(map(is_partitioned, adapter.parameters())) or not adapter.is_neutral()
+    return any(map(is_divided, adapter.parameters())) or not adapter.is_neutral()
 
 
 # A live model

@@ -90,7 +90,7 @@ class Pretrained(Origin):
     def _fingerprint(self, decision: Decision) -> Fingerprint:
         placement, own = self.load.placement, {}
         for site in decision.frozen if placement.shards > 1 else ():
-            own[site.key] = [placement.own_rows(site.matrix[0])]
+            own[site.key] = [(self.load.share_of(site) or placement).own_rows(site.matrix[0])]
         for site in itertools.chain(*decision.tables) if placement.shards > 1 else ():
             shares = (
                 (rows, placement.own_rows(len(rows))) for rows in slice_rows(*site.matrix, is_whole=False)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from optlinear.basics.checks import check_names
 from optlinear.errors import ConfigError, StateError, UnsupportedError
 from optlinear.interop import batches
-from optlinear.interop.engines import is_partitioned
+from optlinear.interop.engines import is_divided, is_partitioned
 from optlinear.layers.call_adapters import ONE_AT_A_TIME, CallAdapters, using
 from optlinear.layers.host import hosts
 from optlinear.layers.merge import require_unmerged, resolve_names
@@ -67,6 +67,8 @@ def _mixed_batch(
     obstacle = None
     if any(map(is_partitioned, model.parameters())):
         obstacle = "ZeRO-3 or FSDP2 has split the model, and needs the same calls on every rank"
+    elif any(map(is_divided, model.parameters())):
+        obstacle = "with expert_parallel=True a rank's experts compute other ranks' tokens too"
     elif batches.is_time_first(model):
         obstacle = f"{type(model).__name__} does not keep the rows in its first dimension"
     elif any(place.routes_tokens for place in places.values()) and batches.shows_routing(model, kwargs):

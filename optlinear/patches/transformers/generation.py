@@ -16,6 +16,7 @@ from optlinear.errors import UnsupportedError
 from optlinear.interop.batches import main_inputs
 from optlinear.interop.engines import is_under_zero3
 from optlinear.layers.call_adapters import ONE_AT_A_TIME
+from optlinear.layers.experts import owned_experts
 from optlinear.layers.sites import frozen_weights
 from optlinear.model.mixed.calls import KEYWORD, call_by_row
 from optlinear.model.mixed.splitting import current_batch
@@ -85,15 +86,17 @@ def _require_same_rows(model: PreTrainedModel, args: tuple[Any, ...], kwargs: di
 
 
 def _among_ranks(stock: Function, model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
-    """A rank that finishes early keeps sending its shards. Under ZeRO-3 or FSDP2 it runs empty steps."""
+    """A rank that finishes early keeps helping the others. Under ZeRO-3 or FSDP2 it runs empty steps."""
     has_engine = is_fsdp_managed_module(model) or any(map(is_under_zero3, model.parameters()))
     if has_engine and arguments.get("synced_gpus") is None:
         arguments["synced_gpus"] = True
     if arguments.get("synced_gpus"):
         _make_room_for_empty_steps(model, arguments)
+    experts = owned_experts(model)
     with ExitStack() as stack:
         for gatherer in dict.fromkeys(weight.placement.gatherer for weight in frozen_weights(model)):
-            stack.enter_context(gatherer.serving())
+            served = [own for own in experts if own.weight.placement.gatherer is gatherer]
+            stack.enter_context(gatherer.serving(served))
         return stock(model, **arguments)
 
 

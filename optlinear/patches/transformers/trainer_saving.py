@@ -10,7 +10,7 @@ from optlinear.checkpoint.files import read_json
 from optlinear.checkpoint.saving import trained_state, wrapped_model
 from optlinear.checkpoint.writers.model_card import CARD_FILE
 from optlinear.checkpoint.writers.own_base import keep_base
-from optlinear.interop.engines import is_partitioned, unwrap, whole
+from optlinear.interop.engines import is_divided, unwrap, whole
 from optlinear.interop.stock_peft import inner_model
 from optlinear.layers.ownership import ownership
 from optlinear.patches.patch import Function
@@ -26,7 +26,7 @@ def save_model(stock: Function) -> Function:
         folder = self.args.output_dir if output_dir is None else output_dir
         keep_base(wrapped_model(inner_model(unwrap(self.model))), Path(folder), self.args.should_save)
         own = unwrap(self.model)
-        if not ownership(own).is_adapter_model or not any(map(is_partitioned, own.parameters())):
+        if not ownership(own).is_adapter_model or not any(map(is_divided, own.parameters())):
             return stock(self, output_dir, _internal_call)
         # By default ZeRO-3 and FSDP2 gather nothing for a save, and otherwise they gather the dense base too.
         gathered = {key: whole(tensor).cpu() for key, tensor in trained_state(own).items()}
