@@ -39,7 +39,7 @@ test: .venv-test/installed
 
 test-scripts: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 --dist worksteal --durations 5 -m scripts \
-		tests/test_docs.py tests/test_examples.py tests/running
+		tests/distributed/test_machines.py tests/test_docs.py tests/test_examples.py tests/running
 
 test-builds: .venv-test/installed
 	OMP_NUM_THREADS=1 .venv-test/bin/python -m pytest -q -n 2 -m builds tests/kernels tests/layers/test_layer.py \

@@ -45,6 +45,7 @@ nav:
       - gpus.md
       - memory.md
       - distributed.md
+      - experts.md
   - Reference:
       - api.md
       - files.md

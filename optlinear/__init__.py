@@ -28,7 +28,8 @@ from optlinear.model.merging import merge_and_dequantize_lora
 from optlinear.model.references import reference_model
 from optlinear.model.report import Report, report
 from optlinear.patches.peft import as_peft
-from optlinear.planning.plan import Plan, plan
+from optlinear.planning.plan import plan
+from optlinear.planning.sizes import Plan
 from optlinear.selection.regions import get_peft_regex
 from optlinear.selection.sensitive import SKIP_QUANTIZATION_MODULES
 from optlinear.tokens import (

@@ -22,7 +22,8 @@ from optlinear.exporting.merge import merge_and_overwrite_lora
 from optlinear.foreign import make_settings
 from optlinear.formats import FORMAT_NAMES, QuantizationConfig
 from optlinear.planning.longest import Context, longest_contexts
-from optlinear.planning.plan import Plan, Planner
+from optlinear.planning.plan import Planner
+from optlinear.planning.sizes import Plan
 from optlinear.routes.spare import USABLE
 from optlinear.running import flags
 from optlinear.running.program import check_program, run_program
@@ -53,6 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--sharding", type=flags.sharding, default="auto", help="ranks that share one base (all)"
     )
+    plan.add_argument("--expert-parallel", action="store_true", help="each rank owns whole experts")
     plan.add_argument("--adapter", type=str.lower, choices=_ADAPTERS, default="lora")
     plan.add_argument("--rank", type=int, help="the adapter's rank (LoRA and DoRA 16, PVeRA 256)")
     plan.add_argument("--targets", nargs="+", help="layers to adapt (every projection)")
@@ -140,6 +142,7 @@ def _plan(args: argparse.Namespace) -> None:
         activations=activations,
         embedding_format=args.embedding_format,
         calibration=None if tokens is None else planned_sample(CalibrationConfig((), max_tokens=tokens)),
+        expert_parallel=args.expert_parallel,
     )
     options = ("batch_size", "seq_len", "gradient_checkpointing", "zero_stage", "trust_remote_code", "memory")
     dtype = args.dtype and getattr(torch, args.dtype)

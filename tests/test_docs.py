@@ -19,7 +19,7 @@ from optlinear import cli
 from optlinear.running.flags import options_of
 from tests.distributed.harness import free_port
 from tests.kernels.toolchain import require
-from tests.prequantized import save_mxfp4
+from tests.prequantized import save_block_fp8, save_mxfp4
 from tests.running.harness import run
 from tests.support import ROOT, llama_config, save_random
 from tests.tokens.tiny import make_chat_pair
@@ -117,14 +117,22 @@ def served_answer(serve, ask):
     return choice
 
 
-def save_stand_in(folder, has_experts):
+def save_stand_in(folder, name):
     tokenizer = make_chat_pair()[1]
     tokenizer.eos_token = "<|end|>"
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 64}
-    if has_experts:
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 2}
-        config = transformers.GptOssConfig(**sizes, **heads, num_local_experts=4, num_experts_per_tok=2)
+    mixture = sizes | {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 2}
+    mixture["num_experts_per_tok"] = 2
+    if "gpt-oss" in name:
+        config = transformers.GptOssConfig(**mixture, head_dim=16, num_local_experts=4)
         save_mxfp4(save_random(config, folder / "dense"), folder)
+    elif "DeepSeek" in name:
+        routing = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+        widths = {"moe_intermediate_size": 32, "q_lora_rank": 32, "kv_lora_rank": 32}
+        config = transformers.DeepseekV3Config(**mixture, **routing, **widths)
+        save_block_fp8(save_random(config, folder / "dense"), folder)
+    elif "A22B" in name:
+        save_random(transformers.Qwen3MoeConfig(**mixture, num_experts=5, moe_intermediate_size=32), folder)
     else:
         save_random(llama_config(**sizes, max_position_embeddings=2048), folder)
     tokenizer.save_pretrained(folder)
@@ -134,10 +142,13 @@ def save_stand_in(folder, has_experts):
 @pytest.mark.parametrize("recipe", PYTHON_RECIPES, ids=lambda text: text.split("\n")[0])
 def test_a_recipe_trains_and_saves_an_adapter(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("chats.jsonl").write_text(f"{json.dumps({'messages': CHAT})}\n" * 2)
+    Path("data").mkdir()
+    for file in ("chats.jsonl", "data/train.jsonl"):
+        Path(file).write_text(f"{json.dumps({'messages': CHAT})}\n" * 2)
     Path("documents.jsonl").write_text(json.dumps({"text": "A long text. " * 100}))
-    name = re.search(r'name = "(.*)"', recipe)[1]
-    stand_in = save_stand_in(tmp_path / "model", has_experts="gpt-oss" in name)
+    name = re.search(r'(?:name = "|--model_name_or_path )([\w./-]+)', recipe)[1]
+    stand_in = save_stand_in(tmp_path / "model", name)
+    recipe = recipe.replace("--report_to none", "--report_to none --use_cpu --bf16 false")
     _, launches = follow(
         recipe.replace(name, str(stand_in)).replace("--nproc-per-node 8", "--nproc-per-node 2")
     )
@@ -147,7 +158,9 @@ def test_a_recipe_trains_and_saves_an_adapter(recipe, tmp_path, monkeypatch):
         subprocess.run(launch, env=os.environ | environment, check=True, timeout=600)
     (weights,) = tmp_path.glob("*adapter/adapter_model.safetensors")
     trained = [key for key, value in load_file(weights).items() if "lora_B" in key and value.any()]
-    assert trained and any("experts" in key for key in trained) == ("gpt-oss" in name)
+    assert trained and any("experts" in key for key in trained) == bool(
+        re.search(r'"experts"|experts,q', recipe)
+    )
 
 
 def run_example(name, capsys, *arguments):

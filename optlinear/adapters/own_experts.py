@@ -1,7 +1,7 @@
 """What lets an adapter on fused experts hold only those that this rank owns."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
@@ -56,6 +56,11 @@ class WithOwnExperts(nn.Module):
         if self.expert_share is not None:
             for name, dim in self.expert_dims.items():
                 yield name, getattr(self, name), ExpertPart(self.expert_share, dim)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.mark_own_experts()
+        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -36,6 +36,7 @@ from optlinear.patches.peft import (
 from optlinear.patches.transformers import (
     adapter_folders,
     generation,
+    machines,
     methods,
     resizing,
     resuming,
@@ -372,6 +373,14 @@ _TRAINERS = (
         gate=gates.is_adapter_model("self.model"),
         wrap=resuming.watched_training,
         why="Checks that a resume has loaded the adapters, and reorders an optimizer's state from PEFT",
+        doors=_INTO_TRAINER,
+    ),
+    _first_init(
+        (f"{_TRAINER}.train",),
+        "resume_from_checkpoint",
+        gate=gates.has_base("self.model"),
+        wrap=machines.checked_training,
+        why="In a launch, checks that all ranks resume from one checkpoint, and share the folders that they must",
         doors=_INTO_TRAINER,
     ),
     _first_init(

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from optlinear.basics.sizes import parse_size
 from optlinear.config import ActivationConfig, Settings
-from optlinear.planning.plan import Plan, Planner
+from optlinear.planning.plan import Planner
+from optlinear.planning.sizes import Plan
 from optlinear.routes.spare import USABLE
 from optlinear.selection.token_tables import find_tables
 

@@ -1,10 +1,10 @@
 """What a run will need on each rank, from a config alone."""
 
+import bisect
 import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from optlinear.adapters.method import Size, method_for
 from optlinear.basics.checks import check_int
-from optlinear.basics.sizes import format_size, format_table, parse_size
+from optlinear.basics.sizes import parse_size
 from optlinear.config import ActivationConfig, Settings, Sharding
 from optlinear.errors import ConfigError
 from optlinear.foreign import make_settings
@@ -24,14 +24,17 @@ from optlinear.layers.overlays import base_weight
 from optlinear.layers.sites import Site
 from optlinear.layers.token_rows import named_rows
 from optlinear.planning.calibration_memory import calibration_bytes
+from optlinear.planning.expert_ways import ExpertWays, Way
+from optlinear.planning.sizes import Plan
 from optlinear.planning.step_memory import Step, StepMemory
 from optlinear.routes.spare import USABLE
-from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide
+from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide, require_experts
 from optlinear.selection.skip_names import SkipNames
 from optlinear.selection.structure import block_of, find_blocks
 from optlinear.selection.token_tables import choose_tables
 from optlinear.tokens.sample import planned_sample
 from optlinear.weight.buckets import partition
+from optlinear.weight.expert_shares import divide_experts
 from optlinear.weight.frozen import CHUNK_ELEMENTS
 from optlinear.weight.placement import offloaded_rows, rows_per_shard, shard_count
 from optlinear.weight.sliced import slice_rows
@@ -43,122 +46,7 @@ if TYPE_CHECKING:
 
     ModelSource: TypeAlias = PreTrainedModel | PreTrainedConfig | PathLike
 
-
-@dataclass(frozen=True, repr=False)
-class Plan:
-    """What `plan` returns: the bytes that the fullest rank needs. It prints as a table.
-
-    `activation_bytes`, `calibration_bytes` and `start_bytes` are estimates. The other sizes are exact.
-
-    Attributes:
-        model: The model's class.
-        format: The format of the base. Several are joined, as in "fp8+nvfp4".
-        world_size: The number of ranks.
-        shards: How many ranks share one copy of the base.
-        zero_stage: DeepSpeed's ZeRO stage, or 0.
-        offload_ratio: The share of the base that is offloaded.
-        tokens: The tokens in one step on each rank.
-        gradient_checkpointing: Whether that is on.
-        total_parameters: The whole model's parameters.
-        trainable_parameters: Those that are trained.
-        base_bytes: The packed frozen weights, offloaded ones included.
-        offloaded_bytes: The part of those that is off the device.
-        dense_bytes: The weights that are not packed, such as norms and the embedding.
-        adapter_bytes: The adapter's parameters and frozen tensors, such as a PiSSA or OLoRA start.
-        gradient_bytes: The parameters' gradients.
-        optimizer_bytes: AdamW's state.
-        gather_buffer_bytes: The buffers into which sharded or offloaded weights are fetched.
-        activation_bytes: The activations at the peak of a step.
-        host_bytes: What is kept in host memory.
-        gather_traffic_bytes: The base's bytes that are received in one forward and backward pass.
-        gradient_traffic_bytes: The same for gradients.
-        embedding_format: The format of the embedding and the head, if they are packed.
-        offloads_checkpoints: Whether checkpointed inputs are kept off the device.
-        calibration_bytes: The most on the device while calibrating, the model included. Otherwise 0.
-        blocks: How many blocks the model has.
-        kept_blocks: How many of them keep their activations under `ActivationConfig`'s budget.
-        has_budget: Whether there is such a budget.
-        start_bytes: The most on the device while PiSSA's exact SVD runs, the model included. Otherwise 0.
-    """
-
-    model: str
-    format: str
-    world_size: int
-    shards: int
-    zero_stage: int
-    offload_ratio: float
-    tokens: int
-    gradient_checkpointing: bool
-    total_parameters: int
-    trainable_parameters: int
-    base_bytes: int
-    offloaded_bytes: int
-    dense_bytes: int
-    adapter_bytes: int
-    gradient_bytes: int
-    optimizer_bytes: int
-    gather_buffer_bytes: int
-    activation_bytes: int
-    host_bytes: int
-    gather_traffic_bytes: int
-    gradient_traffic_bytes: int
-    embedding_format: str | None = None
-    offloads_checkpoints: bool = False
-    calibration_bytes: int = 0
-    blocks: int = 0
-    kept_blocks: int = 0
-    has_budget: bool = False
-    start_bytes: int = 0
-
-    @property
-    def resident_bytes(self) -> int:
-        """The bytes on the device after loading."""
-        return self.base_bytes - self.offloaded_bytes + self.dense_bytes + self.adapter_bytes
-
-    @property
-    def total_bytes(self) -> int:
-        """The bytes on the device at the peak of a training step."""
-        training = (
-            self.gradient_bytes + self.optimizer_bytes + self.gather_buffer_bytes + self.activation_bytes
-        )
-        return self.resident_bytes + training
-
-    def to_dict(self) -> dict[str, Any]:
-        """All fields and the two totals, ready for JSON."""
-        return dataclasses.asdict(self) | {
-            "resident_bytes": self.resident_bytes,
-            "total_bytes": self.total_bytes,
-        }
-
-    def __repr__(self) -> str:
-        checkpointing = (
-            ", checkpointed" * self.gradient_checkpointing + ", offloaded" * self.offloads_checkpoints
-        )
-        rows = {
-            "Packed base": self.base_bytes - self.offloaded_bytes,
-            "Dense rest": self.dense_bytes,
-            "Adapters": self.adapter_bytes,
-            "Gradients and optimizer (AdamW)": self.gradient_bytes + self.optimizer_bytes,
-            "Gather buffers": self.gather_buffer_bytes,
-            f"Activations (estimate, {self.tokens} tokens{checkpointing})": self.activation_bytes,
-            "Total on the device": self.total_bytes,
-            **({"While calibrating (estimate)": self.calibration_bytes} if self.calibration_bytes else {}),
-            **({"While finding the start (estimate)": self.start_bytes} if self.start_bytes else {}),
-            "Host memory": self.host_bytes,
-            "Traffic per step: base": self.gather_traffic_bytes,
-            "Traffic per step: gradients": self.gradient_traffic_bytes,
-        }
-        tables = f", {self.embedding_format} embedding and head" if self.embedding_format else ""
-        title = (
-            f"{self.model}: {self.total_parameters:,} parameters, {self.trainable_parameters:,} trainable\n"
-            f"{self.format} base in {self.shards} shard(s) on {self.world_size} rank(s), "
-            f"ZeRO stage {self.zero_stage}{tables}"
-        )
-        if self.has_budget:
-            title += f"\n{self.kept_blocks} of {self.blocks} blocks keep their activations (estimate)"
-        return f"{title}\n\n" + format_table(
-            [("Per rank", "Size"), *((k, format_size(v)) for k, v in rows.items())]
-        )
+_TOKENS = range(1, 1 << 27)
 
 
 class Planner:
@@ -201,6 +89,7 @@ class Planner:
         skipped.note(self.model)
         skipped.check()
         self.decision: Decision = decide(self.model, settings, task_heads(self.model))
+        require_experts(settings.expert_parallel, self.decision.frozen)
         adapter = self.settings.adapter
         keeps_inputs = adapter is not None and not method_for(adapter).is_additive
         self.step_memory = StepMemory(self.model, self.decision.frozen, self.dtype, keeps_inputs)
@@ -243,10 +132,20 @@ class Planner:
         count += sum(p.numel() for p in copies)
         return size._replace(parameters=count)
 
-    def _gather_buffer_bytes(self, sizes: list[int]) -> int:
-        """A span of buckets, and the bucket that is fetched ahead. `sizes` are the frozen weights'."""
+    def _experts_parameters(self, shards: int) -> tuple[int, int]:
+        """The values of the adapters on frozen experts: all of them, and those of the fullest rank's own."""
+        config, frozen = self.decision.config, {site.key for site in self.decision.frozen}
+        shapes = {s.name: s.shape for s in self.decision.targets if s.is_experts and s.key in frozen}
+        if config is None or not shapes:
+            return 0, 0
+        own = {name: (_most_experts(experts, shards), *rest) for name, (experts, *rest) in shapes.items()}
+        size = method_for(config).size
+        return size(config, shapes).parameters, size(config, own).parameters  # type: ignore[arg-type]
+
+    def _gather_buffer_bytes(self, sizes: dict[Site, int]) -> int:
+        """A span of buckets, and the bucket that is fetched ahead. `sizes` are the gathered weights'."""
         blocks, by_block = find_blocks(self.model), defaultdict(list)
-        for site, size in zip(self.decision.frozen, sizes, strict=True):
+        for site, size in sizes.items():
             by_block[block_of(site.key, blocks) or site.key].append(size)
         spans = [
             [sum(own[index] for index in bucket) for bucket in span]
@@ -281,7 +180,24 @@ class Planner:
         )
 
     def price(self, settings: Settings) -> Plan:
-        return self.pricer(settings)(self.tokens)
+        found = self.pricer(settings)(self.tokens)
+        return dataclasses.replace(found, expert_ways=self._expert_ways(settings, found.shards))
+
+    def _can_send(self, shards: int) -> bool:
+        counts = [site.shape[0] for site in self.decision.frozen if site.is_experts]
+        return 1 < shards <= min(counts, default=0) and self.zero_stage < 3
+
+    def _expert_ways(self, settings: Settings, shards: int) -> ExpertWays | None:
+        if not self._can_send(shards):
+            return None
+        gather, send = (
+            self.pricer(dataclasses.replace(settings, expert_parallel=on)) for on in (False, True)
+        )
+        ways = [Way(one.total_bytes, one.traffic_bytes) for one in (gather(self.tokens), send(self.tokens))]
+        most = bisect.bisect_left(
+            _TOKENS, ways[0].traffic_bytes, key=lambda tokens: send(tokens).traffic_bytes
+        )
+        return ExpertWays.compare(ways[0], ways[1], most, self.memory and USABLE * self.memory)
 
     def pricer(self, settings: Settings) -> Callable[[int], Plan]:
         """Return a quick function from the number of tokens in a step to the plan."""
@@ -289,12 +205,21 @@ class Planner:
         shards = shard_count(settings.sharding, world)
         ratio = settings.offload_ratio
         formats = [self._format(site, settings) for site in frozen]
+        sends = settings.expert_parallel and shards > 1
+        if sends and stage == 3:
+            raise ConfigError("expert_parallel=True cannot go with ZeRO stage 3. Use stage 1 or 2.")
         own = [
-            (rows_per_shard(s.matrix[0], shards), f.row_bytes(s.matrix[1]))
+            (_own_rows(s, shards, sends), f.row_bytes(s.matrix[1]))
             for s, f in zip(frozen, formats, strict=True)
         ]
+        sizes = {site: rows * size for site, (rows, size) in zip(frozen, own, strict=True)}
+        kept = [size for site, size in sizes.items() if sends and site.is_experts]
+        gathered = {site: size * shards for site, size in sizes.items() if not (sends and site.is_experts)}
         is_whole = shards == 1 and ratio == 0
-        buffers = 0 if is_whole else self._gather_buffer_bytes([rows * size * shards for rows, size in own])
+        buffers = 0 if is_whole else self._gather_buffer_bytes(gathered)
+        if sends and ratio:
+            # A block's two projections, of which the experts in use are copied in.
+            buffers += 2 * max(kept)
         tables = [table[0] for table in choose_tables(self.model, settings)]
         own += [
             (rows_per_shard(len(rows), shards), settings.table_format(s.dtype).row_bytes(s.matrix[1]))
@@ -308,7 +233,9 @@ class Planner:
             math.prod(s.matrix) * s.dtype.itemsize for s in (*frozen, *tables)
         )
         trainable, shared, start = self._adapter_size()
-        adapter = 4 * trainable
+        # No engine splits or averages a rank's own experts. Only their replicas do the latter.
+        on_experts, on_own = self._experts_parameters(shards) if sends else (0, 0)
+        adapter, replicas = 4 * (trainable - on_experts), world // shards
         in_files = settings.offload_dir is not None
 
         def split(count: int, from_stage: int) -> int:
@@ -331,39 +258,43 @@ class Planner:
             base_bytes=base,
             offloaded_bytes=offloaded,
             dense_bytes=split(dense, 3),
-            adapter_bytes=split(adapter, 3) + shared,
-            gradient_bytes=split(adapter, 2),
+            adapter_bytes=split(adapter, 3) + shared + 4 * on_own,
+            gradient_bytes=split(adapter, 2) + 4 * on_own,
             # Two moments, and under ZeRO an fp32 master copy.
-            optimizer_bytes=split((12 if stage else 8) * trainable, 1),
+            optimizer_bytes=split((3 if stage else 2) * adapter, 1) + 8 * on_own,
             gather_buffer_bytes=buffers,
             activation_bytes=0,
             host_bytes=(0 if in_files else offloaded) + 4 * CHUNK_ELEMENTS,
-            gather_traffic_bytes=2 * (shards - 1) * base,
-            gradient_traffic_bytes=2 * adapter * (world - 1) // world,
+            gather_traffic_bytes=2 * (shards - 1) * (base - sum(kept)),
+            gradient_traffic_bytes=2 * adapter * (world - 1) // world
+            + 8 * on_own * (replicas - 1) // replicas,
             embedding_format=settings.embedding_format,
             offloads_checkpoints=offloads,
             calibration_bytes=self._calibration_bytes(settings, base - offloaded + dense),
             blocks=len(self.step_memory.whole_widths),
             has_budget=activations is not None and activations.budget is not None,
             start_bytes=start and start + base - offloaded + dense + buffers,
+            expert_parallel=sends,
         )
         step = Step(
             activations,
             is_quantized=not all(f.is_dense for f in formats),
             slices_head=bool(tables) and not is_whole,
             gather_buffers=buffers,
-            trained=split(trainable, 3),
+            trained=split(trainable - on_experts, 3) + on_own,
+            expert_owners=shards if sends else 1,
             spare=int(USABLE * (self.memory or 0)) - fixed.total_bytes,
         )
 
         def price(tokens: int) -> Plan:
-            kept = self.step_memory.kept_blocks(step, tokens)
+            blocks = self.step_memory.kept_blocks(step, tokens)
             return dataclasses.replace(
                 fixed,
                 tokens=tokens,
-                activation_bytes=self.step_memory.device_bytes(step, tokens, sum(kept)),
+                activation_bytes=self.step_memory.device_bytes(step, tokens, sum(blocks)),
                 host_bytes=fixed.host_bytes + in_host_memory * self.step_memory.checkpoint_bytes(tokens),
-                kept_blocks=len(kept),
+                kept_blocks=len(blocks),
+                token_traffic_bytes=self.step_memory.token_traffic(step, tokens, len(blocks)),
             )
 
         return price
@@ -374,16 +305,31 @@ class Planner:
         divisors = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0]
         ratios = (0.25, 0.5, 0.75, 1.0) if self.settings.adapter is not None else ()
         placements = [(0.0, n) for n in divisors] + [(ratio, self.world_size) for ratio in ratios]
+        if self.settings.expert_parallel:
+            placements = [(ratio, n) for ratio, n in placements if n == 1 or self._can_send(n)]
         suggested = [name for name, book in CODEBOOKS.items() if book.suggested and self.reader is None]
         for name in (None, *sorted(suggested, key=lambda name: -CODEBOOKS[name].bits)):
             quant = None if name is None else QuantizationConfig(format=name)
             for ratio, shards in placements:
                 placed = {"sharding": shards, "offload_ratio": ratio, "offload_dir": None}
-                option = self.price(dataclasses.replace(self.settings, quant=quant, **placed))  # type: ignore[arg-type]
+                tried = dataclasses.replace(self.settings, quant=quant, **placed)  # type: ignore[arg-type]
+                option = self.pricer(tried)(self.tokens)
                 if max(option.total_bytes, option.calibration_bytes, option.start_bytes) <= limit:
                     found.append(option)
                     break
         return found
+
+
+def _most_experts(experts: int, shards: int) -> int:
+    return len(divide_experts(experts, shards)[0])
+
+
+def _own_rows(site: Site, shards: int, owns_experts: bool) -> int:
+    """The fullest rank's."""
+    experts, height, _ = site.shape
+    if owns_experts and site.is_experts:
+        return _most_experts(experts, shards) * height
+    return rows_per_shard(experts * height, shards)
 
 
 def plan(
@@ -397,6 +343,7 @@ def plan(
     activations: ActivationConfig | None = None,
     embedding_format: str | None = None,
     calibration: object = None,
+    expert_parallel: bool = False,
     **options: Any,
 ) -> Plan:
     """Work out the memory and traffic that each rank will need. It reads the model's config, and no weights.
@@ -411,6 +358,7 @@ def plan(
         activations: As for `Init`.
         embedding_format: As for `Init`.
         calibration: As for `Init`. The data is not read.
+        expert_parallel: As for `Init`. With or without it, the plan of sharded experts compares both ways.
         **options: `dtype`, `batch_size` (1), `seq_len` (2048), `gradient_checkpointing` (True), `zero_stage`
             (0), `trust_remote_code` (False), and `memory`: the device's size, which `budget="auto"` needs.
 
@@ -437,5 +385,6 @@ def plan(
         activations=activations,
         embedding_format=embedding_format,
         calibration=planned_sample(calibration),
+        expert_parallel=expert_parallel,
     )
     return Planner(model_or_config, settings, world_size, **options).price(settings)

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from optlinear.routes.sliced_loss import GPU_LOGITS
 from optlinear.routes.spare import step_reserve
 from optlinear.routes.token_parts import candidates
 from optlinear.selection.structure import block_of, find_blocks
+from optlinear.weight.expert_rounds import most_rows
 from optlinear.weight.sliced import SLICE_WEIGHTS
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ _OTHER_VECTORS = 3
 _BACKWARD_SHARE = 1.4
 # With offloaded checkpoints: the model's input, the running block's, and the one that is being copied.
 _INPUTS_HELD = 3
+# Copies of a row that its sender holds at once: the result, its gradient, and their product in fp32.
+_SENT_COPIES = 4
 
 
 class Step(NamedTuple):
@@ -39,6 +43,7 @@ class Step(NamedTuple):
         gather_buffers: Their bytes, which are free during the loss.
         trained: How many values this rank trains.
         spare: With `budget="auto"`, the device's usable bytes beside all but the activations.
+        expert_owners: Among how many ranks the experts are divided, if tokens are sent to them.
     """
 
     activations: ActivationConfig | None
@@ -47,6 +52,7 @@ class Step(NamedTuple):
     gather_buffers: int
     trained: int
     spare: int
+    expert_owners: int = 1
 
 
 class StepMemory:
@@ -76,6 +82,12 @@ class StepMemory:
             values = chosen * (outputs + inputs) if site.is_experts else outputs + keeps_inputs * inputs
             width = values * self.itemsize
             widths[block_of(site.path, blocks)][site.shape[0] * (site.module in tiled)] += width
+        # For each module of experts: their number, and a token's bytes on its way to them and back.
+        self.trips: list[tuple[int, int]] = []
+        for module in dict.fromkeys(site.module for site in frozen if site.is_experts):
+            first, *others = (site.shape for site in frozen if site.module is module)
+            self.trips.append((first[0], chosen * (first[2] + (others or [first])[-1][1]) * self.itemsize))
+        self.chosen = chosen
         self.blocks = list(widths.values())
         # A block that keeps its activations does so for all its tiles.
         self.whole_widths = [own.total() for path, own in widths.items() if path is not None]
@@ -99,6 +111,23 @@ class StepMemory:
         fitting = [size for size in reversed(sizes) if size <= budget]
         return fitting[: bisect.bisect_right(list(itertools.accumulate(fitting)), budget)]
 
+    def _at_once(self, step: Step, tokens: int, experts: int) -> int:
+        """How many tokens a part with so many experts works on at a time. With none it is never tiled."""
+        config = step.activations
+        size = config.tile_size(True, experts) if config is not None and experts else None
+        if step.expert_owners > 1 and experts > 1:
+            size = most_rows(tokens * self.chosen, size and size * self.chosen) // self.chosen
+        return min(tokens, size or tokens)
+
+    def token_traffic(self, step: Step, tokens: int, kept_blocks: int) -> int:
+        """Rows go there and back in forward, in a recomputation and in backward. In rounds they go once more."""
+        recomputed = 0 if step.activations is None else len(self.trips) - kept_blocks
+        total = 0.0
+        for number, (experts, width) in enumerate(self.trips):
+            in_rounds = self._at_once(step, tokens, experts) < tokens
+            total += tokens * width * (2 + (number < recomputed) + in_rounds / 2)
+        return round(total * (step.expert_owners - 1) / step.expert_owners)
+
     def _input_bytes(self, config: ActivationConfig, tokens: int) -> int:
         """The part of the checkpoints that is on the device."""
         every = self.checkpoint_bytes(tokens)
@@ -110,17 +139,14 @@ class StepMemory:
         Args:
             kept_bytes: What blocks keep under a budget. It is freed before any block is recomputed.
         """
-        config = step.activations
-
-        def at_once(experts: int) -> int:
-            size = config.tile_size(True, experts) if config is not None and experts else None
-            return min(tokens, size or tokens)
-
+        config, at_once = step.activations, partial(self._at_once, step, tokens)
         held = [sum(at_once(experts) * width for experts, width in own.items()) for own in self.blocks]
         kept, working = sum(held), (_BACKWARD_SHARE - 1) * max(held, default=0)
         if config is not None:
             kept = self._input_bytes(config, tokens) + kept_bytes
             working += max(0, max(held, default=0) - kept_bytes)
+        if step.expert_owners > 1:
+            working += tokens * _SENT_COPIES * max(width for _, width in self.trips) / 2
         panel = min(self.largest, GPU_PANEL_WEIGHTS) * self.itemsize * step.is_quantized
         return round(kept + max(working + panel, self._loss_bytes(step, tokens) - step.gather_buffers))
 

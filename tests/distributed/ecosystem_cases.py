@@ -10,7 +10,7 @@ import transformers
 import optlinear
 from optlinear import LoRAConfig, PVeRAConfig
 from optlinear.weight import ranks
-from tests.distributed import engine_cases, memory_cases, serving_cases
+from tests.distributed import engine_cases, expert_engine_cases, memory_cases, serving_cases
 from tests.distributed.engine_cases import (
     BATCHES,
     ENGINES,
@@ -168,7 +168,9 @@ CASES["unused adapters reentrant"] = partial(unused_adapters_case, True)
 CASES["a Trainer that would train alone"] = lone_trainer_case
 
 # One launch for these files, since starting it takes longer than most cases.
-ALL_CASES = engine_cases.CASES | CASES | memory_cases.ENGINE_CASES | serving_cases.CASES
+ALL_CASES = (
+    engine_cases.CASES | expert_engine_cases.CASES | CASES | memory_cases.ENGINE_CASES | serving_cases.CASES
+)
 
 if __name__ == "__main__":
     run_cases(ALL_CASES)

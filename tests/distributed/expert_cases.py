@@ -1,4 +1,4 @@
-"""Expert parallelism against one process on the whole batch. Each case runs at any number of ranks."""
+"""Expert parallelism against one process on the whole batch. `CASES` are for three ranks."""
 
 import copy
 import dataclasses
@@ -21,6 +21,7 @@ from optlinear.layers.sites import frozen_weights
 from optlinear.weight import expert_rounds
 from tests.distributed.engine_cases import check_saved_adapter
 from tests.distributed.harness import run_cases
+from tests.prequantized import save_layout
 from tests.support import (
     NF4,
     VOCAB,
@@ -52,6 +53,9 @@ CONFIGS = {
         **SMALL, num_experts=7, moe_intermediate_size=32, shared_expert_intermediate_size=32
     ),
 }
+# Some of these have only two experts.
+SHIPPED = ("mxfp4", "fp8_static_block", "ct_int4_experts", "gptq4_ordered_experts")
+SHIPPED += ("modelopt_fp8_fused", "modelopt_nvfp4_experts", "modelopt_nvfp4_fused")
 
 
 def base(folder, name="seven"):
@@ -150,6 +154,9 @@ def a_rank_starts_with_its_share_of_one_process_s_adapter(folder, output):
     close(*({n: whole(p) for n, p in model.named_parameters()} for model in models), 0)
     own, every = (sum(p.numel() for n, p in m.named_parameters() if ".projections." in n) for m in models)
     assert own == pytest.approx(every / world, rel=0.1)
+    planned, held = optlinear.plan(path, LORA, NF4, world, expert_parallel=True), optlinear.report(models[0])
+    if dist.get_rank() == 0:
+        assert (planned.base_bytes, planned.adapter_bytes) == (held.base_bytes, held.adapter_bytes)
     assert models[0].num_parameters() == models[1].num_parameters()
 
 
@@ -176,6 +183,19 @@ def a_rank_reads_only_its_own_experts(folder, output):
     # Ranks compare the first values of each fused tensor, which are the first experts'.
     assert not any(by_expert[number] for number in range(2, 7) if number not in own)
     assert all(by_expert[number] >= each for number in own)
+
+
+def shipped_layouts_keep_their_experts_packed(folder, output):
+    for name in SHIPPED:
+        if dist.get_rank() == 0:
+            save_layout(name, output / name)
+        dist.barrier()
+        model, one = (make(output / name, None, None) for make in (divided, load))
+        for ours, whole_weight in zip(frozen_weights(model), frozen_weights(one), strict=True):
+            assert (ours.share is not None) == (".experts." in ours.name)
+            assert ours.format.spec == whole_weight.format.spec
+            close(ours.own_packed(), whole_weight.own_packed(ours.own.start, ours.own.stop), 0)
+        close(logits(model), logits(one), 2e-2)
 
 
 def tokens_take_fewer_bytes_than_gathers(folder, output):

@@ -24,7 +24,14 @@ from tests.distributed.engine_cases import (
     optimizer_for,
     zero_config,
 )
-from tests.distributed.expert_cases import LORA, base, batch, divided, pair
+from tests.distributed.expert_cases import (
+    LORA,
+    base,
+    batch,
+    divided,
+    pair,
+    shipped_layouts_keep_their_experts_packed,
+)
 from tests.distributed.harness import run_cases
 from tests.support import (
     NF4,
@@ -225,7 +232,8 @@ def make_trainer(sft, model, output, stage, **changes):
     data = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
     deepspeed_module()
     if not sft:
-        return in_order(Trainer)(model, training_arguments(output, **fields), train_dataset=data)
+        arguments = training_arguments(output, **fields)
+        return in_order(Trainer)(model, arguments, train_dataset=data, eval_dataset=data)
     arguments = training_arguments(output, trl.SFTConfig, **fields)
     return in_order(trl.SFTTrainer)(model, arguments, train_dataset=data, processing_class=word_tokenizer())
 
@@ -295,6 +303,7 @@ CASES |= {
 CASES["experts Trainer undivided"] = trainer_resumes_undivided_case
 CASES["experts zero2 bf16"] = zero_in_bf16_case
 CASES["experts Adafactor"] = factored_state_case
+CASES["experts as shipped"] = shipped_layouts_keep_their_experts_packed
 CASES["experts refusals"] = refusals_case
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import optlinear
 from optlinear import ActivationConfig, LoRAConfig
 from optlinear.layers.sites import frozen_weights
 from optlinear.weight import ranks, sliced
-from tests.distributed import engine_cases, sharding_cases
+from tests.distributed import engine_cases, expert_cases, sharding_cases
 from tests.distributed.engine_cases import (
     Plain,
     adapter_state,
@@ -191,7 +191,8 @@ def ulysses_case(folder, output):
 
 
 # Those of the first table join the sharding cases, and those of the second the engines'.
-SHARDING_CASES = sharding_cases.CASES | {
+SHARDING_CASES = sharding_cases.CASES | expert_cases.CASES
+SHARDING_CASES |= {
     case.__name__: case
     for case in (
         ranks_with_more_tiles_gather_no_more,

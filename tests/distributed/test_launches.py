@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.distributed import ecosystem_cases, memory_cases, serving_cases, sharding_cases
+from tests.distributed import ecosystem_cases, memory_cases, serving_cases
 from tests.distributed.harness import check, launch
 
 
@@ -31,14 +31,3 @@ def test_engine(engines, case):
 @pytest.mark.parametrize("case", memory_cases.SHARDING_CASES)
 def test_sharding(shards, case):
     check(shards, case)
-
-
-def test_four_ranks_hold_one_copy_or_two(tmp_path):
-    cases = [
-        "init_starts_the_process_group",
-        "every_divisor_decodes_the_same_bits",
-        "a_saved_base_opens_at_any_world_size",
-    ]
-    results = launch(sharding_cases.__file__, tmp_path, 4, select="|".join(cases))
-    for case in cases:
-        check(results, case)

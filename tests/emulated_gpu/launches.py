@@ -47,6 +47,11 @@ def _bytes(tensor):
 def _flash_attention(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
 ):
+    width = value.shape[-1]
+    if width < query.shape[-1]:
+        # As transformers does for FlashAttention, when DeepSeek's values are narrower than its keys.
+        padded = F.pad(value, (0, query.shape[-1] - width))
+        return _flash_attention(query, key, padded, attn_mask, dropout_p, is_causal, scale)[..., :width]
     attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return attend(query.to(value.dtype), key.to(value.dtype), value, dropout_p, is_causal, scale=scale)[0]
 

@@ -26,6 +26,12 @@ SHARDED = LoRAConfig(4, 8, "auto")
 WITH_ROWS = dataclasses.replace(
     SHARDED, trainable_token_indices={"embed_tokens": [5, 7], "lm_head": tokens(4).unique()[:5].tolist()}
 )
+ON_EXPERTS = dataclasses.replace(SHARDED, target_mods=["experts"])
+OWN_EXPERTS = {"expert_parallel": True}
+FP16_ZERO = {
+    "deepspeed": zero_config(2) | {"fp16": {"enabled": True, "initial_scale_power": 8}},
+    "fp16": True,
+}
 # With Adam's usual epsilon a gradient near zero turns rounding noise into a full step.
 EPSILON = 1e-3
 
@@ -41,7 +47,7 @@ ENGINES = {
 }
 
 
-def expected_run(path, adapter):
+def expected_run(path, adapter, most_norm=torch.inf):
     model = on_cpu(path, dataclasses.replace(adapter, base_weight_sharding=1)).train()
     optimizer = torch.optim.AdamW(
         [p for p in model.parameters() if p.requires_grad], 1e-2, eps=EPSILON, weight_decay=0
@@ -49,6 +55,7 @@ def expected_run(path, adapter):
     found = []
     for _ in range(3):
         (loss := model(input_ids=tokens(4), labels=tokens(4)).loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), most_norm)
         optimizer.step()
         optimizer.zero_grad()
         found.append(loss.item())
@@ -81,6 +88,19 @@ def trains(options, sft, adapter, folder, output, base="llama", dtype=torch.floa
     if dtype == torch.float32:
         optlinear.load_adapter(reloaded := on_cpu(folder / base, None), output / "adapter")
         close(logits(reloaded), logits(expected), 3e-3)
+
+
+def own_experts_are_clipped_and_resumed_under_fsdp2(folder, output):
+    adapter = dataclasses.replace(SHARDED, target_mods=["experts", "q_proj"])
+    options = {"adam_epsilon": EPSILON, "max_grad_norm": 0.1, "save_strategy": "steps", "save_steps": 2}
+    expected = logits(expected_run(folder / "mixtral", adapter, 0.1)[0])
+    for kind in ("FULL_STATE_DICT", "SHARDED_STATE_DICT"):
+        for checkpoint in (None, str(output / kind / "checkpoint-2")):
+            model = on_gpu(folder / "mixtral", adapter, init=OWN_EXPERTS)
+            arguments = gpu_arguments(output / kind, **options, **fsdp2(state_dict_type=kind))
+            transformers.Trainer(model, arguments, train_dataset=rows(4)).train(checkpoint)
+            close(logits(model), expected, 3e-3)
+            forget_engine()
 
 
 def forget_engine():
@@ -144,9 +164,12 @@ CASES = {
         trains, fsdp2(cpu_ram_efficient_loading=True), False, SHARDED, base="tied", init=LEAN
     ),
     "ddp unsharded": partial(trains, {}, False, LoRAConfig(4, 8)),
-    "ddp experts": partial(
-        trains, {}, False, dataclasses.replace(SHARDED, target_mods=["experts"]), base="mixtral"
+    "ddp experts": partial(trains, {}, False, ON_EXPERTS, base="mixtral"),
+    "ddp own experts": partial(trains, {}, True, ON_EXPERTS, base="mixtral", init=OWN_EXPERTS),
+    "zero2 fp16 own experts": partial(
+        trains, FP16_ZERO, False, ON_EXPERTS, base="mixtral", dtype=torch.float16, init=OWN_EXPERTS
     ),
+    "fsdp2 own experts": own_experts_are_clipped_and_resumed_under_fsdp2,
     "fsdp2 ram efficient": partial(trains, fsdp2(cpu_ram_efficient_loading=True), False, WITH_ROWS),
     "fsdp2 ram efficient tied": partial(
         trains, fsdp2(cpu_ram_efficient_loading=True), True, TIED, base="tied"
@@ -155,7 +178,7 @@ CASES = {
     "fsdp2 bf16": partial(trains, fsdp2() | {"bf16": True}, True, SHARDED, dtype=torch.bfloat16),
     "zero2 fp16": partial(
         trains,
-        {"deepspeed": zero_config(2) | {"fp16": {"enabled": True, "initial_scale_power": 8}}, "fp16": True},
+        FP16_ZERO,
         False,
         SHARDED,
         dtype=torch.float16,

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from optlinear import ActivationConfig, LoRAConfig, PVeRAConfig, plan, report
+from optlinear import ActivationConfig, ConfigError, Init, LoRAConfig, PVeRAConfig, plan, report
 from optlinear.cli import main
 from tests.support import LORA, NF4, ROOT, load, plain
 
@@ -134,3 +134,30 @@ def test_the_command_prints_its_version(capsys):
         main(["--version"])
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert capsys.readouterr().out == f"optlinear {declared}\n"
+
+
+def test_the_plan_of_sharded_experts_compares_both_ways(capsys):
+    lora = LoRAConfig(16, base_weight_sharding=8, target_mods=["experts", "o_proj"])
+    sizes = partial(plan, CONFIGS / "deepseek-v3.json", lora, NF4, 8)
+    gathered, sent = sizes(), sizes(expert_parallel=True)
+    assert sent.expert_ways == gathered.expert_ways
+    ways = sent.expert_ways
+    assert (ways.sending.total_bytes, ways.gathering.total_bytes) == (sent.total_bytes, gathered.total_bytes)
+    # 58 blocks, 8 rows a token of which 7 leave, and there and back in each of three passes.
+    assert sent.token_traffic_bytes == 58 * 2048 * 7 * 7168 * 2 * 6
+    assert sent.total_bytes < 72e9 and sent.optimizer_bytes < gathered.optimizer_bytes / 7
+    assert ways.better == "sending" and 16000 < ways.most_tokens < 20000
+    assert "Gathering is better here" in str(sizes(seq_len=ways.most_tokens + 1))
+    with pytest.raises(ConfigError, match="stage 3"):
+        sizes(expert_parallel=True, zero_stage=3)
+    assert main(["plan", str(CONFIGS / "mixtral-8x7b.json"), "--world-size", "8", "--expert-parallel"]) == 0
+    assert "Traffic per step: tokens" in capsys.readouterr().out
+
+
+def test_expert_parallelism_needs_experts_and_other_ranks(llama, mixtral):
+    with pytest.raises(ConfigError, match="this model has none"):
+        plan(llama, LORA, expert_parallel=True)
+    for settings in ({"local": True}, {"base_weight_sharding": 1}):
+        with pytest.raises(ConfigError, match="cannot go with"):
+            Init(LORA, expert_parallel=True, **settings)
+    assert report(load(mixtral, init={"expert_parallel": True})).shards == 1

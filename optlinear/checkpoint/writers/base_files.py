@@ -25,6 +25,7 @@ from optlinear.checkpoint.readers.packed_base import (
     STOP_FILE,
     PackedBase,
 )
+from optlinear.checkpoint.shared_folders import require_shared
 from optlinear.checkpoint.writers.shards import write_shards
 from optlinear.errors import CheckpointError, StateError
 from optlinear.interop.architectures import copy_model_code, tied_keys
@@ -71,7 +72,7 @@ def save_base(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> N
 
     Args:
         model: A transformers model that `Init` made.
-        path: The folder to write, which all ranks must be able to see.
+        path: The folder to write, which the ranks that hold the first copy of the base must share.
         overwrite: Replace another calibrated base in that folder, without which its adapters may be lost.
 
     Raises:
@@ -92,6 +93,8 @@ def save_base(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> N
     shared = placement.shards > 1 or any(map(is_partitioned, model.parameters()))
     with ranks.alone(not shared), ExitStack() as stack:
         task = stack.enter_context(ranks.together("save_base", {}, seconds=ranks.SAVE_SECONDS))
+        if placement.shards > 1:
+            require_shared(Path(path), range(placement.shards), "each rank saves its own rows of the base")
         editions = task.meet([site.base.edition for site in sites])
         for site, *by_rank in zip(sites, *editions, strict=True):
             if len(set(by_rank)) > 1:
@@ -107,8 +110,6 @@ def save_base(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> N
         folder = Path(task.meet(str(folder))[0])
         files = write_shards(folder, "packed_base-dense", _unshared(rest), _FILE_BYTES) if leads else {}
         if leads or ranks.rank() < placement.shards:
-            if not folder.is_dir():
-                raise CheckpointError(f"Rank {ranks.rank()} does not see {path}. Use a shared file system.")
             rows = itertools.chain(((s.key, s.base.own_packed()) for s in sites), own_tables)
             own = ((f"{key}:{placement.index}", packed) for key, packed in rows)
             files |= write_shards(folder, f"packed_base-part{placement.index}", own, _FILE_BYTES)

@@ -27,6 +27,10 @@ START_ANEW = (
     "ZeRO's state cannot be divided anew. Resume with the settings of that run, or open its adapter with "
     "load_adapter and start a new optimizer."
 )
+_WRAPPED = (
+    *("independent_gradient_partition_epilogue", "has_overflow", "scaled_global_norm", "step"),
+    *("state_dict", "load_state_dict"),
+)
 Swaps = Mapping[Any, nn.Parameter]
 
 
@@ -116,7 +120,7 @@ class _OwnSteps:
         self.norm: Tensor | None = None
 
     def install(self) -> None:
-        for name in ("has_overflow", "scaled_global_norm", "step", "state_dict", "load_state_dict"):
+        for name in _WRAPPED:
             setattr(self.zero, name, partial(getattr(self, name), getattr(self.zero, name)))
 
     def _gradients(self) -> list[Tensor]:
@@ -137,6 +141,11 @@ class _OwnSteps:
         finally:
             self.state = inner.state
             inner.param_groups, inner.state = theirs
+
+    def independent_gradient_partition_epilogue(self, stock: Function) -> None:
+        # ZeRO does this at its first gradient, and gets none if only experts are trained.
+        self.zero.setup_buckets()
+        stock()
 
     def has_overflow(self, stock: Function, *args: Any, **kwargs: Any) -> bool:
         largest = nn.utils.get_total_norm(self._gradients(), torch.inf)
