@@ -1,4 +1,4 @@
-"""One rank of eight takes two steps of DeepSeek-V3, with its experts gathered and with its tokens sent to them.
+"""One rank of eight trains DeepSeek-V3, with its experts gathered and with its tokens sent to them.
 
     python -m tests.emulated_gpu python -m benchmarks.experts_gpu
 
@@ -26,7 +26,7 @@ def deepseek(**changes):
 
 @contextmanager
 def routing(model, experts):
-    """Every router deals its tokens to the first `experts` in turn. The other ranks route as this one does."""
+    """Every router deals its tokens to the first `experts` in turn. All ranks route as this one does."""
     count = model.config.num_experts_per_tok
 
     def deal(module, args):
@@ -56,7 +56,7 @@ def planned(config, expert_parallel):
 
 
 def step_counts(config):
-    """Of the second step with expert parallelism: the exchanges of tokens, the hosts' messages, and the waits."""
+    """The exchanges of tokens, the hosts' messages and the waits in a second step."""
     model = build(config, ON_EXPERTS, expert_parallel=True)
     peers = frozen_weights(model)[0].placement.gatherer.peers
     with routing(model, config.n_routed_experts):

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM
 
 from optlinear import Init, LoRAConfig, OptimizedLinear, QuantizationConfig
+from optlinear.interop.engines import expert_part
 from optlinear.kernels.parts.reference import Parts
 from optlinear.kernels.parts.specs import Mask
 
@@ -72,7 +73,10 @@ def perturb(model, seed=1, std=0.1):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter += std * torch.randn(parameter.shape, generator=generator).to(parameter)
+                part = expert_part(parameter)
+                shape = parameter.shape if part is None else part.whole_shape(parameter)
+                noise = std * torch.randn(shape, generator=generator).to(parameter)
+                parameter += noise if part is None else part.own_part(noise)
     return model
 
 

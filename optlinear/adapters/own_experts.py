@@ -29,8 +29,8 @@ class WithOwnExperts(nn.Module):
             return
         if dict(self.named_parameters()).keys() != self.expert_dims.keys():
             raise UnsupportedError(
-                f"{type(self).__name__} cannot be divided by expert, since its expert_dims do not name each of "
-                "its parameters. Leave out expert_parallel=True, or take the experts out of the targets."
+                f"{type(self).__name__} cannot be divided by expert, since its expert_dims do not name "
+                "all its parameters. Leave out expert_parallel=True, or take the experts out of the targets."
             )
         self.expert_share = share
         for name, parameter, part in self._parts():

@@ -98,10 +98,10 @@ def _owned_experts(model: nn.Module) -> Iterator[OwnExperts]:
 
 @torch.compiler.disable
 def tell_of_failure(model: nn.Module, args: object) -> None:
-    """A forward pre-hook. If this pass fails, however early, the other ranks raise too."""
-    placement = next(_owned_experts(model)).weight.placement
-    if not passes.in_backward():
-        passes.join(lambda is_complete: None if is_complete else placement.gatherer.tell_failure(placement))
+    """A forward pre-hook, which has the other ranks told if this pass fails."""
+    own = next(_owned_experts(model), None) if passes.running_model() is model else None
+    if own is not None:
+        own.weight.placement.gatherer.watch_pass(own.weight.placement)
 
 
 def adopt_experts(module: Any, parameter: str) -> ExpertProjection:

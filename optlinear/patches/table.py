@@ -380,7 +380,7 @@ _TRAINERS = (
         "resume_from_checkpoint",
         gate=gates.has_base("self.model"),
         wrap=machines.checked_training,
-        why="In a launch, checks that all ranks resume from one checkpoint, and share the folders that they must",
+        why="Checks that all ranks resume from one checkpoint, and share the folders that they must",
         doors=_INTO_TRAINER,
     ),
     _first_init(

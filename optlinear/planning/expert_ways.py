@@ -1,4 +1,4 @@
-"""The two ways to run sharded experts, side by side: gathering their weights, or sending the tokens to them."""
+"""The two ways to run sharded experts: gathering their weights, or sending the tokens to them."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class ExpertWays:
 
     Attributes:
         gathering, sending: Without `expert_parallel=True`, and with it.
-        better: The name of one of the two. It is that with less traffic, unless only the other fits the device.
+        better: The name of the one with less traffic, unless only the other fits the device.
         most_tokens: Up to this many tokens a rank, sending has less traffic.
     """
 

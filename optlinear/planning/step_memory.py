@@ -120,7 +120,7 @@ class StepMemory:
         return min(tokens, size or tokens)
 
     def token_traffic(self, step: Step, tokens: int, kept_blocks: int) -> int:
-        """Rows go there and back in forward, in a recomputation and in backward. In rounds they go once more."""
+        """Rows go there and back in forward, recomputation and backward. In rounds they go once more."""
         recomputed = 0 if step.activations is None else len(self.trips) - kept_blocks
         total = 0.0
         for number, (experts, width) in enumerate(self.trips):

@@ -134,6 +134,6 @@ def biased_modules(
 def require_experts(expert_parallel: bool, frozen: Iterable[Site]) -> None:
     if expert_parallel and not any(site.is_experts for site in frozen):
         raise ConfigError(
-            "expert_parallel=True needs a mixture of experts whose experts are fused and frozen, and this model "
-            "has none. Leave it out, or take the experts out of skip_modules and modules_to_save."
+            "expert_parallel=True needs a mixture of experts whose experts are fused and frozen, and this "
+            "model has none. Leave it out, or take the experts out of skip_modules and modules_to_save."
         )

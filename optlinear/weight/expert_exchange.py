@@ -4,6 +4,7 @@ Forward, recomputation and backward each begin with one message between the host
 have come to the same place. Then each round is two all-to-all exchanges.
 """
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class OwnExperts:
 
     Attributes:
         weight: The module's first. Its tag stands for the module.
-        compute: Their outputs, `width` wide, for rows that are sorted by expert. It also gets each row's expert.
+        compute: Their outputs, `width` wide, from rows sorted by expert, each row's expert and the groups.
         state: What decides those outputs beside the weights, such as the active adapters. Ranks must agree.
     """
 
@@ -56,7 +57,7 @@ class OwnExperts:
         )
 
     def run(self, x: Tensor, chosen: Tensor, choices: int) -> Tensor:
-        """Row `i` of the result is what expert `chosen[i]` gives for `x[i // choices]`, or zero for no expert."""
+        """Row `i` of the result is what expert `chosen[i]` gives for `x[i // choices]`, or else zero."""
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         # Rounding could make a recomputed router choose otherwise, and backward expects the first choice.
@@ -69,8 +70,9 @@ class OwnExperts:
         return results.new_zeros(len(chosen), self.width).index_put_((places,), results)
 
     def _tile_rows(self, choices: int) -> int | None:
-        log = current_log()
-        if log is None or log.config is None:
+        log, peers = current_log(), self.weight.placement.gatherer.peers
+        # A rank that only serves the others is in no block, and could not know their tiles.
+        if log is None or log.config is None or (peers is not None and peers.is_serving):
             return None
         tokens = log.config.tile_size(self.weight.device.type != "cpu", self.share.experts)
         return tokens and tokens * choices
@@ -88,8 +90,7 @@ class OwnExperts:
         trips = [_Trip(self, one, x.dtype) for one in rounds]
         try:
             if len(trips) == 1:
-                places = order[: sum(rounds[0].sent)]
-                return places, trips[0].run(x, places // choices)
+                return order, trips[0].run(x, order // choices)
             by_round = [order[_upload(one.places_sent(), x.device)] for one in rounds]
             # Each is a checkpoint, so backward too holds one round's activations at a time.
             results = [
@@ -112,9 +113,10 @@ class OwnExperts:
 
 
 def _sort(chosen: Tensor, experts: int) -> tuple[Tensor, list[int]]:
-    """The order that sorts the rows by expert, and how many each has. This is the one wait for a GPU."""
+    """The rows that have an expert, sorted by it, and how many each has. This is the one wait for a GPU."""
     rising, order = chosen.sort(stable=True)
-    return order, Groups.of_sorted(rising, experts).offsets.diff().tolist()
+    bounds = Groups.of_sorted(rising, experts).offsets.tolist()
+    return order[bounds[0] : bounds[-1]], [stop - start for start, stop in itertools.pairwise(bounds)]
 
 
 def _upload(indices: Tensor, device: torch.device) -> Tensor:

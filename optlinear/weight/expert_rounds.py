@@ -77,7 +77,7 @@ def _starts(counts: Tensor) -> Tensor:
 
 
 def _first_rows(counts: Tensor, wanted: int) -> Tensor:
-    """The counts of one owner's first `wanted` rows. Going expert by expert, few are decoded in two rounds."""
+    """The counts of one owner's first `wanted` rows. They go by expert, so few are decoded twice."""
     in_order = counts.T.flatten()
     taken = (wanted - _starts(in_order)).clamp(min=0).minimum(in_order)
     return taken.view(counts.T.shape).T

@@ -122,7 +122,7 @@ class ExpertPart(_OfThisProcess):
         return self._as_matrix(part).clone(memory_format=torch.contiguous_format)
 
     def gather(self, own: Tensor) -> Tensor:
-        """The whole matrix, on the CPU, since a GPU has no room for all of them. Every owner must call this."""
+        """The whole matrix, on the CPU: a GPU has no room for all. Every owner must call this."""
         share = self.share
         stack = self._by_expert(own.detach(), len(share.own))
         padded = stack.new_zeros(share.most, *stack.shape[1:])

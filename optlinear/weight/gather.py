@@ -4,7 +4,7 @@ A pass is expected to need the same buckets as the last pass that began with the
 on that order once, and each then takes part in all of those gathers, whatever its own model does. So a rank
 that calls other layers can neither mix up shards nor make the others hang. The next exchange reports it.
 
-Under expert parallelism the ranks also meet at each experts module, and agree only on the gathers up to the next.
+Under expert parallelism the ranks meet at each experts module too, and agree on the gathers up to the next.
 """
 
 import threading
@@ -38,7 +38,6 @@ class _Pass:
 
     is_backward: bool
     first_tag: int
-    placement: "Placement"
     order: list[weakref.ref["FrozenWeight"]] = field(default_factory=list)
     checks_at_end: bool = False
 
@@ -104,6 +103,7 @@ class Gatherer:
             yield
             return
         peers.is_serving, self._served = True, {own.weight.tag: own for own in experts}
+        peers.know_of_failure = False
         try:
             yield
             with self._turn:
@@ -150,6 +150,12 @@ class Gatherer:
             self._fetch_ahead(agreed.buckets)
         return agreed.counts[:, : len(counts)]
 
+    def watch_pass(self, placement: "Placement") -> None:
+        """Call this as a forward pass begins. If it fails, however early, the other ranks raise too."""
+        assert self.peers is not None
+        self.peers.know_of_failure = False
+        passes.join(lambda is_complete: None if is_complete else self.tell_failure(placement))
+
     def tell_failure(self, placement: "Placement") -> None:
         """Make the others raise at their next exchange. This rank waits for nothing."""
         if self.peers is not None and placement.tells_failures and not self.peers.know_of_failure:
@@ -172,7 +178,7 @@ class Gatherer:
             self._end_pass(self._pass, False)
         if self._pass is None:
             self._drain()
-            new = _Pass(passes.in_backward(), weight.tag, weight.placement)
+            new = _Pass(passes.in_backward(), weight.tag)
             self._pass = new if passes.join(partial(self._end_pass, new)) else None
 
     def _end_pass(self, ended: _Pass, is_complete: bool) -> None:
@@ -188,8 +194,6 @@ class Gatherer:
                 self._orders[ended.first_tag, ended.is_backward] = ended.order
                 if self.peers is not None and ended.checks_at_end:
                     self.peers.finish(self._helper)
-            else:
-                self.tell_failure(ended.placement)
 
     # Fetching
 

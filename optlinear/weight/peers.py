@@ -28,7 +28,7 @@ ROW_DTYPES = (None, *FLOAT_DTYPES)
 
 
 class Wish(NamedTuple):
-    """What a rank needs next: a weight's shards or, with a `dtype`, the experts whose first weight that is."""
+    """What a rank needs next: a weight's shards or, with a `dtype`, the experts that have that weight."""
 
     tag: int = 0
     in_backward: bool = False
@@ -45,7 +45,7 @@ class Offer(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """The buckets that all ranks now gather, whether all said `is_last`, and each one's rows for each expert."""
+    """The buckets to gather now, whether all ranks said `is_last`, and each one's rows for each expert."""
 
     buckets: list[Weights]
     is_last: bool
@@ -92,7 +92,7 @@ class Peers:
     Attributes:
         is_serving: In `generate`, where ranks take turns if they want different weights.
         most_experts: How many counts of rows a message has room for.
-        know_of_failure: All ranks know that the last pass failed, or will from their next exchange.
+        know_of_failure: All ranks know that this pass has failed, or will from their next exchange.
     """
 
     def __init__(self, data_group: "dist.ProcessGroup", group: "dist.ProcessGroup") -> None:
@@ -147,7 +147,7 @@ class Peers:
         self.agree(_NOTHING, _NO_OFFER, False, helper)
 
     def absent(self, occasion: str, cause: Exception) -> DistributedError:
-        self.know_of_failure = True
+        self._note_failure()
         return DistributedError(
             f"The other ranks did not take part in {occasion}. With a sharded base every rank must run each "
             f"forward, backward, generate and full_weight(). Cause: {cause}"
@@ -155,9 +155,13 @@ class Peers:
 
     def tell_failure(self) -> None:
         """Answer the others' next message with the news. This does not wait, as they may never send it."""
-        self.know_of_failure = True
+        self._note_failure()
         said, heard = self._message([*_FAILED, *[0] * (_WORD_LENGTH - len(_FAILED))], ())
         self._telling = all_gather_single(heard, said, self.group, async_op=True), said, heard
+
+    def _note_failure(self) -> None:
+        # Each rank has come its own way since the last exchange.
+        self.know_of_failure, self._history = True, []
 
     def _message(self, word: Sequence[int], counts: Sequence[int]) -> tuple[Tensor, Tensor]:
         """What this rank says, and room for what all say. It has one length, whatever each rank is doing."""
@@ -168,9 +172,6 @@ class Peers:
         self, wish: Wish, offer: Offer, is_last: bool, counts: Sequence[int]
     ) -> tuple[list[_Word], Tensor]:
         history, self._history = self._history, []
-        if self.know_of_failure:
-            # Each rank has come a different way since the last exchange.
-            history, self.know_of_failure = [], False
         digests = _digest(offer.order), _digest([offer.bucket]), digest(history)
         said, heard = self._message([*wish, *digests, is_last, self._has_waited, self.is_serving], counts)
         self.exchanges, self._has_waited = self.exchanges + 1, False
@@ -184,18 +185,18 @@ class Peers:
         try:
             self._check(words, history)
         except DistributedError:
-            self.know_of_failure = True
+            self._note_failure()
             raise
         return words, by_rank[:, _WORD_LENGTH:]
 
     def _unlike(self, wish: Wish) -> DistributedError:
-        self.know_of_failure = True
+        self._note_failure()
         if not wish.dtype:
             return changed_apart(self._name(wish))
         return DistributedError(
-            f"Ranks run the experts of {self._name(wish)} in different ways. With expert_parallel=True a rank "
-            "computes other ranks' tokens, so all need the same active and merged adapters, train or eval mode, "
-            "need for gradients, tile size and dtype."
+            f"Ranks run the experts of {self._name(wish)} in different ways. With expert_parallel=True a "
+            "rank computes other ranks' tokens, so all need the same active and merged adapters, train or "
+            "eval mode, need for gradients, tile size and dtype."
         )
 
     def _check(self, words: list[_Word], history: list[Wish]) -> None:

@@ -126,7 +126,7 @@ def exchanges():
 def force_routing(model, experts):
     def to_those(router, args, output):
         scores, weights, chosen = output
-        return scores, weights, torch.tensor(experts).expand_as(chosen)
+        return scores, weights, torch.tensor(experts).to(chosen).expand_as(chosen)
 
     return [layer.mlp.gate.register_forward_hook(to_those) for layer in model.model.layers]
 
@@ -310,10 +310,10 @@ def a_failure_on_one_rank_raises_on_all(folder, output):
     for place in (model.model.embed_tokens, block.self_attn, block.mlp.experts.act_fn, model.model.norm):
         for step in (*steps, partial(model.generate, tokens(), max_new_tokens=2)):
             hook = place.register_forward_pre_hook(fail) if fails else nullcontext()
-            with hook, pytest.raises(MemoryError if fails else DistributedError, match="no room|on rank 1"):
+            with hook, pytest.raises(MemoryError if fails else DistributedError, match=r"no room|on rank 1"):
                 step()
             dist.barrier()
-            check_gradients(model.train(), one)
+        check_gradients(model.train(), one)
 
 
 def ranks_that_diverge_raise_on_all(folder, output):

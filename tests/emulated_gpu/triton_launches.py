@@ -1,5 +1,6 @@
 """Triton kernels on the device. They run in Triton's interpreter, over the same memory."""
 
+import itertools
 import threading
 
 import numpy
@@ -93,8 +94,29 @@ def _finish_kernel(backend, fmt, parts, hidden, b, bias, scale, out, **_):
     out.copy_(total if bias is None else total + bias)
 
 
+def _rows_by_expert(offsets):
+    return enumerate(itertools.starmap(slice, itertools.pairwise(offsets.tolist())))
+
+
+def _grouped_kernel(backend, fmt, x, packed, stack, addend, out, offsets, experts, scale, **given):
+    shape = [given["outputs"], given["depth"]][:: -1 if given["BACKWARD"] else 1]
+    if packed is not None:
+        stack = _decoded(backend, fmt, packed, shape[1], x.dtype)
+    stack = stack.view(*shape, experts).movedim(2, 0) if given["INTERLEAVED"] else stack.view(experts, *shape)
+    stack = (stack if given["BACKWARD"] else stack.mT).to(x.dtype).float()
+    total = torch.zeros(out.shape) if addend is None else addend.to(torch.float32, copy=True)
+    for expert, rows in _rows_by_expert(offsets):
+        total[rows] += scale * (x[rows].float() @ stack[expert])
+    out.copy_(total)
+
+
+def _outer_kernel(backend, fmt, left, right, out, offsets, scale, **_):
+    for expert, rows in _rows_by_expert(offsets):
+        out[expert] = scale * (left[rows].float().T @ right[rows].to(left.dtype).float())
+
+
 # Each stand-in, and the arguments that the kernel writes.
-_STAND_INS = {
+STAND_INS = {
     "scales_kernel": (_scales_kernel, ("packed", "non_finite")),
     "factors_kernel": (_done_with_the_scales, ("packed",)),
     "codes_kernel": (_done_with_the_scales, ("packed",)),
@@ -105,6 +127,8 @@ _STAND_INS = {
     "rows_kernel": (_rows_kernel, ("parts",)),
     "down_kernel": (_down_kernel, ("hidden",)),
     "finish_kernel": (_finish_kernel, ("out",)),
+    "grouped_kernel": (_grouped_kernel, ("out",)),
+    "outer_kernel": (_outer_kernel, ("out",)),
 }
 
 
@@ -126,7 +150,7 @@ def shorten(triton_launch):
         from optlinear.kernels.dispatch import backend_for
         from tests.emulated_gpu import part_stand_ins
 
-        stand_ins = _STAND_INS | part_stand_ins.STAND_INS
+        stand_ins = STAND_INS | part_stand_ins.STAND_INS
         name, arguments = own.kernel.fn.__name__, {key: own.arguments[key] for key in own.kernel.arg_names}
         if name not in stand_ins or not uses_stand_ins or device.type != "cuda":
             return stock(own, device)

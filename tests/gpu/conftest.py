@@ -35,3 +35,13 @@ def watch():
     from tests.emulated_gpu import native
 
     return native.watch
+
+
+@pytest.fixture
+def real_grouped_kernels(monkeypatch):
+    """On the emulated device Triton's interpreter runs them, and no stand-in."""
+    if emulated_gpu.is_active():
+        from tests.emulated_gpu.triton_launches import STAND_INS
+
+        for name in ("grouped_kernel", "outer_kernel"):
+            monkeypatch.delitem(STAND_INS, name)

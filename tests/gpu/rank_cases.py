@@ -18,9 +18,10 @@ from optlinear.layers.sites import frozen_weights
 from optlinear.weight import sliced
 from tests import emulated_gpu
 from tests.distributed.engine_cases import deepspeed_module, shard_bytes, zero_config
+from tests.distributed.expert_cases import force_routing
 from tests.distributed.harness import run_cases
 from tests.gpu.twins import assert_alike, gpu_arguments, on_cpu, on_gpu
-from tests.support import ROOT, close, logits, losses, rows, tokens, word_tokenizer
+from tests.support import ROOT, close, gradients, logits, losses, rows, tokens, word_tokenizer
 
 SHARDED = LoRAConfig(4, 8, "auto")
 WITH_ROWS = dataclasses.replace(
@@ -103,6 +104,21 @@ def own_experts_are_clipped_and_resumed_under_fsdp2(folder, output):
             forget_engine()
 
 
+def a_gpu_may_get_no_token_or_several_rounds_of_them(folder, output):
+    init = OWN_EXPERTS | {"activations": ActivationConfig(tile_tokens=4)}
+    models = (
+        on_gpu(folder / "mixtral", ON_EXPERTS, init=init),
+        on_cpu(folder / "mixtral", ON_EXPERTS, init=OWN_EXPERTS),
+    )
+    for model in models:
+        force_routing(model, [0, 1])
+    ours, expected = (gradients(model, tokens(seed=dist.get_rank())) for model in models)
+    close({name: grad.cpu() for name, grad in ours.items()}, expected, 1e-3)
+    assert any(grad.any() for grad in expected.values()) == (dist.get_rank() == 0)
+    prompt, options = tokens(1, 3), {"max_new_tokens": 1 + 2 * dist.get_rank(), "eos_token_id": None}
+    close(*(model.eval().generate(prompt.to(model.device), **options).cpu() for model in models), 0)
+
+
 def forget_engine():
     AcceleratorState._reset_state(True)
     transformers.integrations.deepspeed.unset_hf_deepspeed_config()
@@ -165,10 +181,11 @@ CASES = {
     ),
     "ddp unsharded": partial(trains, {}, False, LoRAConfig(4, 8)),
     "ddp experts": partial(trains, {}, False, ON_EXPERTS, base="mixtral"),
-    "ddp own experts": partial(trains, {}, True, ON_EXPERTS, base="mixtral", init=OWN_EXPERTS),
+    "ddp own experts": partial(trains, {}, False, ON_EXPERTS, base="mixtral", init=OWN_EXPERTS),
     "zero2 fp16 own experts": partial(
         trains, FP16_ZERO, False, ON_EXPERTS, base="mixtral", dtype=torch.float16, init=OWN_EXPERTS
     ),
+    "own experts in rounds": a_gpu_may_get_no_token_or_several_rounds_of_them,
     "fsdp2 own experts": own_experts_are_clipped_and_resumed_under_fsdp2,
     "fsdp2 ram efficient": partial(trains, fsdp2(cpu_ram_efficient_loading=True), False, WITH_ROWS),
     "fsdp2 ram efficient tied": partial(

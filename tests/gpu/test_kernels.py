@@ -40,7 +40,7 @@ def assert_near(result, expected, dtype):
 @pytest.mark.parametrize(
     ("fmt", "dtype"), list(zip(DEFAULTS + UNUSUAL[4:7], itertools.cycle(FLOAT_DTYPES))), ids=label
 )
-def test_packed_experts_multiply_their_own_rows(fmt, dtype):
+def test_packed_experts_multiply_their_own_rows(fmt, dtype, real_grouped_kernels):
     height, width = 70, 150
     packed = reference.encode(sample(EXPERTS * height, width), fmt)
     stack = reference.decode(packed, fmt, width, dtype).view(EXPERTS, height, width)
@@ -52,7 +52,7 @@ def test_packed_experts_multiply_their_own_rows(fmt, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=label)
-def test_an_adapters_grouped_products(dtype):
+def test_an_adapters_grouped_products(dtype, real_grouped_kernels):
     x, y, stack = sample(len(CHOSEN), 8, dtype), sample(len(CHOSEN), 140, dtype), sample(EXPERTS * 140, 8)
     stack, groups = stack.view(EXPERTS, 140, 8), groups_of(CHOSEN)
     assert_near(

@@ -80,7 +80,7 @@ def test_stock_peft_trains_on_a_packed_base(llama):
 
 @pytest.mark.filterwarnings("error:.*self-check")
 @pytest.mark.parametrize("layout", ["gptq4_ordered_experts", "modelopt_nvfp4_experts"])
-def test_shipped_experts_run_in_the_grouped_kernel(layout, tmp_path):
+def test_shipped_experts_run_in_the_grouped_kernel(layout, tmp_path, real_grouped_kernels):
     save_layout(layout, tmp_path / "base")
     config = LoRAConfig(4, target_mods=["o_proj"])
     models = [make(tmp_path / "base", config, None, dtype=torch.float32) for make in (on_gpu, on_cpu)]

@@ -39,8 +39,8 @@ def require_all_ranks(engine: str, count: int) -> None:
     """The experts' gradients are averaged over all ranks, so the engine's must be too."""
     if count != dist.get_world_size():
         raise UnsupportedError(
-            f"With expert_parallel=True {engine} must average gradients over all {dist.get_world_size()} ranks, "
-            f"and this one does over {count}. Leave out tensor, pipeline and sequence parallelism."
+            f"With expert_parallel=True {engine} must average gradients over all {dist.get_world_size()} "
+            f"ranks, and this one does over {count}. Leave out tensor, pipeline and sequence parallelism."
         )
 
 
@@ -91,7 +91,7 @@ def fully_shard(stock: Function) -> Function:
         if given["mesh"] is not None:
             require_all_ranks("FSDP2", given["mesh"].size())
         for own in experts:
-            # The others may be in one of FSDP2's gathers. A message that none takes would delay this rank's exit.
+            # The others may be in one of FSDP2's gathers, and a message that none takes delays an exit.
             own.weight.placement.tells_failures = False
         parameters = [p for module in modules for p in own_parameters(module).values()]
         copy_to_replicas(parameters)

@@ -17,7 +17,7 @@ def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def by_kind(parameters: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The others, and those that are this rank's part. No kernel takes both once FSDP2 has sharded the others."""
+    """The others, and this rank's own. No kernel takes both once FSDP2 has sharded the others."""
     kinds: tuple[list[Tensor], list[Tensor]] = [], []
     for parameter in parameters:
         kinds[expert_part(parameter) is not None].append(parameter)

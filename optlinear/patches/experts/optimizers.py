@@ -24,7 +24,7 @@ State = dict[str, Any]
 
 
 def add_param_group(stock: Function) -> Function:
-    """Every optimizer calls this. Some replace `load_state_dict` and run no hook, so the object's is wrapped."""
+    """Every optimizer calls this. Its own methods are wrapped, since some classes' run no hooks."""
 
     def add(self: Optimizer, param_group: State) -> None:
         stock(self, param_group)
@@ -108,8 +108,8 @@ def _own(value: Any, parameter: Tensor) -> Any:
     elif value.shape == full_shape(parameter):
         return part.own_part(value)
     raise CheckpointError(
-        "This optimizer's state cannot be divided by expert anew, as AdamW's can. Resume with the sharding and "
-        "the expert_parallel of that run, or open its adapter with load_adapter and start a new optimizer."
+        "This optimizer's state cannot be divided by expert anew, as AdamW's can. Resume with the sharding "
+        "and expert_parallel of that run, or open its adapter with load_adapter and start a new optimizer."
     )
 
 

@@ -1,7 +1,7 @@
 """The router's auxiliary loss, over all ranks' tokens.
 
-It multiplies each expert's share of the tokens by its mean probability. So the mean of the ranks' own losses is
-not the whole batch's loss, and would ask each rank's few tokens to be spread evenly.
+It multiplies each expert's share of the tokens by its mean probability. So the mean of the ranks' own losses
+is not the whole batch's loss, and would ask each rank's few tokens to be spread evenly.
 """
 
 import sys
@@ -46,7 +46,7 @@ def modules_with_loss(mixtrals: Any, model_class: type | None) -> list[Any]:
 
 
 def _sums(logits: Sequence[Tensor], top_k: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Over all layers: each expert's number of tokens and then that of all tokens, and its summed probability."""
+    """Over all layers: each expert's tokens followed by their total, and its summed probability."""
     device, experts = logits[0].device, logits[0].shape[-1]
     counts, total = torch.zeros(experts + 1, device=device), torch.zeros(experts, device=device)
     for layer in logits:
@@ -93,7 +93,7 @@ def over_all_ranks(stock: Function) -> Function:
 
 
 def compute_loss(stock: Function) -> Function:
-    """`Trainer` takes the whole loss for this rank's share of a sum over tokens, and the auxiliary one is not."""
+    """`Trainer` scales the loss as one rank's share of a sum over tokens, which the auxiliary loss is not."""
 
     def compute(self: "Trainer", *args: Any, **kwargs: Any) -> Any:
         has_count = given_arguments(stock, self, *args, **kwargs)["num_items_in_batch"] is not None

@@ -1,7 +1,7 @@
 """ZeRO stages 1 and 2 for the rest of the model, while each rank steps its own experts' adapters.
 
-DeepSpeed is built around one-element stand-ins for those, so it neither broadcasts, casts nor partitions them.
-Its own path for experts needs its own layers, and clips by the mean of the ranks' norms.
+DeepSpeed is built around one-element stand-ins for those, so it neither broadcasts, casts nor partitions
+them. Its own path for experts needs its own layers, and clips by the mean of the ranks' norms.
 """
 
 from collections import defaultdict
@@ -53,7 +53,9 @@ def building_deepspeed(stock: Function) -> Function:
         for name, parameter in own.items():
             parameter.data = parameter.data.to(stand_ins[parameter].device)
             self.param_names[parameter] = name
-        require_all_ranks("DeepSpeed", self.dp_world_size)
+        require_all_ranks(
+            "DeepSpeed", self.dp_world_size or dist.get_world_size() // self.sequence_parallel_size
+        )
         copy_to_replicas(own.values())
         real: Swaps = {
             stand_in: parameter for parameter, stand_in in stand_ins.items() if parameter.requires_grad
