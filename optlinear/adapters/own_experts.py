@@ -47,7 +47,7 @@ class WithOwnExperts(nn.Module):
         for name, parameter, part in self._parts():
             if expert_part(parameter) is None:
                 raise UnsupportedError(
-                    f"Something has replaced {name} of the experts' adapter, as FSDP 1 does. With "
+                    f"Something has replaced {name} of the experts' adapter. With "
                     "expert_parallel=True use DDP, ZeRO stage 1 or 2, or FSDP2."
                 )
             part.watch(parameter)

@@ -209,6 +209,8 @@ def refusals_case(folder, output):
         Zero(3, divided(base(folder)))
     with pytest.raises(UnsupportedError, match="Use ZeRO stage 1 or 2"):
         Zero(0, divided(base(folder)))
+    with pytest.raises(UnsupportedError, match="Use FSDP2"):
+        torch.distributed.fsdp.FullyShardedDataParallel(divided(base(folder)))
     alone = dist.new_subgroups(1)[0]
     with pytest.raises(UnsupportedError, match="this one does over 1"):
         torch.nn.parallel.DistributedDataParallel(divided(base(folder)), process_group=alone)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -79,6 +79,16 @@ def _ignoring(module: nn.Module, own: dict[str, nn.Parameter]) -> Iterator[None]
         del vars(module)[_IGNORED]
         if _IGNORED in before:
             vars(module)[_IGNORED] = before[_IGNORED]
+
+
+def refuse_fsdp1(stock: Function) -> Function:
+    def __init__(*args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(
+            "expert_parallel=True cannot go with FSDP 1, which would flatten each rank's own experts into "
+            "shared shards. Use FSDP2."
+        )
+
+    return __init__
 
 
 def fully_shard(stock: Function) -> Function:

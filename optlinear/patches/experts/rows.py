@@ -40,6 +40,13 @@ ROWS = (
         why="The same, and steps those adapters beside ZeRO's",
     ),
     _row(
+        ("torch.distributed.fsdp:FullyShardedDataParallel.__init__",),
+        "",
+        gate=engines.owns_experts("module"),
+        wrap=engines.refuse_fsdp1,
+        why="Refuses",
+    ),
+    _row(
         ("torch.nn.utils.clip_grad:_get_total_norm",),
         "tensors norm_type error_if_nonfinite foreach",
         gate=_OWN_PARAMETERS,
