@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from optlinear.weight.frozen import FrozenWeight
 
 Weights = list["FrozenWeight"]
-
-
 # The dtypes of rows that are sent to experts, by their numbers in a wish. None is for a gather.
 ROW_DTYPES = (None, *FLOAT_DTYPES)
 

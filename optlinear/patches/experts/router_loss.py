@@ -97,7 +97,8 @@ def compute_loss(stock: Function) -> Function:
 
     def compute(self: "Trainer", *args: Any, **kwargs: Any) -> Any:
         has_count = given_arguments(stock, self, *args, **kwargs)["num_items_in_batch"] is not None
-        is_summed = has_count and self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs
+        takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        is_summed = has_count and takes_count and self.args.average_tokens_across_devices
         with scoped(_trainers_factor, self.accelerator.num_processes if is_summed else 1):
             return stock(self, *args, **kwargs)
 
