@@ -38,6 +38,7 @@ nav:
       - formats.md
       - calibration.md
       - checkpoints.md
+      - gguf.md
       - adapters.md
       - tokens.md
       - ecosystem.md

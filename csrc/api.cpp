@@ -49,8 +49,8 @@ int run_rows(int threads, int64_t rows, int64_t row_weights, int64_t grain, Task
 }
 
 bool is_valid(const Kernels *kernels, int threads, const OlLayout *layout, int64_t rows, int type) {
-  return kernels && threads > 0 && rows >= 0 && is_float_type(type) && layout->codec >= OL_F32 &&
-         layout->codec < OL_CODECS && layout->group > 0 && layout->group <= layout->width;
+  const bool is_known = (layout->codec >= OL_F32 && layout->codec < OL_CODECS) || is_blocks(layout->codec);
+  return kernels && threads > 0 && rows >= 0 && is_float_type(type) && is_known && layout->group > 0 && layout->group <= layout->width;
 }
 
 }  // namespace
@@ -73,7 +73,8 @@ int ol_supports(int isa) { return find_kernels(isa) != nullptr; }
 int ol_encode(int isa, int threads, const OlLayout *layout, uint8_t *packed, int64_t rows, const void *source,
               int source_type) {
   const Kernels *kernels = find_kernels(isa);
-  if (!is_valid(kernels, threads, layout, rows, source_type) || !exist(packed, source))
+  if (!is_valid(kernels, threads, layout, rows, source_type) || !exist(packed, source) ||
+      is_blocks(layout->codec))
     return OL_BAD_ARGUMENT;
   const int64_t source_bytes = layout->width * type_bytes(source_type);
   return run_rows(threads, rows, layout->width, 1 << 14, [&](Range range) -> int {

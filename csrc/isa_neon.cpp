@@ -25,6 +25,13 @@ OL_INLINE uint8x8_t load_bytes(const uint8_t *bytes) {
   return vcreate_u8(head | uint64_t{tail} << (8 * head_bytes));
 }
 
+constexpr int kRun = 16;
+typedef uint8x16_t Bytes;
+
+OL_INLINE Bytes repeat_sixteen(const uint8_t *bytes) { return vld1q_u8(bytes); }
+
+OL_INLINE Bytes pick_bytes(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
+
 OL_INLINE F multiply_add(F a, F b, F c) {
   return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }

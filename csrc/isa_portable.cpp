@@ -10,6 +10,21 @@ typedef int32_t I __attribute__((vector_size(16)));
 typedef uint32_t U __attribute__((vector_size(16)));
 typedef uint16_t H __attribute__((vector_size(8)));
 
+constexpr int kRun = 16;
+typedef uint8_t Bytes __attribute__((vector_size(16)));
+
+OL_INLINE Bytes repeat_sixteen(const uint8_t *bytes) {
+  Bytes all;
+  memcpy(&all, bytes, sizeof all);
+  return all;
+}
+
+OL_INLINE Bytes pick_bytes(Bytes table, Bytes index) {
+  Bytes picked = {};
+  for (int j = 0; j < kRun; ++j) picked[j] = table[index[j]];
+  return picked;
+}
+
 OL_INLINE F multiply_add(F a, F b, F c) { return a * b + c; }
 
 OL_INLINE U widen(H values) { return __builtin_convertvector(values, U); }

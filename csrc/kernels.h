@@ -8,6 +8,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include <type_traits>
+
 #include "optlinear.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -124,6 +126,8 @@ namespace {
 constexpr int64_t type_bytes(int type) { return type == OL_F32 ? 4 : 2; }
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+constexpr bool is_blocks(int codec) { return codec >= OL_Q4_1 && codec < OL_BLOCKS_END; }
 
 constexpr OlLayout dense_layout(int type, int64_t width, int64_t row_bytes) {
   OlLayout layout = {};

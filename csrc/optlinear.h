@@ -13,7 +13,7 @@ extern "C" {
 #endif
 
 // Raise this with any change to this file, so that a stale build is refused.
-enum { OL_ABI = 6 };
+enum { OL_ABI = 7 };
 
 // tables.py and packing.py in optlinear/formats have the same four numbers.
 enum { OL_CANDIDATES = 32, OL_HALF_BINS = 127 };
@@ -40,6 +40,25 @@ enum {
 // A scale can also be OL_E4M3, or this power of two.
 enum { OL_E8M0 = OL_CODECS };
 
+// GGUF's blocks, in the order of formats/block_types.py. They are codecs too, and cannot be encoded.
+enum {
+  OL_Q4_1 = OL_E8M0 + 1,
+  OL_Q5_0,
+  OL_Q5_1,
+  OL_Q2_K,
+  OL_Q3_K,
+  OL_Q4_K,
+  OL_Q5_K,
+  OL_Q6_K,
+  OL_IQ4_XS,
+  OL_IQ3_S,
+  OL_IQ3_XXS,
+  OL_IQ2_S,
+  OL_IQ2_XS,
+  OL_IQ2_XXS,
+  OL_BLOCKS_END
+};
+
 // The type of a weight or a bias that is left out. A null pointer alone may be a tensor that has been freed.
 enum { OL_ABSENT = -1 };
 
@@ -51,10 +70,13 @@ enum { OL_OK, OL_NON_FINITE, OL_NO_MEMORY, OL_BAD_ARGUMENT };
 // group. An int8 weight is multiplied by `unit` last. A dense row has no scales, and its `group` is its
 // width. formats/tables.py describes the fields from `values` on. The values of a 3-bit table are given twice
 // over.
+//
+// A row of GGUF's blocks has no `code_bytes`. Each group is a block, whose indices choose from `block_table`.
 typedef struct {
   int32_t codec, scale_type, zero_point, half_scales;
   int64_t width, group, code_bytes, group_bytes, row_bytes, orders;
   const int16_t *column_groups;
+  const int8_t *block_table;
   const float *values, *ratios;
   const int16_t *thresholds;
   const uint16_t *losses;

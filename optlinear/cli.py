@@ -47,7 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     plan = commands.add_parser("plan", help="print the memory and traffic that each rank needs")
     plan.set_defaults(run=_plan)
-    plan.add_argument("model", help="a hub id, a folder or a config file; no weights are read")
+    plan.add_argument("model", help="a hub id, a folder, a config or a GGUF file; no weights are read")
     plan.add_argument("--format", default="none", help=f"{', '.join(FORMAT_NAMES)} or none (default)")
     plan.add_argument("--group-size", type=int, help="weights that share a scale (the format's own)")
     plan.add_argument("--world-size", type=int, default=1, help="the number of ranks (1)")
@@ -98,7 +98,10 @@ def make_parser() -> argparse.ArgumentParser:
     served.add_argument("--target", required=True, type=str.lower, help=", ".join(TARGETS))
     served.add_argument("--base", help="a hub id or a folder, in place of the one that the adapter names")
     served.add_argument("--merge", action="store_true", help="write one model, quantized again")
-    served.add_argument("--merge-format", help="int8 (default), or a format that the target holds")
+    served.add_argument(
+        "--merge-format",
+        help="int8 (default), a format that the target holds, or for GGUF a mix such as q4_k_m",
+    )
     served.add_argument("--max-shard-size", help="of a safetensors file (2GB)")
     for command in (merge, served):
         command.add_argument(

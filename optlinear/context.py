@@ -48,7 +48,7 @@ from optlinear.weight.devices import default_device
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-    from optlinear.layers.state import AnyTokenizer
+    from optlinear.layers.state import AnyTokenizer, BaseSource
     from optlinear.patches.transformers.adapter_folders import Opened
 
 
@@ -195,7 +195,7 @@ class Init:
             if refusal is not None:
                 # Raised inside the load, so that the other ranks get the error too.
                 raise refusal
-            with adapter_folders.redirected(args, kwargs, settings) as (args, kwargs, opened):
+            with adapter_folders.redirected(args, kwargs, settings) as (args, kwargs, opened, gguf):
                 arguments.check_config_file(args[0], kwargs.get("subfolder") or "")
                 job = seams.LoadCall(load, opened and opened.adapter)
                 with seams.running(job):
@@ -204,7 +204,7 @@ class Init:
                 raise version.changed("from_pretrained, or this model class loads its weights another way")
             model = result[0] if isinstance(result, tuple) else result
             postinit.finish(model, load)
-        _note_origin(model, kwargs, job.files, opened)
+        _note_origin(model, kwargs, job.files, opened, gguf)
         name = kwargs.get("adapter_name", "default")
         if opened is not None:
             rearrange(model, opened.adapter.arrangement)
@@ -274,7 +274,11 @@ def _before_loading(model_class: type) -> None:
 
 
 def _note_origin(
-    model: "PreTrainedModel", options: dict[str, Any], files: Sequence[str], opened: "Opened | None"
+    model: "PreTrainedModel",
+    options: dict[str, Any],
+    files: Sequence[str],
+    opened: "Opened | None",
+    gguf: "BaseSource | None",
 ) -> None:
     """Record where `from_pretrained` has taken the model from, for the adapters that will be saved."""
     from optlinear.loading.hf.model_config import stored_settings
@@ -284,10 +288,12 @@ def _note_origin(
         stored_settings(model, options),
         fields_of(model.config),
     )
+    if gguf is not None:
+        model.name_or_path = model.config.name_or_path = gguf.name
     state.base.loaded_name = model.name_or_path
     if not files:
         return
-    source = source_of_load(model.name_or_path, options, files)
+    source = gguf or source_of_load(model.name_or_path, options, files)
     is_local = os.path.isabs(source.name)
     if live_digest(model) is not None and stored_digest(Path(files[0]).parent) is not None:
         state.base.saved_in = Path(files[0]).parent.absolute()

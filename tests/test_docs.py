@@ -17,7 +17,9 @@ from safetensors.torch import load_file
 
 from optlinear import cli
 from optlinear.running.flags import options_of
+from tests import gguf_files
 from tests.distributed.harness import free_port
+from tests.exporting.chats import TEMPLATES
 from tests.kernels.toolchain import require
 from tests.prequantized import save_block_fp8, save_mxfp4
 from tests.running.harness import run
@@ -118,6 +120,13 @@ def served_answer(serve, ask):
 
 
 def save_stand_in(folder, name):
+    if "GGUF" in name:
+        template = {"tokenizer.chat_template": TEMPLATES["zephyr"]}
+        file = gguf_files.rewritten(
+            gguf_files.save_unquantized("qwen2", folder / "source"), folder / "a.gguf", template
+        )
+        gguf_files.quantized(file, "Q4_K_M").rename(folder / "qwen2.5-1.5b-instruct-q4_k_m.gguf")
+        return folder
     tokenizer = make_chat_pair()[1]
     tokenizer.eos_token = "<|end|>"
     sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 64}

@@ -11,12 +11,16 @@
 //   lookup(table, index)      table[index & 15]
 //   largest(I)                the greatest lane
 //   transpose(F[kLanes])
+//   kRun, Bytes               a vector of 16 or 32 bytes
+//   repeat_sixteen(p)         16 bytes, in each half of those
+//   pick_bytes(table, index)  table[index] within each 16 bytes, for indices below 16
 //
 // Loads read exactly the bytes that hold their kLanes codes. The kernels in x86/ need a few more primitives.
 
 #include "vectors.h"
 // Each of these needs the ones above it.
 #include "scales.h"
+#include "blocks.h"
 #include "decode.h"
 #include "floats.h"
 #include "encode.h"

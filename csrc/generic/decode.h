@@ -221,9 +221,38 @@ void decode_nibbles(const OlLayout &layout, const uint8_t *row, Range columns, u
   }
 }
 
+template <int Through, int Out>
+void decode_blocks(const OlLayout &layout, const uint8_t *row, Range columns, uint8_t *out) {
+  constexpr int64_t size = type_bytes(Out);
+  const BlockReader read = find_block_reader(layout.codec);
+  float values[kBlockColumns + kSlack];
+  for (int64_t first = columns.begin; first < columns.end;) {
+    const int64_t skipped = first % kBlockColumns, count = lesser(columns.end - first, kBlockColumns - skipped);
+    read(layout, row, {first, first + count}, values);
+    int64_t k = 0;
+    for (; k + kLanes <= count; k += kLanes) {
+      store_rounded<Out>(out + k * size, round_through<Through>(load<F>(values + skipped + k)));
+    }
+    if (k < count) {
+      F rest = {};
+      uint8_t rounded[sizeof(F)];
+      memcpy(&rest, values + skipped + k, 4 * (count - k));
+      store_rounded<Out>(rounded, round_through<Through>(rest));
+      memcpy(out + k * size, rounded, (count - k) * size);
+    }
+    first += count, out += count * size;
+  }
+}
+
 typedef void (*Decoder)(const OlLayout &, const uint8_t *row, Range columns, uint8_t *out);
 
 Decoder find_decoder(int codec, int weight_type, int out_type) {
+  if (is_blocks(codec)) {
+    if (out_type != OL_F32)
+      return out_type == OL_BF16 ? decode_blocks<OL_BF16, OL_BF16> : decode_blocks<OL_F32, OL_F16>;
+    if (weight_type == OL_BF16) return decode_blocks<OL_BF16, OL_F32>;
+    return weight_type == OL_F16 ? decode_blocks<OL_F16, OL_F32> : decode_blocks<OL_F32, OL_F32>;
+  }
   Decoder found = nullptr;
   with_codec(codec, [&](auto constant) {
     constexpr int Codec = decltype(constant)::value;

@@ -2,6 +2,8 @@
 
 // The loop takes this many weights at a time, all from one group. A 4-bit group may be half as long.
 constexpr int kDotBlock = 32;
+// More rows of x than this go to tiles.
+constexpr int kDotRows = 8;
 // Hardware prefetchers stop at each page, and restart too slowly for a loop this short.
 constexpr int kPrefetchBytes = 2048;
 
@@ -78,6 +80,32 @@ void dot_rows(const Dot &job, Range rows, float *sums) {
   }
 }
 
+// For GGUF's blocks, which pass through a few cache lines of floats.
+void dot_blocks(const Dot &job, Range rows, float *sums) {
+  const OlLayout &layout = job.layout;
+  const BlockReader read = find_block_reader(layout.codec);
+  float values[kBlockColumns];
+  for (int64_t r = rows.begin; r < rows.end; ++r) {
+    F totals[kDotRows][2] = {};
+    for (int64_t first = 0; first < layout.width; first += kBlockColumns) {
+      const int64_t count = lesser(kBlockColumns, layout.width - first);
+      read(layout, job.packed + r * layout.row_bytes, {first, first + count}, values);
+      for (int64_t i = 0; i < job.m; ++i) {
+        const float *x = job.x + i * layout.width + first;
+        F even = totals[i][0], odd = totals[i][1];
+        for (int64_t k = 0; k < count; k += 2 * kLanes) {
+          even = multiply_add(load<F>(values + k), load<F>(x + k), even);
+          odd = multiply_add(load<F>(values + k + kLanes), load<F>(x + k + kLanes), odd);
+        }
+        totals[i][0] = even, totals[i][1] = odd;
+      }
+    }
+    for (int64_t i = 0; i < job.m; ++i) {
+      sums[i * kSumsStride + (r - rows.begin)] = sum_lanes(totals[i][0] + totals[i][1]);
+    }
+  }
+}
+
 // The weights that the loop can take at a time, or zero if it cannot run.
 int dot_block(const OlLayout &layout) {
   if (layout.column_groups) return 0;
@@ -85,11 +113,12 @@ int dot_block(const OlLayout &layout) {
   return layout.codec == OL_TABLE4 && layout.group % (kDotBlock / 2) == 0 ? kDotBlock / 2 : 0;
 }
 
-int dot_limit(const OlLayout &layout, int) { return dot_block(layout) ? 8 : 0; }
+int dot_limit(const OlLayout &layout, int) { return dot_block(layout) ? kDotRows : 0; }
 
 [[maybe_unused]] void prepare_dot(const Dot &) {}
 
 void dot(const Dot &job, Range rows, float *sums) {
+  if (is_blocks(job.layout.codec)) return dot_blocks(job, rows, sums);
   if (dot_block(job.layout) < kDotBlock) return dot_rows<OL_TABLE4, kDotBlock / 2>(job, rows, sums);
   if (job.layout.codec == OL_E4M3 && job.layout.zero_point) {
     return dot_rows<OL_E4M3, kDotBlock, true>(job, rows, sums);

@@ -53,7 +53,14 @@ __attribute__((noinline)) void multiply_block(const float *x, const float *strip
 OL_INLINE void stage_row(const Gemm &job, Decoder decoder, int64_t index, Range columns, void *staged) {
   const OlLayout &layout = job.layout;
   const uint8_t *row = job.term.right.data + index * layout.row_bytes;
-  const int64_t ahead = 8 * layout.row_bytes, bits = code_bits(layout.codec);
+  const int64_t ahead = 8 * layout.row_bytes;
+  if (is_blocks(layout.codec)) {
+    const auto byte_of = [&](uint32_t column) { return column / uint32_t(layout.group) * layout.group_bytes; };
+    const int64_t end = byte_of(columns.end - 1) + layout.group_bytes;
+    for (int64_t byte = byte_of(columns.begin); byte < end + 63; byte += 64) prefetch(row, ahead + byte);
+    return decoder(layout, row, columns, static_cast<uint8_t *>(staged));
+  }
+  const int64_t bits = code_bits(layout.codec);
   for (int64_t byte = columns.begin * bits / 8; byte < columns.end * bits / 8 + 63; byte += 64) {
     prefetch(row, ahead + byte);
   }

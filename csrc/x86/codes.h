@@ -38,6 +38,15 @@ OL_INLINE __m128i load_sixteen_bytes(const uint8_t *bytes) {
   return value;
 }
 
+constexpr int kRun = 32;
+typedef __m256i Bytes;
+
+OL_INLINE Bytes repeat_sixteen(const uint8_t *bytes) {
+  return _mm256_broadcastsi128_si256(load_sixteen_bytes(bytes));
+}
+
+OL_INLINE Bytes pick_bytes(Bytes table, Bytes index) { return _mm256_shuffle_epi8(table, index); }
+
 OL_INLINE float sum_of_eight(__m256 values) {
   __m128 sum = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
   sum += _mm_movehl_ps(sum, sum);

@@ -16,8 +16,8 @@ NOTES_FILE = "optlinear.json"
 # The trained parameters of a module that wraps the model.
 WRAPPER_FILE = "adapter_wrapper.safetensors"
 # Notes are written in the oldest version that holds them, so an earlier release refuses only what it would
-# misread. Version 2 adds calibrated bases. Versions 3 and 4 add what `version_for` lists.
-FORMAT_VERSION = 4
+# misread. Version 2 adds calibrated bases. Versions 3 to 5 add what `version_for` lists.
+FORMAT_VERSION = 5
 # In the notes: the digest of that base.
 CALIBRATED_BASE = "calibrated_base"
 # Set in the notes beside an adapter that stock PEFT has written.
@@ -72,9 +72,11 @@ def group_entry(adapters: Mapping[str, str | None], in_use: Sequence[str]) -> di
 
 
 def version_for(notes: Mapping[str, Any]) -> int:
+    source, group = notes.get(SOURCE, {}), notes.get(GROUP)
+    if "gguf_file" in source:
+        return 5
     if OWN_PATHS in notes:
         return 4
-    source, group = notes.get(SOURCE, {}), notes.get(GROUP)
     if "subfolder" in source or "variant" in source or notes.keys() & {BLOCKS, UNFROZEN, HIDDEN_FROM_PEFT}:
         return 3
     if group is not None and group["active"] != [group["top"]]:

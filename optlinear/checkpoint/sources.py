@@ -21,6 +21,7 @@ from optlinear.weight.frozen import RowReader, row_chunks
 from optlinear.weight.uploads import UPLOAD_ELEMENTS, Uploads
 
 Starts = tuple[int, ...]
+_LARGEST_GAP = 128
 
 
 class NotLazyError(Exception):
@@ -250,6 +251,28 @@ class _Narrowed(_Rearranged):
 
     def rebuild(self, parts: Sequence[Source]) -> Source:
         return _Narrowed(parts[0], self.dims[0], self.start, self.shape[self.dims[0]])
+
+
+class Permuted(_Rearranged):
+    """`source.index_select(dim, order)`."""
+
+    def __init__(self, source: Source, dim: int, order: Tensor) -> None:
+        self.parts, self.dims, self.order = [source], (dim,), order
+        self.shape, self.dtype = source.shape, source.dtype
+
+    def read_into(self, out: Tensor, starts: Starts) -> None:
+        dim = self.dims[0]
+        wanted, places = self.order[starts[dim] : starts[dim] + out.shape[dim]].sort()
+        # Neighbours are read in one run, with what lies between them.
+        cuts = ((wanted.diff() > _LARGEST_GAP).nonzero()[:, 0] + 1).tolist()
+        for own, targets in zip(wanted.tensor_split(cuts), places.tensor_split(cuts), strict=True):
+            first, count = int(own[0]), int(own[-1] - own[0]) + 1
+            run = out.new_empty(_put(out.shape, dim, count))
+            self.parts[0].read_into(run, _put(starts, dim, first))
+            out.index_copy_(dim, targets.to(out.device), run.index_select(dim, (own - first).to(out.device)))
+
+    def rebuild(self, parts: Sequence[Source]) -> Source:
+        return Permuted(parts[0], self.dims[0], self.order)
 
 
 class Joined(_Rearranged):

@@ -12,10 +12,10 @@ from optlinear.checkpoint.sentence_modules import MODULES_FILE
 from optlinear.errors import CheckpointError, ConfigError
 from optlinear.exporting.targets.model_folder import MARK
 from optlinear.exporting.targets.modelfile import MODELFILE
-from optlinear.exporting.targets.to_gguf import is_our_file
+from optlinear.exporting.targets.to_gguf import TEMPLATE_FILE, is_our_file
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_GGUF_FILES = ("base.gguf", "adapter.gguf", "model.gguf", MODELFILE)
+_GGUF_FILES = ("base.gguf", "adapter.gguf", "model.gguf", MODELFILE, TEMPLATE_FILE)
 
 
 def check_output(output: Path, overwrite: bool, **inputs: Path) -> None:

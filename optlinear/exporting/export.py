@@ -73,11 +73,12 @@ def export(
             and Ollama. "vllm" is compressed-tensors that transformers need not open.
         merge: Write one model with the adapter merged in. That quantizes the weights again.
         merge_format: The format of that merged model: "int8" (the default), or one that the target holds.
-            The format of training keeps the most of a fine-tune.
+            The format of training keeps the most of a fine-tune. "gguf" also takes llama.cpp's mixes, such
+            as "q4_k_m", which need its `llama-quantize`.
         overwrite: Replace an export in a folder that is not empty.
         max_shard_size: The largest size of a safetensors file. The default is 2GB.
         tokenizer: For a live model. The default is the one that `Init` was given, or else the base's.
-        base: For a saved adapter: the base's folder or hub id, in place of the one that the adapter names.
+        base: For a saved adapter: the base's folder, hub id or GGUF file, if not the one that it names.
         quant_config: For a saved adapter: the base's format in training, if the adapter does not record it.
         trust_remote_code: For a saved adapter: allow the base's own code to run.
         allow_other_base: For a saved adapter: export it even if it was trained on other weights.
@@ -196,7 +197,10 @@ class _Job:
             raise ConfigError(
                 "merge_format needs merge=True (--merge). Otherwise the base keeps its own format."
             )
-        chosen, choices = str(merge_format or "int8").lower(), dict.fromkeys(("int8", *target.formats))
+        chosen, choices = (
+            str(merge_format or "int8").lower(),
+            dict.fromkeys(("int8", *target.formats, *target.mixes)),
+        )
         if chosen not in choices:
             raise ConfigError(f"merge_format={merge_format!r}, but {name} takes one of {', '.join(choices)}.")
         if shard_size is not None and target is GGUFTarget:
@@ -222,6 +226,7 @@ class _Job:
             trained, write_companions=partial(_with_tokenizer, trained.write_companions)
         )
         writer = self.target(trained, self.merge_format)
+        check_output(self.output, overwrite=True, **writer.folders_in_use())
         key_file = "config.json" if self.merge_format else "base/config.json"
         with replacing(self.output, key_file, lambda name: name in outdated) as new:
             if self.merge_format is None:

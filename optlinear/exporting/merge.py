@@ -28,7 +28,7 @@ def merge_and_overwrite_lora(
     The model is never loaded: memory is bounded by one output file. The output appears whole or not at all.
 
     Args:
-        base: The base's folder or hub id. None takes the one that the adapter's config names.
+        base: The base's folder, hub id or GGUF file. None takes the one that the adapter names.
         adapter: The adapter's folder or hub id. If it holds several, those that were active are merged.
         output: The folder to write.
         weights: "dequantized" merges into the values that training saw, which gives the trained model's

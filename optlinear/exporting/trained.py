@@ -11,6 +11,7 @@ from optlinear.adapters.updates import RowUpdate
 from optlinear.exporting.published import Published
 from optlinear.formats import Format
 from optlinear.layers.sites import Site
+from optlinear.layers.state import BaseSource
 from optlinear.weight.frozen import RowReader
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Trained:
         open_published: Gives the checkpoint that it was made from.
         read_original: Gives a reader of the rows that were quantized for a layer, if the checkpoint has them.
         write_companions: Writes all of a model's folder but the weights.
+        base: Where the checkpoint is, if that is known.
     """
 
     model: "PreTrainedModel"
@@ -98,6 +100,7 @@ class Trained:
     open_published: Callable[[], Published]
     read_original: Callable[[TrainedLayer], RowReader | None]
     write_companions: Callable[[Path], None]
+    base: BaseSource | None
 
     @property
     def layers(self) -> list[TrainedLayer]:

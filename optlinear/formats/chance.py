@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from optlinear.formats import blocks
+from optlinear.formats.block_types import BLOCK_TYPES
 from optlinear.formats.format import FLOAT_DTYPES, Format
 from optlinear.formats.packing import Fields, pack, pack_bits, unpack_bits
 from optlinear.formats.reference import by_column, in_groups
@@ -51,10 +53,8 @@ def round_on_grid(
     wanted = torch.where(scales == 0, 0, rows / scales)
     if fields.zeros is not None:
         wanted += by_column(constants.values[fields.zeros.int()], fmt, width)
-    above = torch.bucketize(wanted, levels).clamp(1, len(levels) - 1)
-    steps = levels[above] - levels[above - 1]
-    goes_down = (levels[above] - wanted) / steps > _chances(rows, generator)
-    stream = pack_bits(codes[above - goes_down.int()], fmt.bits)
+    places, steps = _by_chance(wanted, levels, generator)
+    stream = pack_bits(codes[places], fmt.bits)
     return fields._replace(stream=stream).joined(), steps * scales.abs()
 
 
@@ -82,6 +82,39 @@ def add_on_grid(
     missing = (change.square().sum() - (in_scales * change).sum()) / free.square().sum()
     wanted = levels * scales + free * missing.nan_to_num().clamp(0, 2)
     return round_on_grid(wanted.flatten(1)[:, :width], fields.joined(), fmt, generator)
+
+
+def add_on_blocks(
+    change: Tensor, packed: Tensor, name: str, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """As `add_on_grid`, for GGUF's blocks. It gives fp32 values, and not packed rows."""
+    parts, kind = blocks.parts_of(packed, name), BLOCK_TYPES[name]
+    codes = parts.codes.reshape(change.shape).float()
+    scales = parts.scales.repeat_interleave(kind.weights // parts.scales.shape[1], dim=1).view(change.shape)
+    if name == "iq4_xs":
+        levels = blocks.code_table(name, change.device).float()
+    elif kind.is_uniform:
+        # Without minimums, the codes lie around zero.
+        lowest = 0 if parts.minimums is not None else -(2**kind.bits) // 2
+        levels = torch.arange(lowest, lowest + 2**kind.bits, dtype=torch.float32, device="cpu")
+    else:
+        # Several weights share one index, so none can move alone. No step is small enough.
+        return parts.values().view(change.shape) + change, torch.zeros_like(change)
+    # A weight at the end of its range cannot move outwards, so the others move more often.
+    is_stuck = torch.where(change * scales > 0, codes == levels[-1], codes == levels[0]) | (scales == 0)
+    free = change.masked_fill(is_stuck, 0)
+    missing = (change.square().sum() / free.square().sum()).nan_to_num().clamp(0, 2)
+    wanted = codes + (free * missing / scales).nan_to_num()
+    places, steps = _by_chance(wanted, levels, generator)
+    return parts.values().view(change.shape) + (levels[places] - codes) * scales, steps * scales.abs()
+
+
+def _by_chance(wanted: Tensor, levels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """For each value, the place of one of the two rising `levels` around it, and the step between them."""
+    above = torch.bucketize(wanted, levels).clamp(1, len(levels) - 1)
+    steps = levels[above] - levels[above - 1]
+    goes_down = (levels[above] - wanted) / steps > _chances(wanted, generator)
+    return above - goes_down.int(), steps
 
 
 def _scales_towards(change: Tensor, levels: Tensor, scales: Tensor, step: Tensor) -> Tensor:

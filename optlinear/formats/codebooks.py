@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from optlinear.errors import ConfigError
+from optlinear.formats.block_types import BLOCK_TYPES
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,13 @@ def register_format(name: str, book: Codebook) -> None:
     Raises:
         ConfigError: The name is taken or malformed, or the kernels cannot run these codes.
     """
-    taken = {"dense", "none", *CODEBOOKS, *(alias for b in CODEBOOKS.values() for alias in b.aliases)}
+    taken = {
+        "dense",
+        "none",
+        *CODEBOOKS,
+        *BLOCK_TYPES,
+        *(alias for b in CODEBOOKS.values() for alias in b.aliases),
+    }
     for own in (name, *book.aliases):
         if own in taken or not re.fullmatch(r"[a-z0-9_]+", own):
             raise ConfigError(f"{own!r} cannot name a format. Use a new name of a-z, 0-9 and '_'.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from optlinear.errors import CheckpointError, ConfigError
+from optlinear.formats.block_types import BLOCK_TYPES
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.orders import ColumnOrders
 
@@ -35,7 +36,8 @@ class Format:
     The last three arguments describe what other libraries' checkpoints hold. Nothing is encoded with them.
 
     Attributes:
-        name: A registered format, or "dense" for unquantized values.
+        name: A registered format, or "dense" for unquantized values. With the name of one of GGUF's types of
+            block, such as "q4_k", a row is a run of those blocks instead, each of which is one group.
         group_size: Columns that share a scale. The last group of a row may be short.
         scale_dtype: The dtype of the scales. A dense format has none, and stores its values in this dtype.
         zero_point: Each scale is followed by a code, whose value is taken from those of its group.
@@ -60,7 +62,12 @@ class Format:
     key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not self.is_dense and self.name not in CODEBOOKS:
+        if self.is_blocks:
+            if (self.group_size, self.scale_dtype) != (BLOCK_TYPES[self.name].weights, torch.float16):
+                raise ConfigError(
+                    f"{self.name} has blocks of {BLOCK_TYPES[self.name].weights} and fp16 scales."
+                )
+        elif not self.is_dense and self.name not in CODEBOOKS:
             raise ConfigError(f"Unknown format {self.name!r}. Use one of {', '.join(CODEBOOKS)}.")
         if type(self.group_size) is not int or self.group_size < 1:
             raise ConfigError(f"group_size={self.group_size!r}, but it must be an integer of at least 1.")
@@ -80,7 +87,8 @@ class Format:
                 raise ConfigError(f"The {self.name} format cannot have {option}. Use one of {names}.")
         parts = [self.name, str(self.group_size), dtype_name(self.scale_dtype)]
         spec = "/".join(parts + [flag for flag in _FLAGS if getattr(self, flag)])
-        bits = 8 * self.scale_dtype.itemsize if self.is_dense else CODEBOOKS[self.name].bits
+        codes = BLOCK_TYPES.get(self.name) or CODEBOOKS.get(self.name)
+        bits = 8 * self.scale_dtype.itemsize if codes is None else codes.bits
         object.__setattr__(self, "bits", bits)
         object.__setattr__(self, "spec", f"{spec}/{_ORDERED}" if self.orders else spec)
         object.__setattr__(self, "key", f"{self.spec}#{self.orders.name}" if self.orders else spec)
@@ -88,6 +96,10 @@ class Format:
     @property
     def is_dense(self) -> bool:
         return self.name == _DENSE
+
+    @property
+    def is_blocks(self) -> bool:
+        return self.name in BLOCK_TYPES
 
     @property
     def is_encodable(self) -> bool:
@@ -100,8 +112,8 @@ class Format:
 
     @property
     def group_bytes(self) -> int:
-        """The bytes of one group's scale and zero point."""
-        return self.scale_dtype.itemsize + self.zero_point
+        """The bytes of one group's scale and zero point, or of a whole block."""
+        return BLOCK_TYPES[self.name].size if self.is_blocks else self.scale_dtype.itemsize + self.zero_point
 
     @property
     def tail_bytes(self) -> int:
@@ -118,7 +130,7 @@ class Format:
 
     def code_bytes(self, width: int) -> int:
         """The bytes that come before the scales in a row of `width` weights."""
-        return (width * self.bits + 7) // 8
+        return 0 if self.is_blocks else (width * self.bits + 7) // 8
 
     def row_bytes(self, width: int) -> int:
         """The bytes in a row of `width` weights."""
@@ -158,6 +170,11 @@ def get_format(name: str, group_size: int | None = None) -> Format:
     if book is None:
         raise ConfigError(f"Unknown format {name!r}. Use one of {', '.join(CODEBOOKS)}.")
     return Format(name.lower(), book.group_size if group_size is None else group_size, book.scale_dtype)
+
+
+def block_format(name: str) -> Format:
+    """The format of one of GGUF's types of block."""
+    return Format(name, BLOCK_TYPES[name].weights, torch.float16)
 
 
 def dense_format(dtype: torch.dtype) -> Format:

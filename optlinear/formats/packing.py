@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from optlinear.errors import ConfigError, NonFiniteError
+from optlinear.formats import blocks
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.format import E4M3, Format
 
@@ -145,11 +146,24 @@ def check_packed(packed: Tensor, fmt: Format, width: int) -> None:
             f"The packed matrix is {packed.dtype} {list(packed.shape)}, but {fmt.spec} at width {width} "
             f"needs torch.uint8 [rows, {fmt.row_bytes(width)}]. Pass the format and width that encoded it."
         )
+    if fmt.is_blocks and width % fmt.group_size:
+        raise ConfigError(
+            f"The width {width} is not a whole number of {fmt.name}'s blocks of {fmt.group_size}."
+        )
     if fmt.orders and (fmt.orders.table.shape[1] != width or fmt.orders.groups > fmt.groups(width)):
         raise ConfigError(
             f"The column orders have {fmt.orders.table.shape[1]} columns in {fmt.orders.groups} groups, but "
             f"{fmt.spec} at width {width} has {fmt.groups(width)} groups."
         )
+
+
+def check_values(packed: Tensor, fmt: Format, width: int) -> None:
+    """As `check_fields`, for packed rows in any quantized format."""
+    if not fmt.is_blocks:
+        return check_fields(Fields.of(packed, fmt, width), fmt)
+    check_packed(packed, fmt, width)
+    if not blocks.are_finite(packed, fmt.name):
+        raise NonFiniteError(f"A scale of these {fmt.name} blocks is NaN or infinite.")
 
 
 def check_fields(fields: Fields, fmt: Format) -> None:
@@ -220,6 +234,8 @@ def _word(bits: int) -> tuple[int, int, torch.dtype]:
 
 
 def _require_codes(fmt: Format) -> None:
+    if fmt.is_blocks:
+        raise ConfigError(f"{fmt.spec} keeps its codes and scales in GGUF's blocks. Use kernels.decode.")
     if fmt.is_dense:
         raise ConfigError(f"{fmt.spec} has no codes or scales. Use a quantized format, or kernels.encode.")
 

@@ -1,5 +1,7 @@
 """Choosing a format from the registry, by name or by its bits."""
 
+import re
+
 import torch
 
 from optlinear.basics.assignable import config_class
@@ -64,12 +66,17 @@ class QuantizationConfig:
 
     def accepts(self, stored: Format) -> bool:
         """Whether weights that are in the quantized format `stored` already are what this asks for."""
-        names = (stored.name, CODEBOOKS[stored.name].variant_of)
+        names = (stored.name, None if stored.is_blocks else CODEBOOKS[stored.name].variant_of)
         return self.format in names and self.group_size in (None, stored.group_size)
 
     def _by_name(self) -> str:
         given = str(self.format).strip().lower()
         name = next((own for own, book in CODEBOOKS.items() if given in (own, *book.aliases)), None)
+        if name is None and re.fullmatch(r"i?q\d_\w+", given):
+            raise ConfigError(
+                f"format={self.format!r} is one of llama.cpp's, which optlinear only opens. Give "
+                "from_pretrained such a file as gguf_file=, and Init no format."
+            )
         if name is None:
             raise ConfigError(f"format={self.format!r} is unknown. Use one of {', '.join(CODEBOOKS)}.")
         if given == "fp8" and self.mantissa_bits == 2:

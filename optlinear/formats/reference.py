@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from optlinear.formats import blocks
 from optlinear.formats.codebooks import CODEBOOKS, Codebook
 from optlinear.formats.format import E4M3, E8M0, Format
 from optlinear.formats.packing import (
@@ -49,6 +50,8 @@ def decode(packed: Tensor, fmt: Format, width: int, dtype: torch.dtype) -> Tenso
     """`fp32(values[code] - values[zero point]) * fp32(scale)`, rounded once to `dtype`: `[n, width]`."""
     if fmt.is_dense:
         return from_bytes(packed, fmt.scale_dtype).to(dtype)
+    if fmt.is_blocks:
+        return blocks.parts_of(packed, fmt.name).values().view(len(packed), width).to(dtype)
     fields, table = Fields.of(packed, fmt, width), tables(fmt, packed.device).values
 
     def spread(by_group: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ def coding_of(fmt: Format, width: int) -> Coding | None:
 def _describe(fmt: Format, width: int) -> Coding | None:
     group = fmt.group_width(width)
     span = 1 if fmt.orders else math.gcd(group, RUN)
-    if fmt.is_dense or width % RUN or (span < 16 and not fmt.orders):
+    if fmt.is_dense or fmt.is_blocks or width % RUN or (span < 16 and not fmt.orders):
         return None
     book = CODEBOOKS[fmt.name]
     table = code_values(fmt).view(torch.uint32).tolist() if book.kind == "table" else []

@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 
 from optlinear.formats import Format
+from optlinear.formats.block_types import BLOCK_TYPES
+from optlinear.formats.blocks import code_table
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.format import E4M3, E8M0
 from optlinear.formats.tables import OVER_127, tables
 
 PATH = Path(__file__).with_name("liboptlinear.so")
-ABI = 6
+ABI = 7
 RANK_UNIT, TOKEN_RUN = 16, 32
 
 # From slowest to fastest.
@@ -26,6 +28,7 @@ _SCALE_TYPES = TYPES | {E4M3: 6, E8M0: 10}
 _TABLE_CODECS = {3: 3, 4: 4}
 # By bits and mantissa bits, of which an integer has none.
 _CODECS = {(8, 0): 5, (8, 3): 6, (8, 2): 7, (6, 2): 8, (12, 7): 9}
+_FIRST_BLOCK_CODEC = 11
 _CPU = torch.device("cpu")
 
 # The instruction set, the thread count, the layout, the packed matrix and its rows.
@@ -63,6 +66,7 @@ class Layout(ctypes.Structure):
         *((name, c_int32) for name in ("codec", "scale_type", "zero_point", "half_scales")),
         *((name, c_int64) for name in ("width", "group", "code_bytes", "group_bytes", "row_bytes", "orders")),
         ("column_groups", c_void_p),
+        ("block_table", c_void_p),
         *((name, c_void_p) for name in ("values", "ratios", "thresholds", "losses", "order")),
         *((name, c_float) for name in ("largest", "half_cap", "full_cap", "fixed_point", "unit")),
     )
@@ -74,6 +78,11 @@ def layout(fmt: Format, width: int) -> Layout:
     sizes = (fmt.code_bytes(width), fmt.group_bytes, fmt.row_bytes(width))
     if fmt.is_dense:
         return Layout(scale_type, scale_type, False, False, width, width, *sizes)
+    if fmt.is_blocks:
+        codec, table = _FIRST_BLOCK_CODEC + list(BLOCK_TYPES).index(fmt.name), code_table(fmt.name, _CPU)
+        return Layout(
+            codec, scale_type, False, False, width, fmt.group_size, *sizes, 0, None, table.data_ptr()
+        )
     book = CODEBOOKS[fmt.name]
     codec = _TABLE_CODECS[book.bits] if book.kind == "table" else _CODECS[book.bits, book.mantissa_bits]
     constants = tables(fmt, _CPU)
@@ -82,6 +91,7 @@ def layout(fmt: Format, width: int) -> Layout:
     result = Layout(
         *(codec, scale_type, fmt.zero_point, book.half_scales, width, fmt.group_width(width), *sizes),
         *((len(fmt.orders.table), fmt.orders.table.data_ptr()) if fmt.orders else (0, None)),
+        None,
         *(array.data_ptr() for array in arrays),
         *(constants.largest, constants.half_cap, constants.full_cap, constants.fixed_point),
         OVER_127 if fmt.over_127 else 1,

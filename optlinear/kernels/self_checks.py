@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from optlinear.errors import StateError
-from optlinear.formats import ColumnOrders, Fields, Format, reference
+from optlinear.formats import ColumnOrders, Fields, Format, blocks, reference
 from optlinear.formats.format import E4M3
 from optlinear.kernels.hardware import Gpu, gpu_of
 
@@ -89,6 +89,8 @@ def sample_like(like: Tensor, *shape: int) -> Tensor:
 
 def sample_rows(rows: int, fmt: Format, width: int) -> Tensor:
     """Packed rows that use all that `fmt` has, even if nothing can be encoded in it."""
+    if fmt.is_blocks:
+        return blocks.random_rows(fmt.name, rows, width)
     plain = Format(fmt.name, fmt.group_size, torch.float32)
     fields = Fields.of(reference.encode(sample(rows, width), plain), plain, width)
     scales, index = fields.scales, torch.arange(rows, dtype=torch.int32, device="cpu")[:, None]

@@ -12,6 +12,8 @@ a self-check on a few rows runs the very code that a whole layer does.
 import triton
 import triton.language as tl
 
+from optlinear.kernels.triton_blocks import block_codes, block_scales
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -110,7 +112,7 @@ def spread(by_run: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl
 
 
 @triton.jit
-def load_weights(
+def load_coded(
     row: tl.tensor,
     row_mask: tl.tensor,
     start: tl.tensor,
@@ -129,10 +131,6 @@ def load_weights(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """fp32 `[ROWS, COLUMNS]` from column `start` of the rows that `row` `[ROWS, 1]` points to.
-
-    Entries beyond the matrix are unspecified.
-    """
     column = start + tl.arange(0, COLUMNS)[None, :]
     mask = row_mask & (column < width)
     if BITS == 4:
@@ -167,6 +165,61 @@ def load_weights(
     if UNIT != 1:
         weights *= UNIT
     return weights
+
+
+@triton.jit
+def load_weights(
+    row: tl.tensor,
+    row_mask: tl.tensor,
+    start: tl.tensor,
+    values: tl.tensor,
+    orders: tl.tensor,
+    width: tl.tensor,
+    code_bytes: tl.tensor,
+    row_bytes: tl.tensor,
+    BITS: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP_BYTES: tl.constexpr,
+    ZERO_POINT: tl.constexpr,
+    UNIT: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """fp32 `[ROWS, COLUMNS]` from column `start` of the rows that `row` `[ROWS, 1]` points to.
+
+    Entries beyond the matrix are unspecified. With `BITS` 0 the rows are GGUF's blocks of the type that
+    `SCALE` names, each `GROUP` weights in `GROUP_BYTES` bytes.
+    """
+    if BITS == 0:
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        run = start + tl.arange(0, COLUMNS // RUN)[None, :] * RUN
+        first, place = row + run // GROUP * GROUP_BYTES, (run % GROUP).to(tl.int32)
+        scales, minimums = block_scales(first, place, row_mask & (run < width), SCALE)
+        block, index = row + column // GROUP * GROUP_BYTES, (column % GROUP).to(tl.int32)
+        codes = block_codes(block, index, row_mask & (column < width), values, SCALE)
+        return codes * spread(scales, ROWS, COLUMNS, RUN) - spread(minimums, ROWS, COLUMNS, RUN)
+    else:
+        return load_coded(
+            row,
+            row_mask,
+            start,
+            values,
+            orders,
+            width,
+            code_bytes,
+            row_bytes,
+            BITS,
+            SCALE,
+            GROUP_BYTES,
+            ZERO_POINT,
+            UNIT,
+            GROUP,
+            RUN,
+            ROWS,
+            COLUMNS,
+        )
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from optlinear.formats import Format
+from optlinear.formats.blocks import code_table
 from optlinear.formats.codebooks import CODEBOOKS
 from optlinear.formats.format import E4M3, dtype_name
 from optlinear.formats.packing import ROW_FACTOR
@@ -21,6 +22,8 @@ from optlinear.kernels.coding import ALIGNMENT
 FUSED_ROWS = 8
 # Decoding can start at any multiple of this many columns.
 TILE_COLUMNS = 256
+# In GGUF's blocks, the fewest weights that share a scale.
+_BLOCK_RUN = 16
 
 
 @dataclass
@@ -129,14 +132,14 @@ def layout(packed: Tensor, fmt: Format, width: int) -> dict[str, Any]:
     return {
         "format": fmt,
         "packed": packed,
-        "values": tables(fmt, packed.device).values,
+        "values": code_table(fmt.name, packed.device) if fmt.is_blocks else tables(fmt, packed.device).values,
         "orders": fmt.orders and fmt.orders.on(packed.device),
         "rows": packed.shape[0],
         "width": width,
         "code_bytes": fmt.code_bytes(width),
         "row_bytes": packed.shape[1],
-        "BITS": fmt.bits,
-        "SCALE": dtype_name(fmt.scale_dtype),
+        "BITS": 0 if fmt.is_blocks else fmt.bits,
+        "SCALE": fmt.name if fmt.is_blocks else dtype_name(fmt.scale_dtype),
         "GROUP_BYTES": fmt.group_bytes,
         "ZERO_POINT": fmt.zero_point,
         "UNIT": OVER_127 if fmt.over_127 else 1,
@@ -146,4 +149,6 @@ def layout(packed: Tensor, fmt: Format, width: int) -> dict[str, Any]:
 
 def tile(fmt: Format, width: int, rows: int, columns: int) -> dict[str, int]:
     run = columns if fmt.group_size >= width else math.gcd(fmt.group_size, columns)
+    if fmt.is_blocks:
+        run = _BLOCK_RUN
     return {"ROWS": rows, "COLUMNS": columns, "RUN": 1 if fmt.orders else run}

@@ -42,6 +42,7 @@ class BaseSource:
         revision, commit: On the hub, the branch or tag that was asked for, and what that stood for.
         stamp: For a folder, a quick digest of its files.
         is_packed_on_hub: Whether it is a base that `save_base` wrote, and that anyone can fetch.
+        gguf_file: The file in that place, if the base is a GGUF file. Of several parts, the first.
     """
 
     name: str
@@ -52,6 +53,7 @@ class BaseSource:
     stamp: str | None = None
     cache_dir: str | os.PathLike[str] | None = None
     is_packed_on_hub: bool = False
+    gguf_file: str | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from torch import nn
 from optlinear.adapters.method import Size, method_for
 from optlinear.basics.checks import check_int
 from optlinear.basics.sizes import parse_size
+from optlinear.checkpoint.base_source import as_folder
+from optlinear.checkpoint.gguf.finding import named_file
 from optlinear.config import ActivationConfig, Settings, Sharding
 from optlinear.errors import ConfigError
 from optlinear.foreign import make_settings
@@ -31,7 +33,7 @@ from optlinear.routes.spare import USABLE
 from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide, require_experts
 from optlinear.selection.skip_names import SkipNames
 from optlinear.selection.structure import block_of, find_blocks
-from optlinear.selection.token_tables import choose_tables
+from optlinear.selection.token_tables import choose_tables, find_tables
 from optlinear.tokens.sample import planned_sample
 from optlinear.weight.buckets import partition
 from optlinear.weight.expert_shares import divide_experts
@@ -65,6 +67,7 @@ class Planner:
         zero_stage: int = 0,
         trust_remote_code: bool = False,
         memory: int | str | None = None,
+        gguf_file: str | None = None,
     ) -> None:
         from optlinear.loading.hf.construction import skeleton
         from optlinear.loading.hf.inspection import check_same_format, planned_formats, take_reader
@@ -76,9 +79,13 @@ class Planner:
         self.batch_size = check_int("batch_size", batch_size, 1)
         self.tokens = self.batch_size * check_int("seq_len", seq_len, 1)
         self.memory = None if memory is None else parse_size(memory)
-        config = read_config(model_or_config, trust_remote_code)
+        gguf = named_file(model_or_config, {"gguf_file": gguf_file})
+        config = read_config(model_or_config if gguf is None else as_folder(gguf).name, trust_remote_code)
+        if gguf is not None:
+            config.name_or_path = gguf.gguf_file
         is_nested = getattr(config, "quantization_config", None) is None
-        self.reader = take_reader(config)
+        reader = take_reader(config)
+        self.reader = reader if reader is not None and reader.is_quantized else None
         stored_dtype = config.dtype or torch.bfloat16
         live = isinstance(model_or_config, nn.Module)
         self.dtype = dtype or getattr(model_or_config if live else config, "dtype", None) or torch.bfloat16
@@ -101,6 +108,17 @@ class Planner:
             stored = self.stored_formats.get(site.key)
             if stored is not None:
                 check_same_format(site, stored, settings)
+        self.stored_tables: dict[Site, Format] = {}
+        if self.reader is not None and self.reader.keeps_tables:
+            tables = [table[0] for table in find_tables(self.model)]
+            formats = planned_formats(self.model, tables, self.reader, is_nested, stored_dtype)
+            self.stored_tables = {site: fmt for site in tables if (fmt := formats[site.key]) is not None}
+
+    def _tables(self, settings: Settings) -> dict[Site, Format]:
+        """The token tables that are packed."""
+        stored = {site.key for site in self.stored_tables}
+        chosen = [table[0] for table in choose_tables(self.model, settings) if table[0].key not in stored]
+        return {site: settings.table_format(site.dtype) for site in chosen} | self.stored_tables
 
     def _format(self, site: Site, settings: Settings) -> Format:
         """A layer's format.
@@ -220,10 +238,10 @@ class Planner:
         if sends and ratio:
             # A block's two projections, of which the experts in use are copied in.
             buffers += 2 * max(kept)
-        tables = [table[0] for table in choose_tables(self.model, settings)]
+        tables = self._tables(settings)
         own += [
-            (rows_per_shard(len(rows), shards), settings.table_format(s.dtype).row_bytes(s.matrix[1]))
-            for s in tables
+            (rows_per_shard(len(rows), shards), fmt.row_bytes(s.matrix[1]))
+            for s, fmt in tables.items()
             for rows in slice_rows(*s.matrix, is_whole)
         ]
         base = sum(rows * size for rows, size in own)
@@ -349,7 +367,7 @@ def plan(
     """Work out the memory and traffic that each rank will need. It reads the model's config, and no weights.
 
     Args:
-        model_or_config: A hub id, a folder, a config file, a config or a model.
+        model_or_config: A hub id, a folder, a config file, a GGUF file, a config or a model.
         lora_config: The adapter, as for `Init`. Its `base_weight_sharding` decides how the base is sharded.
         quant_config: The base's format, as for `Init`.
         world_size: The number of ranks.
@@ -360,7 +378,8 @@ def plan(
         calibration: As for `Init`. The data is not read.
         expert_parallel: As for `Init`. With or without it, the plan of sharded experts compares both ways.
         **options: `dtype`, `batch_size` (1), `seq_len` (2048), `gradient_checkpointing` (True), `zero_stage`
-            (0), `trust_remote_code` (False), and `memory`: the device's size, which `budget="auto"` needs.
+            (0), `trust_remote_code` (False), `memory`: the device's size, which `budget="auto"` needs, and
+            `gguf_file`, as for `from_pretrained`. From the hub, that file is downloaded.
 
     Returns:
         The sizes, which print as a table.

@@ -17,7 +17,7 @@ from torch import Tensor
 from optlinear import kernels
 from optlinear.errors import CheckpointError, ConfigError, NonFiniteError, UnsupportedError
 from optlinear.formats import FLOAT_DTYPES, Format, dense_format
-from optlinear.formats.packing import Fields, check_fields
+from optlinear.formats.packing import check_values
 from optlinear.interop.engines import whole
 from optlinear.kernels import grouped
 from optlinear.kernels.groups import Groups
@@ -236,7 +236,7 @@ class FrozenWeight:
 
     def _check_packed(self, packed: Tensor) -> None:
         try:
-            check_fields(Fields.of(packed, self.format, self.width), self.format)
+            check_values(packed, self.format, self.width)
         except NonFiniteError:
             raise NonFiniteError(
                 f"{self.name} has a scale or a code that is NaN or infinite. The checkpoint is damaged."

@@ -77,7 +77,7 @@ class _Word(NamedTuple):
 
 _NOTHING, _FAILED = Wish(), Wish(tag=-1)
 _NO_OFFER = Offer([], [], [])
-_WORD_LENGTH = len(Wish._fields) + len(_Word._fields) - 1
+_WORD_LENGTH = len(Wish.__annotations__) + len(_Word.__annotations__) - 1
 
 
 def _digest(buckets: Sequence[Weights]) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optlinear.formats import Format
+from optlinear.formats import Format, dense_format
+from optlinear.log import logger
 from optlinear.weight.derivatives import refuse_tracing, refuse_transforms
 from optlinear.weight.frozen import FrozenWeight, RowReader, row_chunks
 from optlinear.weight.placement import Placement
@@ -99,6 +100,7 @@ class SlicedWeight:
 
     def write(self, ids: Sequence[int], rows: Tensor) -> None:
         """Set these rows, rounded to the table's format."""
+        self._make_writable()
         packed = self.first.encode(rows)
         for own, weight in self.slices:
             for position, row in enumerate(token - own.start for token in ids):
@@ -108,9 +110,9 @@ class SlicedWeight:
 
     def resize(self, rows: int, filler: Tensor | None) -> None:
         """Drop the last rows, or add some that equal `filler`. The others keep their bytes."""
-        new = SlicedWeight(
-            self.name, (rows, self.width), self.format, self.dtype, self.device, self.placement
-        )
+        if filler is not None:
+            self._make_writable()
+        new = self._blank(rows, self.format)
         added = None if filler is None else self.first.encode(filler[None])
         for own, weight in new.slices if self.device.type != "meta" else ():
             packed = self.packed_rows(own.start, min(own.stop, self.rows))
@@ -119,6 +121,21 @@ class SlicedWeight:
             weight.write_own(0, packed[weight.own.start : weight.own.stop])
         new.note_change(self.first.edition)
         self.rows, self.slices = rows, new.slices
+
+    def _blank(self, rows: int, fmt: Format) -> "SlicedWeight":
+        return SlicedWeight(self.name, (rows, self.width), fmt, self.dtype, self.device, self.placement)
+
+    def _make_writable(self) -> None:
+        """No new row can be made in some formats of checkpoints. The table then keeps its values unpacked."""
+        if self.format.is_encodable:
+            return
+        logger.info("%s is unpacked from %s, so that it can take new rows.", self.name, self.format.name)
+        new = self._blank(self.rows, dense_format(self.dtype))
+        for own, weight in new.slices:
+            packed = self.packed_rows(own.start, own.stop)
+            weight.fill(lambda start, stop, packed=packed: self.first.decode(packed[start:stop]))  # type: ignore[misc]
+        new.note_change(self.first.edition)
+        self.format, self.slices = new.format, new.slices
 
     # Reading
 

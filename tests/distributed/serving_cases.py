@@ -5,6 +5,7 @@ import os
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import optlinear
@@ -19,15 +20,21 @@ from tests.distributed.engine_cases import (
     zero_config,
 )
 from tests.distributed.harness import run_cases
+from tests.gguf_files import opened, rewritten, save_unquantized
 from tests.prequantized import LAYOUTS, SHAPE, digests, save_layout
-from tests.support import NF4, close, gradients, llama_config, load, perturb, save_random, tokens
+from tests.support import NF4, close, gradients, llama_config, load, logits, perturb, save_random, tokens
 
 SHARDED = LoRAConfig(4, 8, 2)
+GGUF_FAMILIES = ("mixtral", "gpt-oss")
 
 
 def prepare(folder):
     """Before the launch, in which transformers would save on one rank alone."""
     save_random(llama_config(**SHAPE), folder / "wide")
+    for name in GGUF_FAMILIES:
+        rewritten(
+            save_unquantized(name, folder / name), folder / f"{name}.gguf", kinds=("Q4_K", "Q4_0", "IQ2_S")
+        )
     (folder / "digests.json").write_text(
         json.dumps({name: save_layout(name, folder / name) for name in LAYOUTS})
     )
@@ -48,6 +55,28 @@ def layouts_case(folder, output):
     again = load(output / "packed", None).float()
     for weights in zip(frozen_weights(again), frozen_weights(one), strict=True):
         close(*(weight.dense() for weight in weights), 0)
+
+
+def gguf_case(folder, output):
+    """Each rank reads its own rows of what llama.cpp has permuted, or its own experts."""
+    for name, sends in zip(GGUF_FAMILIES, (False, True), strict=True):
+        file, models = folder / f"{name}.gguf", []
+        for shards in (2, 1):
+            config = LoRAConfig(4, 8, shards, target_mods=["q_proj", "experts"])
+            torch.manual_seed(0)
+            models.append(
+                perturb(opened(file, config, init={"expert_parallel": sends and shards > 1}), std=0.02)
+            )
+        sharded, one = models
+        close(logits(sharded), logits(one), 1e-3)
+        plan = optlinear.plan(file, SHARDED, None, 2, expert_parallel=sends)
+        assert (
+            optlinear.report(sharded).base_bytes == plan.base_bytes < 0.51 * optlinear.report(one).base_bytes
+        )
+        sharded.save_pretrained(output / name)
+        close(logits(load(output / name, None)), logits(one), 1e-3)
+        served = optlinear.export(sharded, output / f"{name}-served", target="gguf")
+        assert [own.name for own in served.glob("*.gguf")] == ["adapter.gguf"]
 
 
 def export_case(engine, target, name, merge, folder, output):
@@ -94,6 +123,7 @@ def calibrated_resume_case(folder, output):
 
 CASES = {
     "shipped layouts": layouts_case,
+    "gguf base": gguf_case,
     "export zero3": partial(export_case, "zero3", "gguf", "iq4_nl", False),
     "export fsdp2": partial(export_case, "fsdp2", "bitsandbytes", "nf4", False),
     "export merged zero3": partial(export_case, "zero3", "compressed-tensors", "nf4", True),

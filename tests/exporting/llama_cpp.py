@@ -34,12 +34,12 @@ def tokenize(folder, text):
     return json.loads(run("llama-tokenize", _model_and_adapter(folder)[0], *options))
 
 
-def ids_and_logits(folder, text):
+def ids_and_logits(folder, text, files=None):
     """The tokens that it makes of `text`, and the logits after each. It spells special tokens out."""
     output = folder / ".results.gguf"
     run(
         "llama-results",
-        *_model_and_adapter(folder),
+        *(files or _model_and_adapter(folder)),
         *_prompt(folder, text),
         "--output",
         output,

@@ -7,10 +7,12 @@ import pytest
 import torch
 import transformers
 
+from tests import gguf_files
 from tests.exporting import tiny_tokenizers
 from tests.exporting.chats import CHATS, TEMPLATES
 from tests.exporting.families import FAMILIES, fine_tuned, log_probabilities, save_family
 from tests.exporting.servers import HOST, Server, export, share_missed
+from tests.support import perturb
 
 pytestmark = pytest.mark.servers
 
@@ -62,6 +64,23 @@ def test_it_serves_the_trained_model(ollama, family, merge, tmp_path):
     if family == "gemma3":
         # Ollama's sliding window is one token longer than that of transformers and llama.cpp.
         model.config.text_config.sliding_window += 1
+    assert_it_answers_as(model, tokenizer, server)
+
+
+@pytest.mark.parametrize(("family", "mix"), [("llama", None), ("qwen2", None), ("qwen3", "q4_k_m")])
+def test_it_serves_a_model_that_was_trained_on_a_gguf_file(ollama, family, mix, tmp_path):
+    server, run = ollama
+    source = gguf_files.save_unquantized(family, tmp_path / "my models")
+    model = perturb(gguf_files.opened(gguf_files.quantized(source, "Q4_K_M")), std=0.1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source.parent)
+    first = tokenizer.bos_token if tokenizer("").input_ids else ""
+    tokenizer.chat_template = first + TEMPLATES["zephyr"]
+    options = {"merge": bool(mix), "merge_format": mix}
+    run(export(model, tmp_path / "out", target="gguf", tokenizer=tokenizer, **options)[1])
+    assert_it_answers_as(model, tokenizer, server, 0.3 if mix else 0.15)
+
+
+def assert_it_answers_as(model, tokenizer, server, most_missed=0.15):
     # Ollama names a token by its text, may drop a first space, and shows a byte as its letter.
     # So only some can be told apart.
     known = tokenizer.get_vocab()
@@ -80,4 +99,4 @@ def test_it_serves_the_trained_model(ollama, family, merge, tmp_path):
         for entry in reply["logprobs"][0]["top_logprobs"]:
             if (number := words.get(entry["token"])) is not None:
                 compared.append([entry["logprob"], tuned[number], base[number]])
-    assert len(compared) > 8 and share_missed(*torch.tensor(compared).T) < 0.15
+    assert len(compared) > 8 and share_missed(*torch.tensor(compared).T) < most_missed

@@ -95,3 +95,22 @@ def qwen2():
 
 def qwen3_5():
     return transformers.Qwen3_5Tokenizer().train_new_from_iterator(_texts(), SIZE)
+
+
+def mistral():
+    return sentencepiece(legacy=True)
+
+
+def gpt_4o():
+    ending = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    first, second, _, rest = TEKKEN.split("|", 3)
+    return _by_patterns(rf"{first}{ending}|{second}{ending}|\p{{N}}{{1,3}}|{rest}", ignore_merges=True)
+
+
+def phi3():
+    """Its special tokens swallow the spaces after them."""
+    tokenizer = mistral()
+    special = {"normalized": False, "special": True}
+    stripping = [transformers.AddedToken(text, rstrip=True, **special) for text in ("</s>", "<|end|>")]
+    tokenizer.add_tokens([*stripping, transformers.AddedToken("<|endoftext|>", **special)])
+    return tokenizer

@@ -15,7 +15,8 @@ from optlinear.checkpoint.files import WeightFiles
 from optlinear.layers.sites import frozen_weights, packed_sites
 from optlinear.weight import file_reads, frozen, uploads
 from tests import emulated_gpu
-from tests.gpu.twins import on_cpu, on_gpu
+from tests.gguf_files import rewritten, save_unquantized
+from tests.gpu.twins import assert_alike, on_cpu, on_gpu, twins
 from tests.prequantized import save_layout
 from tests.support import LORA, NF4, close, plain
 
@@ -44,6 +45,15 @@ def assert_same_bytes(model, expected):
 
 def assert_loads_as_on_the_cpu(*arguments, **options):
     assert_same_bytes(on_gpu(*arguments, **options), on_cpu(*arguments, **options))
+
+
+def test_a_gguf_file_loads_and_trains_as_on_the_cpu(tmp_path, small_buffers):
+    unquantized = save_unquantized("mixtral", tmp_path, num_hidden_layers=1)
+    file = rewritten(unquantized, tmp_path / "mixed.gguf", kinds=("Q6_K", "Q4_K", "Q4_0", "IQ2_S"))
+    adapter = HALF_OFFLOADED(target_mods=["q_proj", "o_proj", "experts"])
+    model, twin = twins(file, adapter, None, dtype=torch.float32)
+    assert_same_bytes(model, twin)
+    assert_alike(model, twin, steps=1)
 
 
 def with_value(base, folder, key, value):

@@ -15,7 +15,8 @@ from optlinear.formats import (
     get_format,
     reference,
 )
-from optlinear.formats.format import E4M3, E8M0
+from optlinear.formats.block_types import BLOCK_TYPES
+from optlinear.formats.format import E4M3, E8M0, block_format
 from optlinear.formats.packing import Fields, as_bytes, pack_bits
 from optlinear.kernels.backend import Backend
 from optlinear.kernels.self_checks import sample_rows
@@ -50,6 +51,7 @@ SHIPPED = [
     Format("fp8", 32, E8M0),
     Format("fp8", 4096, torch.bfloat16, zero_point=True),
 ]
+BLOCKS = [block_format(name) for name in BLOCK_TYPES]
 # Each way in which the fused dot reads scales and zero points.
 FUSED_DOT = [
     *(get_format(name) for name in ("nf4", "mxfp4", "nvfp4", "int8")),
@@ -234,6 +236,18 @@ def check_fused_dot(backend: Backend, fmt: Format) -> None:
         for dtype in (torch.bfloat16, torch.float16):
             y = backend.matmul(x, packed, own, width, dtype)
             assert_product(y, x, reference.decode(packed, own, width, torch.float32).T, rounding(dtype))
+
+
+def check_blocks(backend: Backend, fmt: Format, device: str = "cpu") -> None:
+    """Every kernel of one of GGUF's types. Those with short blocks end inside a run of 256."""
+    width = 512 if fmt.group_size == 256 else 352
+    f32, bf16, f16 = FLOAT_DTYPES
+    for dtype in FLOAT_DTYPES:
+        check_decode(backend, sample_rows(5, fmt, width), fmt, width, dtype, device)
+    check_matmuls(backend, fmt, (1, 5, width), bf16, bf16, device)
+    check_matmuls(backend, fmt, (7, 3, width), f16, f32, device)
+    check_matmuls(backend, fmt, (2, 3, width), f32, f32, device)
+    check_matmuls(backend, fmt, (18, 21, width), bf16, f32, device)
 
 
 def check_backend(backend: Backend, fmt: Format, device: str = "cpu") -> None:

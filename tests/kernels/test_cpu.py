@@ -2,12 +2,22 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optlinear.formats import FLOAT_DTYPES, FORMAT_NAMES, Fields, Format, dense_format, get_format, reference
+from optlinear.formats import (
+    FLOAT_DTYPES,
+    FORMAT_NAMES,
+    Fields,
+    Format,
+    blocks,
+    dense_format,
+    get_format,
+    reference,
+)
 from optlinear.kernels import library
 from optlinear.kernels.backend import Backend
 from optlinear.kernels.cpu import CpuBackend
@@ -32,6 +42,20 @@ def native(name=NATIVE[-1], gemm_rows=float("inf")):
 def test_path_matches_the_reference(path, fmt):
     backend = Backend() if path == "reference" else native(gemm_rows=0) if path == "panels" else native(path)
     cases.check_backend(backend, fmt)
+
+
+@pytest.mark.parametrize("fmt", cases.BLOCKS, ids=label)
+def test_ggufs_blocks_decode_as_in_the_gguf_package_on_every_path(fmt):
+    packed = blocks.random_rows(fmt.name, 40, 768)
+    expected = gguf.quants.dequantize(packed.numpy(), gguf.GGMLQuantizationType[fmt.name.upper()])
+    assert torch.equal(reference.decode(packed, fmt, 768, F32), torch.from_numpy(expected))
+    for backend in (*map(native, NATIVE), native(gemm_rows=0), Backend()):
+        cases.check_blocks(backend, fmt)
+    cases.check_matmuls(native(), fmt, (40, 70, 2304), BF16, F32)
+    x = gaussian(2, 768)
+    x[0, 300] = torch.nan
+    y = native().matmul(x, packed, fmt, 768, BF16)
+    assert y[0].isnan().all() and y[1].isfinite().all()
 
 
 @pytest.mark.parametrize("fmt", cases.FUSED_DOT, ids=label)

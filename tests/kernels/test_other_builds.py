@@ -7,7 +7,16 @@ import pytest
 
 from optlinear.kernels import library
 from optlinear.kernels.parts.cpu import CpuParts
-from tests.kernels.cases import DEFAULTS, FUSED_DOT, SHIPPED, UNUSUAL, check_backend, check_fused_dot
+from tests.kernels.cases import (
+    BLOCKS,
+    DEFAULTS,
+    FUSED_DOT,
+    SHIPPED,
+    UNUSUAL,
+    check_backend,
+    check_blocks,
+    check_fused_dot,
+)
 from tests.kernels.fused_cases import check_fused
 from tests.kernels.part_formulas import check_parts
 from tests.kernels.toolchain import HERE, RemoteBackend, RemoteKernels, build_driver, require, tool
@@ -27,6 +36,8 @@ def check_driver(command, instruction_sets):
                 check_fused_dot(backend, fmt)
             for fmt in DEFAULTS + UNUSUAL + SHIPPED:
                 check_backend(backend, fmt)
+            for fmt in BLOCKS:
+                check_blocks(backend, fmt)
             check_fused(backend)
             check_parts(CpuParts(backend))
     finally:

@@ -102,6 +102,14 @@ def test_gpu_matches_the_reference(fmt):
 
 @pytest.mark.gpu
 @needs_cuda
+@pytest.mark.filterwarnings("error:.*self-check")
+@pytest.mark.parametrize("fmt", cases.BLOCKS, ids=cases.label)
+def test_gpu_matches_the_reference_in_ggufs_blocks(fmt):
+    cases.check_blocks(backend_for(torch.device("cuda")), fmt, "cuda")
+
+
+@pytest.mark.gpu
+@needs_cuda
 def test_gpu_offsets_pass_2_to_the_31():
     if emulated_gpu.is_active() or torch.cuda.mem_get_info()[0] < 8 << 30:
         pytest.skip("needs a real GPU with 8 GiB of free memory")

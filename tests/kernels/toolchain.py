@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from optlinear.formats.block_types import BLOCK_TYPES
+from optlinear.formats.blocks import code_table
 from optlinear.formats.tables import CANDIDATES, HALF_BINS
 from optlinear.kernels import library
 from optlinear.kernels.cpu import CpuBackend
@@ -82,6 +84,10 @@ def _wanted(address, size):
 
 def _layout(address):
     layout = library.Layout.from_address(address)
+    if layout.block_table:
+        name = [*BLOCK_TYPES][layout.codec - library._FIRST_BLOCK_CODEC]
+        table = _given(layout.block_table, code_table(name, torch.device("cpu")).nbytes)
+        return Memory(bytes(layout), {library.Layout.block_table.offset: table})
     searched, codes = bool(layout.losses), 1 << _CODE_BITS[layout.codec]
     sizes = {
         "values": 4 * max(16, codes),

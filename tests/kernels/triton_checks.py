@@ -45,6 +45,12 @@ def plain() -> None:
         print(fmt.spec, flush=True)
         cases.check_every_code(backend, fmt)
         cases.check_matmuls(backend, fmt, (1 + index % 2, 5, 270), FLOAT_DTYPES[index % 3], torch.float32)
+    for index, fmt in enumerate(cases.BLOCKS):
+        print(fmt.spec, flush=True)
+        width = 512 if fmt.group_size == 256 else 288
+        cases.check_decode(backend, cases.some_rows(3, fmt, width), fmt, width, FLOAT_DTYPES[index % 3])
+    for fmt in cases.BLOCKS[::5]:
+        cases.check_matmuls(backend, fmt, (2, 5, 512), torch.bfloat16, torch.float32)
     for fmt in (get_format("mxfp4"), get_format("nvfp4"), cases.SHIPPED[0]):
         cases.check_every_small_scale(backend, fmt)
     for fmt in (ODD_GROUPS[0], cases.SHIPPED[0]):

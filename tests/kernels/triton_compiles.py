@@ -120,6 +120,13 @@ def plain():
             # The interpreter cannot show these, and each would change the bits.
             for inexact in () if launch.fuse else (".ftz", "fma.", "div.full", "div.approx"):
                 assert inexact not in ptx, inexact
+    for turn, fmt in enumerate(cases.BLOCKS):
+        packed = torch.empty(2, fmt.row_bytes(WIDTH), dtype=torch.uint8)
+        launch = triton_launch.decode(packed, fmt, WIDTH, weights, 0, [])
+        fitting(
+            triton_launch.matmul(weights[:1], packed, fmt, WIDTH, weights) if turn % 2 else launch,
+            next(targets),
+        )
     formats = (
         get_format("nf4"),
         get_format("nvfp4"),

@@ -29,7 +29,7 @@ STOP_FILE = "this-is-a-packed-base--load-it-inside-optlinear.Init.safetensors"
 class PackedBase(Reader):
     method = "optlinear"
     description = "its own save_base"
-    has_model_keys = settles_dense = True
+    has_model_keys = settles_dense = keeps_tables = True
 
     def combine(self, sources: dict[str, Source], dtype: torch.dtype, metadata: Mapping[str, Any]) -> None:
         check_version(dict(self.config), FORMAT_VERSION, "The packed base's config.json")

@@ -57,6 +57,8 @@ class Reader:
         companions: How the keys of a weight's scales and other parts end. One left unused is an error.
         has_model_keys: Its keys are the live model's, so transformers' renamings must not be applied.
         settles_dense: The layers that it holds unpacked stay plain modules.
+        keeps_tables: The token tables that it holds packed stay so.
+        is_quantized: False for a checkpoint that has nothing quantized, though its layout could.
     """
 
     method: ClassVar[str]
@@ -64,6 +66,8 @@ class Reader:
     companions: ClassVar[tuple[str, ...]] = ()
     has_model_keys: ClassVar[bool] = False
     settles_dense: ClassVar[bool] = False
+    keeps_tables: ClassVar[bool] = False
+    is_quantized: bool = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config

@@ -56,6 +56,12 @@ class AdaptedFiles:
                 f"The adapter was trained on a base with {unknown[0]}, which this one lacks."
             )
         held = {key: packed for key in specs if key in self.found and (packed := self.packed(key))}
+        # A tied head is not in the files, and has its table's format.
+        held |= {
+            key: held[table]
+            for key, table in model.all_tied_weights_keys.items()
+            if table in held and key not in self.found
+        }
         self.formats = {key: held[key][0] if key in held else encodable(key, specs[key]) for key in specs}
         self.built = [build_adapter(stored, model, specs if is_same else {}) for stored in active]
         self.targets = {site.key: site for built in self.built for site in built.targets}

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from optlinear.checkpoint.base_source import files_of, revision_to_load
+from optlinear.checkpoint.base_source import as_folder, files_of, revision_to_load
 from optlinear.checkpoint.files import WeightFiles, read_json
 from optlinear.checkpoint.fingerprint import Fingerprint
 from optlinear.checkpoint.readers.reader import reader_for
@@ -55,6 +55,7 @@ def open_published(
 
 
 def _open(model: PreTrainedModel, source: BaseSource, trained_on: Fingerprint, stack: ExitStack) -> Published:
+    name, source = source.name, as_folder(source)
     where: dict[str, Any] = {"revision": revision_to_load(source), "subfolder": source.subfolder}
     fields = read_json(files_of(source, ["config.json"]) / "config.json")
     config = type(model.config).from_pretrained(source.name, cache_dir=source.cache_dir, **where)
@@ -70,7 +71,7 @@ def _open(model: PreTrainedModel, source: BaseSource, trained_on: Fingerprint, s
     sites = {site.key: site for site in find_sites(stored)}
     changed = trained_on.differences(Fingerprint.of(routes.sources(), sites, metadata))
     if changed:
-        raise CheckpointError(f"{changed[0]} in {source.name} is no longer what the model was trained on.")
+        raise CheckpointError(f"{changed[0]} in {name} is no longer what the model was trained on.")
     is_text_part = "text_config" in fields and fields.get("model_type") != config.model_type
     unbuilt = unbuilt_tensors(stored, routes, sources)
     if arrangement_of(model) or len(find_blocks(model)) != len(find_blocks(stored)):

@@ -23,10 +23,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from optlinear.checkpoint import companions, sentence_modules
 from optlinear.checkpoint import peft_keys as names
 from optlinear.checkpoint.adapter_source import StoredAdapter
-from optlinear.checkpoint.base_source import files_of, revision_to_load
+from optlinear.checkpoint.base_source import as_folder, files_of, revision_to_load
 from optlinear.checkpoint.calibrated_base import check_calibrated_base
 from optlinear.checkpoint.files import PathLike, WeightFiles, read_json, write_json
 from optlinear.checkpoint.fingerprint import Fingerprint
+from optlinear.checkpoint.gguf.finding import named_file
 from optlinear.checkpoint.overrides import CONFIG, GENERATION, apply_changes, set_labels
 from optlinear.checkpoint.same_base import check_same_base
 from optlinear.errors import ConfigError, UnsupportedError
@@ -68,7 +69,7 @@ class BaseRequest:
     """What the user has said of the base.
 
     Attributes:
-        name: Its folder or hub id, or None for the one that the adapter names.
+        name: Its folder, hub id or GGUF file, or None for the one that the adapter names.
         quant: Its format in training, or None for the recorded one.
         as_trained: Whether to give it that format and the dtype of training. If not, it stays as stored.
     """
@@ -81,6 +82,9 @@ class BaseRequest:
 
     def source_for(self, stored: StoredAdapter) -> BaseSource:
         named = stored.named_base()
+        gguf = named_file(self.name, {})
+        if gguf is not None:
+            return gguf
         if self.name is not None:
             name = os.path.abspath(self.name) if os.path.isdir(self.name) else os.fspath(self.name)
             # The same base, named again, still has the revision and the subfolder of training.
@@ -102,12 +106,14 @@ def open_adapted(
     """The model, with the adapters that were active, and a function that opens its published checkpoint."""
     _check_has_all_blocks(stored)
     active = list(stored.active().values())
-    where: dict[str, Any] = {"revision": revision_to_load(base), "subfolder": base.subfolder}
-    check_config_file(base.name, base.subfolder)
-    check_stored_config(base.name, **where)
-    config = AutoConfig.from_pretrained(base.name, trust_remote_code=request.trust_remote_code, **where)
+    place = as_folder(base)
+    where: dict[str, Any] = {"revision": revision_to_load(place), "subfolder": place.subfolder}
+    check_config_file(place.name, place.subfolder)
+    check_stored_config(place.name, **where)
+    config = AutoConfig.from_pretrained(place.name, trust_remote_code=request.trust_remote_code, **where)
+    config.name_or_path = base.name
     reader = take_reader(config)
-    paths, metadata = resolve_files(base, where["revision"], config)
+    paths, metadata = resolve_files(place, where["revision"], config)
     model = _trained_model(config, stored, request)
     with ExitStack() as stack:
         sources = stack.enter_context(WeightFiles(paths)).sources

@@ -122,7 +122,8 @@ def from_live(model: PreTrainedModel, merge: bool, tokenizer: "AnyTokenizer | No
     with ExitStack() as stack:
         files = _BaseFiles(model, stack)
         write = partial(_write_live_companions, model, tensors, tokenizer)
-        yield Trained(model, tensors, _changed_in_towers(model), files.published, files.read_original, write)
+        changed, source = _changed_in_towers(model), own_state(model).base.source
+        yield Trained(model, tensors, changed, files.published, files.read_original, write, source)
 
 
 def _changed_in_towers(model: PreTrainedModel) -> list[str]:
@@ -238,4 +239,4 @@ def from_files(
         adapted = [key for key in files.targets if any(map(_has_moved, files.adapters(key)))]
         changed = list(filter(towers(model), [*adapted, *files.copied, *files.unfrozen]))
         write = partial(write_companions, model, stored, base, request)
-        yield Trained(model, tensors, changed, published, read_original, write)
+        yield Trained(model, tensors, changed, published, read_original, write, base)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from optlinear.checkpoint.gguf.architecture import no_gguf
+from optlinear.checkpoint.gguf.splits import SPLITS
 from optlinear.exporting.targets.chat_shape import ASSISTANT, USER, rendered
-from optlinear.exporting.targets.gguf_models import no_gguf
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -13,35 +14,6 @@ if TYPE_CHECKING:
 Step = Mapping[str, Any]
 # How SentencePiece writes a space.
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA_3 = _CONTRACTIONS + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
-_QWEN_2 = _CONTRACTIONS + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
-_QWEN_3_5 = _CONTRACTIONS + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACES
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{_SPACES}"
-)
-_DEEPSEEK_3 = (
-    r"\p{N}{1,3}",
-    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
-    r"| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
-)
-# llama.cpp does not read how text is split. It knows each way by a name, which also says whether a whole word
-# that is in the vocabulary is taken without merging.
-_SPLITS = {
-    (("ByteLevel",), False): "gpt-2",
-    (("Digits", "ByteLevel"), False): "smollm",
-    ((_LLAMA_3,), True): "llama-bpe",
-    ((_LLAMA_3,), False): "dbrx",
-    ((_QWEN_2,), False): "qwen2",
-    ((_QWEN_3_5,), False): "qwen35",
-    ((_TEKKEN,), True): "tekken",
-    (_DEEPSEEK_3, False): "deepseek-v3",
-}
 
 
 def steps_of(fields: Mapping[str, Any]) -> list[Step]:
@@ -68,9 +40,9 @@ def split_name(steps: Sequence[Step], takes_whole_words: bool) -> str:
         # llama.cpp leaves out NFC, which changes little text, also for tokenizers that it converts itself.
         elif step["type"] != "NFC" and step.get("use_regex", True):
             found.append(step["type"])
-    if (tuple(found), takes_whole_words) not in _SPLITS:
+    if (tuple(found), takes_whole_words) not in SPLITS:
         raise no_gguf(f"a tokenizer that splits text by {found}, with ignore_merges={takes_whole_words}")
-    return _SPLITS[tuple(found), takes_whole_words]
+    return SPLITS[tuple(found), takes_whole_words]
 
 
 class Spaces(NamedTuple):

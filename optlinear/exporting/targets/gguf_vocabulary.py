@@ -3,12 +3,13 @@
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from optlinear.checkpoint import companions
 from optlinear.checkpoint.files import read_json
+from optlinear.checkpoint.gguf.architecture import no_gguf
 from optlinear.errors import UnsupportedError
-from optlinear.exporting.targets.gguf_models import no_gguf
+from optlinear.exporting.targets.gguf_original import Original
 from optlinear.exporting.targets.gguf_splitting import SPACE, choose_spaces, split_name, steps_of
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _MOST_STOPS = 3
+_TEMPLATE = "tokenizer.chat_template"
+# In a model whose name has this, llama.cpp strips the spaces after all special tokens but these.
+_STRIPPING_NAME = re.compile(r"phi-?3", re.IGNORECASE)
+_NEVER_STRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 # Jinja that gives one space.
 _A_SPACE = "{{ ' ' }}"
 
@@ -28,6 +33,7 @@ class Vocabulary:
         stops: The ids that end an answer.
         adds_bos: Whether a text's tokens begin with `bos_token`.
         leads_with_space: Whether a chat must be given a first space, which the tokenizer adds itself.
+        strips_spaces: Whether its special tokens swallow the spaces after them, as Phi-3's do.
         notes: What the user must know about it.
     """
 
@@ -41,6 +47,11 @@ class Vocabulary:
             raise no_gguf(f"a {self.model['type']} tokenizer")
         self.added = tokenizer.added_tokens_decoder
         self.texts = {number: text for text, number in tokenizer.get_vocab().items()}
+        stripping = {token.content for token in self.added.values() if token.rstrip}
+        special = {token.content for token in self.added.values()} - {*_NEVER_STRIPPED}
+        self.strips_spaces = (
+            "</s>" in special and {*_NEVER_STRIPPED} <= {*self.texts.values()} and stripping == special
+        )
         self._check_tokens()
         self.merges = [
             merge.split(" ") if isinstance(merge, str) else merge for merge in self.model["merges"]
@@ -58,7 +69,7 @@ class Vocabulary:
             self.split = split_name(self.steps, self.model.get("ignore_merges", False))
 
     @classmethod
-    def read(cls, folder: Path, size: int) -> Self | None:
+    def read(cls, folder: Path, size: int, original: Original | None) -> "Vocabulary | None":
         """From a model's folder, whose token table has `size` rows. None if it has no tokenizer."""
         from transformers import AutoTokenizer
 
@@ -71,12 +82,22 @@ class Vocabulary:
         file = folder / companions.GENERATION_FILE
         named = read_json(file if file.exists() else folder / "config.json").get("eos_token_id")
         stops = dict.fromkeys([tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])])
-        return cls(tokenizer, [number for number in stops if number is not None], size)
+        ids = [number for number in stops if number is not None]
+        if original is not None and _has_tokens(original, tokenizer, size):
+            return StoredVocabulary(tokenizer, ids, original)
+        return cls(tokenizer, ids, size)
+
+    def model_name(self, name: str, plain: str) -> str:
+        """`name`, unless llama.cpp would then treat the special tokens in the wrong way."""
+        if self.strips_spaces == bool(_STRIPPING_NAME.search(name)):
+            return name
+        return f"{name} (Phi-3)" if self.strips_spaces else plain
 
     def _check_tokens(self) -> None:
         is_prepended = any(step["type"] == "Prepend" for step in self.steps)
         for token in self.added.values():
             flags = [flag for flag in ("lstrip", "rstrip", "single_word") if getattr(token, flag)]
+            flags = [flag for flag in flags if not (flag == "rstrip" and self.strips_spaces)]
             flags += ["normalized"] if token.normalized and is_prepended else []
             if flags:
                 raise UnsupportedError(
@@ -137,9 +158,8 @@ class Vocabulary:
 
     def _write_special(self, writer: "GGUFWriter") -> None:
         tokenizer = self.tokenizer
-        add_stops = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        self._write_stops(writer)
         for add, number in (
-            *zip(add_stops, self.stops, strict=False),
             (writer.add_bos_token_id, tokenizer.bos_token_id),
             (writer.add_unk_token_id, tokenizer.unk_token_id),
             (writer.add_pad_token_id, tokenizer.pad_token_id),
@@ -148,6 +168,11 @@ class Vocabulary:
                 add(number)
         writer.add_add_bos_token(self.adds_bos)
         writer.add_add_eos_token(self.adds_eos)
+
+    def _write_stops(self, writer: "GGUFWriter") -> None:
+        add_stops = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        for add, number in zip(add_stops, self.stops, strict=False):
+            add(number)
 
     def _write_templates(self, writer: "GGUFWriter") -> None:
         templates: Any = self.tokenizer.chat_template
@@ -158,3 +183,45 @@ class Vocabulary:
             )
         elif templates:
             writer.add_chat_template(lead + templates)
+
+
+class StoredVocabulary(Vocabulary):
+    """That of the GGUF file which was trained on, if no token is new. It is copied as it is.
+
+    Attributes:
+        has_new_stops: Whether training ends an answer at a token at which that file does not.
+        new_template: The chat template of training, if it is not the file's.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stops: list[int], original: Original) -> None:
+        self.tokenizer, self.file, self.notes, self.leads_with_space = tokenizer, original.file, [], False
+        self.adds_bos = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+        self.has_new_stops = not {*stops} <= {*original.stops}
+        # llama.cpp finds some stops by their text, so the new ones come first.
+        self.stops = sorted(stops, key=original.stops.__contains__)
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else None
+        self.new_template = None if template == self.file.get(_TEMPLATE, str, "") else template
+
+    def model_name(self, name: str, plain: str) -> str:
+        return self.file.get("general.name", str, plain)
+
+    def write(self, writer: "GGUFWriter") -> None:
+        replaced = [_TEMPLATE] if self.new_template else []
+        if self.has_new_stops:
+            replaced += [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
+            self._write_stops(writer)
+        if self.new_template:
+            writer.add_chat_template(self.new_template)
+        for key, (kind, *item) in self.file.field_types.items():
+            if key.startswith("tokenizer.") and key not in replaced:
+                value = self.file.get(key, list) if item else self.file.fields[key]
+                writer.add_key_value(key, value, kind, *item[:1])
+
+
+def _has_tokens(original: Original, tokenizer: "PreTrainedTokenizerBase", size: int) -> bool:
+    """llama.cpp's converter spells the spaces in added tokens out, and fills unused rows with names."""
+    stored = original.file.get("tokenizer.ggml.tokens", list, [])
+    texts = ((text, stored[number]) for text, number in tokenizer.get_vocab().items() if number < size)
+    return len(stored) == size and all(
+        one.replace(SPACE, " ") == str(other).replace(SPACE, " ") for one, other in texts
+    )

@@ -14,7 +14,7 @@ from optlinear.adapters.updates import apply_all
 from optlinear.errors import UnsupportedError
 from optlinear.exporting.trained import Held, TrainedLayer, Weight
 from optlinear.formats import Format
-from optlinear.formats.chance import add_on_grid, round_on_grid, round_to_int8
+from optlinear.formats.chance import add_on_blocks, add_on_grid, round_on_grid, round_to_int8
 from optlinear.layers.frozen_host import as_stored
 from optlinear.weight.finite_checks import non_finite_error
 from optlinear.weight.frozen import RowReader, row_chunks
@@ -86,12 +86,55 @@ def requantized(layer: TrainedLayer, fmt: Format, read_original: RowReader | Non
         if fmt == layer.format and not held.updates:
             return held.rows
         packed = torch.empty(len(held.rows), fmt.row_bytes(layer.width), dtype=torch.uint8, device="cpu")
-        generator = torch.Generator().manual_seed(zlib.crc32(layer.key.encode()))
+        generator = _generator(layer)
         for rows, base, merged in _chunks(layer, held, torch.float32):
             packed[rows] = encode(held, rows, base, merged, generator)
         return packed
 
     return Weight(layer.key, layer.like, read, layer.site, fmt)
+
+
+def for_a_quantizer(layer: TrainedLayer, read_original: RowReader | None) -> Weight:
+    """The merged layer in fp16, as values in which another program's rounding keeps the fine-tune.
+
+    Args:
+        read_original: As for `requantized`. Without it the values are put on the layer's own grid.
+    """
+    like = layer.like.to(torch.float16)
+
+    def values(held: Held, rows: slice, base: Tensor, merged: Tensor, generator: torch.Generator) -> Tensor:
+        for repair in held.repairs:
+            merged = repair.revert(merged, rows.start)
+        packed, change = held.rows[rows], merged - base
+        if read_original is not None:
+            return _checked(layer, read_original(rows.start, rows.stop), packed) + change
+        if not held.updates:
+            return base
+        if layer.format.is_blocks:
+            rounded, steps = add_on_blocks(change, packed, layer.format.name, generator)
+        else:
+            codes, steps = add_on_grid(change, packed, layer.format, generator)
+            rounded = kernels.decode(codes, layer.format, layer.width, torch.float32)
+        return torch.where(_is_large(change, steps)[:, None], merged, rounded)
+
+    def read() -> Tensor:
+        held, matrix = layer.read(), torch.empty(layer.site.matrix, dtype=like.dtype, device="cpu")
+        generator = _generator(layer)
+        for rows, base, merged in _chunks(layer, held, torch.float32):
+            matrix[rows] = values(held, rows, base, merged, generator)
+            if not matrix[rows].isfinite().all():
+                raise non_finite_error(f"The merged {layer.key}", like.dtype)
+        return as_stored(matrix, layer.site.stored_shape, layer.site.transposed).contiguous()
+
+    return Weight(layer.key, like, read, layer.site)
+
+
+def _generator(layer: TrainedLayer) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(layer.key.encode()))
+
+
+def _is_large(change: Tensor, steps: Tensor) -> Tensor:
+    return change.norm(dim=1) > _LARGE_CHANGE * steps.norm(dim=1)
 
 
 def _checked(layer: TrainedLayer, originals: Tensor, packed: Tensor) -> Tensor:
@@ -110,7 +153,7 @@ def _on_own_grid(
     """Keep most of the codes of training. A row that has changed much is encoded anew."""
     fmt = layer.format
     rounded, steps = add_on_grid(change, packed, fmt, generator)
-    is_large = change.norm(dim=1) > _LARGE_CHANGE * steps.norm(dim=1)
+    is_large = _is_large(change, steps)
     if not is_large.any():
         return rounded
     if not fmt.is_encodable:

@@ -57,14 +57,18 @@ def _template(shape: ChatShape, vocabulary: Vocabulary) -> str:
 
 
 def modelfile_for(vocabulary: Vocabulary, model: str, adapter: str | None) -> str | None:
-    """The text of a Modelfile beside these files. None if the chat template cannot be written in Go."""
+    """The text of a Modelfile. None if the chat template cannot be written in Go.
+
+    Args:
+        model, adapter: Their paths, from the Modelfile's folder or absolute.
+    """
     template = "{{ .Prompt }}"
     if vocabulary.tokenizer.chat_template:
         shape = ChatShape.of(vocabulary.tokenizer)
         if shape is None:
             return None
         template = _template(shape, vocabulary)
-    lines = [f"FROM ./{model}", *([f"ADAPTER ./{adapter}"] if adapter else []), f'TEMPLATE """{template}"""']
+    lines = [f"FROM {model}", *([f"ADAPTER {adapter}"] if adapter else []), f'TEMPLATE """{template}"""']
     for stop in vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.stops):
         # A Modelfile has no escapes. Ollama also stops at the ids in the GGUF file, whatever their text.
         if stop and stop.isprintable() and '"' not in stop:

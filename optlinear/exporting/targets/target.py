@@ -14,6 +14,7 @@ from optlinear.exporting.targets import merged_layers
 from optlinear.exporting.trained import Trained, TrainedLayer, Weight
 from optlinear.formats import Fields, Format, get_format
 from optlinear.log import warn
+from optlinear.weight.frozen import RowReader
 
 
 class ExportTarget:
@@ -22,6 +23,7 @@ class ExportTarget:
     Attributes:
         name: What `export` calls it.
         formats: Those that it can hold exactly.
+        mixes: More names that `merge_format` may be.
         merge_format: What the merged model is quantized to. None if the adapter stays apart.
         lora: The layers whose adapters the server is to apply. Those of the others go into the base.
         weights: The base's tensors, in the form in which they are written.
@@ -29,6 +31,7 @@ class ExportTarget:
 
     name: ClassVar[str]
     formats: ClassVar[tuple[str, ...]]
+    mixes: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, trained: Trained, merge_format: str | None) -> None:
         self.trained, self.merge_format = trained, merge_format
@@ -48,12 +51,12 @@ class ExportTarget:
             if isinstance(tensor, Weight):
                 self.weights.append(tensor)
             elif tensor.key not in packed:
-                self.weights.append(merged_layers.unquantized(tensor, merge=tensor.key not in apart))
+                self.weights.append(self.unpacked(tensor, merge=tensor.key not in apart))
             elif merge_format is None:
                 self.weights.append(merged_layers.as_trained(tensor))
             else:
                 self.weights.append(self._requantized(tensor, wanted[tensor.key]))
-        _warn_of_other_errors([layer for layer in layers if layer.key in packed], wanted)
+        _warn_of_moved_layers([layer for layer in layers if layer.key in packed], wanted)
 
     # What a subclass says of its server
 
@@ -72,6 +75,13 @@ class ExportTarget:
     def applies(self, layer: TrainedLayer) -> bool:
         """Whether the server applies LoRA to this layer."""
         return True
+
+    def unpacked(self, layer: TrainedLayer, merge: bool) -> Weight:
+        return merged_layers.unquantized(layer, merge)
+
+    def folders_in_use(self) -> dict[str, Path]:
+        """Those that the output must not be, by their roles, beyond the base's and the adapter's own."""
+        return {}
 
     def warn_of_unpacked(self, layers: Sequence[TrainedLayer]) -> None:
         if layers:
@@ -142,25 +152,33 @@ class ExportTarget:
     def _requantized(self, layer: TrainedLayer, fmt: Format) -> Weight:
         if not merged_layers.needs_originals(layer, fmt):
             return merged_layers.requantized(layer, fmt)
+        return merged_layers.requantized(layer, fmt, self.originals(layer, fmt.spec))
+
+    def originals(self, layer: TrainedLayer, wanted: str) -> RowReader:
+        """The weights that were quantized for training, from which a merge into `wanted` must start."""
         read_original = None if layer.is_calibrated else self.trained.read_original(layer)
         if read_original is None:
             why = "it was calibrated" if layer.is_calibrated else "its checkpoint has no unquantized weights"
             raise UnsupportedError(
                 f"{layer.key} was trained as {layer.format.spec}, and {why}. Quantizing it again, to "
-                f"{fmt.spec}, would lose much of the fine-tune. Merge into the format of training, if a "
+                f"{wanted}, would lose much of the fine-tune. Merge into the format of training, if a "
                 f"target holds that. {merged_layers.KEEP_8_BITS}"
             )
-        return merged_layers.requantized(layer, fmt, read_original)
+        return read_original
 
 
-def _warn_of_other_errors(layers: Sequence[TrainedLayer], formats: dict[str, Format]) -> None:
+def _warn_of_moved_layers(layers: Sequence[TrainedLayer], formats: dict[str, Format]) -> None:
     moved = [layer for layer in layers if merged_layers.needs_originals(layer, formats[layer.key])]
     if moved:
-        warn(
-            f"The adapter was trained on {moved[0].format.spec}, and has partly learned its errors. "
-            f"{formats[moved[0].key].spec} has others, so this merge may lose a fifth of the fine-tune's "
-            f"gain. Train on the format that you serve. {merged_layers.KEEP_8_BITS}"
-        )
+        warn_of_other_errors(moved[0].format.spec, formats[moved[0].key].spec)
+
+
+def warn_of_other_errors(trained: str, merged: str) -> None:
+    warn(
+        f"The adapter was trained on {trained}, and has partly learned its errors. {merged} has others, so "
+        "this merge may lose a fifth of the fine-tune's gain. Train on the format that you serve. "
+        f"{merged_layers.KEEP_8_BITS}"
+    )
 
 
 def regrouped(fields: Fields, fmt: Format, width: int, group_size: int) -> Fields:

@@ -1,10 +1,8 @@
 """The base and the adapter as GGUF files, for llama.cpp and what is built on it."""
 
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,39 +10,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.gguf.architecture import Piece, no_gguf, taken
+from optlinear.checkpoint.gguf.container import part_names
+from optlinear.checkpoint.gguf.families import architecture_of
+from optlinear.checkpoint.gguf.rows import BLOCK, FORMATS, TYPE_OF, as_blocks
 from optlinear.errors import UnsupportedError
-from optlinear.exporting.targets.gguf_families import architecture_of
-from optlinear.exporting.targets.gguf_models import Piece, no_gguf
-from optlinear.exporting.targets.gguf_vocabulary import Vocabulary
+from optlinear.exporting.targets import merged_layers
+from optlinear.exporting.targets.gguf_mixes import MIXES, find_quantizer, quantize
+from optlinear.exporting.targets.gguf_original import Original
+from optlinear.exporting.targets.gguf_vocabulary import StoredVocabulary, Vocabulary
 from optlinear.exporting.targets.modelfile import MODELFILE, modelfile_for
-from optlinear.exporting.targets.target import ExportTarget, argument, command, regrouped
+from optlinear.exporting.targets.target import (
+    ExportTarget,
+    argument,
+    command,
+    regrouped,
+    warn_of_other_errors,
+)
 from optlinear.exporting.trained import Trained, TrainedLayer, Weight
-from optlinear.formats import Fields, Format, get_format
-from optlinear.formats.packing import as_bytes, unpack_bits
+from optlinear.formats import Fields, Format, dense_format, get_format
 from optlinear.interop.architectures import language_path, output_embedding, towers
+from optlinear.interop.gguf_package import package
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
 
-# A block is an fp16 scale and the codes of this many weights.
-_BLOCK = 32
-_Q8_0 = Format("int8", _BLOCK, torch.float16)
-_TYPES: dict[object, str] = {
-    **{"iq4_nl": "IQ4_NL", "int4": "Q4_0", "int8": "Q8_0"},
-    **{torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
-}
+_Q8_0 = FORMATS["Q8_0"]
 _INT4_ZERO = 8
 # It stands near the start of each file. A later export deletes only what has it.
 _MARK = "optlinear export"
 _MARKED_BYTES = 512
-# llama.cpp strips the spaces after special tokens in a model whose name has this.
-_SPECIAL_NAME = re.compile(r"phi-?3", re.IGNORECASE)
+TEMPLATE_FILE = "served_chat_template.jinja"
 # Ollama 0.24 runs the other families in an engine of its own, which has no LoRA.
 _LORA_IN_OLLAMA = ("llama", "qwen2")
 
 
 def is_our_file(file: Path) -> bool:
-    """Whether a GGUF file or a Modelfile is an export's."""
+    """Whether a GGUF file, a Modelfile or a chat template is an export's."""
     with file.open("rb") as opened:
         return _MARK.encode() in opened.read(_MARKED_BYTES)
 
@@ -54,10 +56,16 @@ class GGUFTarget(ExportTarget):
 
     name = "gguf"
     formats = ("iq4_nl", "int4")
+    mixes = MIXES
 
     def __init__(self, trained: Trained, merge_format: str | None) -> None:
-        if find_spec("gguf") is None:
-            raise UnsupportedError("Writing GGUF needs the gguf package. Run `pip install gguf`.")
+        package()
+        # Our own 8 bits are this type, and keep more of a fine-tune.
+        merge_format = "int8" if merge_format == "q8_0" else merge_format
+        self.mix = merge_format if merge_format in MIXES else None
+        if self.mix is not None:
+            find_quantizer(self.mix)
+        self.original = Original.of(trained.base)
         model = trained.model
         self.architecture = architecture_of(model.config)
         self.language, is_in_tower = language_path(model), towers(model)
@@ -75,31 +83,54 @@ class GGUFTarget(ExportTarget):
             )
         super().__init__(trained.without(is_in_tower), merge_format)
         self.notes = ["It has the language model alone, and reads no images."] if self.language else []
-        self.has_modelfile = False
+        self.has_modelfile = self.has_template = False
+        # The file that was trained on, if the adapter is to be served on that.
+        self.served: Path | None = None
+        coarse = [layer.format for layer in self.trained.layers if self._needs_originals(layer)]
+        if self.mix is not None and coarse:
+            warn_of_other_errors(coarse[0].spec, self.mix)
 
     def _text_key(self, key: str) -> str:
         is_inside = self.language and key.startswith(f"{self.language}.")
         return f"model{key.removeprefix(self.language)}" if is_inside else key
 
     def obstacle(self, fmt: Format, width: int) -> str | None:
-        if (fmt.name not in self.formats and fmt != _Q8_0) or fmt.orders:
+        if fmt in FORMATS.values():
+            return None
+        if fmt.name not in self.formats or fmt.orders:
             return f"it is {fmt.spec}"
-        if fmt.group_size < width and fmt.group_size % _BLOCK:
-            return f"its group size {fmt.group_size} must be a multiple of {_BLOCK}"
+        if fmt.group_size < width and fmt.group_size % BLOCK:
+            return f"its group size {fmt.group_size} must be a multiple of {BLOCK}"
         return None
 
     def merged_format(self, name: str, width: int, dtype: torch.dtype) -> Format:
+        if name in MIXES:
+            return dense_format(dtype)
         return _Q8_0 if name == "int8" else get_format(name)
 
     def choose_packed(self, layers: Sequence[TrainedLayer], formats: dict[str, Format]) -> set[str]:
         packed = {
             layer.key
             for layer in layers
-            if layer.width % _BLOCK == 0 and all(map(_keeps_blocks, self.pieces[layer.key]))
+            if layer.width % BLOCK == 0 and all(map(_keeps_blocks, self.pieces[layer.key]))
         }
         if layers and not packed:
-            raise self.inexact("this model", f"none of its widths are multiples of {_BLOCK}")
+            raise self.inexact("this model", f"none of its widths are multiples of {BLOCK}")
         return packed
+
+    def _needs_originals(self, layer: TrainedLayer) -> bool:
+        """For a mix. What is in one of GGUF's types has none, and stays on its own grid instead."""
+        return layer.format.bits < 6 and layer.format not in FORMATS.values()
+
+    def unpacked(self, layer: TrainedLayer, merge: bool) -> Weight:
+        if self.mix is not None and self._needs_originals(layer):
+            return merged_layers.for_a_quantizer(layer, self.originals(layer, self.mix))
+        if self.mix is not None and layer.format.bits < 8 and layer.format in FORMATS.values():
+            return merged_layers.for_a_quantizer(layer, None)
+        return super().unpacked(layer, merge)
+
+    def folders_in_use(self) -> dict[str, Path]:
+        return {} if self.original is None else {"base": self.original.file.path.parent}
 
     def applies(self, layer: TrainedLayer) -> bool:
         return self.architecture.applies(layer.key)
@@ -107,21 +138,65 @@ class GGUFTarget(ExportTarget):
     # Writing
 
     def write_merged(self, folder: Path, shard_bytes: int) -> None:
-        self._write_model(folder / "model.gguf", None)
+        vocabulary = self._vocabulary()
+        if self.mix is None:
+            self._write_model(folder / "model.gguf", vocabulary)
+        else:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                self._write_model(Path(scratch, "unquantized.gguf"), vocabulary)
+                quantize(Path(scratch, "unquantized.gguf"), folder / "model.gguf", self.mix)
+        self._write_modelfile(vocabulary, folder, "./model.gguf")
 
     def write_apart(self, folder: Path, shard_bytes: int) -> None:
-        adapter = folder / "adapter.gguf" if self.lora else None
-        self._write_model(folder / "base.gguf", adapter)
-        if adapter is not None:
-            self._write_adapter(adapter)
+        vocabulary = self._vocabulary()
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if self._is_original(vocabulary, Path(scratch)):
+                self._serve_original(vocabulary, folder)
+            else:
+                self._write_model(folder / "base.gguf", vocabulary)
+                self._write_modelfile(vocabulary, folder, "./base.gguf")
+        if self.lora:
+            self._write_adapter(folder / "adapter.gguf")
+
+    def _vocabulary(self) -> Vocabulary | None:
+        with tempfile.TemporaryDirectory() as scratch:
+            self.trained.write_companions(Path(scratch))
+            return Vocabulary.read(Path(scratch), self.architecture.config.vocab_size, self.original)
+
+    def _is_original(self, vocabulary: Vocabulary | None, scratch: Path) -> bool:
+        """Whether the base is still the GGUF file that it came from. What is, is taken from there."""
+        original = self.original
+        if original is None:
+            return False
+        dtype = next(layer.like.dtype for layer in self.trained.layers)
+        self.weights, is_same = original.compare(self.weights, dtype, scratch)
+        if vocabulary is not None:
+            is_same &= isinstance(vocabulary, StoredVocabulary) and not vocabulary.has_new_stops
+        return is_same and bool(self.lora) and original.has_settings_of(self.architecture.config)
+
+    def _serve_original(self, vocabulary: Vocabulary | None, folder: Path) -> None:
+        assert self.original is not None
+        self.served = path = self.original.file.path
+        if isinstance(vocabulary, StoredVocabulary) and vocabulary.new_template:
+            (folder / TEMPLATE_FILE).write_text(f"{{# {_MARK} #}}{vocabulary.new_template}", encoding="utf-8")
+            self.has_template = True
+        if len(part_names(path.name)) > 1:
+            self.notes.append("There is no Modelfile, since Ollama opens no file in parts. Pass merge=True.")
+        elif not str(path).isprintable() or '"' in str(path):
+            self.notes.append("There is no Modelfile, since it could not spell the path of the base.")
+        else:
+            self._write_modelfile(vocabulary, folder, str(path))
 
     def advice(self, folder: Path) -> list[str]:
-        model = folder / ("base.gguf" if self.merge_format is None else "model.gguf")
+        model = self.served or folder / ("base.gguf" if self.merge_format is None else "model.gguf")
         adapter = argument(folder / "adapter.gguf")
         # llama.cpp reads this option as a row of comma-separated values.
         if "," in adapter or '"' in adapter:
             adapter = '"{}"'.format(adapter.replace('"', '""'))
-        lines = [command("llama-server", "-m", model, *(["--lora", adapter] if self.lora else []))]
+        options: list[str | Path] = ["--lora", adapter] if self.lora else []
+        if self.has_template:
+            options += ["--jinja", "--chat-template-file", folder / TEMPLATE_FILE]
+        lines = [command("llama-server", "-m", model, *options)]
         if self.has_modelfile:
             create = command("ollama", "create", "tuned", "-f", folder / MODELFILE)
             lines += ["Or with Ollama:", create, command("ollama", "run", "tuned")]
@@ -140,45 +215,46 @@ class GGUFTarget(ExportTarget):
             writer.add_quantized_by(_MARK)
             yield writer
 
-    def _write_model(self, path: Path, adapter: Path | None) -> None:
+    def _write_model(self, path: Path, vocabulary: Vocabulary | None) -> None:
         import gguf
 
-        with tempfile.TemporaryDirectory() as scratch:
-            self.trained.write_companions(Path(scratch))
-            vocabulary = Vocabulary.read(Path(scratch), self.architecture.config.vocab_size)
+        config = self.trained.model.config
+        name = Path(config.name_or_path).name or config.model_type
         with self._writer(path, gguf.GGUFType.MODEL) as writer:
-            self._describe(writer)
             if vocabulary is None:
                 writer.add_tokenizer_model("none")
             else:
+                writer.add_name(vocabulary.model_name(name, "model"))
                 vocabulary.write(writer)
+                self.notes += vocabulary.notes
+            self._describe(writer)
             self._write_tensors(writer)
-        if vocabulary is not None:
-            self.notes += vocabulary.notes
-            self._write_modelfile(vocabulary, path, adapter)
 
-    def _write_modelfile(self, vocabulary: Vocabulary, model: Path, adapter: Path | None) -> None:
+    def _write_modelfile(self, vocabulary: Vocabulary | None, folder: Path, model: str) -> None:
+        if vocabulary is None:
+            return
         if not self.architecture.is_right_in_ollama:
             self.notes.append("There is no Modelfile, since Ollama computes this family in another way.")
             return
-        text = modelfile_for(vocabulary, model.name, None if adapter is None else adapter.name)
+        text = modelfile_for(vocabulary, model, "./adapter.gguf" if self.lora else None)
         self.has_modelfile = text is not None
         if text is None:
             self.notes.append(
                 "There is no Modelfile, since the chat template has no form in Ollama's language."
             )
         else:
-            (model.parent / MODELFILE).write_text(f"# Written by {_MARK}.\n{text}", encoding="utf-8")
+            (folder / MODELFILE).write_text(f"# Written by {_MARK}.\n{text}", encoding="utf-8")
 
     def _describe(self, writer: "GGUFWriter") -> None:
         import gguf
 
-        config = self.trained.model.config
-        name = Path(config.name_or_path).name
-        writer.add_name(config.model_type if not name or _SPECIAL_NAME.search(name) else name)
         usual = next((weight for weight in self.weights if weight.format is not None), self.weights[0])
         kind = _kind(usual, self.pieces[usual.key][0])
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+        # Some types are known only in mixes, such as Q4_K_S.
+        names = (f"ALL_{kind}", f"MOSTLY_{kind}", f"MOSTLY_{kind}_S", f"MOSTLY_{kind}_MOE")
+        writer.add_file_type(
+            next(gguf.LlamaFileType[name] for name in names if hasattr(gguf.LlamaFileType, name))
+        )
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         self.architecture.describe(writer)
 
@@ -210,17 +286,19 @@ class GGUFTarget(ExportTarget):
         """A piece of a quantized weight, as `[rows, blocks, bytes]`."""
         fmt, width = weight.format, weight.width
         assert fmt is not None
-        rows = _taken(packed.unflatten(0, weight.like.shape[:-1]), -2, piece.rows).flatten(0, -2)
-        fields = regrouped(Fields.of(rows, fmt, width), fmt, width, _BLOCK)
-        if fields.zeros is not None and (fields.zeros != _INT4_ZERO).any():
-            raise self.inexact(weight.key, "it has zero points")
-        scales = as_bytes(self.exactly(weight.key, fields.scales, torch.float16)).view(len(rows), -1, 2)
-        codes = unpack_bits(fields.stream, fmt.bits, width).view(len(rows), -1, _BLOCK)
-        if fmt.bits == 4:
-            # Byte j holds the weights j and j + 16.
-            codes = codes[:, :, :16] | codes[:, :, 16:] << 4
-        order = None if piece.columns is None else piece.columns[::_BLOCK] // _BLOCK
-        return _taken(torch.cat([scales, codes], dim=2), 1, order)
+        matrices = packed.unflatten(0, (len(weight.like) if weight.like.dim() == 3 else 1, -1))
+        rows = taken(matrices, 1, piece.rows).flatten(0, 1)
+        if fmt.is_blocks:
+            blocks = rows.unflatten(1, (-1, fmt.group_bytes))
+        else:
+            fields = regrouped(Fields.of(rows, fmt, width), fmt, width, BLOCK)
+            if fields.zeros is not None and (fields.zeros != _INT4_ZERO).any():
+                raise self.inexact(weight.key, "it has zero points")
+            if fmt != FORMATS["MXFP4"]:
+                fields = fields._replace(scales=self.exactly(weight.key, fields.scales, torch.float16))
+            blocks = as_blocks(fields, fmt.bits)
+        size = width // blocks.shape[1]
+        return taken(blocks, 1, None if piece.columns is None else piece.columns[::size] // size)
 
     def _write_adapter(self, path: Path) -> None:
         import gguf
@@ -234,40 +312,33 @@ class GGUFTarget(ExportTarget):
                 if not layer.site.is_experts:
                     left, right = left[0], right[0]
                 for piece in self.pieces[layer.key]:
-                    writer.add_tensor(f"{piece.name}.lora_a", _taken(right, -1, piece.columns).numpy())
-                    writer.add_tensor(f"{piece.name}.lora_b", _taken(left, -2, piece.rows).numpy())
+                    writer.add_tensor(f"{piece.name}.lora_a", taken(right, -1, piece.columns).numpy())
+                    writer.add_tensor(f"{piece.name}.lora_b", taken(left, -2, piece.rows).numpy())
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
-
-
-def _taken(tensor: Tensor, dim: int, places: Tensor | None) -> Tensor:
-    return tensor if places is None else tensor.index_select(dim, places.to(tensor.device))
 
 
 def _keeps_blocks(piece: Piece) -> bool:
     """Whether the piece can be made of whole quantized blocks."""
     if piece.convert is not None:
         return False
-    return piece.columns is None or bool((piece.columns.view(-1, _BLOCK).diff() == 1).all())
+    return piece.columns is None or bool((piece.columns.view(-1, BLOCK).diff() == 1).all())
 
 
 def _is_fp32(weight: Weight, piece: Piece) -> bool:
     """llama.cpp needs norms, biases and the like in fp32."""
-    return weight.site is None and (weight.like.dim() == 1 or piece.convert is not None)
+    is_vector = weight.like.dim() == 1 or piece.name.endswith(".bias")
+    return weight.site is None and (is_vector or piece.convert is not None)
 
 
 def _values(weight: Weight, tensor: Tensor, piece: Piece) -> Tensor:
     """A piece of a weight whose values are `tensor`."""
-    is_experts = weight.site is not None and weight.site.is_experts
-    values = _taken(_taken(tensor, 1 if is_experts else 0, piece.rows), -1, piece.columns)
-    if piece.convert is not None:
-        values = piece.convert(values.float())
-    return values.to(torch.float32 if _is_fp32(weight, piece) else weight.like.dtype)
+    return piece.of(tensor).to(torch.float32 if _is_fp32(weight, piece) else weight.like.dtype)
 
 
 def _kind(weight: Weight, piece: Piece) -> str:
     """GGUF's name for how it is stored."""
     if weight.format is not None:
-        return _TYPES[weight.format.name]
-    return "F32" if _is_fp32(weight, piece) else _TYPES[weight.like.dtype]
+        return TYPE_OF[weight.format.name]
+    return "F32" if _is_fp32(weight, piece) else TYPE_OF[weight.like.dtype]

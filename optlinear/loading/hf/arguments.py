@@ -18,7 +18,6 @@ _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _REFUSED = {
     **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), "Use base_weight_sharding."),
     **dict.fromkeys(("offload_folder", "offload_buffers"), "Use offload=True and offload_ratio."),
-    "gguf_file": "Load a safetensors checkpoint.",
 }
 
 

@@ -64,7 +64,8 @@ class Pretrained(Origin):
         load: Load,
         adapter: StoredAdapter | None = None,
     ) -> None:
-        self.model, self.reader, self.config, self.load = model, reader, config, load
+        self.model, self.config, self.load = model, config, load
+        self.reader = reader if reader is not None and reader.is_quantized else None
         self.filler = Filler(model, take_values(model))
         self.staging = load.uploads or Staging()
         self.expected: Mapping[str, Tensor] = model.state_dict(keep_vars=True)
@@ -152,9 +153,7 @@ class Pretrained(Origin):
         decision.tables = decision.tables or self.trained.tables()
         self.rows = {site.key: self._rows(site, settings) for site in decision.frozen}
         tables = StoredTables(self.model, self.found, self.staging, self.config.dtype_plan)
-        decision.tables = tables.settle(
-            decision.tables, self.reader is not None and self.reader.settles_dense
-        )
+        decision.tables = tables.settle(decision.tables, self.reader is not None and self.reader.keeps_tables)
         self.rows |= {site.key: tables.rows(table, settings) for table in decision.tables for site in table}
         self.rows |= self.trained.in_their_formats(self.rows, decision.tables)
         return decision

@@ -1,4 +1,7 @@
-"""`from_pretrained` of an adapter's folder: the call is sent on to the base that the adapter records."""
+"""`from_pretrained` of an adapter's folder: the call is sent on to the base that the adapter records.
+
+That of a GGUF file is sent on to the folder that stands for it.
+"""
 
 import dataclasses
 import os
@@ -13,7 +16,9 @@ from transformers.utils import find_adapter_config_file
 
 from optlinear.basics.scoped import scoped
 from optlinear.checkpoint.adapter_source import StoredAdapter
-from optlinear.checkpoint.base_source import revision_to_load
+from optlinear.checkpoint.base_source import revision_to_load, source_of_load
+from optlinear.checkpoint.gguf.finding import fetch, named_file
+from optlinear.checkpoint.gguf.view import view_of
 from optlinear.checkpoint.hub import HUB_OPTIONS
 from optlinear.checkpoint.peft_keys import CONFIG_FILE
 from optlinear.config import Settings
@@ -39,31 +44,59 @@ class Opened(NamedTuple):
     path: str
 
 
+class OpenedGGUF(NamedTuple):
+    """A GGUF file that is being loaded, and the folder that stands for it."""
+
+    source: BaseSource
+    folder: str
+
+
 _opened: ContextVar[Opened | None] = ContextVar("optlinear_opened", default=None)
+_gguf: ContextVar["OpenedGGUF | None"] = ContextVar("optlinear_gguf", default=None)
 _is_looked_up: ContextVar[bool] = ContextVar("optlinear_is_looked_up", default=False)
 
 
 @contextmanager
 def redirected(
     args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings
-) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], Opened | None]]:
-    """Yields the arguments with which to load the base, and the adapter if the call names one."""
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], Opened | None, BaseSource | None]]:
+    """Yields the arguments with which to load the base, and the adapter and the GGUF file that it names."""
     kwargs = dict(kwargs)
     path, rest = (args[0], args[1:]) if args else (kwargs.pop(PATH, None), ())
     # An auto class whose method was looked up before the block has put the base in the adapter's place.
     kwargs["adapter_kwargs"] = dict(kwargs.get("adapter_kwargs") or {})
     path = kwargs["adapter_kwargs"].pop("_adapter_model_path", None) or path
-    opened = _opened.get()
+    opened, gguf = _opened.get(), _gguf.get()
     # An auto class has done this already, before it called the model's own class.
-    if opened is None or opened.path != path:
+    if (opened is None or opened.path != path) and (gguf is None or gguf.folder != path):
         opened = _open(path, kwargs, settings)
-    with scoped(_opened, opened), scoped(_is_looked_up, True):
-        yield (path if opened is None else opened.path, *rest), kwargs, opened
+        path = path if opened is None else opened.path
+        gguf = _open_gguf(path, kwargs)
+    with scoped(_opened, opened), scoped(_gguf, gguf), scoped(_is_looked_up, True):
+        yield (path if gguf is None else gguf.folder, *rest), kwargs, opened, gguf and gguf.source
+
+
+def _open_gguf(path: object, kwargs: dict[str, Any]) -> OpenedGGUF | None:
+    """If the call names a GGUF file, change `kwargs` into those for its folder."""
+    named = named_file(path, kwargs)
+    if named is None:
+        return None
+    for name in ("config", "state_dict", "variant"):
+        if kwargs.get(name) is not None:
+            raise ConfigError(
+                f"{name}= cannot go with gguf_file=, since the file has its own settings and weights. To "
+                "change a field of the config, pass it to from_pretrained as a keyword."
+            )
+    file = fetch(named, **{name: kwargs.pop(name) for name in HUB_OPTIONS & kwargs.keys()})
+    for name in ("gguf_file", "subfolder", "use_safetensors"):
+        kwargs.pop(name, None)
+    return OpenedGGUF(source_of_load(named.name, vars(named), [str(file)]), str(view_of(file).folder))
 
 
 def _open(path: object, kwargs: dict[str, Any], settings: Settings) -> Opened | None:
     """If `path` is an adapter, change `kwargs` into those for its base."""
-    stored = _find(os.fspath(path), kwargs) if isinstance(path, str | os.PathLike) else None
+    may_be_adapter = isinstance(path, str | os.PathLike) and path != "" and not os.path.isfile(path)
+    stored = _find(os.fspath(path), kwargs) if may_be_adapter else None  # type: ignore[call-overload]
     if stored is None:
         return None
     named = stored.named_base()
@@ -72,7 +105,7 @@ def _open(path: object, kwargs: dict[str, Any], settings: Settings) -> Opened | 
             f"{stored.describe(CONFIG_FILE)} does not name its base. Load the base, and then call "
             "optlinear.load_adapter(model, folder)."
         )
-    given = {name: kwargs.pop(name, None) for name in ("revision", "subfolder", "variant")}
+    given = {name: kwargs.pop(name, None) for name in ("revision", "subfolder", "variant", "gguf_file")}
     given = {name: value for name, value in given.items() if value}
     if given.get("revision", named.revision or "main") != (named.revision or "main"):
         named = dataclasses.replace(named, commit=None)
@@ -84,6 +117,7 @@ def _open(path: object, kwargs: dict[str, Any], settings: Settings) -> Opened | 
             "revision": revision_to_load(named, **hub),
             "subfolder": named.subfolder,
             "variant": named.variant,
+            "gguf_file": named.gguf_file,
         }
         kwargs |= {name: value for name, value in where.items() if value}
     if (kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto") == "auto":
@@ -134,7 +168,7 @@ def auto_from_pretrained(stock: Function) -> Function:
         block = current_block()
         if block is None:
             return stock(cls, *args, **kwargs)
-        with redirected(args, kwargs, block.settings) as (args, kwargs, _):
+        with redirected(args, kwargs, block.settings) as (args, kwargs, _, _):
             return stock(cls, *args, **kwargs)
 
     return from_pretrained

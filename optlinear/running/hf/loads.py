@@ -12,6 +12,8 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from optlinear.basics.checks import check_names
 from optlinear.checkpoint.files import read_json
+from optlinear.checkpoint.gguf.finding import fetch, named_file
+from optlinear.checkpoint.gguf.view import view_of
 from optlinear.checkpoint.hub import place_options
 from optlinear.config import Sample, Settings
 from optlinear.context import Init
@@ -89,6 +91,10 @@ def _as_config(value: Any) -> Any:
 
 def _is_quantized(path: Any, keywords: dict[str, Any]) -> bool:
     config, where = keywords.get("config"), place_options(keywords)
+    gguf = named_file(path, keywords)
+    if gguf is not None:
+        hub = {name: value for name, value in where.items() if name != "subfolder"}
+        return view_of(fetch(gguf, **hub)).is_quantized
     if isinstance(config, PreTrainedConfig):
         fields = config.to_dict()
     else:

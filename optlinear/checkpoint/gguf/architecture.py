@@ -1,4 +1,4 @@
-"""What GGUF says about a model like Llama: its sizes, its rotary positions and its tensors' names."""
+"""What GGUF says about a model like Llama, for reading and for writing: its settings and its tensors."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from optlinear.checkpoint.gguf.metadata import Metadata
 from optlinear.errors import UnsupportedError
 from optlinear.log import warn
 
@@ -20,6 +21,13 @@ _ROPE_FIELDS = {
     "linear": ("factor",),
     "yarn": ("factor", "original_max_position_embeddings"),
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "longrope": (
+        "factor",
+        "original_max_position_embeddings",
+        "long_factor",
+        "short_factor",
+        "attention_factor",
+    ),
 }
 # Other settings may stand in a config with the values that llama.cpp has built in.
 _ROPE_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "partial_rotary_factor": 1}
@@ -39,12 +47,28 @@ class Piece(NamedTuple):
     Attributes:
         rows, columns: Those of each matrix that it has, in its own order. None stands for all, as they are.
         convert: What is done to the fp32 values after that. Such a tensor cannot stay quantized.
+        revert: Undoes that, in a family that can be read.
+        axis: The dimension of the rows. It is 1 for what the experts have, one after another.
+        transposed: Whether the model has the experts' matrices as `[in, out]`. GGUF's are `[out, in]`.
     """
 
     name: str
     rows: Tensor | None = None
     columns: Tensor | None = None
     convert: Callable[[Tensor], Tensor] | None = None
+    revert: Callable[[Tensor], Tensor] | None = None
+    axis: int = 0
+    transposed: bool = False
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Its values, given those of the model's tensor."""
+        tensor = tensor.mT if self.transposed else tensor
+        values = taken(taken(tensor, self.axis, self.rows), -1, self.columns)
+        return values if self.convert is None else self.convert(values.float())
+
+
+def taken(tensor: Tensor, dim: int, order: Tensor | None) -> Tensor:
+    return tensor if order is None else tensor.index_select(dim, order.to(tensor.device))
 
 
 def places(count: int) -> Tensor:
@@ -65,6 +89,7 @@ class Architecture:
         renamed: GGUF's names for the tensors of a block that the gguf package does not know.
         not_adapted: The layers that llama.cpp multiplies by without their LoRA.
         is_right_in_ollama: Whether Ollama, which has engines of its own, gives the same results.
+        is_readable: Whether `read` gives the config of a file, and `pieces` can be undone.
     """
 
     name: ClassVar[str]
@@ -75,6 +100,7 @@ class Architecture:
     renamed: ClassVar[Mapping[str, str]] = {}
     not_adapted: ClassVar[tuple[str, ...]] = ()
     is_right_in_ollama: ClassVar[bool] = True
+    is_readable: ClassVar[bool] = True
 
     def __init__(self, config: "PreTrainedConfig") -> None:
         import gguf
@@ -95,7 +121,8 @@ class Architecture:
         if self.rope_type not in self.rope_types or not is_built_in:
             raise no_gguf(f"rope_parameters={self.rope}")
         self.require(*self.activation)
-        self.names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[self.name.upper()], config.num_hidden_layers)
+        kind = gguf.MODEL_ARCH[self.name.upper().replace("-", "_")]
+        self.names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
 
     def require(self, field: str, needed: object) -> None:
         """Refuse a config whose field is not what llama.cpp has built in."""
@@ -113,11 +140,11 @@ class Architecture:
         if key.endswith(".experts.gate_up_proj"):
             gate, up = places(shape[1]).chunk(2)
             return [
-                Piece(self.in_block(key, "ffn_gate_exps"), gate),
-                Piece(self.in_block(key, "ffn_up_exps"), up),
+                Piece(self.in_block(key, "ffn_gate_exps"), gate, axis=1),
+                Piece(self.in_block(key, "ffn_up_exps"), up, axis=1),
             ]
         if key.endswith(".experts.down_proj"):
-            return [Piece(self.in_block(key, "ffn_down_exps"))]
+            return [Piece(self.in_block(key, "ffn_down_exps"), axis=1)]
         return [self.adjusted(key, shape, Piece(self._tensor_name(key)))]
 
     def adjusted(self, key: str, shape: torch.Size, piece: Piece) -> Piece:
@@ -128,8 +155,8 @@ class Architecture:
         return key.split(".")[-2] not in self.not_adapted
 
     @staticmethod
-    def in_block(key: str, name: str) -> str:
-        return f"blk.{key.split('.')[2]}.{name}.weight"
+    def in_block(key: str, name: str, ending: str = "weight") -> str:
+        return f"blk.{key.split('.')[2]}.{name}.{ending}"
 
     def _tensor_name(self, key: str) -> str:
         in_block = _BLOCK_KEY.fullmatch(key)
@@ -145,7 +172,58 @@ class Architecture:
         """Those that llama.cpp needs beside the weights."""
         return {}
 
-    # Settings
+    # Reading the settings
+
+    @classmethod
+    def is_in(cls, metadata: Metadata) -> bool:
+        return metadata.family == cls.name
+
+    @classmethod
+    def read(cls, metadata: Metadata) -> dict[str, Any]:
+        """The fields of the config. The defaults are llama.cpp's."""
+        hidden, heads = metadata.size("embedding_length"), metadata.size("attention.head_count")
+        head_size = metadata.size("attention.key_length", hidden // heads)
+        metadata.require("attention.value_length", head_size)
+        metadata.require("attention.causal", True)
+        # llama.cpp has a window only in the families that read this themselves.
+        metadata.ignore("attention.sliding_window")
+        length = metadata.size("context_length")
+        return {
+            "hidden_size": hidden,
+            "intermediate_size": metadata.size("feed_forward_length"),
+            "num_hidden_layers": metadata.size("block_count"),
+            "num_attention_heads": heads,
+            "num_key_value_heads": metadata.size("attention.head_count_kv", heads),
+            "head_dim": head_size,
+            "max_position_embeddings": length,
+            "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
+            "rope_parameters": cls.read_rope(metadata, head_size, length),
+        }
+
+    @classmethod
+    def read_rope(cls, metadata: Metadata, head_size: int, length: int) -> dict[str, Any]:
+        metadata.require("rope.dimension_count", head_size)
+        rope = {"rope_type": "default", "rope_theta": metadata.number("rope.freq_base", 10000.0)}
+        kind = metadata.get("rope.scaling.type", str, "linear")
+        factor = metadata.get("rope.scaling.factor", float, metadata.get("rope.scale_linear", float, 0.0))
+        original = metadata.size("rope.scaling.original_context_length", length)
+        for name in ("beta_fast", "beta_slow"):
+            metadata.require(f"rope.scaling.yarn_{name}", float(_ROPE_DEFAULTS[name]))
+        if kind == "none" or factor in (0, 1):
+            return rope
+        if kind not in ("linear", "yarn") or kind not in cls.rope_types or factor < 0:
+            raise metadata.refusal(f"the rotary scaling {kind!r:.40}")
+        rope |= {"rope_type": kind, "factor": factor}
+        return rope | {"original_max_position_embeddings": original} if kind == "yarn" else rope
+
+    @staticmethod
+    def read_experts(metadata: Metadata) -> dict[str, Any]:
+        count, used = metadata.size("expert_count"), metadata.size("expert_used_count")
+        if used > count:
+            raise metadata.refusal(f"{count} experts, of which a token uses {used}")
+        return {"num_local_experts": count, "num_experts_per_tok": used}
+
+    # Writing the settings
 
     def describe(self, writer: "GGUFWriter") -> None:
         config = self.config
