@@ -107,7 +107,7 @@ def prepare(row, device, library, **options):
     if library == "llama.cpp":
         from benchmarks import llama_cpp_peer
 
-        _work.append(llama_cpp_peer.generator(llama(), PROMPT, NEW_TOKENS))
+        _work.append(llama_cpp_peer.generator(llama_cpp_peer.quantized(llama()), PROMPT, NEW_TOKENS))
         return 0
     from transformers.utils import logging
 

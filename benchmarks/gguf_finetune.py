@@ -17,13 +17,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import optlinear
 from benchmarks.common import CACHE, machine, print_table
-from benchmarks.finetune import METHODS, MODEL, fit, problems
+from benchmarks.finetune import HELD_OUT, METHODS, MODEL, fit, problems
 from benchmarks.gguf_speed import quantize, unquantized_file
 from optlinear import Init, QuantizationConfig
 
 FOLDER = CACHE / "smollm2-wide"
-ROWS = ["unquantized", "NF4", "Q4_K_M", "Q3_K_M", "Q2_K", "IQ2_XS"]
-HELD_OUT = 24
+ROWS = ["unquantized", "NF4", "Q4_K_M", "Q3_K_M", "Q2_K"]
 
 
 def save_widened():
@@ -75,7 +74,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("--train", "--test", "--text"):
         parser.add_argument(name, required=True)
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rows", nargs="+", default=ROWS)
     args = parser.parse_args()
     if not (FOLDER / "tokenizer.json").exists():
@@ -87,7 +86,7 @@ def main():
         model = load(FOLDER if row in ROWS[:2] else mix_file(row, args.text), quant)
         before = loss(model, held_out)
         after, _ = fit(model, METHODS["LoRA"][2], training, held_out, last_share=0.1)
-        rows.append([row, before, after, merged_loss(model, held_out) if row in ROWS[:3] else ""])
+        rows.append([row, before, after, merged_loss(model, held_out) if row in ROWS[1:3] else ""])
     print(machine())
     print_table(["Base", "Loss before", "After", "Merged into Q4_K_M"], rows)
 

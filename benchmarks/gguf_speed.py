@@ -2,13 +2,12 @@
 
     python -m benchmarks.gguf_speed [memory] [step] [generate]
 
-llama.cpp's programs must be on the PATH. Build them for the CPU at hand, or they are not at their best.
+`llama-quantize` must be on the PATH. `generate` needs llama-cpp-python, which pip builds for the CPU at hand.
 """
 
 import argparse
 import contextlib
 import io
-import json
 import subprocess
 
 import torch
@@ -20,7 +19,7 @@ from optlinear import Init, LoRAConfig, QuantizationConfig
 from optlinear.checkpoint.gguf.rows import FORMATS
 from tests.gguf_files import rewritten
 
-TOKENS, NEW_TOKENS, ROUNDS = 512, 64, 3
+TOKENS, NEW_TOKENS, ROUNDS = 512, 32, 6
 
 
 def load(path, quant=None):
@@ -78,7 +77,7 @@ def step():
         file = rewritten(unquantized, CACHE / "one-type.gguf", kinds=[kind])
         models[kind] = load(file)
     ids, times = torch.randint(256, (1, TOKENS)), {name: [] for name in models}
-    for _ in range(2 * ROUNDS):
+    for _ in range(ROUNDS):
         for name, model in models.items():
             times[name].append(seconds(lambda model=model: model.train()(ids, labels=ids).loss.backward()))
     print_table(
@@ -87,17 +86,25 @@ def step():
 
 
 def generate():
-    """Tokens a second after the prompt. The adapter is off, since llama.cpp has none here."""
-    file, ours, theirs = q4_k_m(), [], []
-    model, prompt = load(file).eval(), torch.ones(1, 1, dtype=torch.long)
-    bench = ["llama-bench", "-m", file, "-p", "0", "-n", str(NEW_TOKENS), "-r", "1", "-o", "json"]
+    """They take turns, and the best time counts."""
+    from benchmarks.llama_cpp_peer import generator
+
+    file, prompt = q4_k_m(), [1, 2, 3, 4]
+    model, theirs = load(file).eval(), generator(file, prompt, NEW_TOKENS)
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
-    for _ in range(ROUNDS):
+
+    def with_adapter():
+        model.generate(torch.tensor([prompt]), **options)
+
+    def without():
         with optlinear.adapters_disabled(model):
-            ours.append(NEW_TOKENS / seconds(lambda: model.generate(prompt, **options)))
-        done = subprocess.run([*bench, "-t", str(torch.get_num_threads())], check=True, capture_output=True)
-        theirs.append(json.loads(done.stdout)[0]["avg_ts"])
-    print_table(["Ours, tokens/s", "llama.cpp", "Ratio"], [[max(ours), max(theirs), max(ours) / max(theirs)]])
+            with_adapter()
+
+    ways = {"llama.cpp": theirs, "optlinear": without, "optlinear, with LoRA r=16": with_adapter}
+    times = [[seconds(way) for way in ways.values()] for _ in range(ROUNDS)]
+    best = [min(own) for own in zip(*times, strict=True)]
+    rows = [[name, NEW_TOKENS / own, best[0] / own] for name, own in zip(ways, best, strict=True)]
+    print_table(["Q4_K_M", "Tokens a second", "Against llama.cpp"], rows)
 
 
 def main():

@@ -1,4 +1,4 @@
-"""llama.cpp on the 1B shape as IQ4_NL, through llama-cpp-python, which pip builds for the CPU at hand."""
+"""llama.cpp on the 1B shape, through llama-cpp-python, which pip builds for the CPU at hand."""
 
 import ctypes
 import itertools
@@ -34,7 +34,7 @@ def _write_gguf(folder, path):
 
 
 def quantized(folder):
-    """The file, made once with llama.cpp's own quantizer and its defaults."""
+    """The IQ4_NL file, made once with llama.cpp's own quantizer and its defaults."""
     path, dense = folder.with_name(f"{folder.name}-iq4_nl.gguf"), folder.with_name(f"{folder.name}-f16.gguf")
     if not path.exists():
         _write_gguf(folder, dense)
@@ -47,10 +47,10 @@ def quantized(folder):
     return path
 
 
-def generator(folder, prompt, count):
+def generator(file, prompt, count):
     """A function that generates `count` tokens greedily."""
     threads = torch.get_num_threads()
-    model = llama_cpp.Llama(str(quantized(folder)), n_threads=threads, n_threads_batch=threads, verbose=False)
+    model = llama_cpp.Llama(str(file), n_threads=threads, n_threads_batch=threads, verbose=False)
 
     def generate():
         model.reset()

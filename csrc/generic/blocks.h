@@ -46,12 +46,13 @@ OL_INLINE Small small_of(uint64_t low, uint64_t high) {
   return (Small)Two{low, high};
 }
 
-// out[0, 16) = factor * small, as signed bytes.
+// out[0, Count) = factor * small, as signed bytes. It may write up to 16.
+template <int Count = 16>
 OL_INLINE void scale_small(Small small, float factor, float *out) {
   uint8_t bytes[16];
   store(bytes, small);
   OL_UNROLL
-  for (int v = 0; v < 16; v += kLanes) store(out + v, __builtin_convertvector(load_int8(bytes + v), F) * factor);
+  for (int v = 0; v < Count; v += kLanes) store(out + v, __builtin_convertvector(load_int8(bytes + v), F) * factor);
 }
 
 // The low and the high nibble of each byte in turn.
@@ -136,8 +137,8 @@ struct Block<OL_Q4_K> : BlockShape<256, 144, 32, 0, true> {
     const auto six_bits = [](uint32_t first, uint32_t low) {
       return small_of((first & 0x3F3F3F3F) | uint64_t{(low & 0x0F0F0F0F) | (first >> 2 & 0x30303030)} << 32, 0);
     };
-    scale_small(six_bits(load<uint32_t>(b + 4), last), half_at(b), out.scales);
-    scale_small(six_bits(load<uint32_t>(b + 8), last >> 4), half_at(b + 2), out.minimums);
+    scale_small<8>(six_bits(load<uint32_t>(b + 4), last), half_at(b), out.scales);
+    scale_small<8>(six_bits(load<uint32_t>(b + 8), last >> 4), half_at(b + 2), out.minimums);
   }
   static OL_INLINE B codes(const uint8_t *b, int first, const int8_t *) { return in_layers<4>(b + 16, first); }
 };
@@ -173,7 +174,7 @@ struct Block<OL_IQ4_XS> : TableShape<136, 32> {
     high = (high | high << 4) & 0x0F0F0F0F;
     high = (high | high << 2) & 0x33333333;
     const uint64_t small = nibbles_in_turn(load<uint32_t>(b + 4)) | nibbles_in_turn(high) << 4;
-    scale_small(small_of(small, 0) - 32, half_at(b), out.scales);
+    scale_small<8>(small_of(small, 0) - 32, half_at(b), out.scales);
   }
   static OL_INLINE B codes(const uint8_t *b, int first, const int8_t *table) {
     const B indices = halves_apart(b + 8 + first / 32 * 16, first);

@@ -10,6 +10,8 @@ template <class T>
 struct BlockInputs {
   int16_t values[T::kWeights];
   float sums[T::kScales], step;
+  // With this, no load of the next block's values crosses a cache line.
+  float padding[7 - T::kScales % 8];
 };
 
 template <class T>

@@ -14,7 +14,7 @@ class BlockType(NamedTuple):
         weights, size: A block's number of weights, and of bytes.
         bits: Those of one code, roughly, without the scales.
         halves: Where its fp16 numbers are, by byte.
-        is_uniform: Whether a code is any integer from 0 up to `2 ** bits - 1`, and not a table's entry.
+        is_uniform: Whether a code is any of `2 ** bits` neighbouring integers, and not a table's entry.
     """
 
     weights: int

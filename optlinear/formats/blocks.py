@@ -56,7 +56,7 @@ def _five_bits(b: Tensor) -> Tensor:
 
 
 def _q5_0(b: Tensor) -> BlockParts:
-    return BlockParts(_five_bits(b), _half(b, 0), 16 * _half(b, 0))
+    return BlockParts(_five_bits(b) - 16, _half(b, 0))
 
 
 def _q5_1(b: Tensor) -> BlockParts:
@@ -71,8 +71,8 @@ def _q2_k(b: Tensor) -> BlockParts:
 
 def _q3_k(b: Tensor) -> BlockParts:
     small = _fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4
-    scales = _half(b, 108) * (small - 32)
-    return BlockParts(_fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2, scales, 4 * scales)
+    codes = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
+    return BlockParts(codes - 4, _half(b, 108) * (small - 32))
 
 
 def _six_bit_scales(b: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,8 +92,8 @@ def _q5_k(b: Tensor) -> BlockParts:
 
 
 def _q6_k(b: Tensor) -> BlockParts:
-    scales = _half(b, 208) * b[:, 192:208].to(torch.int8)
-    return BlockParts(_fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4, scales, 32 * scales)
+    codes = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
+    return BlockParts(codes - 32, _half(b, 208) * b[:, 192:208].to(torch.int8))
 
 
 def _iq4_xs(b: Tensor) -> BlockParts:

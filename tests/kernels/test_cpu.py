@@ -48,7 +48,7 @@ def test_path_matches_the_reference(path, fmt):
 def test_ggufs_blocks_decode_as_in_the_gguf_package_on_every_path(fmt):
     packed = blocks.random_rows(fmt.name, 40, 768)
     expected = gguf.quants.dequantize(packed.numpy(), gguf.GGMLQuantizationType[fmt.name.upper()])
-    assert torch.equal(reference.decode(packed, fmt, 768, F32), torch.from_numpy(expected))
+    assert_same_bits(reference.decode(packed, fmt, 768, F32), torch.from_numpy(expected))
     for backend in (*map(native, NATIVE), native(gemm_rows=0), Backend()):
         cases.check_blocks(backend, fmt)
     cases.check_matmuls(native(), fmt, (40, 70, 2304), BF16, F32)

@@ -124,7 +124,7 @@ def plain():
         packed = torch.empty(2, fmt.row_bytes(WIDTH), dtype=torch.uint8)
         launch = triton_launch.decode(packed, fmt, WIDTH, weights, 0, [])
         fitting(
-            triton_launch.matmul(weights[:1], packed, fmt, WIDTH, weights) if turn % 2 else launch,
+            launch if turn % 2 else triton_launch.matmul(weights[:1], packed, fmt, WIDTH, weights),
             next(targets),
         )
     formats = (
