@@ -85,6 +85,27 @@ def _from_pretrained(stock: Function) -> Function:
     return load
 
 
+def _auto_from_pretrained(stock: Function) -> Function:
+    def load(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("gguf_file"):
+            return stock(cls, *args, **kwargs)
+        path, *rest = args or [kwargs.pop("pretrained_model_name_or_path", None)]
+
+        def in_block(**keywords: Any) -> Any:
+            # Looked up only now, when `Init` has patched it.
+            return cls.from_pretrained(path, *rest, **keywords)
+
+        return _listeners[0].load(partial(stock, cls, path, *rest), in_block, path, kwargs)
+
+    return load
+
+
+def _auto_classes(base: type, model_class: type | None) -> list[type]:
+    from optlinear.patches.transformers.adapter_folders import auto_classes
+
+    return auto_classes(base, model_class)
+
+
 def _handing_over(method: str, stock: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         given = given_arguments(stock, *args, **kwargs)
@@ -163,6 +184,15 @@ ROWS = (
         wrap=_from_pretrained,
         why="Loads the model inside `Init`, if it is to be quantized or sharded",
         check="A run in which no model was loaded so fails",
+    ),
+    _row(
+        ("transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained",),
+        "",
+        gate=_OUTSIDE_INIT,
+        wrap=_auto_from_pretrained,
+        why="Does the same for a GGUF file, whose config optlinear must read itself",
+        check="`Init` refuses a GGUF file that comes with another config",
+        owners=_auto_classes,
     ),
     _row(
         ("peft:get_peft_model",),

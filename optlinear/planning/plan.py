@@ -33,7 +33,7 @@ from optlinear.routes.spare import USABLE
 from optlinear.selection.decision import Decision, biased_modules, copied_modules, decide, require_experts
 from optlinear.selection.skip_names import SkipNames
 from optlinear.selection.structure import block_of, find_blocks
-from optlinear.selection.token_tables import choose_tables, find_tables
+from optlinear.selection.token_tables import choose_tables, unskipped_tables
 from optlinear.tokens.sample import planned_sample
 from optlinear.weight.buckets import partition
 from optlinear.weight.expert_shares import divide_experts
@@ -110,7 +110,7 @@ class Planner:
                 check_same_format(site, stored, settings)
         self.stored_tables: dict[Site, Format] = {}
         if self.reader is not None and self.reader.keeps_tables:
-            tables = [table[0] for table in find_tables(self.model)]
+            tables = [table[0] for table in unskipped_tables(self.model, settings)]
             formats = planned_formats(self.model, tables, self.reader, is_nested, stored_dtype)
             self.stored_tables = {site: fmt for site in tables if (fmt := formats[site.key]) is not None}
 

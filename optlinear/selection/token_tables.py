@@ -47,16 +47,23 @@ def _obstacle(table: Sequence[Site]) -> str | None:
     return None
 
 
+def unskipped_tables(model: nn.Module, settings: Settings) -> list[Table]:
+    """Those of which `skip_modules` names no part."""
+    skipped = settings.skip_modules
+    return [
+        table for table in find_tables(model) if not any(first_match(site.path, skipped) for site in table)
+    ]
+
+
 def choose_tables(model: nn.Module, settings: Settings) -> list[Table]:
     if settings.embedding_format is None:
         return []
-    tables = find_tables(model)
-    if not tables:
+    if not find_tables(model):
         raise ConfigError(
             f"embedding_format is set, but {type(model).__name__} has no token embedding or head that "
             "get_input_embeddings() or get_output_embeddings() returns."
         )
-    wanted = [t for t in tables if not any(first_match(site.path, settings.skip_modules) for site in t)]
+    wanted = unskipped_tables(model, settings)
     for table in wanted:
         why = _obstacle(table)
         if why is not None:

@@ -150,6 +150,8 @@ def test_the_ways_to_name_a_file_agree_and_keywords_change_its_config(mixed):
         load(mixed.parent, gguf_file=mixed.name, auto=transformers.LlamaForCausalLM),
     ):
         assert torch.equal(logits(model), expected)
+    with pytest.raises(CheckpointError, match=r"no file other\.gguf\. It has mixed\.gguf"):
+        load(mixed.with_name("other.gguf"))
     assert opened(mixed, attention_dropout=0.25).config.attention_dropout == 0.25
     classifier = opened(mixed, auto=transformers.AutoModelForSequenceClassification, num_labels=3)
     assert logits(classifier, tokens(1)).shape == (1, 3)
@@ -166,7 +168,52 @@ def test_an_unquantized_file_takes_a_format_and_a_quantized_one_does_not(unquant
         opened(mixed, config=transformers.LlamaConfig())
 
 
+def test_a_skipped_table_is_dense_with_the_same_values(mixed):
+    model = opened(mixed, init={"skip_modules": ["lm_head"]})
+    assert (
+        optlinear.report(model).base_bytes == optlinear.plan(mixed, LORA, skip_modules=["lm_head"]).base_bytes
+    )
+    assert optlinear.report(model).base_bytes == optlinear.report(opened(mixed)).base_bytes - 640 * 144
+    close(logits(model), logits(opened(mixed)), 1e-3)
+
+
+def test_settings_without_effect_that_published_files_have_are_accepted(unquantized, tmp_path):
+    fields = {
+        "expert_shared_feed_forward_length": 0,
+        "rope.scaling.type": "none",
+        "attention.sliding_window": 4,
+    }
+    file = unquantized("qwen3-moe")
+    more = rewritten(
+        file, tmp_path / "more.gguf", {f"qwen3moe.{key}": value for key, value in fields.items()}
+    )
+    assert torch.equal(logits(opened(more)), logits(opened(file)))
+
+
 # Saving
+
+
+def test_an_adapter_on_a_file_of_the_hub_reopens_at_its_commit(unquantized, mixed, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    repository = tmp_path / "cache/models--team--model-GGUF"
+    (repository / "refs").mkdir(parents=True)
+
+    def publish(commit, kinds):
+        (repository / "snapshots" / commit / "small").mkdir(parents=True)
+        rewritten(unquantized("llama"), repository / "snapshots" / commit / "small/a.gguf", kinds=kinds)
+        (repository / "refs/main").write_text(commit)
+
+    publish("a" * 40, MIXED)
+    model = perturb(load("team/model-GGUF", gguf_file="small/a.gguf"))
+    model.save_pretrained(tmp_path / "adapter")
+    publish("b" * 40, MIXED[::-1])
+    again = load(tmp_path / "adapter", None)
+    assert again.name_or_path == "team/model-GGUF" and torch.equal(logits(again), logits(model))
+    for number, trained in enumerate((again, tmp_path / "adapter")):
+        assert export(trained, tmp_path / str(number), target="gguf")[0][2].endswith(
+            "a" * 40 + "/small/a.gguf"
+        )
 
 
 def test_the_adapter_records_the_file_and_reopens_after_both_have_moved(mixed, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
+from tests.gguf_files import rewritten, save_unquantized
 from tests.running.harness import run, write_script
 from tests.support import LORA, NF4, close, load, logits, mixtral_config, perturb, plain, save_random
 
@@ -70,6 +71,19 @@ def test_a_compute_dtype_is_the_models_unless_the_script_names_another(loading, 
     done = script(text)
     assert done.result == {"dtype": f"torch.{dtype}"}
     assert "bnb_4bit_compute_dtype" in done.said[0]
+
+
+def test_a_gguf_file_stays_packed_and_has_its_own_config(script, tmp_path):
+    file = rewritten(save_unquantized("llama", tmp_path / "source"), tmp_path / "a.gguf", kinds=["Q4_K"])
+    text = f"""
+    model = Auto.from_pretrained({str(tmp_path)!r}, gguf_file="a.gguf", quantization_config=BNB)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    done(**facts(model), logits=model(IDS).logits[0, -1, :8].tolist())
+    """
+    result = script(text).result
+    assert (result["formats"], result["adapted"]) == (["q4_k"], ["q_proj"])
+    expected = logits(load(file), torch.arange(3, 35).view(2, 16))[0, -1, :8]
+    close(torch.tensor(result["logits"]), expected.float(), 0.05)
 
 
 def test_a_quantized_checkpoint_and_an_adapter_that_records_a_format_are_ours(base, script, tmp_path):

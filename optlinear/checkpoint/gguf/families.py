@@ -83,7 +83,7 @@ def _frequencies(theta: float, size: int) -> Tensor:
 
 def _llama_3_scaling(divisors: Tensor, theta: float) -> dict[str, Any] | None:
     """The settings that divide the frequencies by `divisors`, if there are any."""
-    factor, (low, high) = float(divisors.max()), _LLAMA_3_ROPE.values()
+    factor, (low, high) = round(float(divisors.max()), 4), _LLAMA_3_ROPE.values()
     if factor == 1:
         return {}
     turns = _frequencies(theta, 2 * len(divisors)).double() / (2 * math.pi)
@@ -134,6 +134,7 @@ class _Qwen3Experts(Architecture):
 
     @classmethod
     def read(cls, metadata: Metadata) -> dict[str, Any]:
+        metadata.require("expert_shared_feed_forward_length", 0)
         own = {"moe_intermediate_size": metadata.size("expert_feed_forward_length"), "norm_topk_prob": True}
         return super().read(metadata) | cls.read_experts(metadata) | own
 

@@ -16,14 +16,13 @@ def named_file(path: object, options: Mapping[str, Any]) -> BaseSource | None:
     """For `from_pretrained(path, **options)`. `path` may be the file itself. None if no GGUF is named."""
     name = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
     file, subfolder = options.get("gguf_file"), options.get("subfolder") or ""
-    if not file and not (name.endswith(".gguf") and not os.path.isdir(name) and os.path.exists(name)):
-        return None
-    if not isinstance(file or name, str | os.PathLike):
+    if file and not isinstance(file, str | os.PathLike):
         raise ConfigError(f"gguf_file={file!r}, but the name of a file is needed.")
-    file = os.fspath(file or name)
-    is_in_folder = os.path.isdir(name) and not os.path.isabs(file) and Path(name, subfolder, file).exists()
-    if os.path.isfile(file) and not is_in_folder and (not os.path.isdir(name) or os.path.isabs(file)):
-        (name, file), subfolder = os.path.split(os.path.abspath(file)), ""
+    if not file and (not name.endswith(".gguf") or os.path.isdir(name)):
+        return None
+    if not file or not name or os.path.isabs(file):
+        name, file = os.path.split(os.path.abspath(file or name))
+        subfolder = ""
     return BaseSource(
         os.path.abspath(name) if os.path.isdir(name) else name,
         None if options.get("revision") in (None, "main") else str(options["revision"]),

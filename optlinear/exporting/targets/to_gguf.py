@@ -168,7 +168,7 @@ class GGUFTarget(ExportTarget):
         original = self.original
         if original is None:
             return False
-        dtype = next(layer.like.dtype for layer in self.trained.layers)
+        dtype = self.weights[0].like.dtype
         self.weights, is_same = original.compare(self.weights, dtype, scratch)
         if vocabulary is not None:
             is_same &= isinstance(vocabulary, StoredVocabulary) and not vocabulary.has_new_stops

@@ -39,6 +39,7 @@ from optlinear.loading.spreading import choose_devices
 from optlinear.log import is_first_rank
 from optlinear.selection.decision import Decision, decide
 from optlinear.selection.names import ancestors
+from optlinear.selection.token_tables import unskipped_tables
 from optlinear.weight import ranks
 from optlinear.weight.placement import offloaded_rows, rows_per_shard
 from optlinear.weight.sliced import slice_rows
@@ -153,7 +154,9 @@ class Pretrained(Origin):
         decision.tables = decision.tables or self.trained.tables()
         self.rows = {site.key: self._rows(site, settings) for site in decision.frozen}
         tables = StoredTables(self.model, self.found, self.staging, self.config.dtype_plan)
-        decision.tables = tables.settle(decision.tables, self.reader is not None and self.reader.keeps_tables)
+        keeps_tables = self.reader is not None and self.reader.keeps_tables
+        may_stay_packed = unskipped_tables(self.model, settings) if keeps_tables else []
+        decision.tables = tables.settle(decision.tables, may_stay_packed)
         self.rows |= {site.key: tables.rows(table, settings) for table in decision.tables for site in table}
         self.rows |= self.trained.in_their_formats(self.rows, decision.tables)
         return decision

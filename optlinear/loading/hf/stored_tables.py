@@ -16,7 +16,7 @@ from optlinear.layers.sites import Site
 from optlinear.loading.hf.inspection import planned_dtype
 from optlinear.loading.pipeline import Rows
 from optlinear.log import logger
-from optlinear.selection.token_tables import Table, find_tables
+from optlinear.selection.token_tables import Table
 from optlinear.weight.frozen import row_chunks
 from optlinear.weight.uploads import Uploads
 
@@ -27,9 +27,9 @@ class StoredTables:
     ) -> None:
         self.model, self.found, self.staging, self.dtype_plan = model, found, staging, dtype_plan
 
-    def settle(self, tables: list[Table], keeps_packed: bool) -> list[Table]:
-        """`tables` as the files tie them. With `keeps_packed`, also those that the files have packed."""
-        for table in find_tables(self.model) if keeps_packed else ():
+    def settle(self, tables: list[Table], may_stay_packed: list[Table]) -> list[Table]:
+        """`tables` as the files tie them. Those of `may_stay_packed` that are stored so are added."""
+        for table in may_stay_packed:
             sources = [self.found[site.key] for site in table if site.key in self.found]
             if table not in tables and any(source.packed() for source in sources):
                 tables = [*tables, table]

@@ -95,7 +95,7 @@ def _open_gguf(path: object, kwargs: dict[str, Any]) -> OpenedGGUF | None:
 
 def _open(path: object, kwargs: dict[str, Any], settings: Settings) -> Opened | None:
     """If `path` is an adapter, change `kwargs` into those for its base."""
-    may_be_adapter = isinstance(path, str | os.PathLike) and path != "" and not os.path.isfile(path)
+    may_be_adapter = isinstance(path, str | os.PathLike) and path != "" and named_file(path, {}) is None
     stored = _find(os.fspath(path), kwargs) if may_be_adapter else None  # type: ignore[call-overload]
     if stored is None:
         return None
