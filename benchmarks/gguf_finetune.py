@@ -22,7 +22,7 @@ from benchmarks.gguf_speed import quantize, unquantized_file
 from optlinear import Init, QuantizationConfig
 
 FOLDER = CACHE / "smollm2-wide"
-ROWS = ["unquantized", "NF4", "Q4_K_M", "Q3_K_M", "Q2_K"]
+ROWS = ["NF4", "Q4_K_M", "Q3_K_M", "Q2_K"]
 
 
 def save_widened():
@@ -47,7 +47,7 @@ def mix_file(mix, text):
     unquantized, matrix, file = FOLDER / "gguf/base.gguf", FOLDER / "imatrix.gguf", FOLDER / f"{mix}.gguf"
     if not matrix.exists():
         unquantized_file(FOLDER, unquantized.parent)
-        options = ["-m", unquantized, "-f", text, "--chunks", "8", "--no-ppl", "-o", matrix]
+        options = ["-m", unquantized, "-f", text, "--chunks", "4", "--no-ppl", "-o", matrix]
         subprocess.run(["llama-imatrix", *options], check=True, capture_output=True)
     return file if file.exists() else quantize(unquantized, file, mix, "--imatrix", matrix)
 
@@ -58,9 +58,9 @@ def load(path, quant=None):
         return AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
 
 
-@torch.no_grad()
 def loss(model, held_out):
-    return sum(model.eval()(input_ids=ids, labels=ids).loss.item() for ids in held_out) / len(held_out)
+    """In training mode, whose loss is the quicker. There is no dropout."""
+    return sum(model.train()(input_ids=ids, labels=ids).loss.item() for ids in held_out) / len(held_out)
 
 
 def merged_loss(model, held_out):
@@ -74,7 +74,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("--train", "--test", "--text"):
         parser.add_argument(name, required=True)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rows", nargs="+", default=ROWS)
     args = parser.parse_args()
     if not (FOLDER / "tokenizer.json").exists():
@@ -83,10 +83,12 @@ def main():
     rows = []
     for row in args.rows:
         quant = QuantizationConfig(format="nf4") if row == "NF4" else None
-        model = load(FOLDER if row in ROWS[:2] else mix_file(row, args.text), quant)
+        model = load(FOLDER if quant else mix_file(row, args.text), quant)
         before = loss(model, held_out)
-        after, _ = fit(model, METHODS["LoRA"][2], training, held_out, last_share=0.1)
-        rows.append([row, before, after, merged_loss(model, held_out) if row in ROWS[1:3] else ""])
+        fit(model, METHODS["LoRA"][2], training, held_out[:1], last_share=0.1)
+        after = loss(model, held_out)
+        rows.append([row, before, after, merged_loss(model, held_out) if row in ROWS[:2] else ""])
+        print(*rows[-1], flush=True)
     print(machine())
     print_table(["Base", "Loss before", "After", "Merged into Q4_K_M"], rows)
 
